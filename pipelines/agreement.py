@@ -1,0 +1,126 @@
+"""Make ranks that each run the user's script make one video: the one that the leader would.
+
+Settings must be equal, since a difference is a mistake. Inputs and randomness are the leader's,
+since they differ whenever a script sets no seed.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from diffusers import DiffusionPipeline
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.group import Group
+
+T = TypeVar("T")
+
+_INPUTS = ("prompt", "negative_prompt", "image", "last_image", "latents", "generator")
+_EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds", "image_embeds")
+_CALLBACK, _CALLBACK_INPUTS = "callback_on_step_end", "callback_on_step_end_tensor_inputs"
+_STEERING = ("_interrupt", "_guidance_scale", "_attention_kwargs")
+"""What callbacks set on the pipeline to steer it."""
+
+
+@contextmanager
+def agreed_call(pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group) -> Iterator[dict[str, Any]]:
+    """Surround one call of `pipe` on every rank, and give the arguments that all make it with."""
+    if group.size == 1:
+        yield arguments
+        return
+    inputs = {name: arguments[name] for name in (*_INPUTS, *_EMBEDDINGS) if name in arguments}
+    settings = {
+        name: x for name, x in arguments.items() if name not in (*inputs, _CALLBACK, _CALLBACK_INPUTS)
+    }
+    settings["scheduler"] = type(pipe.scheduler).__name__
+    settings |= {f"the scheduler's {name}": x for name, x in pipe.scheduler.config.items() if name[0] != "_"}
+    _check_equal(settings, group)
+
+    agreed = {**arguments, **_leaders(inputs, group)}
+    if any(group.collect(arguments[_CALLBACK] is not None)):
+        agreed[_CALLBACK] = _agreed_callback(arguments[_CALLBACK], group)
+        agreed[_CALLBACK_INPUTS] = getattr(arguments[_CALLBACK], "tensor_inputs", arguments[_CALLBACK_INPUTS])
+    gpus = [group.device] if group.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, enabled=not group.is_leader):  # The others only borrow its state.
+        _follow_random_state(group)
+        yield agreed
+
+
+def leaders_result(compute: Callable[[], T], group: Group) -> T:
+    """Compute on the leader alone, and give every rank the result, or an error."""
+    if not group.is_leader:
+        result, failure = _leaders(None, group)
+        if failure:
+            raise WanSPError(f"Rank {group.ranks[0]}, working for all, raised {failure}")
+        return result
+    try:
+        result = compute()
+    except Exception as error:
+        _leaders((None, f"{type(error).__name__}: {error}"), group)
+        raise
+    return _leaders((result, None), group)[0]
+
+
+def _check_equal(settings: dict[str, Any], group: Group) -> None:
+    first, *others = group.collect(settings)
+    for rank, theirs in zip(group.ranks[1:], others, strict=True):
+        for name, value in first.items():
+            if theirs.get(name) != value:
+                raise InputError(
+                    f"Rank {group.ranks[0]} has {name}={value!r} but rank {rank} has {theirs.get(name)!r}; "
+                    "call the pipeline with the same settings on every rank."
+                )
+
+
+def _agreed_callback(callback: Callable[..., Any] | None, group: Group) -> Callable[..., Any]:
+    """Each rank runs its own callback, if it has one, and all go on as the leader's decided."""
+
+    def on_step_end(pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Any]) -> Any:
+        changed = callback(pipe, step, timestep, tensors) if callback else {}
+        changed, steering = _leaders((changed, {name: getattr(pipe, name) for name in _STEERING}), group)
+        vars(pipe).update(steering)
+        _follow_random_state(group)
+        return changed
+
+    return on_step_end
+
+
+def _follow_random_state(group: Group) -> None:
+    generators = [torch.default_generator]
+    if group.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[group.device.index])
+    for generator, state in zip(generators, group.share([g.get_state() for g in generators]), strict=True):
+        generator.set_state(state)
+
+
+class _Portable(NamedTuple):
+    """A tensor or a generator's state, apart from the GPU that it was on."""
+
+    data: Tensor
+    on_cpu: bool
+    is_generator: bool
+
+
+def _leaders(value: Any, group: Group) -> Any:
+    """The leader's value, with its GPU tensors and generators on this rank's GPU."""
+
+    def detach(x: Any) -> Any:
+        if isinstance(x, torch.Generator):
+            return _Portable(x.get_state(), x.device.type == "cpu", is_generator=True)
+        if isinstance(x, Tensor):
+            return _Portable(x.detach().to("cpu", copy=True), x.device.type == "cpu", is_generator=False)
+        return x
+
+    def attach(x: Any) -> Any:
+        if not isinstance(x, _Portable):
+            return x
+        device = torch.device("cpu") if x.on_cpu else group.device
+        return torch.Generator(device).set_state(x.data) if x.is_generator else x.data.to(device)
+
+    if group.size == 1:
+        return value
+    shared = group.share(tree_map(detach, value) if group.is_leader else None)
+    return value if group.is_leader else tree_map(attach, shared, is_leaf=lambda x: isinstance(x, _Portable))

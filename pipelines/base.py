@@ -1,0 +1,186 @@
+"""What turns a stock Wan pipeline into one that runs over ranks. The stock `__call__` stays."""
+
+import functools
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from wan_sp.pipelines.drivers import STAND_INS, Driver, PoolDriver, open_driver
+from wan_sp.pipelines.folders import PARALLEL_MODELS, components_in, read_index
+from wan_sp.pipelines.loading import LOADING_OPTIONS, start_loading
+from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
+from wan_sp.pipelines.remote.stand_in import StandIn
+from wan_sp.pipelines.vae.parallelize import coder_of
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+
+P = TypeVar("P", bound="ParallelPipeline")
+
+
+def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
+    """A stock `__call__`, run as one generation over the ranks."""
+    signature = inspect.signature(stock_call)
+
+    @functools.wraps(stock_call)
+    def call(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> Any:
+        check_names(kwargs, signature.parameters)
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        del bound.arguments["self"]
+        driver = self._open_driver()
+        for name, model in self._parallel_models():  # Another pipeline may share them, with other options.
+            driver.adopt(name, model)
+        if self.vae is not None and driver.is_leader:
+            coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
+        with driver.generation(self, bound.arguments) as arguments:
+            return stock_call(self, **arguments)
+
+    return call
+
+
+def once(stock_method: Callable[..., Any]) -> Callable[..., Any]:
+    """A stock method that only one rank runs, for all."""
+
+    @functools.wraps(stock_method)
+    def method(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> Any:
+        return self._open_driver().once(lambda: stock_method(self, *args, **kwargs))
+
+    return method
+
+
+class ParallelPipeline(DiffusionPipeline):
+    stock: ClassVar[type[DiffusionPipeline]]
+    _driver: Driver | None = None
+
+    @contextmanager
+    def _starting(self, options: Options) -> Iterator[None]:
+        """Surrounds the stock `__init__`. Each model is adopted as it is assigned."""
+        self._driver = open_driver(options)
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+        self.register_to_config(**options.as_config())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PARALLEL_MODELS and value is not None:
+            value = self._open_driver().adopt(name, value)
+        super().__setattr__(name, value)
+
+    def _parallel_models(self) -> list[tuple[str, nn.Module]]:
+        return [(name, model) for name in PARALLEL_MODELS if (model := vars(self).get(name)) is not None]
+
+    def _open_driver(self) -> Driver:
+        if self._driver is None:
+            raise WanSPError("This pipeline was closed; load it again.")
+        return self._driver
+
+    def close(self) -> None:
+        """Free what the ranks hold for this pipeline. Workers end with the last pipeline that uses them."""
+        driver, self._driver = self._driver, None
+        if driver:
+            driver.close(self._parallel_models())
+
+    def __enter__(self: P) -> P:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    # Loading and saving.
+
+    @classmethod
+    def from_pretrained(
+        cls: type[P], pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> P:
+        """As in stock, with our options too. Workers read the large models from the files themselves."""
+        model = pretrained_model_name_or_path
+        check_names(kwargs, (*cls._keywords(), *LOADING_OPTIONS))
+        devices = Options(**{name: kwargs[name] for name in OPTION_NAMES if name in kwargs}).pool_devices()
+        device_map = kwargs.pop("device_map", None)
+        if device_map not in (None, "cuda", "cpu"):
+            raise UnsupportedError(f"device_map={device_map!r} cannot place ranks; use the devices option.")
+        index = read_index(model, kwargs)
+        folder = Path(model if Path(model).is_dir() else cls.download(os.fspath(model), **kwargs)).absolute()
+
+        with ExitStack() as on_failure:
+            if devices:
+                for name in sorted(components_in(index) & STAND_INS.keys() - kwargs.keys()):
+                    kwargs[name] = start_loading(name, folder, devices, kwargs)
+                    on_failure.callback(kwargs[name].resident.close)
+            pipe = super().from_pretrained(str(folder), **kwargs)
+            on_failure.pop_all()
+        pipe.register_to_config(_name_or_path=model)
+        return pipe.to(device_map) if device_map else pipe
+
+    @classmethod
+    def from_pipe(cls: type[P], pipeline: DiffusionPipeline, **kwargs: Any) -> P:
+        """As in stock, with our options too. Models that are already in workers are shared, not copied."""
+        check_names(kwargs, (*cls._keywords(), "torch_dtype", "dtype"))
+        stand_ins = {name: x for name, x in pipeline.components.items() if isinstance(x, StandIn)}
+        return super().from_pipe(pipeline, **{**stand_ins, **kwargs})
+
+    @classmethod
+    def extract_init_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """diffusers brings the keywords that it has no use for here, also on the `custom_pipeline` route."""
+        check_names(kwargs, (*cls._keywords(), *LOADING_OPTIONS))
+        return super().extract_init_dict(config_dict, **kwargs)
+
+    @classmethod
+    def _keywords(cls) -> list[str]:
+        return list(inspect.signature(cls.__init__).parameters)[1:]
+
+    def to_json_string(self) -> str:
+        """What is saved is a stock pipeline: any diffusers opens it, on any number of GPUs."""
+        index = {
+            name: x for name, x in json.loads(super().to_json_string()).items() if name not in OPTION_NAMES
+        }
+        index["_class_name"] = self.stock.__name__
+        index |= {name: ["diffusers", PARALLEL_MODELS[name]] for name, _ in self._parallel_models()}
+        return json.dumps(index, indent=2, sort_keys=True) + "\n"
+
+    # Devices.
+
+    def to(self: P, *args: Any, **kwargs: Any) -> P:
+        """As in stock, but "cuda" means this process's own device. Workers stay on theirs."""
+        own = self._open_driver().own_device
+        args = tuple(own(x) if isinstance(x, (str, int, torch.device)) else x for x in args)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = own(kwargs["device"])
+        return super().to(*args, **kwargs)
+
+    def enable_model_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
+        if target := self._offload_target(gpu_id, device):
+            super().enable_model_cpu_offload(device=target)
+
+    def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
+        if isinstance(self._driver, PoolDriver):
+            raise UnsupportedError(
+                "enable_sequential_cpu_offload() does not reach worker processes; "
+                "use enable_model_cpu_offload() or transformer.enable_group_offload()."
+            )
+        if target := self._offload_target(gpu_id, device):
+            super().enable_sequential_cpu_offload(device=target)
+
+    def _offload_target(self, gpu_id: int | None, device: Any) -> torch.device | None:
+        driver = self._open_driver()
+        if driver.device.type == "cpu":
+            warnings.warn("The ranks run on CPUs, so there is nothing to offload.", stacklevel=3)
+            return None
+        return driver.own_device(gpu_id if gpu_id is not None else device or "cuda")
+
+    def get_active_adapters(self) -> list[str]:
+        """Stock looks for them in the layers, which a stand-in does not have."""
+        stand_ins = [x for name, x in self._parallel_models() if isinstance(x, StandIn) and name != "vae"]
+        if not stand_ins:
+            return self.stock.get_active_adapters(self)
+        return next((active for model in reversed(stand_ins) if (active := model.active_adapters())), [])

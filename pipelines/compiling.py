@@ -1,0 +1,38 @@
+"""`pipe.transformer = torch.compile(pipe.transformer, ...)`, as the diffusers docs write it."""
+
+import warnings
+from typing import Any
+
+from diffusers.utils.torch_utils import is_compiled_module
+from torch import nn
+
+
+def compile_by_block(transformer: nn.Module) -> nn.Module:
+    """If `transformer` is wrapped by `torch.compile`, take the wrapper off and compile its blocks.
+
+    The whole forward cannot be one graph, nor a CUDA graph: it holds the exchange between ranks.
+    """
+    if not is_compiled_module(transformer):
+        return transformer
+    warnings.warn(
+        "Over ranks, torch.compile is applied to each block, without fullgraph or CUDA graphs; "
+        "call transformer.compile_repeated_blocks() to do that directly.",
+        stacklevel=1,
+    )
+    model: Any = transformer._orig_mod
+    model.compile_repeated_blocks(**_options_of(transformer))
+    return model
+
+
+def _options_of(wrapper: Any) -> dict[str, Any]:
+    """torch keeps the arguments of `compile` only at the end of a chain of callbacks."""
+    backend = wrapper.dynamo_ctx.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    options = {
+        "backend": getattr(backend, "compiler_name", "inductor"),
+        "dynamic": getattr(backend, "dynamic", None),
+    }
+    if options["backend"] == "inductor":
+        options["options"] = {**getattr(backend, "config", {}), "triton.cudagraphs": False}
+    return options

@@ -1,0 +1,146 @@
+"""The two ways to drive the ranks: as one of them, or from outside through a pool."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from wan_sp.pipelines.agreement import agreed_call, leaders_result
+from wan_sp.pipelines.compiling import compile_by_block
+from wan_sp.pipelines.options import Options
+from wan_sp.pipelines.remote.stand_in import StandIn
+from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.pipelines.remote.vae import VAEStandIn
+from wan_sp.pipelines.transformer.parallelize import parallelize_transformer, restore_transformer
+from wan_sp.pipelines.vae.parallelize import coder_of, parallelize_vae, restore_vae
+from wan_sp.sp_backend.devices import Device
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.mesh import init_mesh
+from wan_sp.sp_backend.pool.pool import Pool
+
+T = TypeVar("T")
+Arguments = dict[str, Any]
+
+STAND_INS: dict[str, type[StandIn]] = {
+    "transformer": TransformerStandIn,
+    "transformer_2": TransformerStandIn,
+    "vae": VAEStandIn,
+}
+
+
+class Driver(ABC):
+    device: torch.device
+    """What "cuda" means in this process."""
+    is_leader = True
+    is_pinned = False
+    """Whether this process may use no GPU but its own."""
+
+    @abstractmethod
+    def adopt(self, name: str, model: nn.Module) -> nn.Module:
+        """The component that serves for `model`. Adopting a component again changes nothing."""
+
+    @abstractmethod
+    def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
+        """Surrounds one call of the pipeline, and gives the arguments to make it with."""
+
+    @abstractmethod
+    def close(self, models: Iterable[tuple[str, nn.Module]]) -> None: ...
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """Compute something for all the ranks."""
+        return compute()
+
+    def own_device(self, requested: Device) -> torch.device:
+        """Where to go when a script, written for one GPU, names `requested`."""
+        device = torch.device("cuda", requested) if isinstance(requested, int) else torch.device(requested)
+        if device.type != "cuda":
+            return device
+        if self.device.type == "cpu":
+            warnings.warn(
+                "The ranks run on CPUs, so the pipeline stays there rather than on 'cuda'.", stacklevel=3
+            )
+            return self.device
+        return self.device if self.is_pinned or device.index is None else device
+
+
+def open_driver(options: Options) -> Driver:
+    devices = options.pool_devices()
+    return PoolDriver(Pool.shared(devices), options) if devices else RankDriver(options)
+
+
+class RankDriver(Driver):
+    """This process is a rank, perhaps the only one. It holds real models, parallelised in place."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._mesh = init_mesh(options.sp_degree, devices=options.devices)
+        self.device = self._mesh.device
+        self.is_leader = self._mesh.sp.is_leader
+        self.is_pinned = self._mesh.sp.size * self._mesh.dp.size > 1
+
+    def adopt(self, name: str, model: nn.Module) -> nn.Module:
+        if isinstance(model, StandIn):
+            raise _elsewhere(name)
+        if name == "vae":
+            parallelize_vae(model, self._mesh, self._options.vae_split, self._options.vae_halo_latents)
+        elif self._mesh.sp.size > 1:
+            model = compile_by_block(model)
+            parallelize_transformer(model, self._mesh)
+        else:
+            restore_transformer(model)
+        return model
+
+    def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
+        # Not at load time, since the script may ask for offloading first.
+        if self.device.type != "cpu" and pipe._execution_device.type == "cpu":
+            pipe.to(self.device)
+        return agreed_call(pipe, arguments, self._mesh.sp)
+
+    def once(self, compute: Callable[[], T]) -> T:
+        return leaders_result(compute, self._mesh.sp)
+
+    def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
+        for name, model in models:
+            (restore_vae if name == "vae" else restore_transformer)(model)
+        self._mesh.close()
+
+
+class PoolDriver(Driver):
+    """This process keeps the sampling loop and the text encoder, and holds stand-ins for the rest."""
+
+    def __init__(self, pool: Pool, options: Options) -> None:
+        self._pool = pool
+        self._options = options
+        self.device = pool.devices[0]
+
+    def adopt(self, name: str, model: nn.Module) -> nn.Module:
+        model = model if name == "vae" else compile_by_block(model)
+        stand_in = model if isinstance(model, StandIn) else STAND_INS[name].hand_over(self._pool, model)
+        if stand_in.resident.pool is not self._pool:
+            raise _elsewhere(name)
+        stand_in.users.add(self)
+        stand_in.wait_until_loaded()
+        if name == "vae":
+            coder_of(stand_in).options = self._options.vae
+        return stand_in
+
+    @contextmanager
+    def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
+        with self._pool.generation():
+            yield arguments
+
+    def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
+        for _, model in models:
+            model.release(self)
+
+
+def _elsewhere(name: str) -> InputError:
+    return InputError(
+        f"The {name} lives in workers on other devices; keep sp_degree and devices as they were, "
+        "or load it again with from_pretrained."
+    )

@@ -1,0 +1,8 @@
+"""Models that live in a pool, and the weightless stand-ins that call them.
+
+stand_in     what all stand-ins do: forward a stock method, or refuse it by name
+transformer  the transformer's stand-in, and `pending`, the result that it returns at once
+vae          the VAE's stand-in
+handover     getting a model that the caller holds into the workers
+jobs         the workers' side
+"""

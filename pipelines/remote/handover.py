@@ -1,0 +1,99 @@
+"""Get a model that the caller holds into the workers, as a safetensors file and a few settings."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from diffusers import ModelMixin
+from diffusers.hooks.group_offloading import GroupOffloadingHook
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from wan_sp.pipelines.remote.jobs import skeleton
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+
+_OFFLOAD_HOOKS = {"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"}
+_OFFLOAD_SETTINGS = (
+    "offload_device",
+    "num_blocks_per_group",
+    "non_blocking",
+    "record_stream",
+    "low_cpu_mem_usage",
+)
+
+
+def check_portable(model: nn.Module, kind: type[ModelMixin]) -> None:
+    """Refuse a model that its config and weights do not describe."""
+    if type(model) is not kind:
+        raise UnsupportedError(f"A {type(model).__name__} cannot be sent to workers; pass a {kind.__name__}.")
+    if obstacle := _obstacle(model):
+        raise UnsupportedError(
+            f"This {kind.__name__} cannot be sent to workers, since it has {obstacle}; pass it as loaded "
+            "and make the change on the pipeline afterwards, or start the script with `wan-sp run`."
+        )
+
+
+def write_weights(model: ModelMixin, folder: Path) -> Path:
+    file = folder / f"{uuid.uuid4().hex}.safetensors"
+    tensors = {**dict(model.named_buffers()), **model.state_dict()}
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    except (OSError, SafetensorError) as error:
+        file.unlink(missing_ok=True)
+        raise WanSPError(
+            f"The weights could not be written to {folder} for the workers ({error}); "
+            "set TMPDIR to a disk with room for them."
+        ) from error
+    return file
+
+
+def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
+    """The calls, by method, that give a rebuilt model the settings of this one."""
+    calls: dict[str, dict[str, Any]] = {}
+    for module in model.modules():
+        if backend := getattr(getattr(module, "processor", None), "_attention_backend", None):
+            calls["set_attention_backend"] = {"backend": backend}
+        for hook in _offloads(module):
+            if "enable_group_offload" not in calls:
+                calls["enable_group_offload"] = {
+                    **{name: getattr(hook.config, name) for name in _OFFLOAD_SETTINGS},
+                    "offload_type": hook.config.offload_type.value,
+                    "use_stream": hook.config.stream is not None,
+                }
+    return calls
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
+def _obstacle(model: ModelMixin) -> str | None:
+    if getattr(model, "is_quantized", False):
+        return "quantised weights"
+    stock = dict(skeleton(type(model), model.config).named_modules())
+    for name, module in model.named_modules():
+        where = f"at {name!r}" if name else "on it"
+        if type(module) is not type(stock.get(name)):
+            return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"
+        if unknown := diffusers_hooks(module).keys() - _OFFLOAD_HOOKS:
+            return f"the hook {min(unknown)!r} {where}"
+        if module._forward_hooks or module._forward_pre_hooks:
+            return f"a forward hook {where}"
+        if module._compiled_call_impl is not None:
+            return f"compiled code {where}"
+        forward = vars(module).get("forward")
+        is_stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
+        if not (is_stock or diffusers_hooks(module) or hasattr(module, "_hf_hook")):
+            return f"a replaced forward {where}"
+        if hasattr(module, "processor") and type(module.processor) is not type(stock[name].processor):
+            return f"a {type(module.processor).__name__} {where}"
+        if any(hook.config.offload_to_disk_path for hook in _offloads(module)):
+            return "weights offloaded to disk"
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return "weights that are offloaded, or were never loaded"
+    return None
+
+
+def _offloads(module: nn.Module) -> list[GroupOffloadingHook]:
+    return [hook for hook in diffusers_hooks(module).values() if isinstance(hook, GroupOffloadingHook)]

@@ -1,0 +1,51 @@
+"""A tensor that the workers are still computing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from wan_sp.sp_backend.pool.crew import Results
+
+_KNOWN_EARLY = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
+
+
+class PendingTensor(Tensor):
+    """Knows its shape, dtype and device. Any other use waits for the value, and acts on that.
+
+    A stock pipeline issues the guided and the unguided pass before it looks at either, so the
+    second is on its way while the first runs.
+    """
+
+    _results: Results
+    _value: Tensor | None
+
+    def __new__(
+        cls, results: Results, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self._results, self._value = results, None
+        return self
+
+    def resolve(self) -> Tensor:
+        """The value, from the first rank of the call."""
+        if self._value is None:
+            self._value = self._results.result()[0].to(self.device, self.dtype)
+        return self._value
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _KNOWN_EARLY:
+            return super().__torch_function__(func, types, args, kwargs)
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.resolve, (args, kwargs or {}))
+        return func(*args, **kwargs)

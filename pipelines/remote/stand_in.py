@@ -1,0 +1,188 @@
+"""A weightless stand-in for a model that lives in a pool.
+
+It is an instance of the stock class, with the stock config, but it has no layers: a change to a
+layer here would never reach the workers. Every stock method is served here, forwarded to the
+workers, or refused by name, including those that a later diffusers adds.
+"""
+
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import torch
+from diffusers import ModelMixin
+from torch import Tensor, nn
+
+from wan_sp.pipelines.remote import handover, jobs
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.pool.pool import Pool, Resident
+
+S = TypeVar("S", bound="StandIn")
+
+_KEPT = {"register_to_config", "save_config", "to_json_file"}
+_FORWARDED = {"enable_layerwise_casting"}
+_REFUSED_FROM_TORCH = {"state_dict", "load_state_dict", "type", "to_empty", "compile"}
+_REMEDY = "start the script with `wan-sp run` to hold real models, or use sp_degree=1"
+
+
+class _NoSuchPart(UnsupportedError, AttributeError):
+    pass
+
+
+class StandIn(ModelMixin):
+    stock: ClassVar[type[ModelMixin]]
+
+    def __init_subclass__(
+        cls, kept: frozenset[str] = frozenset(), forwarded: frozenset[str] = frozenset()
+    ) -> None:
+        """`kept` methods work as they are on a model without layers. `forwarded` ones run in the workers."""
+        super().__init_subclass__()
+        for name in dir(cls.stock):
+            is_method = inspect.isfunction(inspect.getattr_static(cls.stock, name))
+            is_torchs = hasattr(nn.Module, name) and name not in _REFUSED_FROM_TORCH
+            is_served = name in vars(cls) or name in vars(StandIn) or name in kept | _KEPT
+            if is_method and not (name.startswith("_") or is_torchs or is_served):
+                setattr(cls, name, _forwarder(name) if name in forwarded | _FORWARDED else _refuser(name))
+
+    def __init__(self, resident: Resident) -> None:
+        ModelMixin.__init__(self)
+        self.resident = resident
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.facts: jobs.Facts | None = None
+        # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
+        self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.eval()
+
+    @classmethod
+    def load(cls: type[S], pool: Pool, folder: Path, options: dict[str, Any]) -> S:
+        """Have the workers start to load `folder`. Call `wait_until_loaded` before anything else."""
+        return cls(Resident(pool, jobs.load, cls.stock, folder, options))
+
+    @classmethod
+    def hand_over(cls: type[S], pool: Pool, model: ModelMixin) -> S:
+        """Copy `model` into the workers. It stays as it is, and no reference to it is kept."""
+        handover.check_portable(model, cls.stock)
+        file = handover.write_weights(model, pool.scratch)
+        self = cls(Resident(pool, jobs.receive, cls.stock, dict(model.config), file, files=[file]))
+        try:
+            self.wait_until_loaded()
+            self._copy_settings(model)
+        except BaseException:
+            self.resident.close()
+            raise
+        return self
+
+    def wait_until_loaded(self) -> None:
+        self.resident.check_open()
+        if self.facts is None:
+            self.resident.built.result()
+            self._learn(self.resident.submit(jobs.describe, local=True).result()[0])
+
+    def release(self, user: object) -> None:
+        """Free the workers' copy, unless another pipeline uses it."""
+        self.users.discard(user)
+        if not self.users:
+            self.resident.close()
+
+    def _learn(self, facts: jobs.Facts) -> None:
+        self.facts = facts
+        self.register_to_config(**facts.config)
+        self.placeholder.data = self.placeholder.data.to(facts.dtype)
+
+    def _copy_settings(self, model: ModelMixin) -> None:
+        self.placeholder.data = self.placeholder.data.to(model.device)
+        for method, kwargs in handover.settings_of(model).items():
+            self._change(method, **kwargs)
+
+    def _change(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        self._learn(self.resident.change(jobs.apply, method, args, kwargs)[0])
+
+    def _check_call(self, *inputs: Tensor | None) -> None:
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+            raise UnsupportedError(
+                f"Gradients do not flow through workers; use torch.no_grad(), or {_REMEDY}."
+            )
+        if hooks := handover.diffusers_hooks(self):
+            raise UnsupportedError(
+                f"The hook {min(hooks)!r} was put on a stand-in and cannot reach the workers; "
+                f"call the model's own enable_ method, or {_REMEDY}."
+            )
+
+    # Stock methods.
+
+    def to(self: S, *args: Any, **kwargs: Any) -> S:
+        """Cast the workers' weights. They stay on their own ranks' devices, or wait in host memory."""
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        if changes := {name: x for name, x in (("dtype", dtype), ("memory_format", memory_format)) if x}:
+            self._change("to", **changes)
+        if device is not None:
+            self.placeholder.data = self.placeholder.data.to(device)
+            if device.type == "cpu":
+                self.resident.submit(jobs.park, local=True).result()
+        return self
+
+    def cuda(self: S, device: int | torch.device | None = None) -> S:
+        return self.to("cuda" if device is None else device)
+
+    cpu = functools.partialmethod(to, "cpu")
+    half = functools.partialmethod(to, torch.float16)
+    bfloat16 = functools.partialmethod(to, torch.bfloat16)
+    float = functools.partialmethod(to, torch.float32)
+    double = functools.partialmethod(to, torch.float64)
+
+    def enable_group_offload(self, onload_device: torch.device, *args: Any, **kwargs: Any) -> None:
+        names = list(inspect.signature(self.stock.enable_group_offload).parameters)[2:]
+        self._change("enable_group_offload", **dict(zip(names, args, strict=False)), **kwargs)
+        if self.resident.pool.devices[0].type != "cpu":
+            self.to(onload_device)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        safe_serialization: bool = True,
+        variant: str | None = None,
+        max_shard_size: int | str = "10GB",
+        **kwargs: Any,
+    ) -> None:
+        """The named options are those that a pipeline passes on only if it finds them here."""
+        kwargs |= {
+            "safe_serialization": safe_serialization,
+            "variant": variant,
+            "max_shard_size": max_shard_size,
+        }
+        self.resident.submit(jobs.save, Path(save_directory).absolute(), kwargs).result()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise _NoSuchPart(
+                f"This {self.stock.__name__} stands in for one in worker processes, "
+                f"and has no {name!r}; {_REMEDY}."
+            ) from None
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            "A model in worker processes cannot be copied or pickled; use save_pretrained."
+        )
+
+
+def _forwarder(name: str) -> Callable[..., None]:
+    def forward(self: StandIn, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("_pipeline", None)  # The LoRA loader's way to the caller's offload hooks.
+        self._change(name, *args, **kwargs)
+
+    return forward
+
+
+def _refuser(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: StandIn, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.stock.__name__}.{name}() does not work on worker processes; {_REMEDY}."
+        )
+
+    return refuse

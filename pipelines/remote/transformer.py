@@ -1,0 +1,70 @@
+"""The stand-in for a transformer."""
+
+from typing import Any
+
+from diffusers import WanTransformer3DModel
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+
+from wan_sp.pipelines.ambient import Ambient, output_dtype
+from wan_sp.pipelines.remote import jobs
+from wan_sp.pipelines.remote.pending import PendingTensor
+from wan_sp.pipelines.remote.stand_in import StandIn
+from wan_sp.pipelines.transformer.parallelize import check_inputs
+
+_LORA = "load_lora_adapter set_adapters delete_adapters enable_lora disable_lora"
+_LORA_WEIGHTS = "fuse_lora unfuse_lora unload_lora"
+_KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections unfuse_qkv_projections"
+
+
+class TransformerStandIn(
+    StandIn,
+    WanTransformer3DModel,
+    kept=frozenset({"cache_context"}),
+    forwarded=frozenset(f"{_LORA} {_LORA_WEIGHTS} {_KERNELS}".split()),
+):
+    stock = WanTransformer3DModel
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_image: Tensor | None = None,
+        return_dict: bool = True,
+        attention_kwargs: dict[str, Any] | None = None,
+    ) -> Transformer2DModelOutput | tuple[Tensor]:
+        """Start a forward in the workers, and return without waiting for it."""
+        check_inputs(self.config, hidden_states)
+        self._check_call(hidden_states, timestep, encoder_hidden_states, encoder_hidden_states_image)
+        arguments = {
+            "hidden_states": hidden_states,
+            "timestep": timestep,
+            "encoder_hidden_states": encoder_hidden_states,
+            "encoder_hidden_states_image": encoder_hidden_states_image,
+            "attention_kwargs": attention_kwargs,
+        }
+        results = self.resident.submit(jobs.forward, arguments, Ambient.capture(hidden_states.device))
+
+        config = self.config
+        sizes = (
+            size - size % side for size, side in zip(hidden_states.shape[2:], config.patch_size, strict=True)
+        )
+        shape = (len(hidden_states), config.out_channels or config.in_channels, *sizes)
+        sample = PendingTensor(results, shape, output_dtype(hidden_states), hidden_states.device)
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def compile_repeated_blocks(self, **options: Any) -> None:
+        """The exchange between ranks is never compiled, so a block cannot be one graph."""
+        self._change("compile_repeated_blocks", **{**options, "fullgraph": False})
+
+    compile = compile_repeated_blocks
+
+    @property
+    def peft_config(self) -> dict[str, Any]:
+        if self.facts is None or self.facts.peft_config is None:
+            raise AttributeError("peft_config")
+        return self.facts.peft_config
+
+    def active_adapters(self) -> list[str]:
+        return self.facts.active_adapters if self.facts else []

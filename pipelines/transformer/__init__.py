@@ -1,0 +1,1 @@
+"""The Wan transformer over ranks: the stock forward, on a share of the tokens."""

@@ -1,0 +1,80 @@
+"""How a video's tokens are dealt: each rank owns the same patches of every frame.
+
+Those patches, side by side, form a *thin video* one patch high, which the stock forward accepts
+as it is.
+
+Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns
+         P patches in a frame     k this rank's patches in a frame    ph, pw patch size
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from wan_sp.sp_backend.collectives import gather
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import split, within
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    group: Group
+    video: torch.Size
+    """(B, C, F, H, W)"""
+    patch: tuple[int, int, int]
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Tokens along time, rows and columns. Like stock, this drops what does not fill a patch."""
+        frames, rows, columns = (size // side for size, side in zip(self.video[2:], self.patch, strict=True))
+        return frames, rows, columns
+
+    @property
+    def shares(self) -> tuple[range, ...]:
+        """Each rank's patches in a frame."""
+        return split(range(self.grid[1] * self.grid[2]), self.group.size)
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """How many tokens each rank owns."""
+        return tuple(self.grid[0] * len(share) for share in self.shares)
+
+    @property
+    def _carried(self) -> slice:
+        """The patches that this rank runs.
+
+        Stock layers refuse an empty video, so a rank that owns nothing runs the first patch. That
+        never enters attention or the output.
+        """
+        return within(self.shares[self.group.rank] or range(1))
+
+    def split_video(self, video: Tensor) -> Tensor:
+        """(B, C, F, H, W) -> (B, C, F, ph, k x pw)"""
+        (_, rows, columns), (_, ph, pw) = self.grid, self.patch
+        video = video[..., : rows * ph, : columns * pw]
+        patches = video.unflatten(4, (columns, pw)).unflatten(3, (rows, ph)).transpose(3, 4).flatten(4, 5)
+        return patches[..., self._carried, :].flatten(4)
+
+    def gather_video(self, thin: Tensor) -> Tensor:
+        """(B, C, F, ph, k x pw) -> (B, C, F, H, W), on every rank."""
+        sizes = [len(share) for share in self.shares]
+        own = thin.unflatten(4, (-1, self.patch[2]))[..., : sizes[self.group.rank], :]
+        patches = gather(own, sizes, 4, self.group)
+        return patches.unflatten(4, self.grid[1:]).transpose(3, 4).flatten(5).flatten(3, 4)
+
+    def split_sequence(self, sequence: Tensor) -> Tensor:
+        """(B, F x P, ...) -> (B, F x k, ...)"""
+        return sequence.unflatten(1, (self.grid[0], -1))[:, :, self._carried].flatten(1, 2)
+
+    def split_timestep(self, timestep: Tensor) -> Tensor:
+        """One timestep for a whole video stays as it is. The 5B model has one for each token."""
+        if timestep.ndim < 2 or timestep.shape[1] == 1:
+            return timestep
+        if timestep.shape[1] != sum(self.tokens):
+            raise InputError(
+                f"timestep has {timestep.shape[1]} values for each video, which has {sum(self.tokens)} "
+                "tokens; give one value for each video or for each token."
+            )
+        return self.split_sequence(timestep)

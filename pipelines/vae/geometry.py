@@ -1,0 +1,128 @@
+"""What the layers of an encoder or decoder imply about frames and sizes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanResidualBlock
+from torch import Tensor, nn
+
+from wan_sp.sp_backend.errors import InputError
+
+
+def frames_of(latents: range, rate: int) -> range:
+    """The frames that stand for `latents` where each has `rate` of them. The first has only one."""
+    start, stop = (max(0, (latent - 1) * rate + 1) for latent in (latents.start, latents.stop))
+    return range(start, stop)
+
+
+class Stage(NamedTuple):
+    """A block of the network that looks back in time."""
+
+    module: nn.Module
+    convs: tuple[nn.Conv3d, ...]
+    """Its convolutions along time."""
+    rate: int
+    """Frames for each latent frame, where it begins."""
+    mode: str | None
+    """Its kind of resampling, if it has one."""
+
+    @property
+    def context(self) -> int:
+        return sum(conv.kernel_size[0] - 1 for conv in self.convs)
+
+
+def stages(network: nn.Module, rate: int) -> Iterator[Stage]:
+    """The stages of an encoder or decoder in the order in which they run, given its input's rate."""
+    for module in _blocks(network):
+        convs = tuple(m for m in module.modules() if isinstance(m, nn.Conv3d) and m.kernel_size[0] > 1)
+        mode = module.mode if isinstance(module, WanResample) else None
+        yield Stage(module, convs, rate, mode)
+        rate = rate * 2 if mode == "upsample3d" else rate // 2 if mode == "downsample3d" else rate
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, (WanResidualBlock, WanResample, nn.Conv3d)):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+class Side(NamedTuple):
+    """The input or output of a network, against the latents."""
+
+    channels: int
+    rate: int
+    """Frames for each latent frame."""
+    scale: int
+    """Rows for each latent row, and columns likewise."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """One direction of a VAE."""
+
+    encodes: bool
+    source: Side
+    target: Side
+    """As the network gives it: the 2.2 decoder's pixels are still folded into patches."""
+    patch: int
+    """The side of the patches into which the input is yet to be folded, or the output unfolded."""
+    receptive_field: int
+    """How many earlier latent frames can change one."""
+    whole_cells: bool
+    """Whether pixels must fill whole latent cells. The 2.1 VAE drops what is left over."""
+
+    @classmethod
+    def of(cls, vae: AutoencoderKLWan, encodes: bool) -> "Geometry":
+        config = vae.config
+        levels, patch = len(config.dim_mult) - 1, config.patch_size or 1
+        rate, scale = 2 ** sum(config.temperal_downsample[:levels]), 2**levels
+        if encodes:
+            source = Side(config.in_channels // patch**2, rate, scale * patch)
+            target = Side(2 * config.z_dim, 1, 1)
+        else:
+            source, target = Side(config.z_dim, 1, 1), Side(config.out_channels, rate, scale)
+        field = _receptive_field(vae.encoder if encodes else vae.decoder, source.rate, target.rate)
+        return cls(encodes, source, target, patch, field, whole_cells=config.is_residual)
+
+    @property
+    def name(self) -> str:
+        return "encode" if self.encodes else "decode"
+
+    def prefolded(self) -> "Geometry":
+        """For an encoder whose input comes folded into patches, as stock tiling gives it."""
+        channels, rate, scale = self.source
+        return replace(self, source=Side(channels * self.patch**2, rate, scale // self.patch), patch=1)
+
+    def latents_in(self, frames: int) -> int:
+        """How many latent frames this many input frames complete."""
+        return (frames - 1) // self.source.rate + 1
+
+    def check(self, x: Tensor) -> None:
+        channels, _, cell = self.source
+        if x.ndim != 5 or x.shape[1] != channels or not x.shape[0]:
+            raise InputError(
+                f"This VAE {self.name}s tensors of shape (batch, {channels}, frames, height, width), "
+                f"not {tuple(x.shape)}; check the order of the axes, and that the VAE suits the model."
+            )
+        if any(size < cell or (self.whole_cells and size % cell) for size in x.shape[3:]):
+            raise InputError(
+                f"This VAE cannot {self.name} a height and width of {x.shape[3]} and {x.shape[4]}; "
+                f"use multiples of {cell}."
+            )
+
+
+def _receptive_field(network: nn.Module, rate_in: int, rate_out: int) -> int:
+    """Follow the first output frame of a late latent back to the earliest input that it sees."""
+    late = 10_000
+    frame = frames_of(range(late, late + 1), rate_out).start
+    for stage in reversed(list(stages(network, rate_in))):
+        if stage.mode == "upsample3d":
+            frame = (frame + 1) // 2
+        elif stage.mode == "downsample3d":
+            frame *= 2
+        frame -= stage.context
+    return late - frame // rate_in

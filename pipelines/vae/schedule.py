@@ -1,0 +1,106 @@
+"""Pure arithmetic: which rank runs which latent frames and rows, round by round."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
+
+from wan_sp.sp_backend.errors import InputError, check_choice, check_count
+from wan_sp.sp_backend.partition import spans, split
+
+SPLITS = ("auto", "cache", "rows", "halo", "off")
+
+_ROWS_ALLOWANCE = 1.25
+"""`auto` takes `rows` until its busiest rank has this much more work than under `cache`, which
+sends 50 to 100 times the bytes and needs a whole frame's memory on each rank."""
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    split: str = "auto"
+    halo_latents: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("vae_split", self.split, SPLITS)
+        if self.halo_latents is not None:
+            check_count("vae_halo_latents", self.halo_latents, 0)
+            if self.split != "halo":
+                raise InputError(
+                    f"vae_halo_latents has no effect with vae_split={self.split!r}; "
+                    "set vae_split='halo', or leave it out."
+                )
+
+
+class Piece(NamedTuple):
+    """One rank's work in one round. With no latents, the rank sits the round out."""
+
+    latents: range
+    rows: range
+    origin: int = 0
+    """The latent frame that this rank takes for the start of the clip."""
+    kept: bool = True
+    """False if it is run only to fill the convolutions' caches."""
+
+
+Round = tuple[Piece, ...]
+
+
+def choose_split(latents: int | None, rows: int, ranks: int) -> tuple[str, str]:
+    """The best exact split, and why. `latents` is None for a stream of unknown length.
+
+    `halo` is never chosen: `rows` sends next to nothing too, and repeats no work.
+    """
+    if ranks == 1:
+        return "off", "there is one rank"
+    by_rows = -(-rows // ranks) / rows
+    by_frames = -(-max(1, latents - 1) // ranks) / max(1, latents - 1) if latents else 1 / ranks
+    shares = f"the busiest of {ranks} ranks does {by_rows:.0%} of the work by rows, {by_frames:.0%} by frames"
+    if by_rows <= by_frames * _ROWS_ALLOWANCE:
+        return "rows", f"{shares}, and rows need far less traffic and memory"
+    return "cache", f"{shares}, as there are only {rows} latent rows"
+
+
+class Schedule:
+    """Deals the latent frames of one clip, as they become known."""
+
+    def __init__(self, split: str, rows: int, ranks: int, halo: int) -> None:
+        self.split = split
+        self.halo = halo if split == "halo" else 0
+        self._rows = range(rows)
+        self._ranks = ranks
+        self._idle = Piece(range(0), self._rows)
+        self._last = (0, 0)  # The rank that ran the latest window, and that window's origin.
+
+    def deal(self, latents: range) -> list[Round]:
+        """The rounds for `latents`, which go on from those of the call before."""
+        if self.split == "rows":
+            bands = split(self._rows, self._ranks)
+            return [tuple(Piece(range(t, t + bool(band)), band) for band in bands) for t in latents]
+        if self.split == "cache":
+            return self._in_turn(latents)
+        return self._in_windows(latents)
+
+    def _in_turn(self, latents: range) -> list[Round]:
+        sizes = [1] * len(latents)
+        if latents.start == 0 and len(latents) > self._ranks and len(latents) % self._ranks == 1:
+            sizes[:2] = [2]  # The first latent is a quarter of the work, and not worth a round of its own.
+        sizes += [0] * (-len(sizes) % self._ranks)
+        pieces = [Piece(run, self._rows) for run in spans(sizes, latents.start)]
+        return [tuple(pieces[first : first + self._ranks]) for first in range(0, len(pieces), self._ranks)]
+
+    def _in_windows(self, latents: range) -> list[Round]:
+        """One rank goes on where it stopped. The others run the halo first, so get that much less."""
+        first, origin = self._last
+        shared = max(0, len(latents) - self.halo) if self.split == "halo" else 0
+        sizes = [len(share) for share in split(range(shared), self._ranks)]
+        sizes[0] += len(latents) - shared
+
+        work: list[list[Piece]] = [[] for _ in range(self._ranks)]
+        for turn, window in enumerate(spans(sizes, latents.start)):
+            if window:
+                rank = (first + turn) % self._ranks
+                start = window.start - self.halo if turn else window.start
+                origin = start if turn else origin
+                run = range(start, window.stop)
+                work[rank] = [Piece(range(t, t + 1), self._rows, origin, kept=t in window) for t in run]
+                self._last = (rank, origin)
+        return list(zip_longest(*work, fillvalue=self._idle))

@@ -1,0 +1,140 @@
+"""Convolutions over shards: cache exchange along time, halo exchange along rows.
+
+A convolution over a shard differs from one over the whole only in what stands in its padding. So
+the caller pads its shard as usual, and these overwrite the padding with what really lies there.
+They work in place and are for inference. Videos are (B, C, frames, rows, columns).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from wan_sp.sp_backend.collectives import neighbour_exchange, resized
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import overlap, within
+
+Padding = Literal["zeros", "repeat"]
+TIME, ROWS = 2, -2
+
+
+@dataclass
+class CausalCache:
+    """The left context of one causal convolution, over a video that comes in rounds.
+
+    Output j is computed from the frames up to j x stride, by the rank that owns that frame. In
+    each round the ranks own consecutive runs of frames, and the next round goes on from there.
+    The leader keeps the context between rounds. Any other rank may sit out a round in which it
+    owns no frame.
+    """
+
+    context: int
+    """How many earlier frames an output sees: (kernel - 1) x dilation."""
+    stride: int = 1
+    padding: Padding = "zeros"
+    """What stands before the first frame."""
+    _history: Tensor | None = field(default=None, repr=False)
+
+    def outputs(self, frames: range) -> range:
+        """The outputs that the owner of `frames` computes."""
+        return range(-(-frames.start // self.stride), -(-frames.stop // self.stride))
+
+    @torch.no_grad()
+    def fill(self, padded: Tensor, owned: Sequence[range], group: Group) -> Tensor:
+        """Fill the `context` zero frames in front of this rank's shard.
+
+        Returns the view of `padded` over which an unpadded convolution gives this rank's outputs.
+        """
+        start, stop = owned[0].start, owned[-1].stop
+        mine = owned[group.rank]
+        if self.context and stop > start:
+            # One rank knows what came before this round, and lends it out with its own frames.
+            keeper = 0 if start else next(rank for rank, frames in enumerate(owned) if frames)
+            if group.rank == keeper and start:
+                assert self._history is not None, "a round must go on from the one before it"
+                padded[:, :, : self.context] = self._history
+            elif group.rank == keeper and self.padding == "repeat":
+                padded[:, :, : self.context] = padded[:, :, self.context, None]
+            held = list(owned)
+            held[keeper] = range(start - self.context, owned[keeper].stop)
+
+            wanted = [self._context_of(frames) for frames in owned]
+            wanted[keeper] = range(0)
+            wanted[0] = range(stop - self.context, stop)
+            lent = padded if group.rank == keeper else padded[:, :, self.context :]
+            fetched = fetch(lent, TIME, held, wanted, group)
+            if group.is_leader:
+                self._history = fetched
+            else:
+                padded[:, :, within(wanted[group.rank], mine.start - self.context)] = fetched
+        return padded[:, :, self.outputs(mine).start * self.stride - mine.start :]
+
+    def _context_of(self, frames: range) -> range:
+        outputs = self.outputs(frames)
+        return range(outputs.start * self.stride - self.context, frames.start) if outputs else range(0)
+
+
+class ShardedCausalConv3d(nn.Module):
+    """Runs a plain `Conv3d`, made causal, over the ranks' frames. Its own time padding is not used."""
+
+    def __init__(self, conv: nn.Conv3d, group: Group, padding: Padding = "zeros") -> None:
+        super().__init__()
+        self.conv = conv
+        self.group = group
+        self.cache = CausalCache((conv.kernel_size[0] - 1) * conv.dilation[0], conv.stride[0], padding)
+
+    @torch.no_grad()
+    def forward(self, shard: Tensor, owned: Sequence[range]) -> tuple[Tensor, list[range]]:
+        """Takes this rank's frames and who owns which; returns the same for the output."""
+        conv, context = self.conv, self.cache.context
+        window = self.cache.fill(F.pad(shard, (0, 0, 0, 0, context, 0)), owned, self.group)
+        outputs = [self.cache.outputs(frames) for frames in owned]
+        if not outputs[self.group.rank]:  # torch refuses an empty video, but not an empty batch.
+            window = shard.new_empty(0, shard.shape[1], context + 1, *shard.shape[3:])
+        padding = (0, *conv.padding[1:])
+        result = F.conv3d(window, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
+        shape = (len(shard), conv.out_channels, len(outputs[self.group.rank]), *result.shape[3:])
+        return result.reshape(shape), outputs
+
+
+@torch.no_grad()
+def fill_halos(padded: Tensor, above: int, below: int, bands: int, group: Group) -> None:
+    """Fill the padding rows of this rank's band from the bands above and below it.
+
+    The first `bands` ranks own a band each, no thinner than a halo. The others take no part.
+    """
+    own = padded[..., above : padded.shape[ROWS] - below, :]
+    parts, halos = {}, {}
+    if group.previous is not None:
+        parts[group.previous] = own[..., :below, :]
+        halos[group.previous] = padded[..., :above, :]
+    if group.next is not None and group.next < bands:
+        parts[group.next] = own[..., own.shape[ROWS] - above :, :]
+        halos[group.next] = padded[..., padded.shape[ROWS] - below :, :]
+    received = neighbour_exchange(parts, {peer: halo.shape for peer, halo in halos.items()}, own, group)
+    for peer, halo in halos.items():
+        halo.copy_(received[peer])
+
+
+def fetch(shard: Tensor, dim: int, held: Sequence[range], wanted: Sequence[range], group: Group) -> Tensor:
+    """A copy of `wanted[rank]` along `dim`, from whichever ranks hold it."""
+    mine = held[group.rank]
+    parts = {
+        peer: shard.narrow(dim, common.start - mine.start, len(common))
+        for peer, theirs in enumerate(wanted)
+        if (common := overlap(mine, theirs))
+    }
+    shapes = {
+        peer: resized(shard.shape, dim, len(common))
+        for peer, theirs in enumerate(held)
+        if peer != group.rank and (common := overlap(theirs, wanted[group.rank]))
+    }
+    own = parts.pop(group.rank, shard.narrow(dim, 0, 0))
+    if not parts and not shapes:
+        return own.clone()
+    received = neighbour_exchange(parts, shapes, shard, group)
+    received[group.rank] = own
+    return torch.cat([received[peer] for peer in sorted({*shapes, group.rank})], dim)

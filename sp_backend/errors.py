@@ -1,0 +1,42 @@
+"""Our errors. Each message is one sentence that names the cause and the remedy."""
+
+import difflib
+from collections.abc import Collection
+
+
+class WanSPError(Exception):
+    """The base of every error that wan-sp raises."""
+
+
+class InputError(WanSPError, ValueError):
+    """An option, file or tensor is wrong."""
+
+
+class UnsupportedError(WanSPError):
+    """The request is sound, but cannot be honoured on several ranks."""
+
+
+class WorkerError(WanSPError, RuntimeError):
+    """A worker raised or died. `traceback` is the worker's own, or empty if it died."""
+
+    def __init__(self, summary: str, rank: int | None = None, traceback: str = "") -> None:
+        super().__init__(f"{summary}\n\n{traceback}".rstrip())
+        self.summary = summary
+        self.rank = rank
+        self.traceback = traceback
+
+
+def suggest(word: str, known: Collection[str], otherwise: str) -> str:
+    """The remedy for an unknown word: the known one that it resembles, if there is one."""
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {close[0]!r}?" if close else otherwise
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise InputError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}.")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name}={value!r} is not valid; give a whole number, {least} or more.")

@@ -1,0 +1,140 @@
+"""A group of ranks and its two links. All traffic between ranks passes through this file.
+
+Tensors go over the *data* link: NCCL on GPUs, gloo on CPUs, or gloo staged through host memory
+for GPUs that cannot use NCCL. They travel as flat bytes, which every backend takes in any dtype.
+Sizes, seeds and flags go over the *control* link, always gloo, where a rank may wait for long.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass
+class Transfer:
+    """Data in flight. It keeps its buffers alive; leave them alone until `wait` returns."""
+
+    staged: bool
+    works: list[Any] = field(default_factory=list)
+    _sent: list[Tensor] = field(default_factory=list)
+    _landings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def outgoing(self, flat: Tensor) -> Tensor:
+        """The bytes that the backend should read, to send `flat`."""
+        data = flat.view(torch.uint8)
+        self._sent.append(data.to("cpu", copy=True) if self.staged else data)
+        return self._sent[-1]
+
+    def incoming(self, flat: Tensor) -> Tensor:
+        """The bytes that the backend should write, to fill `flat`."""
+        data = flat.view(torch.uint8)
+        landing = torch.empty_like(data, device="cpu") if self.staged else data
+        self._landings.append((data, landing))
+        return landing
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+        if self.staged:
+            for data, landing in self._landings:
+                data.copy_(landing)
+        self.works, self._sent, self._landings = [], [], []
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Ranks that work together. Peers are named by their place in `ranks`, not by global rank."""
+
+    device: torch.device
+    ranks: tuple[int, ...] = (0,)
+    rank: int = 0
+    data: dist.ProcessGroup | None = None
+    control: dist.ProcessGroup | None = None
+    staged: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def previous(self) -> int | None:
+        return self.rank - 1 if self.rank > 0 else None
+
+    @property
+    def next(self) -> int | None:
+        return self.rank + 1 if self.rank + 1 < self.size else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        """A copy of a parallelised model works with the same ranks."""
+        return self
+
+    # The data link. Tensors are flat, contiguous, and on this rank's device.
+
+    def start_all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer:
+        transfer = Transfer(self.staged)
+        if self.size == 1:
+            receive.copy_(send)
+            return transfer
+        work = dist.all_to_all_single(
+            transfer.incoming(receive),
+            transfer.outgoing(send),
+            [size * receive.itemsize for size in receive_sizes],
+            [size * send.itemsize for size in send_sizes],
+            group=self.data,
+            async_op=True,
+        )
+        transfer.works.append(work)
+        return transfer
+
+    def start_swap(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Transfer:
+        """Point-to-point transfers, posted as one batch so that NCCL cannot deadlock on their order."""
+        transfer = Transfer(self.staged)
+        sides = ((dist.isend, transfer.outgoing, send), (dist.irecv, transfer.incoming, receive))
+        operations = [
+            dist.P2POp(operation, buffer(flat), self.ranks[peer], self.data)
+            for operation, buffer, flats in sides
+            for peer, flat in flats.items()
+            if flat.numel()
+        ]
+        if operations:
+            transfer.works += dist.batch_isend_irecv(operations)
+        return transfer
+
+    def start_broadcast(self, flat: Tensor, source: int) -> Transfer:
+        transfer = Transfer(self.staged)
+        if self.size > 1:
+            data = transfer.outgoing(flat) if self.rank == source else transfer.incoming(flat)
+            transfer.works.append(dist.broadcast(data, self.ranks[source], self.data, async_op=True))
+        return transfer
+
+    # The control link. Values are anything that pickles.
+
+    def share(self, value: T) -> T:
+        """The leader's value."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, self.ranks[0], self.control)
+        return box[0]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.control)

@@ -1,0 +1,178 @@
+"""The ranks and their groups: built once, validated, and passed around as a value."""
+
+import atexit
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from wan_sp.sp_backend.devices import Devices, resolve_devices
+from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
+from wan_sp.sp_backend.group import Group
+
+Layout = Sequence[Sequence[int]]
+
+DEVICES_VARIABLE = "WAN_SP_DEVICES"
+"""How `wan-sp run --devices` reaches the ranks."""
+
+
+@dataclass(eq=False)
+class Mesh:
+    """This rank's place in a grid of replicas x sequence shards."""
+
+    sp: Group
+    """The ranks that share one video with this one."""
+    dp: Group
+    """The ranks that hold this rank's shard in each replica."""
+    closed: bool = False
+
+    @classmethod
+    def solo(cls, device: torch.device) -> "Mesh":
+        """One rank, which needs no process group."""
+        return cls(Group(device), Group(device))
+
+    @property
+    def device(self) -> torch.device:
+        return self.sp.device
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise WanSPError("This mesh was closed; parallelize the model again with one from init_mesh().")
+
+    def close(self) -> None:
+        """Destroy this mesh's groups. The world stays, for other meshes and for its owner."""
+        if not self.closed:
+            self.closed = True
+            for link in (self.sp.data, self.sp.control, self.dp.data, self.dp.control):
+                if link is not None and dist.is_initialized():
+                    dist.destroy_process_group(link)
+
+    def __enter__(self) -> "Mesh":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def launched_world_size() -> int | None:
+    """How many ranks run this program, or None if it was not started as a rank."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return int(os.environ["WORLD_SIZE"])
+    return None
+
+
+def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -> Mesh:
+    """Join torchrun's world, or adopt an initialised one. Every rank must call this.
+
+    Args:
+        sp_degree: How many ranks share one video; by default, all. Each run of that many ranks is
+            one data-parallel replica.
+        devices: One device for each rank of this machine; by default, its GPUs in order.
+    """
+    world = launched_world_size() or 1
+    degree = world if sp_degree is None else sp_degree
+    check_count("sp_degree", degree, 1)
+    if world % degree:
+        raise InputError(
+            f"sp_degree={degree} does not divide the {world} rank(s) that run this program; "
+            f"start it with `wan-sp run --sp-degree {degree} SCRIPT`, or leave sp_degree out."
+        )
+    device = _own_device(world, os.environ.get(DEVICES_VARIABLE) if devices is None else devices)
+    if world == 1:
+        return Mesh.solo(device)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+        atexit.register(_leave_world)
+    return build_mesh([range(first, first + degree) for first in range(0, world, degree)], device)
+
+
+def build_mesh(layout: Layout, device: torch.device) -> Mesh:
+    """Make the mesh whose sequence groups are the rows of `layout`. Every rank must call this.
+
+    A group need not be contiguous ranks. Its members are numbered in rising order, as torch does.
+    """
+    rows = [tuple(sorted(row)) for row in layout]
+    world = dist.get_world_size()
+    if len({len(row) for row in rows}) != 1 or sorted(r for row in rows for r in row) != list(range(world)):
+        raise InputError(f"The layout {rows} is not valid; name each of {world} ranks once, in equal groups.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    seats = _collect_seats(_Seat(rows, device.type, _nccl_card(device)))
+    if any((seat.layout, seat.kind) != (rows, device.type) for seat in seats):
+        raise InputError("The ranks differ in sp_degree or kind of device; give all the same options.")
+    cards = {seat.card for seat in seats}
+    nccl = None not in cards and len(cards) == world
+    columns = [tuple(sorted(column)) for column in zip(*rows, strict=True)]
+    return Mesh(_join(rows, device, nccl), _join(columns, device, nccl))
+
+
+class _Seat(NamedTuple):
+    layout: list[tuple[int, ...]]
+    kind: str
+    card: str | None
+
+
+def _nccl_card(device: torch.device) -> str | None:
+    """A name for this rank's GPU that is unique in the world, or None if NCCL cannot use it."""
+    if device.type != "cuda" or not dist.is_nccl_available():
+        return None
+    return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+def _host_backend() -> str:
+    """gloo, except in torch's fake world, in which one process traces what a rank would do."""
+    return "fake" if dist.get_backend() == "fake" else "gloo"
+
+
+def _collect_seats(own: _Seat) -> list[_Seat]:
+    seats = [own] * dist.get_world_size()
+    if _host_backend() == "gloo":
+        link = dist.new_group(backend="gloo")  # An adopted world may have only NCCL.
+        dist.all_gather_object(seats, own, link)
+        dist.barrier(link)
+        dist.destroy_process_group(link)
+    return seats
+
+
+def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool) -> Group:
+    """Make every group, as torch requires of every rank, and return the one that holds this rank."""
+    me = dist.get_rank()
+    mine = next(ranks for ranks in groups if me in ranks)
+    if len(mine) == 1:
+        return Group(device, mine)
+    backend, bound = ("nccl", device) if nccl else (_host_backend(), None)
+    links = {
+        ranks: (
+            dist.new_group(list(ranks), backend=backend, device_id=bound, group_desc="wan_sp_data"),
+            dist.new_group(list(ranks), backend=_host_backend(), group_desc="wan_sp_control"),
+        )
+        for ranks in groups
+    }
+    group = Group(device, mine, mine.index(me), *links[mine], staged=device.type != "cpu" and not nccl)
+
+    # NCCL needs every rank in a group's first call, and later calls may be between two of them.
+    ones = [1] * group.size
+    send, receive = torch.zeros(2, group.size, device=device)
+    group.start_all_to_all(send, ones, receive, ones).wait()
+    return group
+
+
+def _own_device(world: int, devices: Devices | None) -> torch.device:
+    if "LOCAL_RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
+        return resolve_devices(int(os.environ["LOCAL_WORLD_SIZE"]), devices)[int(os.environ["LOCAL_RANK"])]
+    # Other launchers do not say how many ranks are on this machine: deal its devices in turn.
+    choices = resolve_devices(None, devices)
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if world > 1 else 0
+    return choices[int(os.environ.get("LOCAL_RANK", rank)) % len(choices)]
+
+
+def _leave_world() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,11 @@
+"""The launcher: starts, calls, watches and replaces worker processes.
+
+pool      what callers use: calls, generations, and objects that live in the workers
+crew      one set of worker processes, from their start to their first failure
+worker    the loop that a worker runs
+boot      the script that starts one
+packing   values as buffers
+channel   buffers over a pipe
+
+This file imports nothing, so that a worker can watch its parent before it imports torch.
+"""

@@ -1,0 +1,79 @@
+"""The script that starts a worker: `python boot.py`, with its orders on standard input.
+
+It is a script, not a `multiprocessing` target, so the caller's `__main__` is never imported again.
+Calls come in on standard input and replies leave on standard output: there is no port to reach.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to act on.
+    calls, replies = _take_standard_streams()
+    orders = json.loads(calls.readline())
+    sys.path[:] = orders["sys_path"]
+    _import_this_copy()
+
+    from wan_sp.sp_backend.pool import channel
+
+    inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+
+    def end_with_parent() -> None:
+        shutil.rmtree(orders["scratch"], ignore_errors=True)
+        os._exit(0)
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                inbox.put(channel.receive(calls))
+        end_with_parent()
+
+    def watch(parent: int) -> None:
+        """A fork of the parent, such as a data loader, can hold the pipe open after it is gone."""
+        while os.getppid() == parent:
+            time.sleep(1)
+        end_with_parent()
+
+    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+    try:
+        replies.write(channel.GREETING)
+        replies.flush()
+
+        from wan_sp.sp_backend.pool.worker import serve
+
+        serve(inbox.get, lambda reply: channel.send(replies, reply))
+    except BrokenPipeError:
+        end_with_parent()
+
+
+def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Keep the two pipes for messages, and send whatever else is printed to standard error."""
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return calls, replies
+
+
+def _import_this_copy() -> None:
+    """Import the package that holds this file, whether or not it is installed."""
+    spec = importlib.util.spec_from_file_location("wan_sp", Path(__file__).parents[2] / "__init__.py")
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules["wan_sp"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["wan_sp"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Messages over a pipe. A message is a list of buffers, so that tensors are never copied into one."""
+
+import struct
+from collections.abc import Sequence
+from typing import IO
+
+Buffer = bytes | bytearray | memoryview
+
+GREETING = b"wan-sp worker\n"
+"""A worker's first words. Whatever Python printed while it started comes before, and is skipped."""
+
+_LENGTH = struct.Struct("<Q")
+
+
+def send(pipe: IO[bytes], message: Sequence[Buffer]) -> None:
+    pipe.write(_LENGTH.pack(len(message)))
+    for buffer in message:
+        pipe.write(_LENGTH.pack(len(buffer)))
+        pipe.write(buffer)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> list[bytearray]:
+    """The next message. Raises `EOFError` once the other end is gone."""
+    return [_read(pipe, _read_length(pipe)) for _ in range(_read_length(pipe))]
+
+
+def _read_length(pipe: IO[bytes]) -> int:
+    return _LENGTH.unpack(_read(pipe, _LENGTH.size))[0]
+
+
+def _read(pipe: IO[bytes], size: int) -> bytearray:
+    buffer = bytearray(size)
+    if pipe.readinto(buffer) != size:  # type: ignore[attr-defined]
+        raise EOFError
+    return buffer

@@ -1,0 +1,40 @@
+"""Values as buffers: a pickle, then the bytes of each tensor in it. Tensors arrive on the CPU.
+
+Pickles pass only between processes of one program, never from a file or a listening socket.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wan_sp.sp_backend.pool.channel import Buffer
+
+
+def pack(value: object) -> list[Buffer]:
+    """A snapshot of `value`: the caller may change its tensors while this waits to be sent."""
+    buffers: list[pickle.PickleBuffer] = []
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+
+
+def unpack(message: Sequence[Buffer]) -> Any:
+    return pickle.loads(message[0], buffers=message[1:])
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        copy = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
+        copy.view(value.shape).copy_(value.detach())
+        return _tensor, (pickle.PickleBuffer(copy.view(torch.uint8).numpy().data), value.dtype, value.shape)
+
+
+def _tensor(buffer: Buffer, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    if not shape.numel():  # frombuffer refuses an empty buffer.
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)

@@ -1,0 +1,111 @@
+"""What a worker does: run one job after another, in the order in which they were submitted."""
+
+import gc
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from wan_sp.sp_backend.mesh import Mesh, build_mesh
+from wan_sp.sp_backend.partition import split
+from wan_sp.sp_backend.pool.channel import Buffer
+from wan_sp.sp_backend.pool.packing import pack, unpack
+
+
+class Header(NamedTuple):
+    """How a job is to be run. It leads the job's message."""
+
+    half: int | None = None
+    """The half of the ranks that runs the job, or None for all of them."""
+    generation: int | None = None
+    local: bool = False
+    """The job uses no collective, so the group is still sound if it raises."""
+
+
+class Failure(NamedTuple):
+    """The reply of a job that raised."""
+
+    cause: str
+    traceback: str
+
+
+@dataclass
+class Worker:
+    """A job's first argument: where it runs, and what earlier jobs left there."""
+
+    mesh: Mesh = field(init=False)
+    """The ranks that run this job."""
+    state: dict[Any, Any] = field(init=False)
+    """What this job's generation keeps. Outside a generation it starts empty each time."""
+    residents: dict[int, Any] = field(default_factory=dict)
+    generations: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    whole: Mesh | None = None
+    halves: Mesh | None = None
+
+    def prepare(self, header: Header) -> None:
+        self.state = {} if header.generation is None else self.generations.setdefault(header.generation, {})
+        if mesh := self.whole if header.half is None else self.halves:
+            self.mesh = mesh
+            if not header.local:
+                mesh.sp.barrier()  # Wait for a slower rank here: NCCL ends a process that waits too long.
+
+
+def serve(receive: Callable[[], Sequence[Buffer]], reply: Callable[[Sequence[Buffer]], None]) -> None:
+    worker = Worker()
+    while True:
+        _run(worker, receive(), reply)
+
+
+def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Buffer]], None]) -> None:
+    header: Header = pickle.loads(message[0])
+    try:
+        job, args = unpack(message[1:])
+        worker.prepare(header)
+        answer = pack(job(worker, *args))
+    except Exception as error:  # noqa: BLE001 - the caller raises it again
+        reply(pack(Failure(f"{type(error).__name__}: {error}", traceback.format_exc())))
+        if not header.local:
+            # The others may be inside a collective. Going on would feed them the next job's data,
+            # and leaving would give them errors that hide this one. The pool ends us all.
+            threading.Event().wait()
+    else:
+        reply(answer)
+
+
+# The pool's own jobs.
+
+
+def join(worker: Worker, store: str, rank: int, size: int, device: torch.device) -> None:
+    """Meet the other workers, and make the groups of every layout that a call may ask for."""
+    if size == 1:
+        worker.whole = Mesh.solo(device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return
+    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    worker.whole = build_mesh([range(size)], device)
+    if size % 2 == 0:
+        worker.halves = build_mesh(split(range(size), 2), device)
+
+
+def create(worker: Worker, key: int, build: Callable[..., Any], args: Sequence[Any]) -> None:
+    worker.residents[key] = build(worker, *args)
+
+
+def visit(worker: Worker, key: int, job: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return job(worker, worker.residents[key], *args)
+
+
+def evict(worker: Worker, key: int) -> None:
+    worker.residents.pop(key, None)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def end_generation(worker: Worker, generation: int) -> None:
+    worker.generations.pop(generation, None)

@@ -1,0 +1,89 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import nccl_rules
+from support.ranks import Ranks
+from wan_sp.sp_backend.devices import resolve_devices
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def traces(tmp_path_factory):
+    """Every process that a test starts runs under the checker of NCCL's rules, and logs to this folder."""
+    folder = tmp_path_factory.mktemp("traces")
+    paths = [TESTS / "support" / "site", TESTS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NCCL_RULES_TRACES", str(folder))
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+        patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _nccl_rules_hold(traces):
+    yield
+    assert nccl_rules.violations(traces) == []
+
+
+@pytest.fixture(scope="session")
+def ranks(traces):
+    """`ranks(degree)`: started once, and shared by all tests."""
+    started = functools.cache(Ranks)
+    return lambda degree, devices="cpu": started(resolve_devices(degree, devices))
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """`folder(kind)`: a saved pipeline, tokenizer and text encoder included."""
+    from support import models
+
+    @functools.cache
+    def save(kind="t2v"):
+        path = tmp_path_factory.mktemp(f"{kind} vidéo")
+        models.build_pipeline(kind).save_pretrained(path)
+        return path
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def stock(folder):
+    """`stock(kind)`: the oracle, freshly loaded."""
+    from support import models
+
+    return lambda kind="t2v", **options: models.stock_class(kind).from_pretrained(folder(kind), **options)
+
+
+@pytest.fixture
+def load(folder, ranks):
+    """`load(kind, degree)`: our pipeline on the shared workers, closed after the test."""
+    import wan_sp
+    from support import models
+
+    opened = []
+
+    def load(kind="t2v", degree=2, devices="cpu", **options):
+        if degree > 1:
+            ranks(degree, devices)
+        ours = wan_sp.WanSPImageToVideoPipeline if models.takes_image(kind) else wan_sp.WanSPPipeline
+        opened.append(ours.from_pretrained(folder(kind), sp_degree=degree, devices=devices, **options))
+        return opened[-1]
+
+    yield load
+    for pipe in opened:
+        pipe.close()

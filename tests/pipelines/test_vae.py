@@ -1,0 +1,287 @@
+"""`parallelize_vae`, against the untiled stock VAE in this process."""
+
+import functools
+import logging
+import warnings
+
+import accelerate
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+
+import wan_sp
+from support import models
+from support.flops import count_flops
+from support.models import assert_same, distance, randn
+from wan_sp.pipelines.remote.jobs import skeleton
+from wan_sp.pipelines.vae.geometry import Geometry
+
+SPLITS = ("cache", "rows", "halo")
+LONG = (
+    47  # Latent frames: the default halo cuts something off, with two blocks in a level as in the real VAEs.
+)
+
+# Batch, pixel frames, latent rows, latent columns.
+SIZES = {
+    "a single frame": (1, 1, 3, 2),
+    "batch 2 of 12 frames": (2, 12, 5, 1),
+    "21 latents": (1, 81, 9, 1),
+}
+
+
+def inputs(version, batch, frames, rows, columns):
+    cell, channels = (8, 16) if version == "2.1" else (16, 48)
+    latents = randn(batch, channels, (frames - 1) // 4 + 1, rows, columns)
+    return randn(batch, 3, frames, rows * cell, columns * cell).tanh(), latents
+
+
+def build(mesh, version, split="auto", halo=None, **config):
+    vae = models.vae(version, **config)
+    if mesh:
+        warnings.filterwarnings("ignore", "vae_split='halo' gains nothing|.*approximate")
+        wan_sp.parallelize_vae(vae, mesh, split, halo)
+    return vae
+
+
+@torch.no_grad()
+def code(mesh, version, size, split="auto", dtype=torch.float32):
+    vae = build(mesh, version, split).to(dtype)
+    video, latents = inputs(version, *size)
+    return vae.encode(video.to(dtype)).latent_dist.parameters, vae.decode(latents.to(dtype)).sample
+
+
+stock_code = functools.cache(functools.partial(code, None))
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("degree", [2, 3, 4, 8])
+@pytest.mark.parametrize("version", models.VAES)
+@pytest.mark.parametrize("split", SPLITS)
+def test_every_rank_gets_the_stock_result(ranks, split, version, degree, size):
+    for results in ranks(degree).run(code, version, SIZES[size], split):
+        for ours, stock in zip(results, stock_code(version, SIZES[size]), strict=True):
+            assert_same(ours, stock)
+
+
+@pytest.mark.parametrize(("split", "degree"), [("auto", 1), ("auto", 3), ("off", 3)])
+@pytest.mark.parametrize("version", models.VAES)
+def test_the_other_splits_are_exact_too(ranks, version, split, degree):
+    size = SIZES["batch 2 of 12 frames"]
+    for ours, stock in zip(
+        ranks(degree).run(code, version, size, split)[-1], stock_code(version, size), strict=True
+    ):
+        assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("split", ["cache", "rows"])
+def test_bf16_is_as_near_to_fp32_as_stock(ranks, split):
+    size = SIZES["batch 2 of 12 frames"]
+    results = ranks(3).run(code, "2.1", size, split, torch.bfloat16)[0]
+    for ours, stock, exact in zip(
+        results, code(None, "2.1", size, None, torch.bfloat16), stock_code("2.1", size), strict=True
+    ):
+        assert distance(ours, exact) <= 2 * distance(stock, exact)
+
+
+@torch.no_grad()
+def encode(mesh, version, video, split="auto", halo=None):
+    return build(mesh, version, split, halo).encode(video).latent_dist.parameters
+
+
+@pytest.mark.parametrize("split", ["cache", "rows"])
+def test_pixels_that_fill_no_whole_cell_count_as_in_stock(ranks, split):
+    video = randn(1, 3, 6, 31, 13)
+    assert_same(ranks(2).run(encode, "2.1", video, split)[0], encode(None, "2.1", video))
+
+
+# The halo.
+
+
+@pytest.mark.parametrize("version", models.VAES)
+def test_the_receptive_field_of_the_real_vaes(version):
+    real = skeleton(AutoencoderKLWan, {**models.VAES[version], "base_dim": 96})
+    assert [Geometry.of(real, encodes).receptive_field for encodes in (True, False)] == [28, 38]
+
+
+@torch.no_grad()
+def long_clip(mesh, version, nan_at=None, halos=(None, None)):
+    video, latents = inputs(version, 1, 4 * LONG - 3, 1, 1)
+    if nan_at:
+        video[:, :, 4 * nan_at[0]], latents[:, :, nan_at[1]] = torch.nan, torch.nan
+    encoder, decoder = (build(mesh, version, "halo", halo, num_res_blocks=2) for halo in halos)
+    return encoder.encode(video).latent_dist.mean, decoder.decode(latents).sample
+
+
+stock_long_clip = functools.cache(functools.partial(long_clip, None))
+
+
+@pytest.mark.parametrize(("version", "degree"), [("2.1", 2), ("2.2", 3), ("2.2", 4), ("2.1", 8)])
+def test_the_default_halo_is_exact_where_it_cuts_the_clip(ranks, version, degree):
+    for ours, stock in zip(ranks(degree).run(long_clip, version)[-1], stock_long_clip(version), strict=True):
+        assert_same(ours, stock)
+
+
+def last_nan(results):
+    """The last latent frame that the NaN reached, in the encoder and in the decoder."""
+    latents, video = (x[0, 0, :, 0, 0].isnan().nonzero().max().item() for x in results)
+    return latents, (video + 3) // 4
+
+
+@pytest.mark.parametrize("version", models.VAES)
+def test_a_nan_reaches_the_end_of_the_default_halo_and_no_further(ranks, version):
+    """On random weights a halo that is too short passes any tolerance, but it loses the NaN."""
+    # The second rank's window begins at latent 38 for encode, and at 43 for decode.
+    nan_at = (38 - 28, 43 - 38)
+    assert last_nan(stock_long_clip(version, nan_at)) == (38, 43)
+    assert last_nan(ranks(2).run(long_clip, version, nan_at)[0]) == (38, 43)
+    assert last_nan(ranks(2).run(long_clip, version, nan_at, (26, 36))[0]) < (38, 43)
+
+
+@torch.no_grad()
+def warnings_of(mesh, halo, latents):
+    vae = models.vae()
+    wan_sp.parallelize_vae(vae, mesh, "halo", halo)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            vae.decode(randn(1, 16, latents, 1, 1))
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(("halo", "phrase"), [(None, "gains nothing"), (1, "is approximate")])
+def test_a_useless_or_short_halo_gets_one_warning(ranks, halo, phrase):
+    (warning,) = ranks(2).run(warnings_of, halo, 5)[0]
+    assert phrase in warning
+
+
+# Dividing and saving work.
+
+
+def flops(mesh, split, size):
+    return count_flops(lambda: code(mesh, "2.1", size, split))
+
+
+@pytest.mark.parametrize(("split", "size"), [("rows", (1, 5, 16, 16)), ("cache", (1, 81, 2, 2))])
+def test_the_work_is_divided(ranks, split, size):
+    """At this width, the middle attention is a large part of it."""
+    shares, whole = ranks(4).run(flops, split, size), flops(None, None, size)
+    assert max(shares) <= 1.05 * whole / 4
+
+
+def still_clip(version, moving, frames=81):
+    video = torch.full_like(inputs(version, 1, frames, 3, 1)[0], 0.25)
+    for frame in moving:
+        video[:, :, frame] = randn(*video[:, :, 0].shape, seed=frame)
+    return video
+
+
+@pytest.mark.parametrize("moving", [(0,), (0, 80), (), (0, 37, 38)], ids=str)
+@pytest.mark.parametrize("version", models.VAES)
+@pytest.mark.parametrize("split", ["rows", "cache", "off"])
+def test_constant_frames_are_encoded_as_in_stock(ranks, split, version, moving):
+    video = still_clip(version, moving)
+    assert_same(ranks(3).run(encode, version, video, split)[0], encode(None, version, video), 1e-5)
+
+
+def test_constant_frames_are_exact_in_halo_windows(ranks):
+    video = still_clip("2.2", (0, 100), frames=161)
+    assert_same(ranks(3).run(encode, "2.2", video, "halo")[0], encode(None, "2.2", video), 1e-5)
+
+
+def test_constant_frames_are_not_worked_on_again():
+    vae, video = models.vae(num_res_blocks=2), still_clip("2.1", (0,))
+    stock = count_flops(lambda: vae.encode(video))
+    wan_sp.parallelize_vae(vae, wan_sp.init_mesh(devices="cpu"))
+    assert count_flops(lambda: vae.encode(video)) <= 0.32 * stock
+
+
+# Streams, tiles and slices.
+
+
+def stream(mesh, version, split, video, latents):
+    vae = build(mesh, version, split)
+    chunks = video.split([2, 0, 1, 8, 100, 4, video.shape[2] - 115], 2), latents.split([1, 2, 30, 0, 1], 2)
+    return list(wan_sp.stream_encode(vae, iter(chunks[0]))), list(wan_sp.stream_decode(vae, iter(chunks[1])))
+
+
+@pytest.mark.parametrize("version", models.VAES)
+@pytest.mark.parametrize("split", [*SPLITS, "auto", "off"])
+def test_a_stream_of_chunks_equals_the_clip_at_once(ranks, split, version):
+    video, latents = inputs(version, 1, 135, 2, 1)
+    video[:, :, 60:] = 0.5
+    encoded, decoded = ranks(3).run(stream, version, split, video, latents)[-1]
+    assert_same(torch.cat(encoded, 2), stock_stream(version)[0])
+    assert_same(torch.cat(decoded, 2), stock_stream(version)[1])
+
+
+@functools.cache
+@torch.no_grad()
+def stock_stream(version):
+    video, latents = inputs(version, 1, 135, 2, 1)
+    video[:, :, 60:] = 0.5
+    vae = models.vae(version)
+    return vae.encode(video).latent_dist.mode(), vae.decode(latents).sample
+
+
+def test_frames_come_before_the_rest_is_read():
+    vae, read = models.vae(), []
+    chunks = (read.append(index) or randn(1, 16, 1, 2, 2) for index in range(3))
+    assert [(len(read), x.shape[2]) for x in wan_sp.stream_decode(vae, chunks)] == [(1, 1), (2, 4), (3, 4)]
+
+
+@torch.no_grad()
+def code_in_tiles_and_slices(mesh, version):
+    vae = build(mesh, version)
+    vae.enable_tiling(64, 64, 48, 48)
+    vae.enable_slicing()
+    largest = []
+    for conv in (vae.encoder.conv_in, vae.decoder.conv_in):
+        conv.register_forward_pre_hook(lambda _, args: largest.append(args[0][:, 0, 0].numel()))
+    video, latents = inputs(version, 2, 5, 10, 3)
+    return vae.encode(video).latent_dist.parameters, vae.decode(latents).sample, max(largest)
+
+
+@pytest.mark.parametrize("version", models.VAES)
+def test_tiling_and_slicing_give_the_stock_tiles_in_less_memory(ranks, version):
+    *ours, our_largest = ranks(2).run(code_in_tiles_and_slices, version)[0]
+    *stock, stock_largest = code_in_tiles_and_slices(None, version)
+    assert_same(ours[0], stock[0])
+    assert_same(ours[1], stock[1])
+    assert our_largest == stock_largest / 2
+
+
+@torch.no_grad()
+def offloaded(mesh, video):
+    vae = build(mesh, "2.1", "rows")
+    accelerate.cpu_offload(vae, mesh.device)
+    return vae.encode(video).latent_dist.parameters
+
+
+def test_a_vae_that_is_offloaded_layer_by_layer_works(ranks):
+    video = randn(1, 3, 9, 24, 8)
+    assert_same(ranks(2).run(offloaded, video)[0], encode(None, "2.1", video))
+
+
+def latent_gradient(mesh):
+    latents = randn(1, 16, 2, 2, 2).requires_grad_()
+    build(mesh, "2.1").decode(latents).sample.square().sum().backward()
+    return latents.grad
+
+
+def test_an_input_that_needs_a_gradient_gets_it(ranks):
+    assert_same(ranks(2).run(latent_gradient)[1], latent_gradient(None))
+
+
+def logged_choice(mesh, latents, rows):
+    records = []
+    logger = logging.getLogger("wan_sp.pipelines.vae.stream")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logger, "info", lambda text, *args: records.append(text % args))
+        build(mesh, "2.1").decode(randn(1, 16, latents, rows, 1))
+    return records
+
+
+@pytest.mark.parametrize(("latents", "rows", "choice"), [(5, 7, "rows"), (1, 2, "rows"), (9, 2, "cache")])
+def test_auto_chooses_from_the_shape_and_says_why(ranks, latents, rows, choice):
+    (line,) = ranks(4).run(logged_choice, latents, rows)[0]
+    assert f"vae_split={choice!r}, since the busiest of 4 ranks" in line

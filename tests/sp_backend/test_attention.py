@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from wan_sp.sp_backend.attention import ulysses_attention
+from wan_sp.sp_backend.group import Group, Transfer
+
+
+def attend(query, key, value):
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value))).transpose(1, 2)
+
+
+def attend_over_ranks(mesh, qkv, tokens):
+    own = qkv.split(tokens, 1)[mesh.sp.rank].requires_grad_()
+    output = ulysses_attention(own, tokens, mesh.sp, attend)
+    output.sin().sum().backward()
+    return output, own.grad
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens"),
+    [
+        (3, [7]),
+        (40, [5, 4]),
+        (2, [4, 3, 3]),
+        (5, [0, 9, 2]),
+        (4, [12, 11, 11, 11]),
+        (12, [3, 3, 3, 3, 3, 2, 2, 2]),
+        (1, [1, 1, 1, 0, 0, 0, 0, 0]),
+    ],
+    ids=str,
+)
+def test_output_and_gradient_are_those_of_full_attention(ranks, heads, tokens):
+    qkv = torch.randn(
+        2, sum(tokens), heads, 3, 8, generator=torch.Generator().manual_seed(0), requires_grad=True
+    )
+    expected = attend(*qkv.unbind(3))
+    expected.sin().sum().backward()
+
+    outputs, grads = zip(*ranks(len(tokens)).run(attend_over_ranks, qkv, tokens), strict=True)
+    torch.testing.assert_close(torch.cat(outputs, 1), expected)
+    torch.testing.assert_close(torch.cat(grads, 1), qkv.grad)
+
+
+def count_transfers_in_flight(mesh):
+    in_flight, seen = set(), []
+    start, wait = Group.start_all_to_all, Transfer.wait
+
+    def counted_start(*args):
+        transfer = start(*args)
+        in_flight.add(id(transfer))
+        return transfer
+
+    def watched_attend(*qkv):
+        seen.append(len(in_flight))
+        return attend(*qkv)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Group, "start_all_to_all", counted_start)
+        patch.setattr(Transfer, "wait", lambda transfer: (in_flight.remove(id(transfer)), wait(transfer)))
+        ulysses_attention(torch.zeros(1, 4, 8, 3, 8), [4, 4], mesh.sp, watched_attend)
+    return seen
+
+
+def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_leave(ranks):
+    arriving, leaving = [1, 1, 1, 0], [0, 1, 2, 3]
+    assert ranks(2).run(count_transfers_in_flight)[0] == [
+        a + b for a, b in zip(arriving, leaving, strict=True)
+    ]

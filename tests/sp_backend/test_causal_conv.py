@@ -1,0 +1,79 @@
+"""Seeded random stacks of convolutions, cut at random, against the plain stack on the whole video."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from wan_sp.sp_backend.causal_conv import ShardedCausalConv3d, fill_halos
+from wan_sp.sp_backend.partition import spans, split, within
+
+SEEDS = range(60)
+
+
+def random_case(seed, degree):
+    """Layers, their padding, a video, and how many frames each rank owns in each round."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    convs = [
+        nn.Conv3d(
+            2,
+            2,
+            kernel_size=(chance.randint(1, 5), 3, 1),
+            stride=(chance.choice([1, 1, 2, 3]), chance.randint(1, 2), 1),
+            dilation=(chance.randint(1, 3), 1, 1),
+            padding=(0, 1, 0),
+        )
+        for _ in range(chance.randint(1, 3))
+    ]
+    rounds = [[chance.choice([0, 1, 1, 2, 7]) for _ in range(degree)] for _ in range(chance.randint(1, 4))]
+    rounds[-1][-1] += 1
+    video = torch.randn(chance.randint(1, 2), 2, sum(map(sum, rounds)), 5, 2)
+    return convs, chance.choice(["zeros", "repeat"]), video, rounds
+
+
+def run_sharded(mesh):
+    results = []
+    for seed in SEEDS:
+        convs, padding, video, rounds = random_case(seed, mesh.sp.size)
+        layers = [ShardedCausalConv3d(conv, mesh.sp, padding) for conv in convs]
+        outputs, start = [], 0
+        for counts in rounds:
+            owned = spans(counts, start)
+            x, start = video[:, :, within(owned[mesh.sp.rank])], owned[-1].stop
+            for layer in layers:
+                x, owned = layer(x, owned)
+            outputs.append(x)
+        results.append(outputs)
+    return results
+
+
+@pytest.mark.parametrize("degree", [1, 2, 3, 4])
+def test_any_causal_stack_equals_the_plain_one(ranks, degree):
+    by_rank = ranks(degree).run(run_sharded)
+    for seed in SEEDS:
+        convs, padding, x, rounds = random_case(seed, degree)
+        for conv in convs:
+            front = (0, 0, 0, 0, (conv.kernel_size[0] - 1) * conv.dilation[0], 0)
+            x = conv(F.pad(x, front, "constant" if padding == "zeros" else "replicate"))
+        ours = torch.cat([results[seed][turn] for turn in range(len(rounds)) for results in by_rank], 2)
+        torch.testing.assert_close(ours, x, msg=lambda text, seed=seed: f"seed {seed}: {text}")
+
+
+def pad_band(mesh, picture, bands, above, below):
+    if mesh.sp.rank >= bands:
+        return None
+    padded = F.pad(picture[within(split(range(len(picture)), bands)[mesh.sp.rank])], (0, 0, above, below))
+    fill_halos(padded, above, below, bands, mesh.sp)
+    return padded
+
+
+@pytest.mark.parametrize(("bands", "above", "below"), [(4, 1, 1), (3, 0, 1), (4, 2, 1), (1, 1, 1)])
+def test_halos_hold_the_neighbours_rows(ranks, bands, above, below):
+    picture = torch.arange(1.0, 28.0).view(9, 3)
+    whole = F.pad(picture, (0, 0, above, below))
+    padded = ranks(4).run(pad_band, picture, bands, above, below)
+    for rank, band in enumerate(split(range(9), bands)):
+        assert torch.equal(padded[rank], whole[band.start : band.stop + above + below])

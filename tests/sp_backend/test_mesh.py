@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import wan_sp
+from wan_sp.sp_backend.collectives import broadcast, gather, neighbour_exchange
+from wan_sp.sp_backend.mesh import build_mesh
+
+
+def use_interleaved_groups(outer):
+    with build_mesh([[0, 2], [1, 3]], outer.device) as mesh:
+        me, sp = torch.tensor([dist.get_rank()]), mesh.sp
+        peer = sp.next if sp.is_leader else sp.previous
+        return {
+            "sp": gather(me, [1, 1], 0, sp).tolist(),
+            "dp": gather(me, [1, 1], 0, mesh.dp).tolist(),
+            "last": broadcast(me, sp, source=1).item(),
+            "neighbour": neighbour_exchange({peer: me}, {peer: (1,)}, me, sp)[peer].item(),
+            "leader": sp.share(me.item()),
+        }
+
+
+def test_groups_need_not_be_contiguous(ranks):
+    seen = ranks(4).run(use_interleaved_groups)
+    assert seen[1] == {"sp": [1, 3], "dp": [0, 1], "last": 3, "neighbour": 3, "leader": 1}
+    assert seen[2] == {"sp": [0, 2], "dp": [2, 3], "last": 2, "neighbour": 0, "leader": 0}
+
+
+def adopt_and_close(outer):
+    before = len(dist.distributed_c10d._world.pg_map)
+    with wan_sp.init_mesh(2, devices="cpu") as mesh:
+        groups = mesh.sp.ranks, mesh.dp.ranks
+    with pytest.raises(wan_sp.WanSPError, match="closed"):
+        mesh.check_open()
+    return groups, len(dist.distributed_c10d._world.pg_map) - before
+
+
+def test_an_initialised_world_is_adopted_and_left_as_it_was(ranks):
+    assert ranks(4).run(adopt_and_close)[3] == (((2, 3), (1, 3)), 0)
+
+
+def refuse_bad_meshes(outer):
+    with pytest.raises(wan_sp.WanSPError, match="does not divide the 4"):
+        wan_sp.init_mesh(3)
+    with pytest.raises(wan_sp.WanSPError, match="each of 4 ranks once"):
+        build_mesh([[0, 1], [1, 2]], outer.device)
+    with pytest.raises(wan_sp.WanSPError, match="ranks differ in sp_degree"):
+        wan_sp.init_mesh(2 if outer.sp.is_leader else 4, devices="cpu")
+    return "refused"
+
+
+def test_a_bad_mesh_is_refused_on_every_rank(ranks):
+    assert ranks(4).run(refuse_bad_meshes) == ["refused"] * 4
+
+
+def test_one_process_needs_no_process_group():
+    assert wan_sp.init_mesh().sp.size == 1
+    assert not dist.is_initialized()
+    with pytest.raises(wan_sp.WanSPError, match="wan-sp run --sp-degree 2"):
+        wan_sp.init_mesh(2)
