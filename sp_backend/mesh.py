@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,6 +66,12 @@ def launched_world_size() -> int | None:
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return int(os.environ["WORLD_SIZE"])
     return None
+
+
+def loopback_variables() -> dict[str, str]:
+    """What keeps gloo and NCCL off the network, where the loopback interface has a known name."""
+    name = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
 
 
 def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -> Mesh:

@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
+from wan_sp.sp_backend.mesh import loopback_variables
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.packing import pack, unpack
@@ -34,8 +35,6 @@ Results = Future[list[Any]]
 
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
-
-_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 
 
 @dataclass(eq=False)
@@ -172,9 +171,3 @@ def _environment(ranks: int) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in launchers}
     threads = str(max(1, torch.get_num_threads() // ranks))
     return {**loopback_variables(), **environment, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-
-
-def loopback_variables() -> dict[str, str]:
-    """What keeps gloo and NCCL off the network, where the loopback interface has a known name."""
-    name = _LOOPBACK.get(sys.platform)
-    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}

@@ -25,7 +25,7 @@ def _call(worker, file, name, whole_worker, *args):
 
 def job(function, whole_worker=True):
     """The arguments of `Pool.submit` that run a function of a test file, which workers cannot import."""
-    return _call, inspect.getfile(function), function.__name__, whole_worker
+    return _call, inspect.getfile(inspect.unwrap(function)), function.__name__, whole_worker
 
 
 class Ranks:

@@ -1,0 +1,59 @@
+"""Argument parsing whose errors are one sentence with a remedy."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from wan_sp.sp_backend.errors import InputError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+        self._words: list[str] = []
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = list(args)
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        """A misspelt flag is named first, since it often causes what argparse noticed."""
+        see_help = f"see `{self.prog} --help`."
+        for flag in (word.partition("=")[0] for word in self._words if word.startswith("--")):
+            if flag not in self._option_string_actions and message.startswith(
+                ("unrecognized", "the following")
+            ):
+                remedy = suggest(flag, self._option_string_actions, see_help)
+                raise InputError(f"The option {flag} is not known; {remedy}")
+        raise InputError(f"{message[0].upper()}{message[1:]}; {see_help}")
+
+
+def whole_number(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} or more")
+        return int(text)
+
+    return parse
+
+
+def number(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+def add_rank_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
+    add = parser.add_argument
+    add(
+        "--sp-degree",
+        type=whole_number(1),
+        metavar="N",
+        help="ranks that share the video (default: every GPU)",
+    )
+    add("--devices", metavar="LIST", help="one device for each rank, such as cuda:0,cuda:2, or cpu")

@@ -1,0 +1,88 @@
+"""Pictures in, and videos out."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import Colorspace
+from PIL import Image, ImageOps
+
+from wan_sp.sp_backend.errors import InputError, WanSPError
+
+_CRF = 16
+_BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
+
+
+def read_picture(file: Path) -> Image.Image:
+    """The picture upright, in 8-bit RGB."""
+    try:
+        with Image.open(file) as stored:
+            picture = ImageOps.exif_transpose(stored)
+    except FileNotFoundError:
+        raise InputError(f"The picture {str(file)!r} does not exist; check the path.") from None
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{str(file)!r} cannot be read as a picture ({error}); give a PNG or JPEG."
+        ) from error
+    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale.
+        picture = Image.fromarray(np.round(np.asarray(picture) / 257).astype(np.uint8))
+    return picture.convert("RGB")
+
+
+def check_writable(file: Path) -> None:
+    """Find out now, not after the video is made."""
+    try:
+        if file.is_dir():
+            raise InputError(f"The output {str(file)!r} is a folder; name a file, such as out.mp4.")
+        if file.suffix.lower() != ".mp4":
+            raise InputError(f"The output {str(file)!r} would be an mp4 file; end its name with .mp4.")
+        if file.exists():
+            file.open("r+b").close()
+        with _draft_of(file) as draft:
+            draft.touch()
+    except OSError as error:
+        raise InputError(
+            f"The output {str(file)!r} cannot be written ({error.strerror}); "
+            "choose a folder that exists and that you may write to."
+        ) from error
+
+
+def write_video(file: Path, frames: Iterable[np.ndarray], fps: int) -> None:
+    """Write 8-bit RGB frames to H.264 as they come. `file` changes only once the video is whole."""
+    try:
+        with _draft_of(file) as draft:
+            # Without the prefix, FFmpeg may read a name with a colon as a protocol.
+            with av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
+                stream = container.add_stream("libx264", fps, {"crf": str(_CRF)})
+                codec = stream.codec_context
+                codec.pix_fmt = "yuv420p"  # The only one that every player takes.
+                codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+                for index, pixels in enumerate(frames):
+                    if index == 0:
+                        codec.height, codec.width = pixels.shape[:2]
+                    frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+                    container.mux(
+                        stream.encode(frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709))
+                    )
+                container.mux(stream.encode())
+            draft.replace(file.resolve())
+    except (OSError, av.FFmpegError) as error:
+        raise WanSPError(
+            f"The video could not be written to {str(file)!r} ({error.strerror}); "
+            "check that the disk has room, or choose another output."
+        ) from error
+
+
+@contextmanager
+def _draft_of(file: Path) -> Iterator[Path]:
+    """A name beside `file`, under which nothing is left behind."""
+    draft = file.resolve().with_name(f".wan-sp-{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

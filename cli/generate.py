@@ -1,0 +1,105 @@
+"""Make a video from a prompt, and perhaps a picture."""
+
+import argparse
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from wan_sp.cli.arguments import add_rank_arguments, number, whole_number
+from wan_sp.cli.files import check_writable, read_picture, write_video
+from wan_sp.sp_backend.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, whole_number(1)
+    add("--model", required=True, metavar="DIR_OR_ID", help="a Wan model in the diffusers layout")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--negative-prompt", default="", metavar="TEXT")
+    add("--image", type=Path, metavar="FILE", help="the first frame, for image-to-video models")
+    add("--last-image", type=Path, metavar="FILE", help="the last frame, for first-and-last-frame models")
+    add("--output", type=Path, default=Path("out.mp4"), metavar="FILE", help="default: %(default)s")
+
+    add = parser.add_argument_group("the video (default: the model's own size, length and rate)").add_argument
+    add("--height", type=positive, metavar="H")
+    add("--width", type=positive, metavar="W")
+    add("--frames", type=positive, metavar="F", help="one more than a multiple of 4")
+    add("--fps", type=whole_number(1, 1000), metavar="RATE")
+    add("--steps", type=positive, default=50, metavar="S", help="default: %(default)s")
+    add("--guidance", type=number, default=5.0, metavar="SCALE", help="default: %(default)s; 1 turns it off")
+    add("--seed", type=whole_number(0), metavar="K", help="default: a random one, which is printed")
+
+    ranks = parser.add_argument_group("the ranks")
+    add_rank_arguments(ranks)
+    add = ranks.add_argument
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, or float32 on CPUs")
+    add("--vae-split", default="auto", metavar="SPLIT", help="auto (the default), rows, cache, halo or off")
+    add("--vae-halo-latents", type=whole_number(0), metavar="N", help="for halo; the default is exact")
+
+
+def main(args: argparse.Namespace) -> None:
+    check_writable(args.output)
+    if args.last_image and not args.image:
+        raise InputError("--last-image needs a first frame too; add --image.")
+    pictures = {name: read_picture(file) for name in ("image", "last_image") if (file := getattr(args, name))}
+
+    import torch
+    from tqdm import tqdm
+
+    from wan_sp.pipelines.model_card import ModelCard
+    from wan_sp.pipelines.options import Options
+    from wan_sp.pipelines.staged import decode_frames, download, encode_prompt, load_pipeline
+    from wan_sp.sp_backend.devices import resolve_devices
+    from wan_sp.sp_backend.mesh import launched_world_size
+
+    if (launched_world_size() or 1) > 1:
+        raise InputError("wan-sp generate starts its own ranks; run it without torchrun.")
+    options = Options(
+        args.sp_degree, args.devices, vae_split=args.vae_split, vae_halo_latents=args.vae_halo_latents
+    )
+    devices = resolve_devices(args.sp_degree, args.devices)
+    dtype = getattr(torch, args.dtype or ("float32" if devices[0].type == "cpu" else "bfloat16"))
+    card = ModelCard.read(args.model)
+    card.check_pictures(len(pictures))
+    height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
+    frames = card.length(args.frames, len(pictures))
+    seed = secrets.randbelow(2**31) if args.seed is None else args.seed
+    _say(
+        f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {', '.join(map(str, devices))}"
+    )
+
+    folder = download(args.model)
+    with _stage("total"):
+        with _stage("encode the prompt"):
+            embeddings = encode_prompt(folder, args.prompt, args.negative_prompt, devices[0], dtype)
+        with _stage("load the models"):
+            pipe = load_pipeline(folder, bool(pictures), options, dtype)
+        with pipe:
+            with _stage("denoise"):
+                latents = pipe.to(devices[0])(
+                    **embeddings,
+                    **pictures,
+                    height=height,
+                    width=width,
+                    num_frames=frames,
+                    num_inference_steps=args.steps,
+                    guidance_scale=args.guidance,
+                    generator=torch.Generator().manual_seed(seed),
+                    output_type="latent",
+                ).frames.cpu()
+            with _stage("decode and write"):
+                video = tqdm(decode_frames(pipe.vae, latents.to(devices[0])), total=frames, unit="frame")
+                write_video(args.output, video, args.fps or card.fps)
+    _say(f"Wrote {args.output}")
+
+
+@contextmanager
+def _stage(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    _say(f"{name + ':':<19}{time.perf_counter() - start:7.1f} s")
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

@@ -1,0 +1,83 @@
+"""A generation in stages, for the command: the prompt first, and the frames as they are decoded."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
+from torch import Tensor
+from transformers import AutoTokenizer, UMT5EncoderModel
+
+from wan_sp.pipelines.options import Options
+from wan_sp.pipelines.vae.parallelize import stream_decode
+from wan_sp.pipelines.wan import WanSPImageToVideoPipeline, WanSPPipeline
+from wan_sp.sp_backend.errors import WanSPError
+
+_TEXT_TOKENS = 512
+
+
+def download(model: str) -> str:
+    """The folder of a model, which is fetched if it is a hub id."""
+    return model if Path(model).is_dir() else str(DiffusionPipeline.download(model))
+
+
+@torch.no_grad()
+def encode_prompt(
+    model: str, prompt: str, negative: str, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The text encoder comes and goes before the rest is loaded: a card need never hold both."""
+    with quiet_loading():
+        text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))
+    pipe = WanPipeline(tokenizer, text_encoder, vae=None, scheduler=None)
+    embeddings = pipe.to(device).encode_prompt(prompt, negative, max_sequence_length=_TEXT_TOKENS)
+    del pipe, text_encoder
+    gc.collect()
+    torch.cuda.empty_cache()
+    return dict(zip(("prompt_embeds", "negative_prompt_embeds"), embeddings, strict=True))
+
+
+def load_pipeline(model: str, from_picture: bool, options: Options, dtype: torch.dtype) -> Any:
+    """All but the text encoder. As Wan's model cards advise, the VAE and image encoder stay in fp32."""
+    kind = WanSPImageToVideoPipeline if from_picture else WanSPPipeline
+    dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
+    with quiet_loading():
+        return kind.from_pretrained(
+            model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **vars(options)
+        )
+
+
+def decode_frames(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
+    """The frames of one video, from a pipeline's `output_type="latent"`."""
+    if not latents.isfinite().all():
+        raise WanSPError("The model gave NaN or infinity; use bfloat16 or float32, or a lower guidance.")
+    mean, deviation = (
+        latents.new_tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std")
+    )
+    for chunk in stream_decode(vae, (latents * deviation + mean).to(vae.dtype)):
+        yield from as_pixels(chunk[0].transpose(0, 1) / 2 + 0.5)
+
+
+def as_pixels(video: Tensor) -> np.ndarray:
+    """(frames, 3, rows, columns) in 0..1 -> (frames, rows, columns, 3) in bytes"""
+    return (video.float() * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Without a progress bar for every small file."""
+    noisy = [library.utils.logging for library in (diffusers, transformers)]
+    noisy = [logging for logging in noisy if logging.is_progress_bar_enabled()]
+    for logging in noisy:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for logging in noisy:
+            logging.enable_progress_bar()
