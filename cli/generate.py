@@ -2,12 +2,10 @@
 
 import argparse
 import secrets
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from wan_sp.cli.arguments import add_rank_arguments, number, whole_number
+from wan_sp.cli.console import quiet_imports, say, stage
 from wan_sp.cli.files import check_writable, read_picture, write_video
 from wan_sp.sp_backend.errors import InputError
 
@@ -44,14 +42,15 @@ def main(args: argparse.Namespace) -> None:
         raise InputError("--last-image needs a first frame too; add --image.")
     pictures = {name: read_picture(file) for name in ("image", "last_image") if (file := getattr(args, name))}
 
-    import torch
-    from tqdm import tqdm
+    with quiet_imports():
+        import torch
+        from tqdm import tqdm
 
-    from wan_sp.pipelines.model_card import ModelCard
-    from wan_sp.pipelines.options import Options
-    from wan_sp.pipelines.staged import decode_frames, download, encode_prompt, load_pipeline
-    from wan_sp.sp_backend.devices import resolve_devices
-    from wan_sp.sp_backend.mesh import launched_world_size
+        from wan_sp.pipelines.model_card import ModelCard
+        from wan_sp.pipelines.options import Options
+        from wan_sp.pipelines.staged import decode_frames, download, encode_prompt, load_pipeline
+        from wan_sp.sp_backend.devices import resolve_devices
+        from wan_sp.sp_backend.mesh import launched_world_size
 
     if (launched_world_size() or 1) > 1:
         raise InputError("wan-sp generate starts its own ranks; run it without torchrun.")
@@ -65,18 +64,17 @@ def main(args: argparse.Namespace) -> None:
     height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
     frames = card.length(args.frames, len(pictures))
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
-    _say(
-        f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {', '.join(map(str, devices))}"
-    )
+    names = ", ".join(map(str, devices))
+    say(f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
 
     folder = download(args.model)
-    with _stage("total"):
-        with _stage("encode the prompt"):
+    with stage("total"):
+        with stage("encode the prompt"):
             embeddings = encode_prompt(folder, args.prompt, args.negative_prompt, devices[0], dtype)
-        with _stage("load the models"):
+        with stage("load the models"):
             pipe = load_pipeline(folder, bool(pictures), options, dtype)
         with pipe:
-            with _stage("denoise"):
+            with stage("denoise"):
                 latents = pipe.to(devices[0])(
                     **embeddings,
                     **pictures,
@@ -88,18 +86,7 @@ def main(args: argparse.Namespace) -> None:
                     generator=torch.Generator().manual_seed(seed),
                     output_type="latent",
                 ).frames.cpu()
-            with _stage("decode and write"):
+            with stage("decode and write"):
                 video = tqdm(decode_frames(pipe.vae, latents.to(devices[0])), total=frames, unit="frame")
                 write_video(args.output, video, args.fps or card.fps)
-    _say(f"Wrote {args.output}")
-
-
-@contextmanager
-def _stage(name: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    _say(f"{name + ':':<19}{time.perf_counter() - start:7.1f} s")
-
-
-def _say(line: str) -> None:
-    print(line, flush=True)
+    say(f"Wrote {args.output}")

@@ -1,7 +1,7 @@
 """Settings that change a model's result without being its arguments."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,27 +19,25 @@ class Ambient(NamedTuple):
 
     autocast: torch.dtype | None
     attention: str
-    matmul_precision: str
-    conv_precision: str
+    matmul_tf32: bool
+    conv_tf32: bool
 
     @classmethod
     def capture(cls, device: torch.device) -> "Ambient":
         backend, _ = _AttentionBackendRegistry.get_active_backend()
-        return cls(_autocast_dtype(device), backend.value, *(kernel.fp32_precision for kernel in _kernels()))
+        backends: Any = torch.backends
+        tf32 = (kernel.fp32_precision == "tf32" for kernel in (backends.cuda.matmul, backends.cudnn.conv))
+        return cls(_autocast_dtype(device), backend.value, *tf32)
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
-        """For workers only: the precisions stay set, until the next call sets its own."""
-        matmul, conv = _kernels()
-        matmul.fp32_precision, conv.fp32_precision = self.matmul_precision, self.conv_precision
-        autocast = torch.autocast(device.type, self.autocast, enabled=self.autocast is not None)
+        """For workers only: TF32 stays as it is set here, until the next call sets it."""
+        # torch has two names for these. Only setting the older leaves both fit to be read.
+        torch.backends.cuda.matmul.allow_tf32 = self.matmul_tf32
+        torch.backends.cudnn.allow_tf32 = self.conv_tf32
+        autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
         with torch.no_grad(), autocast, attention_backend(self.attention):
             yield
-
-
-def _kernels() -> tuple[Any, Any]:
-    """Where torch keeps the choice between full fp32 and TF32 on GPUs."""
-    return torch.backends.cuda.matmul, torch.backends.cudnn.conv
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -20,7 +20,7 @@ from wan_sp.pipelines.loading import LOADING_OPTIONS, start_loading
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.vae.parallelize import coder_of
-from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 
 P = TypeVar("P", bound="ParallelPipeline")
 
@@ -124,10 +124,18 @@ class ParallelPipeline(DiffusionPipeline):
 
     @classmethod
     def from_pipe(cls: type[P], pipeline: DiffusionPipeline, **kwargs: Any) -> P:
-        """As in stock, with our options too. Models that are already in workers are shared, not copied."""
+        """As in stock, with our options too. Models that are already in workers are shared, not copied.
+
+        Models keep their dtypes unless one is given, where stock would cast them all to fp32.
+        """
         check_names(kwargs, (*cls._keywords(), "torch_dtype", "dtype"))
-        stand_ins = {name: x for name, x in pipeline.components.items() if isinstance(x, StandIn)}
-        return super().from_pipe(pipeline, **{**stand_ins, **kwargs})
+        dtypes = [dtype for name in ("dtype", "torch_dtype") if (dtype := kwargs.pop(name, None))]
+        parts = {**pipeline.config, **pipeline.components, **kwargs}
+        if missing := {"tokenizer", "text_encoder", "vae", "scheduler"} - parts.keys():
+            raise InputError(f"A {type(pipeline).__name__} has no {min(missing)}; pass a Wan pipeline.")
+        pipe = cls(**{name: parts[name] for name in cls._keywords() if name in parts})
+        pipe.register_to_config(_name_or_path=pipeline.name_or_path)
+        return pipe.to(dtypes[0]) if dtypes else pipe
 
     @classmethod
     def extract_init_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from diffusers import DiffusionPipeline
@@ -136,7 +136,7 @@ class PoolDriver(Driver):
 
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
         for _, model in models:
-            model.release(self)
+            cast(StandIn, model).release(self)
 
 
 def _elsewhere(name: str) -> InputError:

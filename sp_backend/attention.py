@@ -7,6 +7,7 @@ Shapes:  B batch    H heads    D head size
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 from torch import Tensor
 
@@ -20,9 +21,6 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 HEAD_GROUPS = 8
 """Only the first group's arrival and the last one's return are not hidden, so more groups hide
 more. Past this many, the gain is small and the attention kernels get too small to fill a GPU."""
-
-_AHEAD = 2
-"""Stages in flight. The second keeps the link busy when ranks are out of step; more cost memory."""
 
 
 def ulysses_attention(qkv: Tensor, tokens: Sequence[int], group: Group, attend: Attend) -> Tensor:
@@ -61,13 +59,13 @@ def ulysses_attention(qkv: Tensor, tokens: Sequence[int], group: Group, attend: 
         shapes = [(len(overlap(tile.rows, mine)), batch, len(tile.heads), width) for tile in stage]
         return Exchange(parts, shapes, group)
 
-    arriving = deque(fetch(stage) for stage in stages[:_AHEAD])
+    arriving = fetch(stages[0])
     leaving = deque[Exchange]()
-    for index, stage in enumerate(stages):
-        result = work(stage[group.rank], arriving.popleft().wait_flat())
-        if index + _AHEAD < len(stages):
-            arriving.append(fetch(stages[index + _AHEAD]))
-        leaving.append(give_back(stage, result))
+    for stage, following in zip_longest(stages, stages[1:]):
+        received = arriving.wait_flat()
+        if following:
+            arriving = fetch(following)
+        leaving.append(give_back(stage, work(stage[group.rank], received)))
 
     output = qkv.new_empty(batch, len(mine), heads, width)
     for stage in stages:

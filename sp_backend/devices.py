@@ -64,4 +64,4 @@ def _parse_one(name: Device) -> torch.device:
     kind, colon, index = ("cuda", ":", text) if text.isdecimal() else text.partition(":")
     if kind not in ("cpu", "cuda") or (colon and not (index.isdecimal() and int(index) < 128)):
         raise InputError(f"The device {name!r} is not known; use 'cpu', 'cuda' or a GPU such as 'cuda:0'.")
-    return CPU if kind == "cpu" else torch.device("cuda", int(index) if colon else None)
+    return CPU if kind == "cpu" else torch.device(f"cuda:{int(index)}" if colon else "cuda")

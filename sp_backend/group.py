@@ -84,7 +84,7 @@ class Group:
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer:
         transfer = Transfer(self.staged)
-        if self.size == 1:
+        if self.data is None:
             receive.copy_(send)
             return transfer
         work = dist.all_to_all_single(

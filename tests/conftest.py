@@ -69,6 +69,21 @@ def stock(folder):
     return lambda kind="t2v", **options: models.stock_class(kind).from_pretrained(folder(kind), **options)
 
 
+@pytest.fixture(scope="session")
+def video(stock):
+    """`video(kind, **changes)`: what the oracle makes of that request."""
+    from support import models
+
+    made = {}
+
+    def make(kind="t2v", **changes):
+        if (key := repr((kind, changes))) not in made:
+            made[key] = stock(kind)(**models.request(kind, **changes)).frames
+        return made[key]
+
+    return make
+
+
 @pytest.fixture
 def load(folder, ranks):
     """`load(kind, degree)`: our pipeline on the shared workers, closed after the test."""

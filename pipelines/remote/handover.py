@@ -72,7 +72,8 @@ def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
         return "quantised weights"
     stock = dict(skeleton(type(model), model.config).named_modules())
-    for name, module in model.named_modules():
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, module in modules.items():
         where = f"at {name!r}" if name else "on it"
         if type(module) is not type(stock.get(name)):
             return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"

@@ -44,8 +44,8 @@ class PendingTensor(Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = tree_map_only(cls, cls.resolve, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanResidualBlock
@@ -20,7 +20,7 @@ def frames_of(latents: range, rate: int) -> range:
 class Stage(NamedTuple):
     """A block of the network that looks back in time."""
 
-    module: nn.Module
+    module: Any
     convs: tuple[nn.Conv3d, ...]
     """Its convolutions along time."""
     rate: int

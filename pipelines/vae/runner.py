@@ -81,8 +81,8 @@ class Runner:
                 for conv in stage.convs:
                     stack.enter_context(_wrapped(conv, "_conv_forward", partial(self._causal, conv, stage)))
                 if stage.mode and len(self._bands) > 1:
-                    conv = stage.module.resample[1]
-                    stack.enter_context(_wrapped(conv, "_conv_forward", partial(self._spatial, conv)))
+                    flat = stage.module.resample[1]
+                    stack.enter_context(_wrapped(flat, "_conv_forward", partial(self._spatial, flat)))
                 if stage.mode in ("upsample3d", "downsample3d"):
                     resample = self._upsample if stage.mode == "upsample3d" else self._downsample
                     stack.enter_context(_wrapped(stage.module, "forward", partial(resample, stage)))
@@ -111,7 +111,7 @@ class Runner:
             return window.new_empty(len(window), conv.out_channels, 0, *window.shape[3:])
         if _is_slow_on_cpu(window):
             return torch.mkldnn_convolution(
-                window, weights[0], weights[1], conv.padding, conv.stride, conv.dilation, 1
+                window, weights[0], weights[1], (0, 0, 0), conv.stride, conv.dilation, 1
             )
         return stock(window, *weights)
 

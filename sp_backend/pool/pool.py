@@ -164,7 +164,7 @@ class Resident:
         # The collector may run in any thread, holding any lock, so it leaves the work to another.
         evict = threading.Thread(target=pool._evict, args=(self.key, files), daemon=True)
         self._finalizer = weakref.finalize(self, _in_process, os.getpid(), evict.start)
-        self._finalizer.atexit = False  # type: ignore[misc]
+        self._finalizer.atexit = False
 
     def submit(self, job: Job, *args: Any, half: int | None = None, local: bool = False) -> Results:
         """Run `job(worker, resident, *args)`, as `Pool.submit` does."""

@@ -134,7 +134,9 @@ def test_a_nan_reaches_the_end_of_the_default_halo_and_no_further(ranks, version
     nan_at = (38 - 28, 43 - 38)
     assert last_nan(stock_long_clip(version, nan_at)) == (38, 43)
     assert last_nan(ranks(2).run(long_clip, version, nan_at)[0]) == (38, 43)
-    assert last_nan(ranks(2).run(long_clip, version, nan_at, (26, 36))[0]) < (38, 43)
+    encoded, decoded = last_nan(ranks(2).run(long_clip, version, nan_at, (26, 36))[0])
+    assert encoded < 38
+    assert decoded < 43
 
 
 @torch.no_grad()

@@ -14,6 +14,11 @@ def nothing(worker):
     return None
 
 
+def spin(worker):
+    while True:
+        pass
+
+
 @functools.cache
 def _functions(file):
     return runpy.run_path(file)

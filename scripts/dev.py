@@ -1,0 +1,66 @@
+"""Run the demo, the tests or the linters, after setting up `.venv` with all that they need.
+
+python scripts/dev.py demo|test|lint [arguments for the demo or for pytest]
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+TORCH = "torch==2.13.0"
+
+
+def run(program: str, *arguments: str | Path, cwd: Path = ROOT) -> None:
+    if status := subprocess.run([BIN / program, *arguments], cwd=cwd, check=False).returncode:
+        sys.exit(status)
+
+
+def set_up() -> None:
+    """Install again only if the requirements have changed, or the clone has moved."""
+    wanted = hashlib.sha256(f"{ROOT} {TORCH}".encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamp = VENV / "installed"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Setting up {VENV}. The first time takes a few minutes.", flush=True)
+    venv.create(VENV, with_pip=True)
+    for requirement in ([TORCH], ["--editable", ".[dev]"]):
+        run("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirement)
+    stamp.write_text(wanted)
+
+
+def demo(*arguments: str) -> None:
+    run("python", "-m", "wan_sp", "demo", *arguments, cwd=Path.cwd())
+
+
+def test(*arguments: str) -> None:
+    run("python", "-m", "pytest", *arguments)
+
+
+def lint() -> None:
+    run("ruff", "check")
+    run("ruff", "format", "--check")
+    # The other two take a package's name from its folder, and a clone's folder may have any.
+    with tempfile.TemporaryDirectory() as folder:
+        others = shutil.ignore_patterns(".*", "__pycache__", "benchmarks", "build", "scripts", "tests")
+        shutil.copytree(ROOT, Path(folder, "wan_sp"), ignore=others)
+        config = ROOT / "pyproject.toml"
+        run("mypy", "--config-file", config, "--cache-dir", ROOT / ".mypy_cache", "wan_sp", cwd=Path(folder))
+        run("lint-imports", "--config", config, "--no-cache", cwd=Path(folder))
+
+
+if __name__ == "__main__":
+    commands = {"demo": demo, "test": test, "lint": lint}
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    if sys.version_info < (3, 10):  # noqa: UP036 - this script meets whatever Python the machine has
+        sys.exit("wan-sp needs Python 3.10 or later; run this script with one.")
+    set_up()
+    commands[sys.argv[1]](*sys.argv[2:])

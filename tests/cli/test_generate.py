@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from support import models
+from support.processes import children, python
+from wan_sp import WanSPError
+from wan_sp.cli import generate
+from wan_sp.cli.files import read_picture, write_video
+from wan_sp.cli.main import main
+from wan_sp.pipelines.model_card import ModelCard
+
+
+def command(model, output, *more, height=48, width=80):
+    words = ["generate", "--model", model, "--prompt", "a heron takes off", "--output", output]
+    words += ["--height", height, "--width", width, "--frames", 9, "--steps", 3, "--seed", 7]
+    return [str(word) for word in (*words, "--devices", "cpu", *more)]
+
+
+def read_video(file):
+    with av.open(file) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def test_a_folder_goes_in_and_an_mp4_comes_out(folder, tmp_path):
+    output = tmp_path / "clip: é $1.mp4"
+    done = python("-m", "wan_sp", *command(folder(), output, "--sp-degree", 2), cwd=tmp_path)
+    assert list(tmp_path.iterdir()) == [output]
+    assert read_video(output).shape == (9, 48, 80, 3)
+    with av.open(output) as container:
+        stream = container.streams.video[0]
+        assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 16)
+    assert b"crf=16.0" in output.read_bytes()
+    for stage in ("encode the prompt", "load the models", "denoise", "decode and write", "total"):
+        assert f"{stage}:" in done.stdout
+    assert "3/3" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "split"), [("a14b", "auto"), ("i2v", "rows"), ("flf2v", "cache"), ("5b-i2v", "auto")]
+)
+def test_the_frames_are_the_stock_ones(ranks, folder, video, tmp_path, monkeypatch, kind, split):
+    ranks(3)
+    request, flags, written = models.request(kind), ["--sp-degree", 3, "--vae-split", split], []
+    for name in {"image", "last_image"} & request.keys():
+        request[name].save(tmp_path / f"{name}.png")
+        flags += [f"--{name.replace('_', '-')}", tmp_path / f"{name}.png"]
+    monkeypatch.setattr(generate, "write_video", lambda file, frames, fps: written.extend(frames))
+    size = {name: request[name] for name in ("height", "width")}
+    assert main(command(folder(kind), tmp_path / "out.mp4", *flags, **size)) == 0
+    expected = video(kind)[0].permute(0, 2, 3, 1) * 255
+    models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
+
+
+def test_colours_survive_the_file(tmp_path):
+    frames = np.array([[200, 30, 40], [20, 180, 60], [30, 60, 220]], np.uint8)[:, None, None]
+    frames = np.broadcast_to(frames, (3, 32, 32, 3)).copy()
+    write_video(tmp_path / "out.mp4", frames, 16)
+    assert np.abs(read_video(tmp_path / "out.mp4").astype(int) - frames).max() <= 3
+
+
+def test_a_failure_leaves_the_earlier_video_and_nothing_else(tmp_path):
+    def frames():
+        yield np.zeros((32, 32, 3), np.uint8)
+        raise WanSPError("A worker died.")
+
+    (output := tmp_path / "out.mp4").write_text("earlier")
+    with pytest.raises(WanSPError):
+        write_video(output, frames(), 16)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_picture_is_read_upright_and_in_8_bits(tmp_path):
+    grey = np.arange(0, 240, 10, np.uint8).reshape(4, 6)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Turn it clockwise to view.
+    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    for file in tmp_path.iterdir():
+        assert np.array_equal(read_picture(file), np.stack([grey] * 3, -1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "picture", "expected"),
+    [
+        ("t2v", {}, None, (480, 832, 81, 16)),
+        ("t2v", {"num_attention_heads": 40, "attention_head_dim": 128}, None, (720, 1280, 81, 16)),
+        ("5b", {}, None, (704, 1280, 121, 24)),
+        ("i2v", {}, (600, 600), (624, 624, 81, 16)),
+    ],
+)
+def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, picture, expected):
+    copy = shutil.copytree(folder(kind), tmp_path / "model")
+    file = copy / "transformer" / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    card = ModelCard.read(str(copy))
+    assert (*card.size(None, None, picture), card.frames, card.fps) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "message"),
+    [
+        ("t2v", "--sp-degree 99 --devices cuda", "PyTorch sees"),
+        ("t2v", "--devices tpu", "'tpu' is not known; use"),
+        ("t2v", "--sp-degre 2", "did you mean '--sp-degree'"),
+        ("t2v", "--steps 0", "'0' is not a whole number, 1 or more"),
+        ("t2v", "--vae-split tiles", "'tiles' is not known; use one of"),
+        ("t2v", "--vae-split halo --vae-halo-latents -1", "'-1' is not a whole number"),
+        ("t2v", "--model .", "has no model_index.json; give a Wan model"),
+        ("t2v", "--height 50", "not a multiple of 16; try 48"),
+        ("t2v", "--frames 80", "try 81"),
+        ("t2v", "--output missing/out.mp4", "cannot be written"),
+        ("t2v", "--output .", "is a folder"),
+        ("t2v", "--output out.gif", "end its name with .mp4"),
+        ("i2v", "", "takes a first frame (--image)"),
+        ("i2v", "--image missing.png", "'missing.png' does not exist"),
+        ("i2v", f"--image {__file__}", "cannot be read as a picture"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_input_gets_one_sentence_and_leaves_nothing(
+    folder, tmp_path, monkeypatch, capsys, kind, words, message
+):
+    arguments, before = command(folder(kind), "out.mp4", "--sp-degree", 5, *words.split()), children()
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    assert main(arguments) == 2
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert message in line
+    assert (printed.out, list(tmp_path.iterdir()), children()) == ("", [], before)

@@ -1,0 +1,49 @@
+import socket
+
+import pytest
+import torch
+
+from support.models import assert_same, request
+from support.processes import PROGRAMS, python
+from wan_sp.cli.main import main
+
+
+def test_unseeded_ranks_make_one_video_and_the_script_gets_its_arguments(folder, stock, tmp_path):
+    words = ["--sp-degree", "a b; $HOME"]
+    script = [PROGRAMS / "on_every_rank.py", folder(), tmp_path, *words]
+    python("-m", "wan_sp", "run", "--sp-degree", 2, "--devices", "cpu", *script, cwd=tmp_path)
+
+    saved = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]
+    assert not torch.equal(saved[0]["state"], saved[1]["state"])
+    pipe = stock()
+    torch.set_rng_state(saved[0]["state"])
+    expected = pipe(**request(generator=None)).frames
+    for result in saved:
+        assert_same(result["frames"], expected)
+        assert result["words"] == words
+
+
+def test_flags_for_several_hosts_pass_through_and_a_failure_comes_back(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (tmp_path / "script.py").write_text("import os; print(os.environ['MASTER_PORT']); exit(7)")
+    flags = ["--nnodes", 1, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port]
+    done = python("-m", "wan_sp", "run", "--devices", "cpu", *flags, "script.py", cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout.split()) == (7, [str(port)])
+    assert "rank 0 ended with status 7" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--sp-degree 2 missing.py", "'missing.py' does not exist"),
+        (f"--sp-degre 2 {__file__}", "did you mean '--sp-degree'"),
+        (f"--sp-degree 3 --nnodes 2 {__file__}", "does not fit --nnodes 2"),
+        (f"--sp-degree 99 --devices cuda {__file__}", "PyTorch sees"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_input_gets_one_sentence(capsys, words, message):
+    assert main(["run", *words.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,77 @@
+"""The pipelines where every rank runs the script, as under torchrun."""
+
+import pytest
+import torch
+
+import wan_sp
+from support import models
+from support.models import assert_same, request
+
+
+def open_pipeline(kind, folder, **options):
+    ours = wan_sp.WanSPImageToVideoPipeline if models.takes_image(kind) else wan_sp.WanSPPipeline
+    return ours.from_pretrained(folder, devices="cpu", **options)
+
+
+def generate(mesh, kind, folder):
+    with open_pipeline(kind, folder) as pipe:
+        encoders = [x for x in (pipe.text_encoder, getattr(pipe, "image_encoder", None)) if x is not None]
+        runs = []
+        for encoder in encoders:
+            encoder.register_forward_hook(lambda *_: runs.append(1))
+        return pipe(**request(kind)).frames, len(runs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "degree", "encodings"),
+    [("t2v", 4, 2), ("i2v", 2, 3), ("flf2v", 3, 3), ("a14b-i2v", 3, 2), ("5b-i2v", 4, 2)],
+)
+def test_every_rank_gets_the_stock_video_and_one_encodes(ranks, folder, video, kind, degree, encodings):
+    videos, runs = zip(*ranks(degree).run(generate, kind, folder(kind)), strict=True)
+    for ours in videos:
+        assert_same(ours, video(kind))
+    assert runs == (encodings, *[0] * (degree - 1))
+
+
+def noisy_steps(pipe, step, timestep, tensors):
+    return {"latents": tensors["latents"] + 0.1 * torch.randn_like(tensors["latents"])}
+
+
+def each_with_its_own_ideas(mesh, folder):
+    rank = mesh.sp.rank
+    with wan_sp.WanSPPipeline.from_pipe(models.stock_class("t2v").from_pretrained(folder)) as pipe:
+        torch.manual_seed(rank)
+        callback = noisy_steps if rank == 0 else None
+        return pipe(**request(prompt=f"take {rank}", generator=None, callback_on_step_end=callback)).frames
+
+
+def test_the_leaders_prompt_noise_and_callback_decide(ranks, folder, stock):
+    pipe = stock()
+    torch.manual_seed(0)
+    expected = pipe(**request(prompt="take 0", generator=None, callback_on_step_end=noisy_steps)).frames
+    for ours in ranks(3).run(each_with_its_own_ideas, folder()):
+        assert_same(ours, expected)
+
+
+def two_replicas(mesh, folder):
+    with open_pipeline("t2v", folder, sp_degree=2) as pipe:
+        return pipe(**request(prompt=f"take {mesh.sp.rank}", num_frames=1)).frames
+
+
+def test_each_replica_makes_its_own_video(ranks, folder, video):
+    for ours, leader in zip(ranks(4).run(two_replicas, folder()), (0, 0, 2, 2), strict=True):
+        assert_same(ours, video(prompt=f"take {leader}", num_frames=1))
+
+
+def disagree_and_go_on(mesh, folder):
+    with open_pipeline("t2v", folder) as pipe:
+        with pytest.raises(wan_sp.WanSPError, match="Rank 0 has num_frames=1 but rank 1 has 5"):
+            pipe(**request(num_frames=1 + 4 * mesh.sp.rank))
+        with pytest.raises(Exception, match="batch size"):  # The leader alone finds this out.
+            pipe(**request(negative_prompt=["one", "too many"]))
+        return pipe(**request()).frames
+
+
+def test_a_mistake_is_an_error_on_every_rank(ranks, folder, video):
+    for ours in ranks(2).run(disagree_and_go_on, folder()):
+        assert_same(ours, video())

@@ -1,0 +1,221 @@
+"""What scripts do to a pipeline, above all those in diffusers' Wan docs, done to one in a pool."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+from diffusers import FirstBlockCacheConfig
+from diffusers.hooks import apply_group_offloading
+from tqdm import tqdm
+
+import wan_sp
+from support import models
+from support.models import assert_same, distance, randn, request
+from support.processes import eventually
+from support.ranks import job
+from wan_sp import WanSPError
+
+CPU = torch.device("cpu")
+SHORT = {"num_frames": 5, "num_inference_steps": 2, "output_type": "latent"}
+
+
+def short(pipe, **changes):
+    return pipe(**request(**SHORT, **changes)).frames
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_a_script_for_a_gpu_runs_on_cpu_ranks_and_says_so(load, video, degree):
+    pipe = load(degree=degree)
+    with pytest.warns(UserWarning, match="stays there rather than on 'cuda'"):
+        assert pipe.to("cuda") is pipe
+    with pytest.warns(UserWarning, match="nothing to offload"):
+        pipe.enable_model_cpu_offload()
+    assert_same(short(pipe), video(**SHORT))
+
+
+def test_a_cast_reaches_the_workers(load, stock):
+    ours, theirs = (pipe.to(torch.float64) for pipe in (load(), stock()))
+    assert ours.transformer.dtype == ours.vae.dtype == torch.float64
+    assert_same(ours(**request()).frames, theirs(**request()).frames)
+
+
+def test_autocast_reaches_the_workers(load, stock):
+    inputs = models.transformer_inputs("t2v", 1, 3, 6, 10)
+    pipes = load(), stock()
+    with torch.no_grad():
+        exact = pipes[1].transformer(**inputs).sample
+        with torch.autocast("cpu", torch.bfloat16):
+            ours, theirs = (pipe.transformer(**inputs).sample for pipe in pipes)
+    assert ours.dtype == theirs.dtype == torch.bfloat16
+    assert 1e-4 < distance(ours, exact) <= 2 * distance(theirs, exact)
+
+
+def tf32(worker):
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("allowed", [(True, False), (False, True)])
+def test_the_choice_of_tf32_reaches_the_workers(ranks, load, monkeypatch, allowed):
+    for kernels, choice in zip((torch.backends.cuda.matmul, torch.backends.cudnn), allowed, strict=True):
+        monkeypatch.setattr(kernels, "allow_tf32", choice)
+    load().vae.decode(randn(1, 16, 1, 1, 1))
+    assert ranks(2).pool.submit(*job(tf32)).result() == [allowed] * 2
+
+
+def test_group_offloading_as_the_docs_do_it(load, video):
+    transformer = models.transformer()
+    transformer.enable_group_offload(CPU, CPU, offload_type="leaf_level")
+    pipe = load(transformer=transformer)
+    apply_group_offloading(pipe.text_encoder, CPU, CPU, offload_type="block_level", num_blocks_per_group=4)
+    assert_same(short(pipe), video(**SHORT))
+    pipe = load()
+    pipe.transformer.enable_group_offload(torch.device("cuda"), offload_type="leaf_level", use_stream=True)
+    assert_same(short(pipe), video(**SHORT))
+
+
+def test_torch_compile_as_the_docs_do_it(ranks, load, video):
+    pipe = load()
+    with pytest.warns(UserWarning, match="applied to each block"):
+        pipe.transformer = torch.compile(pipe.transformer, backend="eager", fullgraph=True)
+    assert_same(short(pipe), video(**SHORT))
+    assert ranks(2).pool.submit(*job(count_compiled), pipe.transformer.resident.key).result() == [2, 2]
+
+
+def count_compiled(worker, key):
+    return sum(block._compiled_call_impl is not None for block in worker.residents[key].blocks)
+
+
+def lora(seed):
+    layers = [
+        f"transformer.blocks.{block}.{name}" for block in (0, 1) for name in ("attn1.to_q", "attn1.to_v")
+    ]
+    shapes = {"lora_A": (2, 48), "lora_B": (48, 2)}
+    return {
+        f"{layer}.{part}.weight": randn(*shape, seed=seed + index) / 3
+        for index, layer in enumerate(layers)
+        for part, shape in shapes.items()
+    }
+
+
+def test_loras_as_the_docs_use_them(load, stock):
+    def steps(pipe):
+        pipe.load_lora_weights(lora(0), adapter_name="first")
+        yield short(pipe)
+        pipe.load_lora_weights(lora(10), adapter_name="second")
+        pipe.set_adapters(["first", "second"], [0.5, 0.8])
+        assert pipe.get_active_adapters() == ["first", "second"]
+        assert pipe.get_list_adapters() == {"transformer": ["first", "second"]}
+        yield short(pipe)
+        yield short(pipe, attention_kwargs={"scale": 0.3})
+        pipe.delete_adapters("first")
+        yield short(pipe)
+        pipe.unload_lora_weights()
+        yield short(pipe)
+
+    results = list(zip(steps(load()), steps(stock()), strict=True))
+    for ours, theirs in results:
+        assert_same(ours, theirs)
+    assert all(distance(theirs, results[-1][1]) > 1e-2 for _, theirs in results[:-1])
+
+
+def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock):
+    ours, theirs = load(vae=models.vae(base_dim=6)), stock(vae=models.vae(base_dim=6))
+    for pipe in (ours, theirs):
+        pipe.load_lora_weights(lora(0))
+    os.kill(ranks(2).pool.pids[1], signal.SIGTERM)
+    assert eventually(lambda: not ranks(2).pool.pids)
+    assert_same(ours(**request()).frames, theirs(**request()).frames)
+
+
+@pytest.mark.parametrize(
+    ("use", "named"),
+    [
+        (lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig()), "enable_cache"),
+        (lambda pipe: pipe.transformer.set_attn_processor(object()), "set_attn_processor"),
+        (lambda pipe: pipe.transformer.state_dict(), "state_dict"),
+        (lambda pipe: pipe.transformer.blocks, "'blocks'"),
+        (lambda pipe: pipe.vae.decoder, "'decoder'"),
+        (lambda pipe: pipe.enable_sequential_cpu_offload(), "enable_sequential_cpu_offload"),
+        (lambda pipe: copy.deepcopy(pipe.transformer), "cannot be copied"),
+        (lambda pipe: pipe.vae.decode(randn(1, 16, 1, 2, 2).requires_grad_()), "Gradients"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_what_cannot_reach_the_workers_is_refused_by_name(load, use, named):
+    with pytest.raises(WanSPError, match=named):
+        use(load())
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda model: model.blocks[0].register_forward_hook(print), "a forward hook at 'blocks.0'"),
+        (lambda model: model.load_lora_adapter(lora(0)), "a LoRA"),
+        (lambda model: model.enable_cache(FirstBlockCacheConfig()), "the hook"),
+        (lambda model: model.to("meta"), "never loaded"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_an_object_that_would_lose_something_on_the_way_is_refused(load, change, named):
+    change(model := models.transformer())
+    with pytest.raises(WanSPError, match=named):
+        load(transformer=model)
+
+
+# The VAE.
+
+
+@pytest.mark.filterwarnings("ignore:vae_split='halo' gains nothing")
+@pytest.mark.parametrize("split", ["rows", "cache", "halo", "off"])
+@pytest.mark.parametrize("kind", ["flf2v", "5b-i2v"])
+def test_each_vae_split_gives_the_stock_video(load, video, kind, split):
+    assert_same(load(kind, 3, vae_split=split)(**request(kind)).frames, video(kind))
+
+
+@torch.no_grad()
+def test_two_streams_at_once_keep_their_own_state(load, stock):
+    vae, clips = load(vae_split="cache").vae, [randn(1, 16, 4, 2, 2, seed=seed) for seed in (0, 1)]
+    streams = [wan_sp.stream_decode(vae, iter(clip.split(1, 2))) for clip in clips]
+    for chunks, clip in zip(zip(*zip(*streams, strict=True), strict=True), clips, strict=True):
+        assert_same(torch.cat(chunks, 2), stock().vae.decode(clip).sample)
+
+
+@pytest.mark.filterwarnings("ignore:enable_tiling")
+def test_tiling_and_slicing_give_the_stock_tiles(load, stock):
+    pipes = load("a14b-i2v"), stock("a14b-i2v")
+    for pipe in pipes:
+        pipe.vae.enable_tiling(48, 48, 32, 32)
+        pipe.vae.enable_slicing()
+    assert_same(*(pipe(**request("a14b-i2v", num_frames=5)).frames for pipe in pipes))
+
+
+def test_a_long_decode_shows_its_progress(load, monkeypatch, capsys):
+    def at_once(**settings):
+        return tqdm(**{**settings, "delay": 0})
+
+    monkeypatch.setattr("wan_sp.pipelines.vae.coder.tqdm", at_once)
+    load()(**request())
+    assert "VAE decode: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "x", "message"),
+    [
+        ("t2v", "decode", torch.zeros(1, 48, 1, 2, 2), r"shape \(batch, 16, frames"),
+        ("t2v", "encode", torch.zeros(1, 4, 1, 8, 8), r"shape \(batch, 3, frames"),
+        ("t2v", "encode", torch.zeros(1, 3, 1, 4, 8), "multiples of 8"),
+        ("5b", "encode", torch.zeros(1, 3, 1, 24, 16), "multiples of 16"),
+        ("t2v", "decode", torch.zeros(1, 16, 0, 2, 2), "at least one frame"),
+        ("t2v", "decode", torch.zeros(1, 16, 1, 2, 2).half(), r"use \.to\(vae.dtype\)"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_input_to_the_vae_leaves_the_pool_usable(ranks, load, stock, kind, method, x, message):
+    vae, pids = load(kind).vae, ranks(2).pool.pids
+    with pytest.raises(WanSPError, match=message):
+        getattr(vae, method)(x)
+    latents = randn(1, vae.config.z_dim, 1, 2, 2)
+    assert_same(vae.decode(latents).sample, stock(kind).vae.decode(latents).sample.detach())
+    assert ranks(2).pool.pids == pids

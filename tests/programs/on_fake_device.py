@@ -1,0 +1,86 @@
+"""Runs the models as ranks on a fake accelerator, whose tensors refuse to mix with the CPU's.
+
+It is a program of its own, since a device cannot be registered and then taken away again.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+import wan_sp
+from support import models
+from wan_sp.pipelines.ambient import Ambient
+from wan_sp.pipelines.remote import jobs
+from wan_sp.pipelines.transformer.tokens import TokenLayout
+from wan_sp.sp_backend.collectives import broadcast, scatter
+from wan_sp.sp_backend.mesh import build_mesh
+from wan_sp.sp_backend.pool.worker import Worker
+
+_setup_privateuseone_for_python_backend()
+DEVICE = torch.device("privateuseone", 0)
+dist.Backend.backend_capability["fake"].append(DEVICE.type)
+
+
+class Wire(TorchDispatchMode):
+    """Notes where the tensors are that reach torch.distributed, in its place."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            self.devices |= {x.device.type for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
+        return func(*args, **(kwargs or {}))
+
+
+def on_device(model, fake):
+    return model._apply(lambda x: fake.from_tensor(x.detach()).to(DEVICE))
+
+
+def forward(mesh, model, kind):
+    """As in a worker, the inputs arrive on the CPU."""
+    worker = Worker()
+    worker.mesh = mesh
+    jobs.forward(worker, model, models.transformer_inputs(kind, 1, 2, 2, 4), Ambient.capture(DEVICE))
+
+
+def run_rank(rank, staged):
+    dist.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
+    transformers = {kind: models.transformer(kind, num_layers=1) for kind in ("flf2v", "5b")}
+    vae = models.vae("2.2" if rank else "2.1")
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        mesh = build_mesh([range(3)], DEVICE)
+        mesh.sp = dataclasses.replace(mesh.sp, staged=staged)
+        with Wire() as wire:
+            for kind, model in transformers.items():
+                forward(mesh, on_device(model, fake), kind)
+            on_device(vae, fake)
+            for split, rows in (("rows", 3), ("cache", 1)):
+                wan_sp.parallelize_vae(vae, mesh, split)
+                latents = torch.zeros(
+                    1, vae.config.z_dim, 3 if split == "cache" else 2, rows, 1, device=DEVICE
+                )
+                assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
+            whole = broadcast(torch.zeros(3, device=DEVICE), mesh.sp)
+            assert scatter(whole, [1, 2, 0], 0, mesh.sp).device == DEVICE
+        assert wire.devices == {"cpu" if staged else DEVICE.type}
+
+        with pytest.MonkeyPatch.context() as patch:  # The check can fail.
+            patch.setattr(TokenLayout, "split_sequence", lambda *_: torch.zeros(1, 2, 1, 12))
+            with pytest.raises(RuntimeError, match="device"):
+                forward(mesh, transformers["flf2v"], "flf2v")
+    dist.destroy_process_group()
+
+
+run_rank(0, staged=False)
+run_rank(2, staged=False)
+run_rank(1, staged=True)
+print("passed")

@@ -1,0 +1,143 @@
+"""The launcher, with real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.processes import PROGRAMS, eventually, is_alive
+from support.ranks import TIMEOUT, job
+from wan_sp import WanSPError
+from wan_sp.sp_backend.collectives import gather
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.pool.pool import Pool, Resident
+
+
+def run(pool, function, *args, **options):
+    return pool.submit(*job(function), *args, **options).result(TIMEOUT)
+
+
+def echo(worker, value):
+    print("This must not reach the replies.")
+    return value
+
+
+def test_values_arrive_as_they_were_when_submitted(ranks):
+    value = {
+        "strided": torch.arange(12.0).view(3, 4).T,
+        "bf16": torch.ones(2, dtype=torch.bfloat16),
+        "scalar": torch.tensor(True),
+        "empty": torch.empty(0, 3),
+        "large": torch.arange(3_000_000),
+    }
+    expected = {name: x.clone() for name, x in value.items()}
+    results = ranks(2).pool.submit(*job(echo), value)
+    value["large"].zero_()
+    torch.testing.assert_close(results.result(TIMEOUT), [expected] * 2)
+
+
+def wait_for(worker, file, signal_file=None):
+    if signal_file:
+        signal_file.touch()
+    while not Path(file).exists():
+        time.sleep(0.01)
+    return gather(torch.tensor([torch.distributed.get_rank()]), [1] * worker.mesh.sp.size, 0, worker.mesh.sp)
+
+
+def test_submitting_does_not_wait(ranks, tmp_path):
+    pool = ranks(2).pool
+    first, second = pool.submit(*job(wait_for), tmp_path / "go"), pool.submit(*job(echo), torch.zeros(10**6))
+    assert not first.done()
+    (tmp_path / "go").touch()
+    assert second.result(TIMEOUT)[0].shape == (10**6,)
+    assert first.done()
+
+
+def test_the_halves_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_path):
+    pool, a, b = ranks(4).pool, tmp_path / "a", tmp_path / "b"
+    calls = [
+        pool.submit(*job(wait_for), a, b, half=0),  # Each half waits until the other has begun.
+        pool.submit(*job(wait_for), b, a, half=1),
+        pool.submit(*job(wait_for), a),
+    ]
+    assert [call.result(TIMEOUT)[0].tolist() for call in calls] == [[0, 1], [2, 3], [0, 1, 2, 3]]
+
+
+def count(worker):
+    worker.state["calls"] = worker.state.get("calls", 0) + 1
+    return worker.state["calls"], len(worker.generations)
+
+
+def test_state_belongs_to_its_generation(ranks):
+    pool = ranks(2).pool
+    for _ in range(2):
+        with pool.generation():
+            assert [run(pool, count)[1] for _ in range(2)] == [(1, 1), (2, 1)]
+    assert [run(pool, count)[1] for _ in range(2)] == [(1, 0), (1, 0)]
+
+
+def fail_on(worker, *failing):
+    if worker.mesh.sp.rank in failing:
+        raise ValueError("the cause")
+    gather(torch.zeros(1), [1, 1], 0, worker.mesh.sp)
+
+
+def test_a_local_error_leaves_the_workers_running(ranks):
+    pool = ranks(2).pool
+    pids = pool.pids
+    with pytest.raises(WorkerError, match="ValueError: the cause"):
+        run(pool, fail_on, 0, 1, local=True)
+    assert run(pool, echo, 1) == [1, 1]
+    assert pool.pids == pids
+
+
+def new_list(worker):
+    return []
+
+
+def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
+    pool = Pool([CPU] * 2)
+    resident = Resident(pool, *job(new_list))
+    resident.built.result(TIMEOUT)
+    pids, scratch = pool.pids, pool.scratch
+    with pytest.raises(WorkerError, match="rank 1 raised ValueError: the cause") as raised:
+        run(pool, fail_on, 1)
+    assert raised.value.rank == 1
+    assert "in fail_on" in raised.value.traceback
+    assert not any(map(is_alive, pids))
+
+    with pool.generation():
+        assert run(pool, count) == [(1, 1)] * 2
+        pids = pool.pids
+        os.kill(pids[0], signal.SIGTERM)
+        assert eventually(lambda: not pool.pids)
+        with pytest.raises(WorkerError, match="rank 0 ended with status"):  # Its state is gone.
+            run(pool, count)
+
+    resident.close()
+    assert not any(map(is_alive, pids))
+    assert not scratch.exists()
+    with pytest.raises(WanSPError, match="was closed"):
+        resident.submit(print)
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_a_program_with_no_file_or_guard_takes_its_workers_with_it(tmp_path, ending):
+    """As in a notebook, `__main__` has no file that a worker could import."""
+    source = (PROGRAMS / "busy_pool.py").read_text()
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", source], env=environment, cwd=tmp_path, **pipes) as parent:
+        pids = [int(word) for word in parent.stdout.readline().split()]
+        assert len(pids) == 2
+        assert all(map(is_alive, pids))
+        if ending == "kill":
+            parent.kill()
+    assert eventually(lambda: not any(map(is_alive, pids)), seconds=5)
+    assert list(tmp_path.glob("wan-sp-*")) == []

@@ -1,0 +1,62 @@
+"""The checker under which all ranks run can fail."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import nccl_rules
+
+
+def break_a_rule(mesh, how):
+    group, peer, x = mesh.sp.data, 1 - mesh.sp.rank, torch.zeros(4, dtype=torch.uint8)
+    try:
+        if how == "not contiguous":
+            dist.all_to_all_single(x[:2], x[::2], [1, 1], [1, 1], group=group, async_op=True)
+        elif how == "no tags":
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, x, peer, group, tag=1)])
+        elif how == "outside a batch":
+            dist.isend(x, peer, group)
+        elif how == "on a data group":
+            dist.broadcast_object_list([None], 0, group)
+        elif how == "changed while":
+            transfer = mesh.sp.start_all_to_all(x, [2, 2], torch.empty_like(x), [2, 2])
+            x += 1
+            transfer.wait()
+    except AssertionError as error:
+        return str(error)
+    return "it passed"
+
+
+@pytest.mark.parametrize(
+    "how", ["not contiguous", "no tags", "outside a batch", "on a data group", "changed while"]
+)
+def test_a_broken_rule_is_raised_and_logged(ranks, traces, how):
+    for found in (ranks(2).run(break_a_rule, how), nccl_rules.violations(traces)):
+        assert [how in line for line in found] == [True, True]
+
+
+def read_before_waiting(mesh):
+    received = torch.zeros(2)
+    transfer = mesh.sp.start_all_to_all(torch.ones(2), [1, 1], received, [1, 1])
+    mesh.sp.barrier()
+    early = received.clone()
+    transfer.wait()
+    return early.isnan().all().item(), received.tolist()
+
+
+def test_a_result_is_there_only_after_the_wait(ranks):
+    assert ranks(2).run(read_before_waiting)[0] == (True, [1.0, 1.0])
+
+
+@pytest.mark.parametrize(
+    ("second", "faults"),
+    [([("a", 2, 1), ("b", 3, 3)], 0), ([("b", 3, 3), ("a", 2, 1)], 1), ([("a", 1, 2), ("b", 3, 3)], 1)],
+    ids=["sound", "order", "size"],
+)
+def test_ranks_must_agree_on_order_and_size(tmp_path, second, faults):
+    for rank, calls in enumerate([[("a", 1, 2), ("b", 3, 3)], second]):
+        lines = [json.dumps({"call": call, "sizes": {1 - rank: sizes}}) for call, *sizes in calls]
+        (tmp_path / f"world.{rank}").write_text("\n".join(lines))
+    assert len(nccl_rules.violations(tmp_path)) == faults
