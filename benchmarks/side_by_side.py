@@ -46,12 +46,15 @@ def race(title: str, stock: Work, contenders: Mapping[str, Work], repeats: int) 
     if not is_first:
         return
     print(f"\n{title}, medians of {repeats}\n")
-    print("| | Seconds | Speed-up | Range | Largest difference |\n|---|---|---|---|---|")
+    print(
+        "| | Seconds | Speed-up | Range | Best against best | Largest difference |\n|---|---|---|---|---|---|"
+    )
     for name, (_, *times) in seconds.items():
         ratios = [alone / ours for alone, ours in zip(seconds[STOCK][1:], times, strict=True)]
+        best = min(seconds[STOCK][1:]) / min(times)
         error = (outputs[name] - outputs[STOCK]).abs().max()
         print(
             f"| {name} | {statistics.median(times):.2f} | {statistics.median(ratios):.2f}x "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} | {error:.0e} |",
+            f"| {min(ratios):.2f} to {max(ratios):.2f} | {best:.2f}x | {error:.0e} |",
             flush=True,
         )

@@ -10,6 +10,7 @@ import copy
 import torch
 import torch.distributed as dist
 from diffusers import AutoencoderKLWan
+from diffusers.utils.logging import disable_progress_bar
 from distvae.vae.parallel import parallelize_decoder, parallelize_encoder
 from side_by_side import is_rank, launch, race
 
@@ -17,6 +18,7 @@ import wan_sp
 
 
 def on_ranks(cases: list[str], repeats: int) -> None:
+    disable_progress_bar()
     mesh = wan_sp.init_mesh()
     torch.manual_seed(0)
     stock = AutoencoderKLWan().eval()

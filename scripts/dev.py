@@ -53,7 +53,7 @@ def lint() -> None:
         shutil.copytree(ROOT, Path(folder, "wan_sp"), ignore=others)
         config = ROOT / "pyproject.toml"
         run("mypy", "--config-file", config, "--cache-dir", ROOT / ".mypy_cache", "wan_sp", cwd=Path(folder))
-        run("lint-imports", "--config", config, "--no-cache", cwd=Path(folder))
+        run("lint-imports", "--no-cache", config, cwd=Path(folder))
 
 
 if __name__ == "__main__":

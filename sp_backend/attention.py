@@ -8,6 +8,7 @@ Shapes:  B batch    H heads    D head size
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from typing import Literal
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from wan_sp.sp_backend.collectives import Exchange
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Tile, attention_stages, overlap, spans, within
 
+Role = Literal["query", "key", "value"]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Plain attention: queries (B, r, h, D), keys and values (B, S, h, D) -> (B, r, h, D)."""
 
@@ -23,52 +25,64 @@ HEAD_GROUPS = 8
 more. Past this many, the gain is small and the attention kernels get too small to fill a GPU."""
 
 
-def ulysses_attention(qkv: Tensor, tokens: Sequence[int], group: Group, attend: Attend) -> Tensor:
-    """Attend from this rank's tokens to every rank's.
+class Ulysses:
+    """One attention from this rank's tokens to every rank's.
 
-    Args:
-        qkv: This rank's queries, keys and values, (B, s, H, 3, D).
-        tokens: How many tokens each rank owns. Some may own none.
+    Give it the values, keys and queries, (B, s, H, D), each as soon as it is projected: its first
+    group of heads then travels while the next is being projected. Then call `attend`.
 
-    Returns:
-        (B, s, H, D)
+    Tokens come first on the wire, so that the ranks' parts, end to end, are the whole sequence.
     """
-    batch, _, heads, _, width = qkv.shape
-    owned = spans(tokens)
-    mine = owned[group.rank]
-    stages = attention_stages(heads, sum(tokens), group.size, HEAD_GROUPS)
 
-    # Tokens come first on the wire, so the ranks' parts, end to end, are the whole sequence.
-    by_token = qkv.transpose(0, 1)
+    def __init__(self, heads: int, tokens: Sequence[int], group: Group) -> None:
+        """`tokens` is how many each rank owns. Some may own none."""
+        self._group = group
+        self._owned = spans(tokens)
+        self._mine = self._owned[group.rank]
+        self._stages = attention_stages(heads, sum(tokens), group.size, HEAD_GROUPS)
+        self._given: dict[Role, Tensor] = {}
+        self._arriving: dict[Role, Exchange] = {}
 
-    def fetch(stage: Sequence[Tile]) -> Exchange:
-        shapes = [(count, batch, len(stage[group.rank].heads), 3, width) for count in tokens]
-        return Exchange([by_token[:, :, within(tile.heads)] for tile in stage], shapes, group)
+    def give(self, role: Role, x: Tensor) -> None:
+        self._given[role] = x.transpose(0, 1)
+        self._arriving[role] = self._fetch(role, self._stages[0])
 
-    def work(tile: Tile, received: Tensor) -> Tensor:
-        query, key, value = received.view(sum(tokens), batch, len(tile.heads), 3, width).unbind(3)
-        query = query[within(tile.rows)]
-        if not tile.rows:
-            return query  # Empty, but it keeps this rank in the stage's backward.
-        result = attend(query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1))
-        return result.transpose(0, 1).to(qkv.dtype)
+    def attend(self, kernel: Attend) -> Tensor:
+        """(B, s, H, D)"""
+        like = self._given["value"]
+        leaving = deque[Exchange]()
+        for stage, following in zip_longest(self._stages, self._stages[1:]):
+            arrived = {role: exchange.wait_joined() for role, exchange in self._arriving.items()}
+            self._arriving = {role: self._fetch(role, following) for role in self._given if following}
+            query, key, value = (arrived[role].transpose(0, 1) for role in ("query", "key", "value"))
+            # With no work, the empty sum still keeps this rank in the backward of all three.
+            result = kernel(query, key, value) if query.numel() else query + key + value
+            leaving.append(self._give_back(stage, result.transpose(0, 1).to(like.dtype)))
 
-    def give_back(stage: Sequence[Tile], result: Tensor) -> Exchange:
-        rows = stage[group.rank].rows
-        parts = [result[within(overlap(rows, theirs), rows.start)] for theirs in owned]
-        shapes = [(len(overlap(tile.rows, mine)), batch, len(tile.heads), width) for tile in stage]
-        return Exchange(parts, shapes, group)
+        output = like.new_empty(like.shape[1], like.shape[0], *like.shape[2:])
+        for stage in self._stages:
+            for tile, part in zip(stage, leaving.popleft().wait(), strict=True):
+                output[:, self._own_rows(tile), within(tile.heads)] = part.transpose(0, 1)
+        return output
 
-    arriving = fetch(stages[0])
-    leaving = deque[Exchange]()
-    for stage, following in zip_longest(stages, stages[1:]):
-        received = arriving.wait_flat()
-        if following:
-            arriving = fetch(following)
-        leaving.append(give_back(stage, work(stage[group.rank], received)))
+    def _fetch(self, role: Role, stage: Sequence[Tile]) -> Exchange:
+        """Each rank gets its tile's queries, and every token's keys and values for its heads."""
+        x = self._given[role]
+        if role != "query":
+            stage = [Tile(heads, range(self._owned[-1].stop) if rows else rows) for heads, rows in stage]
+        parts = [x[self._own_rows(tile), :, within(tile.heads)] for tile in stage]
+        shapes = [_shape(stage[self._group.rank], theirs, x) for theirs in self._owned]
+        return Exchange(parts, shapes, self._group)
 
-    output = qkv.new_empty(batch, len(mine), heads, width)
-    for stage in stages:
-        for tile, part in zip(stage, leaving.popleft().wait(), strict=True):
-            output[:, within(overlap(tile.rows, mine), mine.start), within(tile.heads)] = part.transpose(0, 1)
-    return output
+    def _give_back(self, stage: Sequence[Tile], result: Tensor) -> Exchange:
+        rows = stage[self._group.rank].rows
+        parts = [result[within(overlap(rows, theirs), rows.start)] for theirs in self._owned]
+        return Exchange(parts, [_shape(tile, self._mine, result) for tile in stage], self._group)
+
+    def _own_rows(self, tile: Tile) -> slice:
+        return within(overlap(tile.rows, self._mine), self._mine.start)
+
+
+def _shape(tile: Tile, tokens: range, like: Tensor) -> tuple[int, ...]:
+    """Of the part of a tile that lies in `tokens`, on the wire."""
+    return len(overlap(tile.rows, tokens)), like.shape[1], len(tile.heads), like.shape[3]

@@ -34,10 +34,13 @@ class Exchange:
 
     def wait(self) -> list[Tensor]:
         """What each peer sent."""
-        return _unflatten(self.wait_flat(), self._shapes)
+        return _unflatten(self._wait_flat(), self._shapes)
 
-    def wait_flat(self) -> Tensor:
-        """What the peers sent, end to end in one flat tensor."""
+    def wait_joined(self) -> Tensor:
+        """What the peers sent, joined along the first dimension, without a copy."""
+        return self._wait_flat().view(sum(shape[0] for shape in self._shapes), *self._shapes[0][1:])
+
+    def _wait_flat(self) -> Tensor:
         self._transfer.wait()
         route = (type(self), self._shapes, self._sent_shapes, self._group)
 

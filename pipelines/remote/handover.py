@@ -72,10 +72,10 @@ def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
         return "quantised weights"
     stock = dict(skeleton(type(model), model.config).named_modules())
-    modules: dict[str, Any] = dict(model.named_modules())
-    for name, module in modules.items():
+    kinds = {name: type(module) for name, module in stock.items()}
+    for name, module in model.named_modules():
         where = f"at {name!r}" if name else "on it"
-        if type(module) is not type(stock.get(name)):
+        if type(module) is not kinds.get(name):
             return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"
         if unknown := diffusers_hooks(module).keys() - _OFFLOAD_HOOKS:
             return f"the hook {min(unknown)!r} {where}"

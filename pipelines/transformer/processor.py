@@ -13,7 +13,7 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor
 
 from wan_sp.pipelines.transformer.tokens import TokenLayout
-from wan_sp.sp_backend.attention import ulysses_attention
+from wan_sp.sp_backend.attention import Role, Ulysses
 from wan_sp.sp_backend.errors import UnsupportedError
 
 
@@ -42,32 +42,46 @@ class UlyssesProcessor(WanAttnProcessor):
             return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb)
         if encoder_hidden_states is not None or attention_mask is not None:
             raise UnsupportedError("Self-attention over ranks takes no mask or context; pass neither.")
-        attended = self._attend(_project(attn, hidden_states, rotary_emb), rotary_emb.layout)
-        return attn.to_out[1](attn.to_out[0](attended))
+        exchange = _Exchange(attn.heads, rotary_emb.layout)
+        fused = attn.to_qkv(hidden_states).chunk(3, dim=-1) if attn.fused_projections else None
+        by_head = (attn.heads, -1)
+
+        # Values are ready soonest, so they leave first. The norms span all heads, so precede the exchange.
+        value = fused[2] if fused else attn.to_v(hidden_states)
+        exchange.give("value", value.unflatten(2, by_head))
+        key = attn.norm_k(fused[1] if fused else attn.to_k(hidden_states))
+        key = _rotate(key.unflatten(2, by_head), rotary_emb).type_as(value)
+        exchange.give("key", key)
+        query = attn.norm_q(fused[0] if fused else attn.to_q(hidden_states))
+        query = _rotate(query.unflatten(2, by_head), rotary_emb).type_as(value)
+        exchange.give("query", query)
+        return attn.to_out[1](attn.to_out[0](exchange.attend(self._attention_backend)))
+
+
+class _Exchange:
+    """The part of a block that is never compiled. It leaves out the token that an idle rank carries."""
 
     @torch.compiler.disable
-    def _attend(self, qkv: Tensor, layout: TokenLayout) -> Tensor:
-        """(B, s, H, 3, D) -> (B, s, H x D)"""
-        owned = layout.tokens[layout.group.rank]
-        attend = partial(dispatch_attention_fn, backend=self._attention_backend)
-        attended = ulysses_attention(qkv[:, :owned], layout.tokens, layout.group, attend).flatten(2)
-        return attended if owned else F.pad(attended, (0, 0, 0, qkv.shape[1]))
+    def __init__(self, heads: int, layout: TokenLayout) -> None:
+        self._ulysses = Ulysses(heads, layout.tokens, layout.group)
+        self._owned = layout.tokens[layout.group.rank]
+        self._carried = self._owned or layout.grid[0]
 
+    @torch.compiler.disable
+    def give(self, role: Role, x: Tensor) -> None:
+        self._ulysses.give(role, x[:, : self._owned])
 
-def _project(attn: WanAttention, hidden_states: Tensor, positions: Positions) -> Tensor:
-    """(B, s, H x D) -> (B, s, H, 3, D). The norms span all heads, so they precede the exchange."""
-    if attn.fused_projections:
-        query, key, value = attn.to_qkv(hidden_states).chunk(3, dim=-1)
-    else:
-        query, key, value = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
-    by_head = (attn.heads, -1)
-    query = _rotate(attn.norm_q(query).unflatten(2, by_head), positions).type_as(value)
-    key = _rotate(attn.norm_k(key).unflatten(2, by_head), positions).type_as(value)
-    return torch.stack([query, key, value.unflatten(2, by_head)], dim=3)
+    @torch.compiler.disable
+    def attend(self, backend: object) -> Tensor:
+        """(B, s, H x D)"""
+        attended = self._ulysses.attend(partial(dispatch_attention_fn, backend=backend)).flatten(2)
+        return attended if self._owned else F.pad(attended, (0, 0, 0, self._carried))
 
 
 def _rotate(x: Tensor, positions: Positions) -> Tensor:
     """Turn each pair of features by its angle. The tables hold each angle twice."""
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    quarter_turned = torch.stack([-odd, even], dim=-1).flatten(-2)
-    return torch.addcmul(x * positions.cos, quarter_turned, positions.sin)
+    sin = positions.sin[..., 0::2]
+    turned = x * positions.cos
+    turned[..., 0::2].addcmul_(x[..., 1::2], sin, value=-1)
+    turned[..., 1::2].addcmul_(x[..., 0::2], sin)
+    return turned

@@ -99,7 +99,11 @@ class Runner:
 
     # Each of these stands in for a stock method, which it is given first.
 
-    def _causal(self, conv: nn.Conv3d, stage: Stage, stock: Forward, padded: Tensor, *weights: Any) -> Tensor:
+    def _causal(
+        self, conv: nn.Conv3d, stage: Stage, stock: Forward, padded: Tensor, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        # Convolution kernels work channels-last, and the layers between them keep what they are given.
+        padded = padded.contiguous(memory_format=torch.channels_last_3d)
         cache = self._caches[conv]
         if len(self._bands) > 1 and (halo := conv.kernel_size[1] // 2):
             fill_halos(padded[:, :, cache.context :], halo, halo, len(self._bands), self._group)
@@ -109,11 +113,11 @@ class Runner:
         window = cache.fill(padded, owned, self._time_group)
         if window.shape[2] <= cache.context:
             return window.new_empty(len(window), conv.out_channels, 0, *window.shape[3:])
+        if owned[self._time_group.rank] == range(1):  # All that the first frame sees before it is zeros.
+            window, weight = window[:, :, -1:], weight[:, :, -1:]
         if _is_slow_on_cpu(window):
-            return torch.mkldnn_convolution(
-                window, weights[0], weights[1], (0, 0, 0), conv.stride, conv.dilation, 1
-            )
-        return stock(window, *weights)
+            return torch.mkldnn_convolution(window, weight, bias, (0, 0, 0), conv.stride, conv.dilation, 1)
+        return stock(window, weight, bias)
 
     def _spatial(self, conv: nn.Conv2d, stock: Forward, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """An upsampler's convolution pads both sides itself. A downsampler's comes padded below."""
@@ -126,7 +130,7 @@ class Runner:
         """Each frame becomes two, from the two halves of the channels. The clip's first stays one."""
         first = int(self._is_first)
         pairs = stage.module.time_conv(x[:, :, first:]).unflatten(1, (2, -1))
-        doubled = pairs.permute(0, 2, 3, 1, 4, 5).flatten(2, 3)
+        doubled = pairs.permute(0, 3, 1, 4, 5, 2).flatten(1, 2).movedim(-1, 1)  # Still channels-last.
         del pairs
         return stock(torch.cat([x[:, :, :1], doubled], dim=2) if first else doubled)
 

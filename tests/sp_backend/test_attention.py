@@ -2,12 +2,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wan_sp.sp_backend.attention import ulysses_attention
+from wan_sp.sp_backend.attention import Ulysses
 from wan_sp.sp_backend.group import Group, Transfer
 
 
 def attend(query, key, value):
     return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value))).transpose(1, 2)
+
+
+def ulysses_attention(qkv, tokens, group, kernel):
+    ulysses = Ulysses(qkv.shape[2], tokens, group)
+    for role, x in zip(("query", "key", "value"), qkv.unbind(3), strict=True):
+        ulysses.give(role, x)
+    return ulysses.attend(kernel)
 
 
 def attend_over_ranks(mesh, qkv, tokens):
@@ -63,7 +70,7 @@ def count_transfers_in_flight(mesh):
 
 
 def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_leave(ranks):
-    arriving, leaving = [1, 1, 1, 0], [0, 1, 2, 3]
+    arriving, leaving = [3, 3, 3, 0], [0, 1, 2, 3]
     assert ranks(2).run(count_transfers_in_flight)[0] == [
         a + b for a, b in zip(arriving, leaving, strict=True)
     ]
