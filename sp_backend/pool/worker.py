@@ -4,6 +4,7 @@ import gc
 import pickle
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -102,8 +103,11 @@ def visit(worker: Worker, key: int, job: Callable[..., Any], args: Sequence[Any]
 
 
 def evict(worker: Worker, key: int) -> None:
-    worker.residents.pop(key, None)
-    gc.collect()
+    resident = worker.residents.pop(key, None)
+    layers = weakref.WeakSet(resident.modules() if isinstance(resident, torch.nn.Module) else ())
+    del resident
+    if layers:  # Hooks can hold them in a cycle. A collection is slow, so it waits until it is needed.
+        gc.collect()
     torch.cuda.empty_cache()
 
 

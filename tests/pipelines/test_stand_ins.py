@@ -56,10 +56,9 @@ def tf32(worker):
     return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.parametrize("allowed", [(True, False), (False, True)])
-def test_the_choice_of_tf32_reaches_the_workers(ranks, load, monkeypatch, allowed):
-    for kernels, choice in zip((torch.backends.cuda.matmul, torch.backends.cudnn), allowed, strict=True):
-        monkeypatch.setattr(kernels, "allow_tf32", choice)
+@pytest.mark.parametrize("allowed", [(True, False), (False, True)], ids=["changed", "the defaults again"])
+def test_the_choice_of_tf32_reaches_the_workers(ranks, load, allowed):
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = allowed
     load().vae.decode(randn(1, 16, 1, 1, 1))
     assert ranks(2).pool.submit(*job(tf32)).result() == [allowed] * 2
 

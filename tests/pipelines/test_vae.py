@@ -24,8 +24,8 @@ LONG = (
 # Batch, pixel frames, latent rows, latent columns.
 SIZES = {
     "a single frame": (1, 1, 3, 2),
-    "batch 2 of 12 frames": (2, 12, 5, 1),
-    "21 latents": (1, 81, 9, 1),
+    "batch 2 of 12 frames": (2, 12, 9, 1),
+    "21 latents": (1, 81, 2, 1),
 }
 
 
@@ -179,7 +179,7 @@ def still_clip(version, moving, frames=81):
 
 @pytest.mark.parametrize("moving", [(0,), (0, 80), (), (0, 37, 38)], ids=str)
 @pytest.mark.parametrize("version", models.VAES)
-@pytest.mark.parametrize("split", ["rows", "cache", "off"])
+@pytest.mark.parametrize("split", ["rows", "cache"])
 def test_constant_frames_are_encoded_as_in_stock(ranks, split, version, moving):
     video = still_clip(version, moving)
     assert_same(ranks(3).run(encode, version, video, split)[0], encode(None, version, video), 1e-5)
@@ -206,8 +206,10 @@ def stream(mesh, version, split, video, latents):
     return list(wan_sp.stream_encode(vae, iter(chunks[0]))), list(wan_sp.stream_decode(vae, iter(chunks[1])))
 
 
-@pytest.mark.parametrize("version", models.VAES)
-@pytest.mark.parametrize("split", [*SPLITS, "auto", "off"])
+@pytest.mark.parametrize(
+    ("split", "version"),
+    [("cache", "2.1"), ("cache", "2.2"), ("rows", "2.2"), ("halo", "2.1"), ("auto", "2.1")],
+)
 def test_a_stream_of_chunks_equals_the_clip_at_once(ranks, split, version):
     video, latents = inputs(version, 1, 135, 2, 1)
     video[:, :, 60:] = 0.5

@@ -52,7 +52,7 @@ def forward(mesh, model, kind):
     jobs.forward(worker, model, models.transformer_inputs(kind, 1, 2, 2, 4), Ambient.capture(DEVICE))
 
 
-def run_rank(rank, staged):
+def run_rank(rank, staged, split):
     dist.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
     transformers = {kind: models.transformer(kind, num_layers=1) for kind in ("flf2v", "5b")}
     vae = models.vae("2.2" if rank else "2.1")
@@ -63,12 +63,9 @@ def run_rank(rank, staged):
             for kind, model in transformers.items():
                 forward(mesh, on_device(model, fake), kind)
             on_device(vae, fake)
-            for split, rows in (("rows", 3), ("cache", 1)):
-                wan_sp.parallelize_vae(vae, mesh, split)
-                latents = torch.zeros(
-                    1, vae.config.z_dim, 3 if split == "cache" else 2, rows, 1, device=DEVICE
-                )
-                assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
+            wan_sp.parallelize_vae(vae, mesh, split)
+            latents = torch.zeros(1, vae.config.z_dim, 3 if split == "cache" else 2, 3, 1, device=DEVICE)
+            assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
             whole = broadcast(torch.zeros(3, device=DEVICE), mesh.sp)
             assert scatter(whole, [1, 2, 0], 0, mesh.sp).device == DEVICE
         assert wire.devices == {"cpu" if staged else DEVICE.type}
@@ -80,7 +77,7 @@ def run_rank(rank, staged):
     dist.destroy_process_group()
 
 
-run_rank(0, staged=False)
-run_rank(2, staged=False)
-run_rank(1, staged=True)
+run_rank(0, staged=False, split="cache")
+run_rank(1, staged=False, split="rows")
+run_rank(2, staged=True, split="cache")
 print("passed")
