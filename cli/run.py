@@ -41,6 +41,10 @@ def main(words: Sequence[str]) -> int:
         for name, value in loopback_variables().items():
             os.environ.setdefault(name, value)
 
+    if not (args.no_python or args.run_path):
+        args.training_script_args[:0] = ["-m"] * args.module + [args.training_script]
+        args.module, args.training_script = False, str(Path(__file__).with_name("rank.py"))
+
     try:
         torchrun.run(args)
     except ChildFailedError as error:

@@ -144,6 +144,11 @@ class ParallelPipeline(DiffusionPipeline):
         return super().extract_init_dict(config_dict, **kwargs)
 
     @classmethod
+    def _get_signature_types(cls) -> dict[str, tuple[type, ...]]:
+        """What diffusers checks components against. Our options check themselves."""
+        return dict.fromkeys(cls._keywords(), (inspect.Signature.empty,)) | cls.stock._get_signature_types()
+
+    @classmethod
     def _keywords(cls) -> list[str]:
         return list(inspect.signature(cls.__init__).parameters)[1:]
 

@@ -13,6 +13,7 @@ from torch import nn
 from wan_sp.pipelines.agreement import agreed_call, leaders_result
 from wan_sp.pipelines.compiling import compile_by_block
 from wan_sp.pipelines.options import Options
+from wan_sp.pipelines.remote.handover import group_offloads
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.remote.transformer import TransformerStandIn
 from wan_sp.pipelines.remote.vae import VAEStandIn
@@ -97,9 +98,21 @@ class RankDriver(Driver):
 
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
         # Not at load time, since the script may ask for offloading first.
-        if self.device.type != "cpu" and pipe._execution_device.type == "cpu":
+        device = pipe._execution_device
+        if self.device.type != "cpu" and (device.type == "cpu" or self._is_anothers(device)):
             pipe.to(self.device)
+        for name, model in pipe.components.items():
+            for hook in group_offloads(model) if isinstance(model, nn.Module) else ():
+                stream = hook.config.stream
+                if self._is_anothers(torch.device(stream.device if stream else hook.config.onload_device)):
+                    raise InputError(
+                        f"The {name} was set to load onto another rank's GPU; start the script with "
+                        "`wan-sp run` and name the device 'cuda', or call wan_sp.init_mesh() first."
+                    )
         return agreed_call(pipe, arguments, self._mesh.sp)
+
+    def _is_anothers(self, device: torch.device) -> bool:
+        return self.is_pinned and device.type == "cuda" and device.index not in (None, self.device.index)
 
     def once(self, compute: Callable[[], T]) -> T:
         return leaders_result(compute, self._mesh.sp)
@@ -131,6 +144,9 @@ class PoolDriver(Driver):
 
     @contextmanager
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
+        for model in pipe.components.values():
+            if isinstance(model, StandIn) and hasattr(model, "_hf_hook"):
+                model.to("cpu")  # It is offloaded, but fresh workers load straight onto the GPU.
         with self._pool.generation():
             yield arguments
 

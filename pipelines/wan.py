@@ -7,10 +7,11 @@ from diffusers import (
     WanPipeline,
     WanTransformer3DModel,
 )
-from transformers import AutoTokenizer, CLIPVisionModel, UMT5EncoderModel
+from transformers import AutoTokenizer, BaseImageProcessor, CLIPVisionModel, UMT5EncoderModel
 
 from wan_sp.pipelines.base import ParallelPipeline, generation, once
 from wan_sp.pipelines.options import Options
+from wan_sp.sp_backend.devices import Devices
 
 
 class WanSPPipeline(ParallelPipeline, WanPipeline):
@@ -27,7 +28,7 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
 
     stock = WanPipeline
 
-    def __init__(  # type: ignore[no-untyped-def]
+    def __init__(
         self,
         tokenizer: AutoTokenizer,
         text_encoder: UMT5EncoderModel,
@@ -39,7 +40,7 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
         expand_timesteps: bool = False,
         *,
         sp_degree: int | None = None,
-        devices=None,  # noqa: ANN001 - diffusers cannot check a Sequence, and would warn
+        devices: Devices | None = None,
         cfg_parallel: bool | str = "auto",
         vae_split: str = "auto",
         vae_halo_latents: int | None = None,
@@ -68,13 +69,13 @@ class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
 
     stock = WanImageToVideoPipeline
 
-    def __init__(  # type: ignore[no-untyped-def]
+    def __init__(
         self,
         tokenizer: AutoTokenizer,
         text_encoder: UMT5EncoderModel,
         vae: AutoencoderKLWan,
         scheduler: FlowMatchEulerDiscreteScheduler,
-        image_processor=None,  # noqa: ANN001 - its class depends on whether torchvision is installed
+        image_processor: BaseImageProcessor | None = None,
         image_encoder: CLIPVisionModel | None = None,
         transformer: WanTransformer3DModel | None = None,
         transformer_2: WanTransformer3DModel | None = None,
@@ -82,7 +83,7 @@ class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
         expand_timesteps: bool = False,
         *,
         sp_degree: int | None = None,
-        devices=None,  # noqa: ANN001
+        devices: Devices | None = None,
         cfg_parallel: bool | str = "auto",
         vae_split: str = "auto",
         vae_halo_latents: int | None = None,

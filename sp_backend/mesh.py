@@ -45,9 +45,13 @@ class Mesh:
             raise WanSPError("This mesh was closed; parallelize the model again with one from init_mesh().")
 
     def close(self) -> None:
-        """Destroy this mesh's groups. The world stays, for other meshes and for its owner."""
-        if not self.closed:
-            self.closed = True
+        """Destroy this mesh's groups. The world stays, for other meshes and for its owner.
+
+        A rank that is failing leaves them be: NCCL's teardown waits for the peers, and they may be
+        waiting for this rank's data.
+        """
+        was_open, self.closed = not self.closed, True
+        if was_open and sys.exc_info()[0] is None:
             for link in (self.sp.data, self.sp.control, self.dp.data, self.dp.control):
                 if link is not None and dist.is_initialized():
                     dist.destroy_process_group(link)
@@ -90,7 +94,7 @@ def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -
             f"sp_degree={degree} does not divide the {world} rank(s) that run this program; "
             f"start it with `wan-sp run --sp-degree {degree} SCRIPT`, or leave sp_degree out."
         )
-    device = _own_device(world, os.environ.get(DEVICES_VARIABLE) if devices is None else devices)
+    device = own_device(devices)
     if world == 1:
         return Mesh.solo(device)
     if not dist.is_initialized():
@@ -171,7 +175,10 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool) -> Gr
     return group
 
 
-def _own_device(world: int, devices: Devices | None) -> torch.device:
+def own_device(devices: Devices | None = None) -> torch.device:
+    """This rank's, among those of this machine."""
+    world = launched_world_size() or 1
+    devices = os.environ.get(DEVICES_VARIABLE) if devices is None else devices
     if "LOCAL_RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
         return resolve_devices(int(os.environ["LOCAL_WORLD_SIZE"]), devices)[int(os.environ["LOCAL_RANK"])]
     # Other launchers do not say how many ranks are on this machine: deal its devices in turn.
@@ -181,5 +188,6 @@ def _own_device(world: int, devices: Devices | None) -> torch.device:
 
 
 def _leave_world() -> None:
-    if dist.is_initialized():
+    """At exit, but not after an uncaught exception: see `Mesh.close`."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -54,18 +54,22 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
     for module in model.modules():
         if backend := getattr(getattr(module, "processor", None), "_attention_backend", None):
             calls["set_attention_backend"] = {"backend": backend}
-        for hook in _offloads(module):
-            if "enable_group_offload" not in calls:
-                calls["enable_group_offload"] = {
-                    **{name: getattr(hook.config, name) for name in _OFFLOAD_SETTINGS},
-                    "offload_type": hook.config.offload_type.value,
-                    "use_stream": hook.config.stream is not None,
-                }
+    for hook in group_offloads(model)[:1]:
+        calls["enable_group_offload"] = {
+            **{name: getattr(hook.config, name) for name in _OFFLOAD_SETTINGS},
+            "offload_type": hook.config.offload_type.value,
+            "use_stream": hook.config.stream is not None,
+        }
     return calls
 
 
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
+def group_offloads(model: nn.Module) -> list[GroupOffloadingHook]:
+    hooks = (hook for module in model.modules() for hook in diffusers_hooks(module).values())
+    return [hook for hook in hooks if isinstance(hook, GroupOffloadingHook)]
 
 
 def _obstacle(model: ModelMixin) -> str | None:
@@ -89,12 +93,8 @@ def _obstacle(model: ModelMixin) -> str | None:
             return f"a replaced forward {where}"
         if hasattr(module, "processor") and type(module.processor) is not type(stock[name].processor):
             return f"a {type(module.processor).__name__} {where}"
-        if any(hook.config.offload_to_disk_path for hook in _offloads(module)):
-            return "weights offloaded to disk"
+    if any(hook.config.offload_to_disk_path for hook in group_offloads(model)):
+        return "weights offloaded to disk"
     if any(parameter.is_meta for parameter in model.parameters()):
         return "weights that are offloaded, or were never loaded"
     return None
-
-
-def _offloads(module: nn.Module) -> list[GroupOffloadingHook]:
-    return [hook for hook in diffusers_hooks(module).values() if isinstance(hook, GroupOffloadingHook)]

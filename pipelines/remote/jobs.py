@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
+from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
 from diffusers.utils.logging import disable_progress_bar
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
@@ -66,6 +67,9 @@ def apply(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dic
         streams = {} if worker.mesh.device.type == "cuda" else {"use_stream": False, "record_stream": False}
         kwargs = {**kwargs, "onload_device": worker.mesh.device, **streams}
     getattr(model, method)(*args, **kwargs)
+    if method == "load_lora_adapter":  # Stock does this only for a model that it finds in a pipeline.
+        _maybe_remove_and_reapply_group_offloading(model)
+    torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.
     return describe(worker, model)
 
 
@@ -112,6 +116,12 @@ def _first_home(worker: Worker, size: int) -> torch.device:
 
 
 def _wake(worker: Worker, model: ModelMixin) -> torch.device:
+    """Bring a model to this rank's device. If it does not fit, idle transformers wait in host memory."""
     if model.device != worker.mesh.device:
+        torch.cuda.empty_cache()
+        if _first_home(worker, model.get_memory_footprint()) == CPU:
+            for other in worker.residents.values():
+                if isinstance(other, WanTransformer3DModel):
+                    park(worker, other)
         model.to(worker.mesh.device)
     return worker.mesh.device

@@ -176,16 +176,18 @@ class _AllKeys(TorchFunctionMode):
 
 @contextmanager
 def _wrapped(module: nn.Module, name: str, wrapper: Forward) -> Iterator[None]:
-    """Wrap a method of one module, around any wrapper that offloading has put there."""
-    earlier = vars(module).get(name)
-    vars(module)[name] = partial(wrapper, getattr(module, name))
+    """Wrap a method of one module. Group offloading stays outside, so the weights are there within."""
+    hooked = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", None)
+    owner = hooked[0] if hooked and name == "forward" else module
+    earlier = vars(owner).get(name)
+    vars(owner)[name] = partial(wrapper, getattr(owner, name))
     try:
         yield
     finally:
         if earlier is None:
-            del vars(module)[name]
+            del vars(owner)[name]
         else:
-            vars(module)[name] = earlier
+            vars(owner)[name] = earlier
 
 
 def _is_slow_on_cpu(x: Tensor) -> bool:

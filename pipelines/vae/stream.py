@@ -75,7 +75,8 @@ class Stream:
         self._frames += chunk.shape[2]
         latents = range(done, geometry.latents_in(self._frames))
         first = self._frames - x.shape[2]
-        self._held = x[:, :, max(0, (latents.stop - schedule.halo - 1) * rate + 1 - first) :].clone()
+        if latents.stop != self._length:  # More may come.
+            self._held = x[:, :, max(0, (latents.stop - schedule.halo - 1) * rate + 1 - first) :].clone()
 
         running: deque[tuple[Round, Callable[[], Sequence[Tensor]]]] = deque()
         for pieces in schedule.deal(latents):

@@ -23,12 +23,14 @@ def test_unseeded_ranks_make_one_video_and_the_script_gets_its_arguments(folder,
         assert result["words"] == words
 
 
-def test_flags_for_several_hosts_pass_through_and_a_failure_comes_back(tmp_path):
+@pytest.mark.parametrize("script", [["script.py"], ["-m", "script"]], ids=" ".join)
+def test_flags_for_several_hosts_pass_through_and_a_failure_comes_back(tmp_path, script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    (tmp_path / "script.py").write_text("import os; print(os.environ['MASTER_PORT']); exit(7)")
+    (tmp_path / "beside.py").write_text("import os; print(os.environ['MASTER_PORT'])")
+    (tmp_path / "script.py").write_text("import beside\nif __name__ == '__main__': exit(7)")
     flags = ["--nnodes", 1, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port]
-    done = python("-m", "wan_sp", "run", "--devices", "cpu", *flags, "script.py", cwd=tmp_path, check=False)
+    done = python("-m", "wan_sp", "run", "--devices", "cpu", *flags, *script, cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout.split()) == (7, [str(port)])
     assert "rank 0 ended with status 7" in done.stderr
 

@@ -16,6 +16,7 @@ from support.models import assert_same, distance, randn, request
 from support.processes import eventually
 from support.ranks import job
 from wan_sp import WanSPError
+from wan_sp.pipelines.remote.handover import group_offloads
 
 CPU = torch.device("cpu")
 SHORT = {"num_frames": 5, "num_inference_steps": 2, "output_type": "latent"}
@@ -63,6 +64,7 @@ def test_the_choice_of_tf32_reaches_the_workers(ranks, load, allowed):
     assert ranks(2).pool.submit(*job(tf32)).result() == [allowed] * 2
 
 
+@models.needs_group_offload
 def test_group_offloading_as_the_docs_do_it(load, video):
     transformer = models.transformer()
     transformer.enable_group_offload(CPU, CPU, offload_type="leaf_level")
@@ -117,6 +119,18 @@ def test_loras_as_the_docs_use_them(load, stock):
     for ours, theirs in results:
         assert_same(ours, theirs)
     assert all(distance(theirs, results[-1][1]) > 1e-2 for _, theirs in results[:-1])
+
+
+def is_lora_offloaded(worker, key):
+    return bool(group_offloads(worker.residents[key].blocks[0].attn1.to_q.lora_A))
+
+
+@models.needs_group_offload
+def test_a_lora_that_is_loaded_later_is_offloaded_too(ranks, load):
+    pipe = load()
+    pipe.transformer.enable_group_offload(CPU, offload_type="leaf_level")
+    pipe.load_lora_weights(lora(0))
+    assert ranks(2).pool.submit(*job(is_lora_offloaded), pipe.transformer.resident.key).result() == [True] * 2
 
 
 def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock):

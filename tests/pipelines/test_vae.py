@@ -266,6 +266,24 @@ def test_a_vae_that_is_offloaded_layer_by_layer_works(ranks):
     assert_same(ranks(2).run(offloaded, video)[0], encode(None, "2.1", video))
 
 
+@torch.no_grad()
+def offloaded_in_groups(mesh, video, kind, folder):
+    """Weights that go to disk are really gone while their group is not running."""
+    vae = build(mesh, "2.1", "rows")
+    path = str(folder / str(mesh.sp.rank))
+    vae.enable_group_offload(
+        mesh.device, offload_type=kind, num_blocks_per_group=1, offload_to_disk_path=path
+    )
+    return vae.encode(video).latent_dist.parameters
+
+
+@models.needs_group_offload
+@pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
+def test_a_vae_that_is_offloaded_in_groups_works(ranks, tmp_path, kind):
+    video = randn(1, 3, 9, 24, 8)
+    assert_same(ranks(2).run(offloaded_in_groups, video, kind, tmp_path)[0], encode(None, "2.1", video))
+
+
 def latent_gradient(mesh):
     latents = randn(1, 16, 2, 2, 2).requires_grad_()
     build(mesh, "2.1").decode(latents).sample.square().sum().backward()

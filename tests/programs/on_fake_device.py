@@ -4,14 +4,13 @@ It is a program of its own, since a device cannot be registered and then taken a
 """
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import wan_sp
@@ -25,20 +24,16 @@ from wan_sp.sp_backend.pool.worker import Worker
 
 _setup_privateuseone_for_python_backend()
 DEVICE = torch.device("privateuseone", 0)
-dist.Backend.backend_capability["fake"].append(DEVICE.type)
+WIRE = set()  # Where the tensors are that reach torch.distributed.
 
 
-class Wire(TorchDispatchMode):
-    """Notes where the tensors are that reach torch.distributed, in its place."""
+def transfer(*args, **kwargs):
+    WIRE.update(x.device.type for x in args if isinstance(x, torch.Tensor))
+    return mock.Mock()
 
-    def __init__(self):
-        super().__init__()
-        self.devices = set()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d":
-            self.devices |= {x.device.type for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
-        return func(*args, **(kwargs or {}))
+dist.all_to_all_single = dist.broadcast = transfer
+dist.batch_isend_irecv = lambda operations: [transfer(operation.tensor) for operation in operations]
 
 
 def on_device(model, fake):
@@ -59,16 +54,16 @@ def run_rank(rank, staged, split):
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         mesh = build_mesh([range(3)], DEVICE)
         mesh.sp = dataclasses.replace(mesh.sp, staged=staged)
-        with Wire() as wire:
-            for kind, model in transformers.items():
-                forward(mesh, on_device(model, fake), kind)
-            on_device(vae, fake)
-            wan_sp.parallelize_vae(vae, mesh, split)
-            latents = torch.zeros(1, vae.config.z_dim, 3 if split == "cache" else 2, 3, 1, device=DEVICE)
-            assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
-            whole = broadcast(torch.zeros(3, device=DEVICE), mesh.sp)
-            assert scatter(whole, [1, 2, 0], 0, mesh.sp).device == DEVICE
-        assert wire.devices == {"cpu" if staged else DEVICE.type}
+        WIRE.clear()
+        for kind, model in transformers.items():
+            forward(mesh, on_device(model, fake), kind)
+        on_device(vae, fake)
+        wan_sp.parallelize_vae(vae, mesh, split)
+        latents = torch.zeros(1, vae.config.z_dim, 3 if split == "cache" else 2, 3, 1, device=DEVICE)
+        assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
+        whole = broadcast(torch.zeros(3, device=DEVICE), mesh.sp)
+        assert scatter(whole, [1, 2, 0], 0, mesh.sp).device == DEVICE
+        assert {"cpu" if staged else DEVICE.type} == WIRE
 
         with pytest.MonkeyPatch.context() as patch:  # The check can fail.
             patch.setattr(TokenLayout, "split_sequence", lambda *_: torch.zeros(1, 2, 1, 12))

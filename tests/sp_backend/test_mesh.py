@@ -39,6 +39,18 @@ def test_an_initialised_world_is_adopted_and_left_as_it_was(ranks):
     assert ranks(4).run(adopt_and_close)[3] == (((2, 3), (1, 3)), 0)
 
 
+def fail_within_a_mesh(outer):
+    before = len(dist.distributed_c10d._world.pg_map)
+    with pytest.raises(MemoryError), wan_sp.init_mesh(devices="cpu"):
+        raise MemoryError
+    return len(dist.distributed_c10d._world.pg_map) - before
+
+
+def test_a_failing_rank_does_not_wait_for_its_peers_in_a_teardown(ranks):
+    data_and_control = 2
+    assert ranks(2).run(fail_within_a_mesh) == [data_and_control] * 2
+
+
 def refuse_bad_meshes(outer):
     with pytest.raises(wan_sp.WanSPError, match="does not divide the 4"):
         wan_sp.init_mesh(3)

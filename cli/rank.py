@@ -1,0 +1,30 @@
+"""What `wan-sp run` starts on each rank: `python rank.py [-m] SCRIPT ...`.
+
+It makes "cuda" mean this rank's GPU from the script's first line. Otherwise what a script for one
+GPU does before it builds a pipeline would land on the first card, on every rank.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    is_module = sys.argv[1] == "-m"
+    sys.argv = sys.argv[1 + is_module :]
+    sys.path[0] = str(Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent)
+
+    import torch
+
+    from wan_sp.sp_backend.mesh import own_device
+
+    if (device := own_device()).type == "cuda":
+        torch.cuda.set_device(device)
+    if is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
