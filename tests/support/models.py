@@ -1,16 +1,17 @@
 """Tiny Wan models of every kind, from the real classes. A seed gives the same weights in any process."""
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 from diffusers import WanImageToVideoPipeline, WanPipeline
-from diffusers.utils import is_diffusers_version
+from packaging.version import Version
 from PIL import Image
 
 from wan_sp.pipelines import miniature
 
 needs_group_offload = pytest.mark.skipif(
-    is_diffusers_version("<", "0.37") and not torch.cuda.is_available(),
+    Version(diffusers.__version__) < Version("0.37") and not torch.cuda.is_available(),
     reason="this diffusers cannot offload in groups without an accelerator",
 )
 
