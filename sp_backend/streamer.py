@@ -1,0 +1,130 @@
+"""Weights that come to the device a block at a time, into two slots, one block ahead of their use.
+
+A block is a flat run of bytes, so every dtype and quantised format travels alike.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import overlap, spans, split, within
+
+SLOTS = 2
+_ALIGNMENT = 256  # Of each tensor, as a GPU's allocator would give it.
+
+
+class Weight(NamedTuple):
+    source: Tensor
+    """In host memory, most often a mapped file."""
+    dtype: torch.dtype
+    """That in which it is used."""
+
+    @property
+    def size(self) -> int:
+        return self.source.numel() * self.dtype.itemsize
+
+
+Block = Sequence[Weight]
+
+
+def size_of(block: Block) -> int:
+    return _places(block)[-1].stop
+
+
+def _places(block: Block) -> tuple[range, ...]:
+    return spans(-(-weight.size // _ALIGNMENT) * _ALIGNMENT for weight in block)
+
+
+class Streamer(ABC):
+    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+        self._blocks = blocks
+        self._slots = torch.empty(SLOTS, max(map(size_of, blocks)), dtype=torch.uint8, device=device)
+        self._spare = 0  # The slot that is not in use.
+        self._coming: tuple[int, Callable[[], None]] | None = None
+
+    def prefetch(self, index: int) -> None:
+        """Start to bring a block, while the one before it is still in use."""
+        if self._coming is None or self._coming[0] != index:
+            self.settle()
+            self._coming = index, self._start(index, self._slots[self._spare])
+
+    def take(self, index: int) -> list[Tensor]:
+        """A block's weights, which are good until the next is taken."""
+        self.prefetch(index)
+        self.settle()
+        slot, self._spare = self._slots[self._spare], 1 - self._spare
+        return self._views(index, slot)
+
+    def settle(self) -> None:
+        """Wait for what is on its way."""
+        coming, self._coming = self._coming, None
+        if coming:
+            coming[1]()
+
+    @abstractmethod
+    def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
+        """Start to fill `slot`, and return what waits for that."""
+
+    def _views(self, index: int, slot: Tensor) -> list[Tensor]:
+        block = self._blocks[index]
+        return [
+            slot[place.start : place.start + weight.size].view(weight.dtype).view(weight.source.shape)
+            for weight, place in zip(block, _places(block), strict=True)
+        ]
+
+
+class FromHost(Streamer):
+    """Each rank copies every block from its source. Ranks that map one file share its memory."""
+
+    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+        super().__init__(blocks, device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._spare_is_free = self._mark()
+
+    def take(self, index: int) -> list[Tensor]:
+        weights = super().take(index)
+        self._spare_is_free = self._mark()
+        return weights
+
+    def _mark(self) -> torch.cuda.Event | None:
+        """The point at which the GPU has done what it was given so far."""
+        return torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
+
+    def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
+        stream = self._stream
+        if stream and self._spare_is_free:
+            stream.wait_event(self._spare_is_free)
+        with torch.cuda.stream(stream):
+            for view, weight in zip(self._views(index, slot), self._blocks[index], strict=True):
+                view.copy_(weight.source, non_blocking=True)
+        return lambda: torch.cuda.current_stream(slot.device).wait_stream(stream) if stream else None
+
+
+class FromRanks(Streamer):
+    """Each rank keeps a share of every block, and gets the rest from the others.
+
+    Making it needs no other rank. `after_reading` is called whenever a block's source is done with.
+    """
+
+    def __init__(self, blocks: Sequence[Block], group: Group, after_reading: Callable[[], None]) -> None:
+        super().__init__(blocks, group.device)
+        self._group = group
+        self._shares = [split(range(size_of(block)), group.size) for block in blocks]
+        self._own = []
+        for index, block in enumerate(blocks):
+            slot, mine = self._slots[0], self._shares[index][group.rank]
+            for view, weight, place in zip(self._views(index, slot), block, _places(block), strict=True):
+                if overlap(place, mine):
+                    view.copy_(weight.source)
+            self._own.append(slot[within(mine)].clone())
+            after_reading()
+
+    def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
+        parts = {peer: slot[within(share)] for peer, share in enumerate(self._shares[index])}
+        own = self._own[index]
+        parts.pop(self._group.rank).copy_(own)
+        return self._group.start_swap(dict.fromkeys(parts, own), parts).wait
