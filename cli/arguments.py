@@ -1,8 +1,10 @@
 """Argument parsing whose errors are one sentence with a remedy."""
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from wan_sp.sp_backend.errors import InputError, suggest
@@ -46,6 +48,15 @@ def number(text: str) -> float:
     if not math.isfinite(value := float(text)):
         raise ValueError(text)
     return value
+
+
+def file_and_strength(text: str) -> tuple[Path, float]:
+    """FILE[:STRENGTH]. A file's own name may hold a colon."""
+    file, _, strength = text.rpartition(":")
+    if file and not Path(text).exists():
+        with contextlib.suppress(ValueError):
+            return Path(file), number(strength)
+    return Path(text), 1.0
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:

@@ -3,8 +3,9 @@
 import argparse
 import secrets
 from pathlib import Path
+from typing import Any
 
-from wan_sp.cli.arguments import add_rank_arguments, number, whole_number
+from wan_sp.cli.arguments import add_rank_arguments, file_and_strength, number, whole_number
 from wan_sp.cli.console import quiet_imports, say, stage
 from wan_sp.cli.files import check_writable, read_picture, write_video
 from wan_sp.sp_backend.errors import InputError
@@ -28,10 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--guidance", type=number, default=5.0, metavar="SCALE", help="default: %(default)s; 1 turns it off")
     add("--seed", type=whole_number(0), metavar="K", help="default: a random one, which is printed")
 
+    add = parser.add_argument_group("single files, which replace parts of --model").add_argument
+    add("--transformer", type=Path, metavar="FILE", help="for A14B, the high-noise expert")
+    add("--transformer-2", type=Path, metavar="FILE", help="the low-noise expert")
+    add("--vae", type=Path, metavar="FILE")
+    lora: Any = {"type": file_and_strength, "action": "append", "default": [], "metavar": "FILE[:STRENGTH]"}
+    add("--lora", **lora, help="for every expert; may be repeated, as may the next two")
+    add("--high-noise-lora", **lora)
+    add("--low-noise-lora", **lora)
+
     ranks = parser.add_argument_group("the ranks")
     add_rank_arguments(ranks)
     add = ranks.add_argument
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, or float32 on CPUs")
+    add("--weight-placement", default="auto", metavar="HOW", help="auto, replicate, shard or offload")
+    add("--fp8-matmul", action="store_true", help="for fp8 weights: faster, and approximate")
     add("--vae-split", default="auto", metavar="SPLIT", help="auto (the default), rows, cache, halo or off")
     add("--vae-halo-latents", type=whole_number(0), metavar="N", help="for halo; the default is exact")
 
@@ -46,20 +58,25 @@ def main(args: argparse.Namespace) -> None:
         import torch
         from tqdm import tqdm
 
+        from wan_sp.pipelines import staged
+        from wan_sp.pipelines.memory import memory_advice
         from wan_sp.pipelines.model_card import ModelCard
-        from wan_sp.pipelines.options import Options
-        from wan_sp.pipelines.staged import decode_frames, download, encode_prompt, load_pipeline
+        from wan_sp.pipelines.options import OPTION_NAMES, Options
+        from wan_sp.pipelines.sources import given_files
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
 
     if (launched_world_size() or 1) > 1:
         raise InputError("wan-sp generate starts its own ranks; run it without torchrun.")
-    options = Options(
-        args.sp_degree, args.devices, vae_split=args.vae_split, vae_halo_latents=args.vae_halo_latents
-    )
+    options = Options(**{name: value for name, value in vars(args).items() if name in OPTION_NAMES})
     devices = resolve_devices(args.sp_degree, args.devices)
     dtype = getattr(torch, args.dtype or ("float32" if devices[0].type == "cpu" else "bfloat16"))
-    card = ModelCard.read(args.model)
+    files = given_files(vars(args))
+    card = ModelCard.read(args.model, files)
+    loras = [staged.Lora(file, x, expert) for file, x in args.lora for expert in card.experts]
+    loras += [staged.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
+    loras += [staged.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
+    staged.check_loras(loras, card.transformer, card.experts)
     card.check_pictures(len(pictures))
     height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
     frames = card.length(args.frames, len(pictures))
@@ -67,13 +84,14 @@ def main(args: argparse.Namespace) -> None:
     names = ", ".join(map(str, devices))
     say(f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
 
-    folder = download(args.model)
-    with stage("total"):
+    folder = staged.download(args.model, files)
+    with stage("total"), memory_advice(args.weight_placement):
         with stage("encode the prompt"):
-            embeddings = encode_prompt(folder, args.prompt, args.negative_prompt, devices[0], dtype)
+            embeddings = staged.encode_prompt(folder, args.prompt, args.negative_prompt, devices[0], dtype)
         with stage("load the models"):
-            pipe = load_pipeline(folder, bool(pictures), options, dtype)
+            pipe = staged.load_pipeline(folder, files, bool(pictures), options, dtype)
         with pipe:
+            staged.apply_loras(pipe, loras)
             with stage("denoise"):
                 latents = pipe.to(devices[0])(
                     **embeddings,
@@ -87,6 +105,8 @@ def main(args: argparse.Namespace) -> None:
                     output_type="latent",
                 ).frames.cpu()
             with stage("decode and write"):
-                video = tqdm(decode_frames(pipe.vae, latents.to(devices[0])), total=frames, unit="frame")
+                video = tqdm(
+                    staged.decode_frames(pipe.vae, latents.to(devices[0])), total=frames, unit="frame"
+                )
                 write_video(args.output, video, args.fps or card.fps)
     say(f"Wrote {args.output}")

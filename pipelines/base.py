@@ -10,17 +10,23 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import accelerate
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from wan_sp.pipelines.drivers import STAND_INS, Driver, PoolDriver, open_driver
-from wan_sp.pipelines.folders import PARALLEL_MODELS, components_in, read_index
-from wan_sp.pipelines.loading import LOADING_OPTIONS, start_loading
+from wan_sp.pipelines.drivers import STAND_INS, Driver, open_driver
+from wan_sp.pipelines.folders import PARALLEL_MODELS, read_index
+from wan_sp.pipelines.lora import LoraMethods
+from wan_sp.pipelines.memory import ENCODERS, bytes_of, memory_advice
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
-from wan_sp.pipelines.remote.stand_in import StandIn
+from wan_sp.pipelines.sources import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.pipelines.vae.parallelize import coder_of
+from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
+from wan_sp.sp_backend.mesh import own_device
+from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.room import SPARE
 
 P = TypeVar("P", bound="ParallelPipeline")
 
@@ -40,7 +46,10 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             driver.adopt(name, model)
         if self.vae is not None and driver.is_leader:
             coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
-        with driver.generation(self, bound.arguments) as arguments:
+        with (
+            memory_advice(driver.options.weight_placement),
+            driver.generation(self, bound.arguments) as arguments,
+        ):
             return stock_call(self, **arguments)
 
     return call
@@ -56,7 +65,7 @@ def once(stock_method: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-class ParallelPipeline(DiffusionPipeline):
+class ParallelPipeline(LoraMethods, DiffusionPipeline):
     stock: ClassVar[type[DiffusionPipeline]]
     _driver: Driver | None = None
 
@@ -74,10 +83,15 @@ class ParallelPipeline(DiffusionPipeline):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in PARALLEL_MODELS and value is not None:
             value = self._open_driver().adopt(name, value)
+        elif name in ENCODERS and isinstance(value, nn.Module) and value is not vars(self).get(name):
+            self._open_driver().host(value)
         super().__setattr__(name, value)
 
-    def _parallel_models(self) -> list[tuple[str, nn.Module]]:
+    def _parallel_models(self) -> list[tuple[str, ModelMixin]]:
         return [(name, model) for name in PARALLEL_MODELS if (model := vars(self).get(name)) is not None]
+
+    def _encoders(self) -> list[nn.Module]:
+        return [model for name in ENCODERS if (model := vars(self).get(name)) is not None]
 
     def _open_driver(self) -> Driver:
         if self._driver is None:
@@ -102,21 +116,35 @@ class ParallelPipeline(DiffusionPipeline):
     def from_pretrained(
         cls: type[P], pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
     ) -> P:
-        """As in stock, with our options too. Workers read the large models from the files themselves."""
+        """As in stock, with our options too. Each rank reads the large models from the files itself.
+
+        `transformer`, `transformer_2` and `vae` may each be the path of a single file or original folder.
+        """
         model = pretrained_model_name_or_path
         check_names(kwargs, (*cls._keywords(), *LOADING_OPTIONS))
-        devices = Options(**{name: kwargs[name] for name in OPTION_NAMES if name in kwargs}).pool_devices()
+        options = Options(**{name: kwargs[name] for name in OPTION_NAMES if name in kwargs})
+        devices = options.pool_devices()
         device_map = kwargs.pop("device_map", None)
         if device_map not in (None, "cuda", "cpu"):
             raise UnsupportedError(f"device_map={device_map!r} cannot place ranks; use the devices option.")
         index = read_index(model, kwargs)
         folder = Path(model if Path(model).is_dir() else cls.download(os.fspath(model), **kwargs)).absolute()
 
+        is_quantising = kwargs.get("quantization_config") is not None
+        if is_quantising and devices:
+            raise UnsupportedError(
+                "quantization_config does not reach worker processes; pass an fp8 or GGUF file as the "
+                "transformer, or start the script with `wan-sp run`."
+            )
+        files = given_files(kwargs)
+
         with ExitStack() as on_failure:
-            if devices:
-                for name in sorted(components_in(index) & STAND_INS.keys() - kwargs.keys()):
-                    kwargs[name] = start_loading(name, folder, devices, kwargs)
+            for name, source in find_sources(folder, index, kwargs).items():
+                if devices:
+                    kwargs[name] = STAND_INS[name].load(Pool.shared(devices), source)
                     on_failure.callback(kwargs[name].resident.close)
+                elif name in files or not is_quantising:
+                    kwargs[name] = source.load(own_device(options.devices))
             pipe = super().from_pretrained(str(folder), **kwargs)
             on_failure.pop_all()
         pipe.register_to_config(_name_or_path=model)
@@ -165,24 +193,45 @@ class ParallelPipeline(DiffusionPipeline):
 
     def to(self: P, *args: Any, **kwargs: Any) -> P:
         """As in stock, but "cuda" means this process's own device. Workers stay on theirs."""
-        own = self._open_driver().own_device
+        driver = self._open_driver()
+        own = driver.own_device
         args = tuple(own(x) if isinstance(x, (str, int, torch.device)) else x for x in args)
         if kwargs.get("device") is not None:
             kwargs["device"] = own(kwargs["device"])
-        return super().to(*args, **kwargs)
+        left_behind = {}
+        if any(isinstance(x, torch.device) and x != CPU for x in (*args, *kwargs.values())):
+            if not driver.is_leader:  # It never runs the encoders.
+                left_behind = {name: vars(self)[name] for name in ENCODERS if name in vars(self)}
+            elif size := sum(bytes_of(encoder, CPU) for encoder in self._encoders()):
+                driver.make_room(size + SPARE)
+        self.__dict__.update(dict.fromkeys(left_behind))
+        try:
+            with memory_advice(driver.options.weight_placement):
+                return super().to(*args, **kwargs)
+        finally:
+            self.__dict__.update(left_behind)
+
+    @property
+    def device(self) -> torch.device:
+        """That of the large models, since an encoder may have stepped aside."""
+        on_gpus = [model.device for _, model in self._parallel_models() if model.device != CPU]
+        return on_gpus[0] if on_gpus else super().device
 
     def enable_model_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
         if target := self._offload_target(gpu_id, device):
             super().enable_model_cpu_offload(device=target)
 
     def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
-        if isinstance(self._driver, PoolDriver):
-            raise UnsupportedError(
-                "enable_sequential_cpu_offload() does not reach worker processes; "
-                "use enable_model_cpu_offload() or transformer.enable_group_offload()."
-            )
+        """The transformers come a block at a time, the encoders a layer at a time, and the VAE stays."""
         if target := self._offload_target(gpu_id, device):
-            super().enable_sequential_cpu_offload(device=target)
+            self.remove_all_hooks()
+            for name, model in self._parallel_models():
+                if name == "vae":
+                    model.to(target)
+                else:
+                    model.enable_group_offload(target, offload_type="leaf_level")
+            for encoder in self._encoders():
+                accelerate.cpu_offload(encoder, target)
 
     def _offload_target(self, gpu_id: int | None, device: Any) -> torch.device | None:
         driver = self._open_driver()
@@ -190,10 +239,3 @@ class ParallelPipeline(DiffusionPipeline):
             warnings.warn("The ranks run on CPUs, so there is nothing to offload.", stacklevel=3)
             return None
         return driver.own_device(gpu_id if gpu_id is not None else device or "cuda")
-
-    def get_active_adapters(self) -> list[str]:
-        """Stock looks for them in the layers, which a stand-in does not have."""
-        stand_ins = [x for name, x in self._parallel_models() if isinstance(x, StandIn) and name != "vae"]
-        if not stand_ins:
-            return self.stock.get_active_adapters(self)
-        return next((active for model in reversed(stand_ins) if (active := model.active_adapters())), [])

@@ -10,12 +10,13 @@ from torch import nn
 def compile_by_block(transformer: nn.Module) -> nn.Module:
     """If `transformer` is wrapped by `torch.compile`, take the wrapper off and compile its blocks.
 
-    The whole forward cannot be one graph, nor a CUDA graph: it holds the exchange between ranks.
+    The whole forward cannot be one graph, nor a CUDA graph: it holds the exchange between ranks,
+    and the placing of weights.
     """
     if not is_compiled_module(transformer):
         return transformer
     warnings.warn(
-        "Over ranks, torch.compile is applied to each block, without fullgraph or CUDA graphs; "
+        "With wan-sp, torch.compile is applied to each block, without fullgraph or CUDA graphs; "
         "call transformer.compile_repeated_blocks() to do that directly.",
         stacklevel=1,
     )

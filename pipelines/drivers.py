@@ -12,17 +12,23 @@ from torch import nn
 
 from wan_sp.pipelines.agreement import agreed_call, leaders_result
 from wan_sp.pipelines.compiling import compile_by_block
+from wan_sp.pipelines.hooks import group_offloads
+from wan_sp.pipelines.memory import Guest
 from wan_sp.pipelines.options import Options
-from wan_sp.pipelines.remote.handover import group_offloads
+from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.remote.transformer import TransformerStandIn
 from wan_sp.pipelines.remote.vae import VAEStandIn
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer, restore_transformer
+from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.pipelines.transformer.weights import set_up_weights
 from wan_sp.pipelines.vae.parallelize import coder_of, parallelize_vae, restore_vae
 from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import init_mesh
 from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.room import Room
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
@@ -37,6 +43,9 @@ STAND_INS: dict[str, type[StandIn]] = {
 class Driver(ABC):
     device: torch.device
     """What "cuda" means in this process."""
+    options: Options
+    room: Room
+    """This process's models on that device."""
     is_leader = True
     is_pinned = False
     """Whether this process may use no GPU but its own."""
@@ -50,7 +59,16 @@ class Driver(ABC):
         """Surrounds one call of the pipeline, and gives the arguments to make it with."""
 
     @abstractmethod
-    def close(self, models: Iterable[tuple[str, nn.Module]]) -> None: ...
+    def make_room(self, size: int) -> None:
+        """Have the large models leave this process's device, until so many bytes are free."""
+
+    def host(self, encoder: nn.Module) -> None:
+        self.room.tenants.add(Guest(encoder, self.device, self.make_room))
+
+    def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
+        for tenant in list(self.room.tenants):
+            if isinstance(tenant, Guest):
+                tenant.hook.remove()
 
     def once(self, compute: Callable[[], T]) -> T:
         """Compute something for all the ranks."""
@@ -78,9 +96,10 @@ class RankDriver(Driver):
     """This process is a rank, perhaps the only one. It holds real models, parallelised in place."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self._mesh = init_mesh(options.sp_degree, devices=options.devices)
         self.device = self._mesh.device
+        self.room = Room(self.device, self._mesh.sp.size)
         self.is_leader = self._mesh.sp.is_leader
         self.is_pinned = self._mesh.sp.size * self._mesh.dp.size > 1
 
@@ -88,13 +107,18 @@ class RankDriver(Driver):
         if isinstance(model, StandIn):
             raise _elsewhere(name)
         if name == "vae":
-            parallelize_vae(model, self._mesh, self._options.vae_split, self._options.vae_halo_latents)
-        elif self._mesh.sp.size > 1:
+            parallelize_vae(model, self._mesh, self.options.vae_split, self.options.vae_halo_latents)
+            coder_of(model).room = self.room
+            return model
+        if self._mesh.sp.size > 1 or placement_of(getattr(model, "_orig_mod", model)):
             model = compile_by_block(model)
-            parallelize_transformer(model, self._mesh)
-        else:
-            restore_transformer(model)
+        inner = getattr(model, "_orig_mod", model)
+        parallelize_transformer(inner, self._mesh)
+        set_up_weights(inner, self.options.weights, self._mesh.sp, self.room)
         return model
+
+    def make_room(self, size: int) -> None:
+        self.room.make(size)
 
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
         # Not at load time, since the script may ask for offloading first.
@@ -118,8 +142,11 @@ class RankDriver(Driver):
         return leaders_result(compute, self._mesh.sp)
 
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
+        super().close(models)
         for name, model in models:
             (restore_vae if name == "vae" else restore_transformer)(model)
+            if placement := placement_of(model):  # It still works, in this process alone.
+                placement.join(Group(self.device), Room(self.device))
         self._mesh.close()
 
 
@@ -128,8 +155,9 @@ class PoolDriver(Driver):
 
     def __init__(self, pool: Pool, options: Options) -> None:
         self._pool = pool
-        self._options = options
+        self.options = options
         self.device = pool.devices[0]
+        self.room = Room(self.device)
 
     def adopt(self, name: str, model: nn.Module) -> nn.Module:
         model = model if name == "vae" else compile_by_block(model)
@@ -137,10 +165,17 @@ class PoolDriver(Driver):
         if stand_in.resident.pool is not self._pool:
             raise _elsewhere(name)
         stand_in.users.add(self)
+        stand_in.neighbours = self.room.tenants
         stand_in.wait_until_loaded()
-        if name == "vae":
-            coder_of(stand_in).options = self._options.vae
+        if isinstance(stand_in, TransformerStandIn):
+            stand_in.set_up(self.options.weights)
+        else:
+            coder_of(stand_in).options = self.options.vae
         return stand_in
+
+    def make_room(self, size: int) -> None:
+        if self._pool.pids:
+            self._pool.submit(jobs.make_room, self.device, size, local=True).result()
 
     @contextmanager
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
@@ -151,6 +186,7 @@ class PoolDriver(Driver):
             yield arguments
 
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
+        super().close(models)
         for _, model in models:
             cast(StandIn, model).release(self)
 

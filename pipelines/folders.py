@@ -27,7 +27,12 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
     name, folder = os.fspath(model), Path(model)
     if folder.is_dir():
         index = read_json(folder / DiffusionPipeline.config_name)
-    elif folder.exists() or isinstance(model, os.PathLike) or name.count("/") != 1 or name[0] in "./~":
+    elif folder.is_file():
+        raise InputError(
+            f"{name!r} is one file, not a whole pipeline; pass it as the transformer (--transformer), "
+            f"and take the rest from {_EXAMPLE}."
+        )
+    elif isinstance(model, os.PathLike) or name.count("/") != 1 or name[0] in "./~":
         raise InputError(f"{name!r} is neither a folder nor a hub id; give {_EXAMPLE}.")
     else:
         try:

@@ -1,12 +1,14 @@
 """What a Wan model takes and was trained for, from its small config files alone."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
 
+from wan_sp.pipelines.checkpoints.models import read_model
 from wan_sp.pipelines.folders import components_in, read_index
 from wan_sp.sp_backend.errors import InputError
 
@@ -24,16 +26,29 @@ class ModelCard:
     """Heights and widths are multiples of this."""
     pictures: tuple[int, ...]
     """How many pictures it may be given."""
+    experts: tuple[str, ...]
+    transformer: dict[str, Any]
+    """The config of the first."""
 
     @classmethod
-    def read(cls, model: str) -> "ModelCard":
-        index = read_index(model, {})
-        expert = "transformer" if "transformer" in components_in(index) else "transformer_2"
-        transformer = _config(WanTransformer3DModel, model, expert)
-        vae = _config(AutoencoderKLWan, model, "vae")
+    def read(cls, model: str, files: Mapping[str, Path]) -> "ModelCard":
+        """`files` replace parts of the model, and are checked."""
+        index = read_index(model, files)
+        experts = tuple(name for name in ("transformer", "transformer_2") if name in components_in(index))
+        configs = {}
+        for name in (*experts, "vae"):
+            kind = AutoencoderKLWan if name == "vae" else WanTransformer3DModel
+            configs[name] = _config(kind, model, name, is_optional=name in files)
+            if name in files:
+                configs[name] = read_model(kind, files[name], configs[name]).config
+        if extra := files.keys() - configs.keys():
+            raise InputError(
+                f"This model has no {min(extra)} to replace; leave that out, or use an A14B model."
+            )
+        transformer, vae = configs[experts[0]], configs["vae"]
         cell = (vae.get("scale_factor_spatial") or 8) * transformer["patch_size"][1]
         if index.get("expand_timesteps"):  # 2.2 5B
-            return cls(704, 1280, 121, 24, cell, pictures=(0, 1))
+            return cls(704, 1280, 121, 24, cell, (0, 1), experts, transformer)
 
         is_large = transformer["num_attention_heads"] * transformer["attention_head_dim"] >= _WIDTH_OF_14B
         pictures: tuple[int, ...]
@@ -47,7 +62,7 @@ class ModelCard:
             is_large = "720p" in name or ("480p" not in name and shift > 3.0)
         else:
             pictures = (0,) if transformer["in_channels"] == vae["z_dim"] else (1, 2)
-        return cls(*((720, 1280) if is_large else (480, 832)), 81, 16, cell, pictures)
+        return cls(*((720, 1280) if is_large else (480, 832)), 81, 16, cell, pictures, experts, transformer)
 
     def check_pictures(self, given: int) -> None:
         if given not in self.pictures:
@@ -80,10 +95,12 @@ class ModelCard:
         return max(1, round(side / self.cell)) * self.cell
 
 
-def _config(kind: Any, model: str, component: str) -> dict[str, Any]:
+def _config(kind: Any, model: str, component: str, is_optional: bool = False) -> dict[str, Any]:
     try:
         return kind.load_config(model, subfolder=component)
     except OSError as error:
+        if is_optional:
+            return {}
         raise InputError(
             f"The config of the {component} of {model!r} cannot be read; download it again."
         ) from error

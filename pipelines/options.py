@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from wan_sp.pipelines.transformer.placement import PLACEMENTS
+from wan_sp.pipelines.transformer.weights import WeightOptions
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.sp_backend.devices import Devices, resolve_devices
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count, suggest
@@ -20,24 +22,25 @@ class Options:
     vae_split: str = "auto"
     vae_halo_latents: int | None = None
     weight_placement: str = "auto"
+    fp8_matmul: bool = False
 
     def __post_init__(self) -> None:
         if self.sp_degree is not None:
             check_count("sp_degree", self.sp_degree, 1)
         check_choice("cfg_parallel", self.cfg_parallel, ("auto", True, False))
-        check_choice("weight_placement", self.weight_placement, ("auto", "replicate", "shard", "offload"))
+        check_choice("weight_placement", self.weight_placement, ("auto", *PLACEMENTS))
+        check_choice("fp8_matmul", self.fp8_matmul, (True, False))
         if self.cfg_parallel is True:
             raise UnsupportedError("cfg_parallel=True is not available in this version; use 'auto'.")
-        if self.weight_placement in ("shard", "offload"):
-            raise UnsupportedError(
-                f"weight_placement={self.weight_placement!r} is not available in this version; "
-                "use 'auto', and enable_model_cpu_offload() if memory is short."
-            )
         _ = self.vae  # It checks itself.
 
     @property
     def vae(self) -> SplitOptions:
         return SplitOptions(self.vae_split, self.vae_halo_latents)
+
+    @property
+    def weights(self) -> WeightOptions:
+        return WeightOptions(self.weight_placement, self.fp8_matmul)
 
     def pool_devices(self) -> tuple[torch.device, ...] | None:
         """The workers' devices, or None if this process is itself a rank, or the only one."""

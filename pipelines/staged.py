@@ -1,30 +1,33 @@
 """A generation in stages, for the command: the prompt first, and the frames as they are decoded."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import numpy as np
 import torch
 import transformers
-from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
+from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline, WanTransformer3DModel
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from wan_sp.pipelines.checkpoints.files import open_weights
+from wan_sp.pipelines.checkpoints.lora import match_lora
+from wan_sp.pipelines.checkpoints.models import skeleton
 from wan_sp.pipelines.options import Options
 from wan_sp.pipelines.vae.parallelize import stream_decode
 from wan_sp.pipelines.wan import WanSPImageToVideoPipeline, WanSPPipeline
-from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.errors import InputError, WanSPError
 
 _TEXT_TOKENS = 512
 
 
-def download(model: str) -> str:
-    """The folder of a model, which is fetched if it is a hub id."""
-    return model if Path(model).is_dir() else str(DiffusionPipeline.download(model))
+def download(model: str, files: Mapping[str, Path]) -> str:
+    """The folder of a model. If it is a hub id it is fetched, but for the parts that `files` replace."""
+    return model if Path(model).is_dir() else str(DiffusionPipeline.download(model, **files))
 
 
 @torch.no_grad()
@@ -43,14 +46,39 @@ def encode_prompt(
     return dict(zip(("prompt_embeds", "negative_prompt_embeds"), embeddings, strict=True))
 
 
-def load_pipeline(model: str, from_picture: bool, options: Options, dtype: torch.dtype) -> Any:
+def load_pipeline(
+    model: str, files: Mapping[str, Path], from_picture: bool, options: Options, dtype: torch.dtype
+) -> Any:
     """All but the text encoder. As Wan's model cards advise, the VAE and image encoder stay in fp32."""
     kind = WanSPImageToVideoPipeline if from_picture else WanSPPipeline
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
     with quiet_loading():
         return kind.from_pretrained(
-            model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **vars(options)
+            model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **files, **vars(options)
         )
+
+
+class Lora(NamedTuple):
+    file: Path
+    strength: float
+    expert: str
+
+
+def check_loras(loras: Sequence[Lora], config: Mapping[str, Any], experts: Collection[str]) -> None:
+    """Find out now, not after the models are loaded."""
+    shapes = {name: x.shape for name, x in skeleton(WanTransformer3DModel, config).named_parameters()}
+    for file, _, expert in loras:
+        if expert not in experts:
+            raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
+        stored = open_weights(file)
+        match_lora(stored.name, stored.tensors, stored.metadata, shapes)
+
+
+def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:
+    names = [f"lora_{index}" for index in range(len(loras))]
+    for name, lora in zip(names, loras, strict=True):
+        pipe.load_lora_weights(lora.file, name, load_into_transformer_2=lora.expert == "transformer_2")
+    pipe.set_adapters(names, [lora.strength for lora in loras])
 
 
 def decode_frames(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:

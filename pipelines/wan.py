@@ -23,7 +23,9 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
         cfg_parallel: "auto" or False: each guidance pass runs on all the ranks.
         vae_split: "auto", "rows", "cache", "halo" or "off".
         vae_halo_latents: For "halo": less history than the default, which is exact.
-        weight_placement: "auto" or "replicate": each rank holds all the weights.
+        weight_placement: "auto", or "replicate", "shard" or "offload": each rank holds all the
+            transformer's weights, a share, or none.
+        fp8_matmul: Multiply fp8 weights in fp8, on cards that can. Faster, and approximate.
     """
 
     stock = WanPipeline
@@ -45,9 +47,12 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
         vae_split: str = "auto",
         vae_halo_latents: int | None = None,
         weight_placement: str = "auto",
+        fp8_matmul: bool = False,
     ) -> None:
         with self._starting(
-            Options(sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement)
+            Options(
+                sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement, fp8_matmul
+            )
         ):
             super().__init__(
                 tokenizer,
@@ -88,9 +93,12 @@ class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
         vae_split: str = "auto",
         vae_halo_latents: int | None = None,
         weight_placement: str = "auto",
+        fp8_matmul: bool = False,
     ) -> None:
         with self._starting(
-            Options(sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement)
+            Options(
+                sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement, fp8_matmul
+            )
         ):
             super().__init__(
                 tokenizer,

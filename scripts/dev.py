@@ -32,7 +32,16 @@ def set_up() -> None:
     print(f"Setting up {VENV}. The first time takes a few minutes.", flush=True)
     venv.create(VENV, with_pip=True)
     for requirement in ([TORCH], ["--editable", ".[dev]"]):
-        run("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirement)
+        run(
+            "python",
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-compile",
+            "--disable-pip-version-check",
+            *requirement,
+        )
     stamp.write_text(wanted)
 
 

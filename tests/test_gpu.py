@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import wan_sp
-from support import models
+from support import files, models
 from support.models import assert_same, distance, request
 from support.processes import PROGRAMS, python
 from wan_sp.sp_backend.group import Group
@@ -68,6 +68,31 @@ def test_bf16_with_offloading_is_as_near_to_fp32_as_stock(load, stock, devices):
         pipe.enable_model_cpu_offload()
     ours, theirs = (distance(pipe(**request("a14b")).frames, exact) for pipe in pipes)
     assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize("placement", ["replicate", "shard", "offload"])
+@pytest.mark.parametrize("form", ["scaled fp8", "gguf"])
+@pytest.mark.parametrize("devices", LINKS)
+def test_quantised_weights_with_a_lora_under_each_placement(load, stock, tmp_path, devices, form, placement):
+    model = models.transformer(**files.REAL_HEADS)
+    path = files.write_transformer(tmp_path / "wan", model, form)
+    lora, added = files.distillation_lora(model)
+    ours = load("t2v", 2, devices, transformer=path, weight_placement=placement).to("cuda")
+    ours.load_lora_weights(lora)
+    theirs = stock(transformer=files.changed(model, (1, added))).to("cuda")
+    assert_same(ours(**request()).frames, theirs(**request()).frames)
+
+
+@pytest.mark.parametrize("how", ["step aside", "enable_sequential_cpu_offload"])
+@pytest.mark.parametrize("devices", [pytest.param("cuda:0", marks=gpu), *LINKS])
+def test_encoders_that_leave_the_card_come_back(load, stock, devices, how):
+    pipe = load("i2v", devices.count("cuda"), devices).to("cuda")
+    if how == "step aside":
+        pipe._driver.room.make(2**50)
+        assert pipe.text_encoder.device.type == "cpu"
+    else:
+        pipe.enable_sequential_cpu_offload()
+    assert_same(pipe(**request("i2v")).frames, stock("i2v").to("cuda")(**request("i2v")).frames)
 
 
 def generate(mesh, folder, devices):

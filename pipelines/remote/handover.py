@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from diffusers import ModelMixin
-from diffusers.hooks.group_offloading import GroupOffloadingHook
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
-from wan_sp.pipelines.remote.jobs import skeleton
+from wan_sp.pipelines.checkpoints.models import skeleton
+from wan_sp.pipelines.hooks import diffusers_hooks, group_offloads
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 
 _OFFLOAD_HOOKS = {"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"}
@@ -63,18 +63,11 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
     return calls
 
 
-def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
-    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-
-
-def group_offloads(model: nn.Module) -> list[GroupOffloadingHook]:
-    hooks = (hook for module in model.modules() for hook in diffusers_hooks(module).values())
-    return [hook for hook in hooks if isinstance(hook, GroupOffloadingHook)]
-
-
 def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
         return "quantised weights"
+    if "_wan_sp_placement" in vars(model):
+        return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
     kinds = {name: type(module) for name, module in stock.items()}
     for name, module in model.named_modules():

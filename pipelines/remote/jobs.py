@@ -1,19 +1,22 @@
 """The workers' side: building a model, moving it, and calling it."""
 
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import init_empty_weights
 from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
-from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
 from diffusers.utils.logging import disable_progress_bar
-from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors.torch import load_file
 from torch import Tensor
 
 from wan_sp.pipelines.ambient import Ambient
+from wan_sp.pipelines.checkpoints.adapters import adapters_of
+from wan_sp.pipelines.checkpoints.files import open_weights
+from wan_sp.pipelines.checkpoints.models import Checkpoint
+from wan_sp.pipelines.sources import Source, assemble
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
+from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.pipelines.vae.geometry import Geometry
 from wan_sp.pipelines.vae.runner import Runner
 from wan_sp.pipelines.vae.stream import Task
@@ -26,55 +29,69 @@ class Facts(NamedTuple):
 
     config: dict[str, Any]
     dtype: torch.dtype
-    peft_config: dict[str, Any] | None
+    adapters: list[str]
     active_adapters: list[str]
+    warnings: list[str]
+    """Those of the latest change."""
 
 
-def skeleton(kind: type[ModelMixin], config: dict[str, Any]) -> ModelMixin:
-    """The model with no weights."""
-    with init_empty_weights():
-        return kind.from_config(config)
-
-
-def load(worker: Worker, kind: type[ModelMixin], folder: Path, options: dict[str, Any]) -> ModelMixin:
-    dtype = options["torch_dtype"] or torch.float32
-    size = skeleton(kind, kind.load_config(folder)).num_parameters() * dtype.itemsize
-    device = _first_home(worker, size)
+def load(worker: Worker, source: Source) -> ModelMixin:
     disable_progress_bar()
-    return kind.from_pretrained(folder, device_map=None if device == CPU else {"": device}, **options)
+    return source.load(worker.mesh.device)
 
 
 def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
     """Rebuild a model that was handed over, with each tensor in the dtype that it had."""
-    model = skeleton(kind, config)
-    tensors = load_file(file, device=str(_first_home(worker, file.stat().st_size)))
+    stored = open_weights(file)
+    model = assemble(Checkpoint(stored, kind, config, stored.tensors, {}), None)
     for name, _ in list(model.named_buffers()):
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, tensors[name])
-    model.load_state_dict({name: tensors[name] for name in model.state_dict()}, assign=True)
-    return model.eval()
+        setattr(model.get_submodule(owner), attribute, stored.tensors[name].clone())
+    return model.to(worker.mesh.device)
 
 
 def describe(worker: Worker, model: ModelMixin) -> Facts:
-    adapted = next((module for module in model.modules() if isinstance(module, BaseTunerLayer)), None)
-    active = list(adapted.active_adapters) if adapted else []
-    return Facts(dict(model.config), model.dtype, getattr(model, "peft_config", None), active)
+    if not isinstance(model, WanTransformer3DModel):
+        return Facts(dict(model.config), model.dtype, [], [], [])
+    adapters = adapters_of(model)
+    return Facts(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
 
 
-def apply(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict[str, Any]) -> Facts:
+def change(worker: Worker, model: ModelMixin, job: Any, *args: Any) -> Facts:
+    """Run a job that alters the model. Its warnings are for the caller to give, once."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        job(worker, model, *args)
+    torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.
+    return describe(worker, model)._replace(warnings=[str(each.message) for each in caught])
+
+
+def call(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict[str, Any]) -> None:
     if method == "enable_group_offload":
         # Each rank loads onto its own device, and only a GPU has streams.
         streams = {} if worker.mesh.device.type == "cuda" else {"use_stream": False, "record_stream": False}
         kwargs = {**kwargs, "onload_device": worker.mesh.device, **streams}
     getattr(model, method)(*args, **kwargs)
-    if method == "load_lora_adapter":  # Stock does this only for a model that it finds in a pipeline.
-        _maybe_remove_and_reapply_group_offloading(model)
-    torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.
-    return describe(worker, model)
+
+
+def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions) -> None:
+    set_up_weights(model, options, worker.mesh.sp, worker.room)
+
+
+def lacks_room(worker: Worker, model: ModelMixin, activations: int) -> bool:
+    placement = placement_of(model)
+    return placement.lacks(activations) if placement else worker.room.free() < activations
+
+
+def make_room(worker: Worker, device: torch.device, size: int) -> None:
+    """For the caller, which shares `device`."""
+    if worker.mesh.device == device:
+        worker.room.make(size)
+        torch.cuda.empty_cache()
 
 
 def park(worker: Worker, model: ModelMixin) -> None:
-    """Move the weights to host memory until the next call."""
+    """Leave the GPU until the next call."""
     if model.device != CPU:
         model.to(CPU)
         torch.cuda.empty_cache()
@@ -101,27 +118,13 @@ def run_vae_task(worker: Worker, key: int, geometry: Geometry, task: Task, ambie
     vae: AutoencoderKLWan = worker.residents[key]
     device = _wake(worker, vae)
     if Runner not in worker.state:
-        worker.state[Runner] = Runner(vae, geometry, worker.mesh.sp)
+        torch.cuda.empty_cache()  # The caller needs room for the video.
+        worker.state[Runner] = Runner(vae, geometry, worker.mesh.sp, worker.room)
     with ambient.applied(device):
         return worker.state[Runner].run(task._replace(x=task.x.to(device)))
 
 
-def _first_home(worker: Worker, size: int) -> torch.device:
-    """Load straight onto the GPU, so that host memory does not hold a copy for each rank.
-
-    Weights that do not fit wait in host memory, since the script may yet ask for offloading.
-    """
-    device = worker.mesh.device
-    return device if device.type == "cuda" and size < 0.9 * torch.cuda.mem_get_info(device)[0] else CPU
-
-
 def _wake(worker: Worker, model: ModelMixin) -> torch.device:
-    """Bring a model to this rank's device. If it does not fit, idle transformers wait in host memory."""
     if model.device != worker.mesh.device:
-        torch.cuda.empty_cache()
-        if _first_home(worker, model.get_memory_footprint()) == CPU:
-            for other in worker.residents.values():
-                if isinstance(other, WanTransformer3DModel):
-                    park(worker, other)
         model.to(worker.mesh.device)
     return worker.mesh.device

@@ -8,8 +8,9 @@ workers, or refused by name, including those that a later diffusers adds.
 import functools
 import inspect
 import os
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -17,9 +18,12 @@ import torch
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
+from wan_sp.pipelines.hooks import diffusers_hooks
 from wan_sp.pipelines.remote import handover, jobs
+from wan_sp.pipelines.sources import Source
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
+from wan_sp.sp_backend.room import Tenant
 
 S = TypeVar("S", bound="StandIn")
 
@@ -52,15 +56,16 @@ class StandIn(ModelMixin):
         ModelMixin.__init__(self)
         self.resident = resident
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.neighbours: Iterable[Tenant] = ()
         self.facts: jobs.Facts | None = None
         # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
         self.eval()
 
     @classmethod
-    def load(cls: type[S], pool: Pool, folder: Path, options: dict[str, Any]) -> S:
-        """Have the workers start to load `folder`. Call `wait_until_loaded` before anything else."""
-        return cls(Resident(pool, jobs.load, cls.stock, folder, options))
+    def load(cls: type[S], pool: Pool, source: Source) -> S:
+        """Have the workers start to load it. Call `wait_until_loaded` before anything else."""
+        return cls(Resident(pool, jobs.load, source))
 
     @classmethod
     def hand_over(cls: type[S], pool: Pool, model: ModelMixin) -> S:
@@ -99,14 +104,28 @@ class StandIn(ModelMixin):
             self._change(method, **kwargs)
 
     def _change(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        self._learn(self.resident.change(jobs.apply, method, args, kwargs)[0])
+        self._run_change(jobs.call, method, args, kwargs)
+
+    def _run_change(self, job: Job, *args: Any) -> None:
+        facts = self.resident.change(jobs.change, job, *args)[0]
+        self._learn(facts)
+        for warning in facts.warnings:
+            warnings.warn(warning, stacklevel=1)
+
+    def claim_room(self, activations: int) -> None:
+        """The caller's own models leave the first rank's GPU, if that rank could use the room."""
+        tenants = [tenant for tenant in self.neighbours if tenant.held]
+        if tenants and self.resident.submit(jobs.lacks_room, activations, local=True).result()[0]:
+            for tenant in tenants:
+                tenant.release()
+            torch.cuda.empty_cache()
 
     def _check_call(self, *inputs: Tensor | None) -> None:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
             raise UnsupportedError(
                 f"Gradients do not flow through workers; use torch.no_grad(), or {_REMEDY}."
             )
-        if hooks := handover.diffusers_hooks(self):
+        if hooks := diffusers_hooks(self):
             raise UnsupportedError(
                 f"The hook {min(hooks)!r} was put on a stand-in and cannot reach the workers; "
                 f"call the model's own enable_ method, or {_REMEDY}."
@@ -173,7 +192,6 @@ class StandIn(ModelMixin):
 
 def _forwarder(name: str) -> Callable[..., None]:
     def forward(self: StandIn, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("_pipeline", None)  # The LoRA loader's way to the caller's offload hooks.
         self._change(name, *args, **kwargs)
 
     return forward

@@ -1,5 +1,6 @@
 """The stand-in for a transformer."""
 
+import math
 from typing import Any
 
 from diffusers import WanTransformer3DModel
@@ -7,13 +8,14 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from wan_sp.pipelines.ambient import Ambient, output_dtype
+from wan_sp.pipelines.checkpoints.adapters import METHODS as LORA_METHODS
 from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.pending import PendingTensor
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.transformer.parallelize import check_inputs
+from wan_sp.pipelines.transformer.placement import activation_bytes
+from wan_sp.pipelines.transformer.weights import WeightOptions
 
-_LORA = "load_lora_adapter set_adapters delete_adapters enable_lora disable_lora"
-_LORA_WEIGHTS = "fuse_lora unfuse_lora unload_lora"
 _KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections unfuse_qkv_projections"
 
 
@@ -21,9 +23,10 @@ class TransformerStandIn(
     StandIn,
     WanTransformer3DModel,
     kept=frozenset({"cache_context"}),
-    forwarded=frozenset(f"{_LORA} {_LORA_WEIGHTS} {_KERNELS}".split()),
+    forwarded=frozenset({*LORA_METHODS, *_KERNELS.split()}),
 ):
     stock = WanTransformer3DModel
+    _has_claimed = False
 
     def forward(
         self,
@@ -44,9 +47,15 @@ class TransformerStandIn(
             "encoder_hidden_states_image": encoder_hidden_states_image,
             "attention_kwargs": attention_kwargs,
         }
+        config = self.config
+        if not self._has_claimed:  # Only once, since it waits for the workers.
+            self._has_claimed = True
+            tokens = (
+                hidden_states[:, 0].numel() // math.prod(config.patch_size) // len(self.resident.pool.devices)
+            )
+            self.claim_room(activation_bytes(config, tokens, hidden_states.dtype, timestep.ndim == 2))
         results = self.resident.submit(jobs.forward, arguments, Ambient.capture(hidden_states.device))
 
-        config = self.config
         sizes = (
             size - size % side for size, side in zip(hidden_states.shape[2:], config.patch_size, strict=True)
         )
@@ -60,11 +69,12 @@ class TransformerStandIn(
 
     compile = compile_repeated_blocks
 
-    @property
-    def peft_config(self) -> dict[str, Any]:
-        if self.facts is None or self.facts.peft_config is None:
-            raise AttributeError("peft_config")
-        return self.facts.peft_config
+    def set_up(self, options: WeightOptions) -> None:
+        """Before each generation."""
+        self._has_claimed = False
+        if options != vars(self).get("_options"):
+            self._run_change(jobs.set_up, options)
+            self._options = options
 
     def active_adapters(self) -> list[str]:
         return self.facts.active_adapters if self.facts else []

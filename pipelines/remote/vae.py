@@ -7,13 +7,13 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from wan_sp.pipelines.ambient import Ambient
+from wan_sp.pipelines.checkpoints.models import skeleton
 from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.vae.coder import Coder
 from wan_sp.pipelines.vae.geometry import Geometry
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.pipelines.vae.stream import Ranks, Task
-from wan_sp.sp_backend.pool.pool import Resident
 
 _KEPT = (
     "encode decode enable_tiling disable_tiling enable_slicing disable_slicing blend_h blend_v clear_cache"
@@ -27,7 +27,7 @@ class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
         is_new = self.facts is None
         super()._learn(facts)
         if is_new:
-            layers = jobs.skeleton(self.stock, facts.config)
+            layers = skeleton(self.stock, facts.config)
             self._copy_attributes(layers)
             self._cached_conv_counts = layers._cached_conv_counts
             self._wan_sp_coder = _PoolCoder(self, layers, SplitOptions())
@@ -53,24 +53,29 @@ class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
 
 class _PoolCoder(Coder):
     def open(self, geometry: Geometry) -> Ranks:
-        return _PoolRanks(self.vae.resident, geometry)
+        return _PoolRanks(self.vae, geometry)
 
 
 class _PoolRanks:
     """The caches of a clip are the state of a generation."""
 
-    def __init__(self, resident: Resident, geometry: Geometry) -> None:
+    def __init__(self, vae: VAEStandIn, geometry: Geometry) -> None:
+        resident = vae.resident
         resident.check_open()
         self.size = len(resident.pool.devices)
-        self._resident = resident
+        self._vae = vae
+        self._has_claimed = False
         self._geometry = geometry
         self._generation = resident.pool.generation()
 
     def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
+        if not self._has_claimed:
+            self._has_claimed = True
+            self._vae.claim_room(self._geometry.activation_bytes(tasks[0].x))
         device = tasks[0].x.device
         ambient = Ambient.capture(device)
         results = self._generation.submit_each(
-            jobs.run_vae_task, [(self._resident.key, self._geometry, task, ambient) for task in tasks]
+            jobs.run_vae_task, [(self._vae.resident.key, self._geometry, task, ambient) for task in tasks]
         )
         return lambda: [output.to(device) for output in results.result()]
 

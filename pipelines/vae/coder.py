@@ -18,6 +18,7 @@ from wan_sp.pipelines.vae.geometry import Geometry, frames_of
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.pipelines.vae.stream import Block, Ranks, Stream
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.room import Room
 
 
 class Coder(ABC):
@@ -28,6 +29,7 @@ class Coder(ABC):
         self.vae = vae
         self.options = options
         self.progress: dict[str, Any] = {}  # Arguments for tqdm.
+        self.room: Room | None = None  # Where other models make way, if the VAE is in this process.
         self.encoder = Geometry.of(layers, encodes=True)
         self.decoder = Geometry.of(layers, encodes=False)
 

@@ -9,6 +9,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanRes
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.room import SPARE
 
 
 def frames_of(latents: range, rate: int) -> range:
@@ -74,6 +75,8 @@ class Geometry:
     """How many earlier latent frames can change one."""
     whole_cells: bool
     """Whether pixels must fill whole latent cells. The 2.1 VAE drops what is left over."""
+    values_per_cell: int
+    """About how many activations are alive at the peak, for each latent row and column."""
 
     @classmethod
     def of(cls, vae: AutoencoderKLWan, encodes: bool) -> "Geometry":
@@ -86,7 +89,9 @@ class Geometry:
         else:
             source, target = Side(config.z_dim, 1, 1), Side(config.out_channels, rate, scale)
         field = _receptive_field(vae.encoder if encodes else vae.decoder, source.rate, target.rate)
-        return cls(encodes, source, target, patch, field, whole_cells=config.is_residual)
+        width = config.base_dim if encodes else config.decoder_base_dim or config.base_dim
+        frames_alive = 90 if config.is_residual else 60  # At full size; see benchmarks/vae_memory.py.
+        return cls(encodes, source, target, patch, field, config.is_residual, frames_alive * width * scale**2)
 
     @property
     def name(self) -> str:
@@ -100,6 +105,10 @@ class Geometry:
     def latents_in(self, frames: int) -> int:
         """How many latent frames this many input frames complete."""
         return (frames - 1) // self.source.rate + 1
+
+    def activation_bytes(self, piece: Tensor) -> int:
+        cells = len(piece) * piece.shape[3:].numel() // self.source.scale**2
+        return cells * self.values_per_cell * piece.itemsize + SPARE
 
     def check(self, x: Tensor) -> None:
         channels, _, cell = self.source

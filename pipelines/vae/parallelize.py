@@ -91,7 +91,7 @@ class _MeshCoder(Coder):
 
     def open(self, geometry: Geometry) -> Ranks:
         self._mesh.check_open()
-        return _MeshRanks(Runner(self.vae, geometry, self._mesh.sp), self._mesh.sp)
+        return _MeshRanks(Runner(self.vae, geometry, self._mesh.sp, self.room), self._mesh.sp)
 
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:

@@ -24,6 +24,7 @@ from wan_sp.pipelines.vae.stream import Task
 from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans
+from wan_sp.sp_backend.room import Room
 
 Forward = Callable[..., Tensor]
 
@@ -31,7 +32,8 @@ Forward = Callable[..., Tensor]
 class Runner:
     """Runs this rank's pieces of one clip, and keeps the caches between them."""
 
-    def __init__(self, vae: AutoencoderKLWan, geometry: Geometry, group: Group) -> None:
+    def __init__(self, vae: AutoencoderKLWan, geometry: Geometry, group: Group, room: Room | None) -> None:
+        self._room = room  # Until it has been asked for.
         self._vae = vae
         self._geometry = geometry
         self._group = group
@@ -57,6 +59,9 @@ class Runner:
         dtype = output_dtype(x)
         if not piece.latents:
             return x.new_empty(task.shape, dtype=dtype)
+        if self._room:
+            self._room.make(self._geometry.activation_bytes(x))
+            self._room = None
         team = task.pieces if task.split == "cache" else [piece]
         self._time_group = self._group if task.split == "cache" else Group(self._group.device)
         self._latents = [range(p.latents.start - p.origin, p.latents.stop - p.origin) for p in team]

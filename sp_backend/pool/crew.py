@@ -146,7 +146,8 @@ class Crew:
         if not failed:
             call.results.set_result([call.replies[rank] for rank in call.ranks])
         elif failed == call.ranks:
-            call.results.set_exception(_raised(failed[0], call.replies[failed[0]]))
+            failure = call.replies[failed[0]]
+            call.results.set_exception(failure.refusal or _raised(failed[0], failure))
         else:  # The workers no longer hold the same things.
             self.stop(_raised(failed[0], call.replies[failed[0]]))
 

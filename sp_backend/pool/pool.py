@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
+from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.channel import Buffer
@@ -177,7 +177,7 @@ class Resident:
         packed = pack((worker.visit, (self.key, job, args)))
         try:
             return self.pool._record(self.key, packed).result()
-        except WorkerError:
+        except WanSPError:
             with self.pool._lock:
                 journal = self.pool._journals.get(self.key, [])
                 journal[:] = [entry for entry in journal if entry is not packed]

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.packing import pack, unpack
+from wan_sp.sp_backend.room import Room
 
 
 class Header(NamedTuple):
@@ -33,6 +35,8 @@ class Failure(NamedTuple):
 
     cause: str
     traceback: str
+    refusal: InputError | UnsupportedError | None
+    """The error itself, if it is the caller's mistake rather than a fault."""
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Worker:
     """The ranks that run this job."""
     state: dict[Any, Any] = field(init=False)
     """What this job's generation keeps. Outside a generation it starts empty each time."""
+    room: Room = field(init=False)
     residents: dict[int, Any] = field(default_factory=dict)
     generations: dict[int, dict[Any, Any]] = field(default_factory=dict)
     whole: Mesh | None = None
@@ -69,7 +74,8 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
         worker.prepare(header)
         answer = pack(job(worker, *args))
     except Exception as error:  # noqa: BLE001 - the caller raises it again
-        reply(pack(Failure(f"{type(error).__name__}: {error}", traceback.format_exc())))
+        refusal = error if isinstance(error, (InputError, UnsupportedError)) else None
+        reply(pack(Failure(f"{type(error).__name__}: {error}", traceback.format_exc(), refusal)))
         if not header.local:
             # The others may be inside a collective. Going on would feed them the next job's data,
             # and leaving would give them errors that hide this one. The pool ends us all.
@@ -83,6 +89,7 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
 
 def join(worker: Worker, store: str, rank: int, size: int, device: torch.device) -> None:
     """Meet the other workers, and make the groups of every layout that a call may ask for."""
+    worker.room = Room(device, size)
     if size == 1:
         worker.whole = Mesh.solo(device)
         if device.type == "cuda":
@@ -113,3 +120,4 @@ def evict(worker: Worker, key: int) -> None:
 
 def end_generation(worker: Worker, generation: int) -> None:
     worker.generations.pop(generation, None)
+    torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
-from support import models
+from support import files, models
 from support.processes import children, python
 from wan_sp import WanSPError
 from wan_sp.cli import generate
@@ -57,6 +58,28 @@ def test_the_frames_are_the_stock_ones(ranks, folder, video, tmp_path, monkeypat
     models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
 
 
+def test_single_files_and_loras(ranks, folder, stock, tmp_path, monkeypatch):
+    ranks(2)
+    oracle, written = stock("a14b"), []
+    (both, first), (low, second) = (files.distillation_lora(oracle.transformer, seed) for seed in (0, 1))
+    monkeypatch.chdir(tmp_path)
+    files.write_transformer("high", oracle.transformer, "scaled fp8")
+    files.write_transformer("low", oracle.transformer_2, "int8")
+    for name, tensors in (("vae", files.original_vae(oracle.vae)), ("both:2", both), ("a:b", low)):
+        save_file(tensors, name)
+    oracle.transformer = files.changed(oracle.transformer, (1, first))
+    oracle.transformer_2 = files.changed(oracle.transformer_2, (1, first), (0.5, second))
+
+    monkeypatch.setattr(generate, "write_video", lambda file, frames, fps: written.extend(frames))
+    flags = "--transformer high --transformer-2 low --vae vae --lora both:2 --low-noise-lora a:b:0.5"
+    assert (
+        main(command(folder("a14b"), "out.mp4", *f"{flags} --sp-degree 2 --weight-placement shard".split()))
+        == 0
+    )
+    expected = oracle(**models.request("a14b")).frames[0].permute(0, 2, 3, 1) * 255
+    models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
+
+
 def test_colours_survive_the_file(tmp_path):
     frames = np.array([[200, 30, 40], [20, 180, 60], [30, 60, 220]], np.uint8)[:, None, None]
     frames = np.broadcast_to(frames, (3, 32, 32, 3)).copy()
@@ -98,7 +121,7 @@ def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, pict
     copy = shutil.copytree(folder(kind), tmp_path / "model")
     file = copy / "transformer" / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    card = ModelCard.read(str(copy))
+    card = ModelCard.read(str(copy), {})
     assert (*card.size(None, None, picture), card.frames, card.fps) == expected
 
 
@@ -117,6 +140,11 @@ def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, pict
         ("t2v", "--output missing/out.mp4", "cannot be written"),
         ("t2v", "--output .", "is a folder"),
         ("t2v", "--output out.gif", "end its name with .mp4"),
+        ("t2v", "--lora missing.safetensors:0.5", "'missing.safetensors' does not exist"),
+        ("t2v", f"--low-noise-lora {__file__}", "has one expert"),
+        ("t2v", f"--transformer {__file__}", "is not a safetensors"),
+        ("t2v", f"--model {__file__}", "pass it as the transformer (--transformer)"),
+        ("t2v", "--weight-placement split", "'split' is not known"),
         ("i2v", "", "takes a first frame (--image)"),
         ("i2v", "--image missing.png", "'missing.png' does not exist"),
         ("i2v", f"--image {__file__}", "cannot be read as a picture"),

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
+from diffusers import DiffusionPipeline, WanPipeline
 
 import wan_sp
 from support import models
@@ -15,6 +15,7 @@ from support.models import assert_same, request
 from support.processes import children, eventually
 from support.ranks import job
 from wan_sp import WanSPError, WanSPImageToVideoPipeline, WanSPPipeline
+from wan_sp.pipelines import sources
 
 TWO = {"sp_degree": 2, "devices": "cpu"}
 
@@ -32,9 +33,9 @@ def count_residents(ranks):
 
 
 def test_the_caller_never_reads_the_large_models(load, monkeypatch):
-    read, stock_load = [], AutoencoderKLWan.from_pretrained.__func__
-    spy = classmethod(lambda cls, *args, **kwargs: read.append(cls) or stock_load(cls, *args, **kwargs))
-    monkeypatch.setattr("diffusers.ModelMixin.from_pretrained", spy)
+    read, build = [], sources.build
+    monkeypatch.setattr(sources, "build", lambda *args: read.append(args) or build(*args))
+    monkeypatch.delattr("diffusers.ModelMixin.from_pretrained")
     pipe = load("a14b")
     assert read == []
     assert [weights_in(model) for model in (pipe.transformer, pipe.transformer_2, pipe.vae)] == [0] * 3

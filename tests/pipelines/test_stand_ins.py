@@ -16,7 +16,6 @@ from support.models import assert_same, distance, randn, request
 from support.processes import eventually
 from support.ranks import job
 from wan_sp import WanSPError
-from wan_sp.pipelines.remote.handover import group_offloads
 
 CPU = torch.device("cpu")
 SHORT = {"num_frames": 5, "num_inference_steps": 2, "output_type": "latent"}
@@ -121,18 +120,6 @@ def test_loras_as_the_docs_use_them(load, stock):
     assert all(distance(theirs, results[-1][1]) > 1e-2 for _, theirs in results[:-1])
 
 
-def is_lora_offloaded(worker, key):
-    return bool(group_offloads(worker.residents[key].blocks[0].attn1.to_q.lora_A))
-
-
-@models.needs_group_offload
-def test_a_lora_that_is_loaded_later_is_offloaded_too(ranks, load):
-    pipe = load()
-    pipe.transformer.enable_group_offload(CPU, offload_type="leaf_level")
-    pipe.load_lora_weights(lora(0))
-    assert ranks(2).pool.submit(*job(is_lora_offloaded), pipe.transformer.resident.key).result() == [True] * 2
-
-
 def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock):
     ours, theirs = load(vae=models.vae(base_dim=6)), stock(vae=models.vae(base_dim=6))
     for pipe in (ours, theirs):
@@ -150,7 +137,6 @@ def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock
         (lambda pipe: pipe.transformer.state_dict(), "state_dict"),
         (lambda pipe: pipe.transformer.blocks, "'blocks'"),
         (lambda pipe: pipe.vae.decoder, "'decoder'"),
-        (lambda pipe: pipe.enable_sequential_cpu_offload(), "enable_sequential_cpu_offload"),
         (lambda pipe: copy.deepcopy(pipe.transformer), "cannot be copied"),
         (lambda pipe: pipe.vae.decode(randn(1, 16, 1, 2, 2).requires_grad_()), "Gradients"),
     ],

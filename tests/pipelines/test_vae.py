@@ -13,7 +13,7 @@ import wan_sp
 from support import models
 from support.flops import count_flops
 from support.models import assert_same, distance, randn
-from wan_sp.pipelines.remote.jobs import skeleton
+from wan_sp.pipelines.checkpoints.models import skeleton
 from wan_sp.pipelines.vae.geometry import Geometry
 
 SPLITS = ("cache", "rows", "halo")

@@ -1,0 +1,143 @@
+"""Check a model's file from its header, and build the model."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
+from torch import Tensor, nn
+
+from wan_sp.pipelines.checkpoints import configs, names
+from wan_sp.pipelines.checkpoints.files import Stored, open_weights
+from wan_sp.pipelines.checkpoints.lora import is_lora
+from wan_sp.pipelines.checkpoints.quantised import Format, QuantisedLinear, split_formats
+from wan_sp.pipelines.folders import read_json
+from wan_sp.sp_backend.errors import InputError
+
+_LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
+_DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.gamma"
+_NOUNS = {WanTransformer3DModel: "transformer", AutoencoderKLWan: "VAE"}
+_UNUSED = ".norm_added_q."  # Early conversions to diffusers hold it.
+
+
+@dataclass
+class Checkpoint:
+    """A model's tensors under diffusers' names, not yet read."""
+
+    stored: Stored
+    kind: type[ModelMixin]
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    formats: dict[str, Format]
+
+    def dense(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A copy in `dtype`, dequantised if need be."""
+        if stored_as := self.formats.get(name):
+            return stored_as.dequantise(self.tensors[name], torch.float32, stored_as.scale).to(dtype)
+        return self.tensors[name].to(dtype, copy=True)
+
+
+def skeleton(kind: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
+    """The model with no weights."""
+    with init_empty_weights():
+        return kind.from_config(dict(config))
+
+
+def read_model(
+    kind: type[ModelMixin], path: Path, hint: Mapping[str, Any] | None = None, variant: str | None = None
+) -> Checkpoint:
+    """`hint` is the config of the model that this one replaces."""
+    stored = open_weights(path, variant)
+    prefix = _prefix(stored, kind)
+    if prefix is None:
+        other = next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None)
+        found = "a LoRA" if is_lora(stored.tensors) else f"a Wan {other}" if other else "another architecture"
+        remedy = (
+            "load it with load_lora_weights or --lora" if found == "a LoRA" else "check which file you gave"
+        )
+        raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[kind]}; {remedy}.")
+
+    tensors, formats = split_formats(stored)
+    keys = [key.removeprefix(prefix) for key in tensors if key.startswith(prefix) and _UNUSED not in key]
+    is_vae = kind is AutoencoderKLWan
+    renamed = names.vae_names(keys) if is_vae else {key: names.transformer_name(key) for key in keys}
+    tensors = {name: tensors[prefix + key] for key, name in renamed.items()}
+    formats = {name: formats[prefix + key] for key, name in renamed.items() if prefix + key in formats}
+    shapes = {name: formats[name].shape(x) if name in formats else x.shape for name, x in tensors.items()}
+
+    beside = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    try:
+        infer = configs.vae_config if is_vae else configs.transformer_config
+        hints = [*_notes(stored), beside, dict(hint or {})]
+        config = beside if beside.get("_class_name") == kind.__name__ else infer(shapes, hints)
+        wanted = skeleton(kind, config).state_dict()
+    except (KeyError, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
+        raise _not_whole(stored, kind, f"no config fits its shapes ({error!r})") from error
+    if extra := shapes.keys() - wanted.keys():
+        raise _not_whole(stored, kind, f"it has {len(extra)} other tensors, such as {min(extra)!r}")
+    for name, x in wanted.items():
+        if name not in shapes or _without_ones(shapes[name]) != _without_ones(x.shape):
+            raise _not_whole(stored, kind, f"its {name!r} is missing or has the wrong shape")
+        if name not in formats:
+            tensors[name] = tensors[name].view(x.shape)
+    return Checkpoint(stored, kind, config, tensors, formats)
+
+
+def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin, dict[str, Tensor]]:
+    """The model, and the sources of its blocks' weights, which are left on the meta device.
+
+    Linear layers stay quantised, but for those that stock keeps in fp32. With no `dtype`, each tensor
+    keeps its own.
+    """
+    model = skeleton(checkpoint.kind, checkpoint.config)
+    in_fp32 = set(model._keep_in_fp32_modules or ())
+    sources: dict[str, Tensor] = {}
+    for name, parameter in list(model.named_parameters()):
+        layer, _, leaf = name.rpartition(".")
+        data, stored_as = checkpoint.tensors[name], checkpoint.formats.get(name)
+        is_sensitive = not in_fp32.isdisjoint(name.split("."))
+        used = data.dtype if dtype is None else torch.float32 if is_sensitive else dtype
+        owner = model.get_submodule(layer)
+        in_block = name.startswith("blocks.")
+        if stored_as and isinstance(owner, nn.Linear) and leaf == "weight" and not is_sensitive:
+            kept = torch.empty_like(data, device="meta") if in_block else data.clone()
+            model.set_submodule(layer, QuantisedLinear(owner, kept, stored_as))
+            sources |= {name: data} if in_block else {}
+        elif not in_block:
+            setattr(owner, leaf, nn.Parameter(checkpoint.dense(name, used).view(parameter.shape)))
+        else:
+            setattr(owner, leaf, nn.Parameter(parameter.to(used)))
+            sources[name] = checkpoint.dense(name, used).view(parameter.shape) if stored_as else data
+    checkpoint.stored.forget()
+    model.register_to_config(_name_or_path=str(checkpoint.stored.path))
+    return model.eval(), sources
+
+
+def _prefix(stored: Stored, kind: type[ModelMixin]) -> str | None:
+    prefix = names.prefix_of(stored.tensors, _LANDMARKS[kind])
+    if kind is AutoencoderKLWan:
+        return names.prefix_of(stored.tensors, _DIFFUSERS_VAE) if prefix is None else prefix
+    tables = (f"{prefix}blocks.0.{name}" for name in ("modulation", "scale_shift_table"))
+    return prefix if any(key in stored.tensors for key in tables) else None
+
+
+def _notes(stored: Stored) -> Iterator[dict[str, Any]]:
+    """ComfyUI lets a file's header override the config."""
+    if "config" in stored.metadata:
+        yield json.loads(stored.metadata["config"]).get("transformer", {})
+
+
+def _without_ones(shape: Any) -> list[int]:
+    """GGUF drops leading dimensions of one."""
+    return [size for size in shape if size != 1]
+
+
+def _not_whole(stored: Stored, kind: type[ModelMixin], why: str) -> InputError:
+    return InputError(
+        f"{stored.name} is not a Wan text- or image-to-video {_NOUNS[kind]} that we can run, since {why}; "
+        "check that it is whole, and not a variant such as VACE."
+    )

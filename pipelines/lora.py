@@ -1,0 +1,102 @@
+"""A pipeline's LoRA methods, for those where stock would look for peft's layers."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from diffusers.loaders.lora_base import _best_guess_weight_name
+from diffusers.utils import _get_model_file
+from torch import Tensor, nn
+
+from wan_sp.pipelines.checkpoints.adapters import Names, adapters_of, listed
+from wan_sp.pipelines.folders import HUB_OPTIONS
+from wan_sp.pipelines.options import check_names
+from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+
+_EXPERTS = ("transformer", "transformer_2")
+_WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")
+
+
+class LoraMethods:
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path_or_dict: str | os.PathLike[str] | Mapping[str, Tensor],
+        adapter_name: str | None = None,
+        hotswap: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """As in stock, for every spelling of a Wan LoRA, and over quantised or streamed weights."""
+        source = pretrained_model_name_or_path_or_dict
+        check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
+        name = _EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
+        if (model := self._experts().get(name)) is None:
+            raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
+        if hasattr(model, "peft_config"):
+            super().load_lora_weights(source, adapter_name, hotswap, **kwargs)  # type: ignore[misc]
+        else:
+            found = source if isinstance(source, Mapping) else _find_file(source, kwargs)
+            model.load_lora_adapter(found, hotswap=hotswap, adapter_name=adapter_name)
+
+    def set_adapters(self, adapter_names: Names, adapter_weights: Any = None) -> None:
+        """A weight is a number, or one for each expert: `{"transformer": 3, "transformer_2": 1}`."""
+        names = self._loaded(adapter_names)
+        weights = (
+            adapter_weights if isinstance(adapter_weights, (list, tuple)) else [adapter_weights] * len(names)
+        )
+        by_expert = [x if isinstance(x, dict) else dict.fromkeys(_EXPERTS, x) for x in weights]
+        if len(weights) != len(names) or any(x.keys() - set(_EXPERTS) for x in by_expert):
+            raise InputError(f"{adapter_weights!r} are not strengths for {names}; give one number for each.")
+        for expert, own in self.get_list_adapters().items():
+            chosen = {name: x.get(expert) for name, x in zip(names, by_expert, strict=True) if name in own}
+            getattr(self, expert).set_adapters(list(chosen), list(chosen.values()))
+
+    def delete_adapters(self, adapter_names: Names) -> None:
+        names = self._loaded(adapter_names)
+        for expert, own in self.get_list_adapters().items():
+            getattr(self, expert).delete_adapters([name for name in own if name in names])
+
+    def unfuse_lora(self, components: Names = ("transformer",)) -> None:
+        for name in listed(components):
+            getattr(self, name).unfuse_lora()
+
+    def get_list_adapters(self) -> dict[str, list[str]]:
+        return {expert: names for expert, model in self._experts().items() if (names := _names_in(model))}
+
+    def get_active_adapters(self) -> list[str]:
+        active = (
+            name for expert in self.get_list_adapters() for name in getattr(self, expert).active_adapters()
+        )
+        return list(dict.fromkeys(active))
+
+    def set_lora_device(self, adapter_names: list[str], device: object) -> None:
+        raise UnsupportedError("LoRAs stay on their ranks' devices; free one with delete_adapters().")
+
+    def _experts(self) -> dict[str, Any]:
+        return {name: model for name in _EXPERTS if (model := vars(self).get(name)) is not None}
+
+    def _loaded(self, adapter_names: Names) -> list[str]:
+        known = sorted({name for names in self.get_list_adapters().values() for name in names})
+        if unknown := set(listed(adapter_names)) - set(known):
+            raise InputError(f"No LoRA named {min(unknown)!r} is loaded; choose from {known}.")
+        return listed(adapter_names)
+
+
+def _names_in(model: nn.Module) -> list[str]:
+    if isinstance(model, TransformerStandIn):
+        return model.facts.adapters if model.facts else []
+    return list(getattr(model, "peft_config", None) or adapters_of(model).names)
+
+
+def _find_file(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
+    """A file, a folder or a hub id."""
+    name, path = os.fspath(source), Path(source).expanduser()
+    if path.is_file() or (path.suffix == ".safetensors" and not path.exists()):
+        return path.absolute()
+    where = {key: options[key] for key in _WHERE if key in options}
+    try:
+        file = where.pop("weight_name", None) or _best_guess_weight_name(name, file_extension=".safetensors")
+        return Path(_get_model_file(name, weights_name=file or "?", **where)).absolute()
+    except (OSError, ValueError) as error:
+        raise InputError(f"No LoRA was found in {name!r} ({error}); check it, and weight_name.") from error

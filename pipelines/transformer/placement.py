@@ -1,0 +1,272 @@
+"""Where the weights of a transformer's blocks are kept: on each rank, over the ranks, or in host memory.
+
+Their sources stay at hand, most often in a mapped file. So a transformer can leave its device at no
+cost, and come back under any placement. Weights that are not on the device are meta tensors.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor, nn
+
+from wan_sp.pipelines.checkpoints.adapters import Adapters
+from wan_sp.pipelines.checkpoints.files import Stored
+from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear
+from wan_sp.pipelines.hooks import is_offloaded_by_others
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.room import SPARE, Room
+from wan_sp.sp_backend.streamer import SLOTS, FromHost, FromRanks, Streamer, Weight
+
+logger = logging.getLogger(__name__)
+
+PLACEMENTS = ("replicate", "shard", "offload")
+"""The fastest first."""
+
+GIB = 2**30
+
+
+def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
+    """What a forward on this many of a rank's tokens needs. `benchmarks/card_memory.py` checks it."""
+    width = config.num_attention_heads * config.attention_head_dim
+    per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
+    return tokens * width * per_value + 2 * width * config.ffn_dim * dtype.itemsize + SPARE
+
+
+def placement_of(model: nn.Module) -> "Placement | None":
+    return vars(model).get("_wan_sp_placement")
+
+
+class Placement:
+    def __init__(self, model: WanTransformer3DModel, sources: dict[str, Tensor], stored: Stored) -> None:
+        """Take over the blocks of `model`. `stored` holds the files of the sources, if any."""
+        self.wanted = "auto"
+        self.current: str | None = None
+        self.room = Room(model.device)
+        self._group = Group(model.device)
+        self._model = model
+        self._sources = sources
+        self._stored = stored
+        self._streamer: Streamer | None = None
+        self._chosen_for = 0  # The least that the forward needed for which `auto` last chose.
+        self._marks: dict[str, object] = {}
+        self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._empty()
+
+        for index, block in enumerate(model.blocks):
+            block.register_forward_pre_hook(partial(self._enter, index), prepend=True)
+            # Self-attention is under way by now, and its exchange is over.
+            block.attn2.register_forward_pre_hook(partial(self._prefetch, index + 1))
+            block.register_forward_hook(self._leave, always_call=True)
+        model._register_state_dict_hook(self._fill_state)
+        vars(model.blocks)["_apply"] = self._apply
+        vars(model).update(_wan_sp_placement=self, enable_group_offload=self._enable_group_offload)
+
+    def join(self, group: Group, room: Room, wanted: str | None = None) -> None:
+        """Serve as a rank of `group`. This needs no other rank."""
+        if group is not self._group and (self.current == "shard" or group.device != self._group.device):
+            self.release()
+        self.room.tenants.discard(self)
+        room.tenants.add(self)
+        self._group, self.room, self.wanted = group, room, wanted or self.wanted
+
+    def preload(self) -> None:
+        """Come to the device now, if that puts no other model out."""
+        placement = PLACEMENTS[0] if self.wanted == "auto" else self.wanted
+        if self.current is None and self.size(placement) + SPARE <= self.room.free():
+            self._place(placement)
+
+    def size(self, placement: str) -> int:
+        """The bytes that a rank holds of the blocks and the LoRAs."""
+        sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for block in self._model.blocks]
+        shares = {"replicate": sum(sizes), "shard": sum(sizes) // self._group.size, "offload": 0}
+        loras = self._adapters.size() if self._adapters else 0
+        return shares[placement] + (placement != "replicate") * SLOTS * max(sizes) + loras
+
+    def lacks(self, activations: int) -> bool:
+        """Whether more free memory would let it run faster, or at all."""
+        placement = PLACEMENTS[0] if self.wanted == "auto" else self.wanted
+        return self.size(placement) + activations > self.room.free() + self.held
+
+    @property
+    def held(self) -> int:
+        if not self.current or is_offloaded_by_others(self._model):
+            return 0
+        loras = self._adapters
+        return self.size(self.current) - (loras.size() - loras.size(self._group.device) if loras else 0)
+
+    def release(self) -> None:
+        if self._streamer:
+            self._streamer.settle()
+        elif self.current:
+            for name, _, _, x in self._parameters():
+                if self._marks.get(name) != _mark(x):  # It is no longer what its source holds.
+                    self._sources[name] = x.detach().cpu()
+        self._streamer = self.current = None
+        self._empty()
+        if self._adapters:
+            self._adapters.leave_device()
+
+    @property
+    def _adapters(self) -> Adapters | None:
+        return vars(self._model).get("_wan_sp_adapters")
+
+    # Choosing and placing.
+
+    def _prepare(self, activations: int) -> None:
+        if is_offloaded_by_others(self._model):
+            if self.current != "replicate":
+                raise UnsupportedError(
+                    "Offloading hooks were put on a transformer whose weights wan-sp streams; "
+                    "remove them, and use weight_placement='offload'."
+                )
+            return
+        placement = self._choose(activations) if self.wanted == "auto" else self.wanted
+        if placement != self.current or (self._streamer and self._marks != self._survey()):
+            self.release()
+        self.room.make(self.size(placement) + activations - self.held, keep=self)
+        if self.current is None:
+            self._place(placement)
+        elif self.current == "offload":
+            self._stored.check_unchanged()
+        self._group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
+
+    def _choose(self, activations: int) -> str:
+        """The fastest that fits on every rank. All are asked each time, as any may have had to leave."""
+        most, least = self.room.most(), self.size("offload") + activations
+        is_new = not self.current or least != self._chosen_for
+        fitting = [each for each in PLACEMENTS if self.size(each) + activations <= most]
+        own = next(iter(fitting), "offload") if is_new else str(self.current)
+        placement = max(self._group.collect(own), key=PLACEMENTS.index)
+        if (is_new or placement != self.current) and self._group.is_leader:
+            sizes = ", ".join(f"{each} {self.size(each) / GIB:.1f}" for each in PLACEMENTS)
+            logger.info(
+                "weight_placement=%r, the fastest that fits on every rank: the first has %.1f GiB to use, "
+                "this video needs about %.1f, and the weights need: %s.",
+                *(placement, most / GIB, activations / GIB, sizes),
+            )
+        self._chosen_for = least
+        return placement
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _place(self, placement: str) -> None:
+        self._stored.check_unchanged()
+        device, blocks = self._group.device, range(len(self._model.blocks))
+        weights = [
+            [Weight(self._source(name), x.dtype) for name, _, _, x in self._parameters(n)] for n in blocks
+        ]
+        if placement == "shard":
+            self._streamer = FromRanks(weights, self._group, self._stored.forget)
+        elif placement == "offload":
+            self._streamer = FromHost(weights, device)
+        else:
+            try:
+                for index in blocks:
+                    self._bind(index, [x.source.to(device, x.dtype, copy=True) for x in weights[index]])
+                    self._stored.forget()
+            except BaseException:
+                self._empty()
+                raise
+        self._resting, self.current, self._marks = [], placement, self._survey()
+
+    def _source(self, name: str) -> Tensor:
+        if name not in self._sources:
+            raise UnsupportedError(
+                f"The parameter {name!r} was added while the transformer's weights were not all on the "
+                "device; undo that, or use weight_placement='replicate' on cards that hold them."
+            )
+        return self._sources[name]
+
+    def _parameters(self, index: int | None = None) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
+        """Of one block, or of all: the full name, the layer, the name there, and the parameter."""
+        top = "blocks" if index is None else f"blocks.{index}"
+        for name, layer in self._model.get_submodule(top).named_modules(prefix=top):
+            for leaf, parameter in list(layer.named_parameters(recurse=False)):
+                yield f"{name}.{leaf}", layer, leaf, parameter
+
+    def _survey(self) -> dict[str, object]:
+        return {name: _mark(x) for name, _, _, x in self._parameters()}
+
+    def _bind(self, index: int, tensors: list[Tensor]) -> None:
+        self._resting = []
+        for (_, layer, leaf, old), tensor in zip(self._parameters(index), tensors, strict=True):
+            layer._parameters[leaf] = nn.Parameter(tensor, old.requires_grad and not self._streamer)
+            self._resting.append((layer, leaf, old))
+
+    @torch.inference_mode(False)
+    def _empty(self) -> None:
+        self._resting = []
+        for _, layer, leaf, old in self._parameters():
+            layer._parameters[leaf] = nn.Parameter(old.detach().to("meta"), old.requires_grad)
+
+    # Hooks, and stock methods.
+
+    @torch.compiler.disable
+    def _enter(self, index: int, block: nn.Module, args: tuple[Any, ...]) -> None:
+        if index == 0:  # Not sooner: an offloading hook on the model has now put the one before it away.
+            hidden_states, _, timestep = args[:3]
+            tokens = hidden_states.shape[:2].numel()
+            self._prepare(
+                activation_bytes(self._model.config, tokens, hidden_states.dtype, timestep.ndim == 4)
+            )
+        if self._streamer:
+            self._bind(index, self._streamer.take(index))
+
+    @torch.compiler.disable
+    def _prefetch(self, index: int, *_: object) -> None:
+        if self._streamer and index < len(self._model.blocks):
+            self._streamer.prefetch(index)
+
+    @torch.compiler.disable
+    def _leave(self, *_: object) -> None:
+        while self._resting:
+            layer, leaf, resting = self._resting.pop()
+            layer._parameters[leaf] = resting
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """`to` another device means: leave this one. The weights come back at the next forward."""
+
+        def probe(dtype: torch.dtype) -> Tensor:
+            return convert(torch.empty(0, dtype=dtype, device=self._group.device))
+
+        if probe(torch.uint8).device != self._group.device and self.held:
+            self.release()
+        exact = [
+            name
+            for name, _, _, x in self._parameters()
+            if not x.is_meta and self._marks.get(name) == _mark(x) and self._sources[name].dtype == x.dtype
+        ]
+        blocks = self._model.blocks
+        nn.Module._apply(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
+        marks = self._survey()
+        self._marks |= {name: marks[name] for name in exact}  # A cast of its source gives the same again.
+        return blocks
+
+    def _enable_group_offload(self, *args: object, **kwargs: object) -> None:
+        """What it asks for, without a copy in host memory for each rank."""
+        self.wanted = "offload"
+        self.release()
+        self._model.to(self._group.device)
+
+    def _fill_state(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+        """The state is the stock one, whole and dequantised, under any placement."""
+        if self.current != "replicate":
+            self._stored.check_unchanged()
+        for name, _, _, parameter in self._parameters():
+            if parameter.is_meta:
+                state[prefix + name] = self._source(name).to(parameter.dtype, copy=True)
+        for name, layer in model.named_modules():
+            if isinstance(layer, QuantisedLinear):
+                key = f"{prefix}{name}.weight"
+                dense = layer.format.dequantise(state[key].cpu(), torch.float32, layer.format.scale)
+                state[key] = dense.to(layer.bias.dtype)
+
+
+def _mark(parameter: Tensor) -> object:
+    """Changes when someone replaces, casts or writes to it."""
+    return parameter.dtype, parameter.untyped_storage()._cdata, parameter._version

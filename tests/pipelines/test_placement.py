@@ -1,0 +1,210 @@
+"""Where weights are kept, on a make-believe card whose size the test chooses."""
+
+import logging
+
+import pytest
+import torch
+
+import wan_sp
+from support import models
+from support.models import assert_same, request
+from support.ranks import job
+from wan_sp.pipelines.checkpoints import models as checkpoints
+from wan_sp.pipelines.transformer import placement as placing
+from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.pipelines.vae.geometry import Geometry
+from wan_sp.sp_backend.room import SPARE, Room
+
+LAYERS = 12
+INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)
+
+
+def shrink(patch, size):
+    """From now on the card has `size` bytes for weights, and activations take none."""
+    patch.setattr(Room, "free", lambda room: SPARE + size - sum(tenant.held for tenant in room.tenants))
+    patch.setattr(placing, "activation_bytes", lambda *_: SPARE)
+    patch.setattr(Geometry, "activation_bytes", lambda *_: SPARE)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    model, path = models.transformer(num_layers=LAYERS), tmp_path_factory.mktemp("deep")
+    model.save_pretrained(path)
+    with torch.no_grad():
+        return path, sum(x.nbytes for x in model.blocks.parameters()), model(**INPUTS).sample
+
+
+@torch.no_grad()
+def choose(mesh, folder, path, sizes):
+    lines = []
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch, sizes[mesh.sp.rank])
+        patch.setattr(placing.logger, "info", lambda text, *args: lines.append(text % args))
+        with wan_sp.WanSPPipeline.from_pretrained(folder, transformer=path, devices="cpu") as pipe:
+            outputs = [pipe.transformer(**INPUTS).sample for _ in range(2)]
+            return placement_of(pipe.transformer).current, lines, outputs
+
+
+@pytest.mark.parametrize(
+    ("shares", "expected"), [((1, 1, 1), "replicate"), ((1, 0.9, 1), "shard"), ((1, 0.9, 0.3), "offload")]
+)
+def test_auto_takes_the_fastest_that_fits_on_every_rank_and_says_why(ranks, folder, deep, shares, expected):
+    path, size, stock = deep
+    results = ranks(3).run(choose, folder(), path, [share * size for share in shares])
+    for placement, _, outputs in results:
+        assert placement == expected
+        assert_same(torch.stack(outputs), torch.stack([stock] * 2))
+    (line,) = results[0][1]
+    assert f"weight_placement={expected!r}, the fastest that fits" in line
+
+
+@torch.no_grad()
+def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
+    path, size, _ = deep
+    model = load(degree=1, transformer=path).transformer
+    monkeypatch.setattr(Room, "free", lambda room: SPARE + 2 * size - sum(x.held for x in room.tenants))
+    with caplog.at_level(logging.INFO, "wan_sp"):
+        for rows in (2, 80, 2):
+            model(**models.transformer_inputs("t2v", 1, 3, rows, 20))
+    assert [record.args[0] for record in caplog.records] == ["replicate", "offload", "replicate"]
+
+
+def bytes_on_device(worker, key):
+    placement = placement_of(worker.residents[key])
+    streamer = placement._streamer
+    tensors = [*worker.residents[key].blocks.parameters(), streamer._slots, *getattr(streamer, "_own", ())]
+    return sum(x.untyped_storage().nbytes() for x in tensors if not x.is_meta)
+
+
+@pytest.mark.parametrize(("placement", "share"), [("shard", 1 / 3), ("offload", 0)])
+def test_a_rank_keeps_its_share_and_under_three_blocks(ranks, load, deep, placement, share):
+    path, size, stock = deep
+    model = load(degree=3, transformer=path, weight_placement=placement).transformer
+    assert_same(model(**INPUTS).sample + 0, stock)
+    for held in ranks(3).pool.submit(*job(bytes_on_device), model.resident.key).result():
+        assert share * size <= held <= (share + 3 / LAYERS) * size
+
+
+@pytest.mark.parametrize("experts_that_fit", [1, 2])
+def test_the_idle_expert_steps_aside_only_if_it_must(load, video, monkeypatch, experts_that_fit):
+    shrink(monkeypatch, experts_that_fit * sum(x.nbytes for x in models.transformer().blocks.parameters()))
+    pipe, seen = load("a14b", 1), set()
+    monkeypatch.delattr(checkpoints, "open_weights")  # They come back without it.
+
+    def note(pipe, *_):
+        seen.add(tuple(placement_of(x).current is not None for x in (pipe.transformer, pipe.transformer_2)))
+        return {}
+
+    for _ in range(2):
+        assert_same(pipe(**request("a14b", callback_on_step_end=note)).frames, video("a14b"))
+    assert seen == ({(True, True)} if experts_that_fit == 2 else {(True, False), (False, True)})
+
+
+def test_the_transformer_makes_room_for_the_vae(load, video, monkeypatch):
+    pipe = load(degree=1)
+    shrink(monkeypatch, size := placement_of(pipe.transformer).held)
+    monkeypatch.setattr(Geometry, "activation_bytes", lambda *_: SPARE + size)
+    assert_same(pipe(**request()).frames, video())
+    assert placement_of(pipe.transformer).held == 0
+
+
+class Encoder:
+    held = 1
+
+    def release(self):
+        self.held = 0
+
+
+def set_free(worker, size):
+    if size is None:
+        del worker.room.free
+    else:
+        worker.room.free = lambda: size
+
+
+def held(worker, key):
+    return placement_of(worker.residents[key]).held
+
+
+@pytest.mark.parametrize(("free", "stays"), [(2 * SPARE, 1), (0, 0)])
+def test_the_callers_encoder_and_the_workers_make_room_for_each_other(ranks, load, video, free, stays):
+    pipe, encoder, pool = load(), Encoder(), ranks(2).pool
+    pipe._driver.room.tenants.add(encoder)
+    pool.submit(*job(set_free), free)
+    try:
+        assert_same(pipe(**request(output_type="latent")).frames, video(output_type="latent"))
+        assert encoder.held == stays
+        pipe._driver.make_room(SPARE)
+        assert bool(pool.submit(*job(held), pipe.transformer.resident.key).result()[0]) == stays
+    finally:
+        pool.submit(*job(set_free), None)
+
+
+@torch.no_grad()
+def test_what_a_script_changed_survives_stepping_aside(load):
+    ours, stock = load(degree=1).transformer, models.transformer()
+    for model in (ours, stock):
+        model.blocks[0].attn1.to_v.weight.mul_(3)
+        model.fuse_qkv_projections()
+    placement_of(ours).release()
+    assert_same(ours(**INPUTS).sample, stock(**INPUTS).sample)
+
+
+@torch.no_grad()
+def test_a_cast_does_not_copy_the_file_into_host_memory(load):
+    placement = placement_of(load(degree=1).to(torch.bfloat16).transformer)
+    placement.release()
+    assert {x.dtype for x in placement._sources.values()} == {torch.float32}
+
+
+@torch.no_grad()
+def test_auto_counts_the_loras(load, deep, monkeypatch):
+    path, size, _ = deep
+    shrink(monkeypatch, size)
+    pipe, seen = load(degree=1, transformer=path), []
+    lora = {"blocks.0.self_attn.q.diff": torch.zeros(48, 48)}
+    for change in (lambda: pipe.load_lora_weights(lora), pipe.unload_lora_weights):
+        change()
+        pipe.transformer(**INPUTS)
+        seen.append(placement_of(pipe.transformer).current)
+    assert seen == ["offload", "replicate"]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("degree", [1, 2])
+def test_a_model_that_the_script_loaded_can_be_streamed_and_still_works_afterwards(load, degree):
+    model, expected = models.transformer(), models.transformer()(**INPUTS).sample
+    with load(degree=degree, transformer=model, weight_placement="shard") as pipe:
+        assert_same(pipe.transformer(**INPUTS).sample + 0, expected)
+    assert_same(model(**INPUTS).sample, expected)
+
+
+@torch.no_grad()
+def test_layerwise_casting_works_on_streamed_weights(load):
+    ours, stock = load(weight_placement="offload").transformer, models.transformer()
+    for model in (ours, stock):
+        model(**INPUTS)
+        model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    assert_same(ours(**INPUTS).sample + 0, stock(**INPUTS).sample)
+
+
+def current(worker, key):
+    return placement_of(worker.residents[key]).current
+
+
+def test_group_offloading_means_offload(ranks, load):
+    pipe = load()
+    pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    pipe(**request(num_inference_steps=1, output_type="latent"))
+    assert ranks(2).pool.submit(*job(current), pipe.transformer.resident.key).result() == ["offload"] * 2
+
+
+def test_running_out_of_memory_says_what_to_try(load):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    pipe = load(degree=1)
+    pipe.transformer.blocks[1].register_forward_pre_hook(exhaust)
+    with pytest.raises(wan_sp.WanSPError, match="try weight_placement='offload'") as raised:
+        pipe(**request())
+    assert isinstance(raised.value, torch.OutOfMemoryError)
