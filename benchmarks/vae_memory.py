@@ -7,8 +7,6 @@ and keeps the caches between rounds.
 
 import argparse
 import warnings
-import weakref
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +14,7 @@ from diffusers import AutoencoderKLWan
 from diffusers.utils.logging import disable_progress_bar
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from tracing import PeakMemory
 
 import wan_sp
 
@@ -25,30 +22,6 @@ WAN_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual":
 WAN_2_2 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 VAES = {"2.1": {}, "2.2": WAN_2_2}
 HEIGHT, WIDTH, FRAMES = 720, 1280, 81
-
-
-class PeakMemory(TorchDispatchMode):
-    """Follows each storage that an operator makes, until it is freed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alive = self.peak = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if made := _storages(result):
-            for storage in made - _storages((args, kwargs)):
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, size: int) -> None:
-        self.alive += size
-        self.peak = max(self.peak, self.alive)
-
-
-def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor)}
 
 
 @torch.no_grad()
