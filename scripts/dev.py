@@ -19,7 +19,9 @@ TORCH = "torch==2.13.0"
 
 
 def run(program: str, *arguments: str | Path, cwd: Path = ROOT) -> None:
-    if status := subprocess.run([BIN / program, *arguments], cwd=cwd, check=False).returncode:
+    # Each rank imports torch. Only what is imported gets compiled, so it must be kept.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    if status := subprocess.run([BIN / program, *arguments], cwd=cwd, env=env, check=False).returncode:
         sys.exit(status)
 
 
