@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from wan_sp.sp_backend.devices import resolve_devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The ranks need the cores, and the models are tiny.
+torch.set_num_threads(1)
+gc.set_threshold(200_000)
 
 TESTS = Path(__file__).parent
 

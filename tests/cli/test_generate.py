@@ -19,7 +19,7 @@ from wan_sp.pipelines.model_card import ModelCard
 
 def command(model, output, *more, height=48, width=80):
     words = ["generate", "--model", model, "--prompt", "a heron takes off", "--output", output]
-    words += ["--height", height, "--width", width, "--frames", 9, "--steps", 3, "--seed", 7]
+    words += ["--height", height, "--width", width, "--frames", 9, "--steps", 2, "--seed", 7]
     return [str(word) for word in (*words, "--devices", "cpu", *more)]
 
 
@@ -39,7 +39,7 @@ def test_a_folder_goes_in_and_an_mp4_comes_out(folder, tmp_path):
     assert b"crf=16.0" in output.read_bytes()
     for stage in ("encode the prompt", "load the models", "denoise", "decode and write", "total"):
         assert f"{stage}:" in done.stdout
-    assert "3/3" in done.stderr
+    assert "2/2" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -76,12 +76,14 @@ def test_callbacks_see_change_and_stop_the_steps(load, stock):
 
         def callback(pipe, step, timestep, tensors):
             seen.append(tensors["latents"])
-            pipe._interrupt = step == 1
+            pipe._interrupt = step == 1  # Before the third.
             return {"latents": tensors["latents"] * 0.9, "prompt_embeds": tensors["prompt_embeds"] + 1}
 
         names = ["latents", "prompt_embeds"]
         frames = pipe(
-            **request(callback_on_step_end=callback, callback_on_step_end_tensor_inputs=names)
+            **request(
+                num_inference_steps=3, callback_on_step_end=callback, callback_on_step_end_tensor_inputs=names
+            )
         ).frames
         assert [type(latents) for latents in seen] == [torch.Tensor] * 2
         return frames, *seen

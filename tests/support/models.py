@@ -114,11 +114,11 @@ def picture(seed=0):
 
 
 def request(kind="t2v", **changes):
-    """A call for 3 x 3 x 5 = 45 tokens. With three steps, both experts of A14B take a turn."""
+    """A call for 3 x 3 x 5 = 45 tokens. With two steps, both experts of A14B take a turn."""
     cell = 32 if kind.startswith("5b") else 16
     arguments = {"prompt": "a heron takes off", "height": 3 * cell, "width": 5 * cell, "num_frames": 9}
     arguments |= {
-        "num_inference_steps": 3,
+        "num_inference_steps": 2,
         "generator": torch.Generator().manual_seed(7),
         "output_type": "pt",
     }

@@ -102,7 +102,7 @@ def test_switching_fusing_and_swapping_act_as_in_stock(load, stock, forward, tmp
 
 def test_compiled_blocks_notice_a_later_lora(load_only, single_file, forward):
     path, stock = single_file("scaled fp8")
-    pipe = load_only(path, weight_placement="shard")
+    pipe = load_only(path, 1, weight_placement="shard")
     pipe.transformer.compile_repeated_blocks(backend="eager")
     assert_same(forward(pipe.transformer), forward(stock))
     lora, added = files.distillation_lora(stock)

@@ -1,5 +1,6 @@
 """Puts every Python process that the tests start under the checker of NCCL's rules."""
 
+import gc
 import importlib.util
 import os
 import runpy
@@ -27,4 +28,5 @@ class AfterTorch:
 
 
 if "NCCL_RULES_TRACES" in os.environ:
+    gc.set_threshold(200_000)  # Frequent collections slow the imports, which are most of a start.
     sys.meta_path.insert(0, AfterTorch())
