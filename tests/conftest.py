@@ -21,6 +21,14 @@ gc.set_threshold(200_000)
 TESTS = Path(__file__).parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Eight ranks are slow on two cores."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("degree") == 8:
+            item.add_marker("exhaustive")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

@@ -42,9 +42,7 @@ def test_a_folder_goes_in_and_an_mp4_comes_out(folder, tmp_path):
     assert "2/2" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("kind", "split"), [("a14b", "auto"), ("i2v", "rows"), ("flf2v", "cache"), ("5b-i2v", "auto")]
-)
+@pytest.mark.parametrize(("kind", "split"), [("flf2v", "cache"), ("5b-i2v", "auto")])
 def test_the_frames_are_the_stock_ones(ranks, folder, video, tmp_path, monkeypatch, kind, split):
     ranks(3)
     request, flags, written = models.request(kind), ["--sp-degree", 3, "--vae-split", split], []

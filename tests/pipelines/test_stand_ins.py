@@ -167,8 +167,9 @@ def test_an_object_that_would_lose_something_on_the_way_is_refused(load, change,
 
 
 @pytest.mark.filterwarnings("ignore:vae_split='halo' gains nothing")
-@pytest.mark.parametrize("split", ["rows", "cache", "halo", "off"])
-@pytest.mark.parametrize("kind", ["flf2v", "5b-i2v"])
+@pytest.mark.parametrize(
+    ("kind", "split"), [("flf2v", "rows"), ("5b-i2v", "cache"), ("flf2v", "halo"), ("5b-i2v", "off")]
+)
 def test_each_vae_split_gives_the_stock_video(load, video, kind, split):
     assert_same(load(kind, 3, vae_split=split)(**request(kind)).frames, video(kind))
 

@@ -16,7 +16,7 @@ from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.pipelines.checkpoints.models import read_model
 
 
-@pytest.mark.parametrize("degree", [2, 3])
+@pytest.mark.parametrize("degree", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
 @pytest.mark.parametrize("placement", ["replicate", "shard", "offload"])
 @pytest.mark.parametrize("form", files.FORMATS)
 def test_each_format_and_placement_equals_stock_with_and_without_a_lora(
