@@ -1,6 +1,9 @@
 """One Wan video on all of your GPUs. Names load on first use, so importing this costs nothing."""
 
 import importlib
+import importlib.util
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,6 +39,24 @@ _HOMES = {
     "stream_decode": "pipelines.vae.parallelize",
     "stream_encode": "pipelines.vae.parallelize",
 }
+
+
+WEB_DIRECTORY = "web"
+"""Where ComfyUI finds the nodes' help pages."""
+
+
+def comfy_entrypoint() -> Any:
+    """ComfyUI imports this folder under its path. Our modules, and the workers, know it as `wan_sp`."""
+    if "wan_sp" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("wan_sp", __file__)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules["wan_sp"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["wan_sp"])
+    here, loaded = (Path(str(file)).resolve().parent for file in (__file__, sys.modules["wan_sp"].__file__))
+    if loaded != here:
+        raise ImportError(f"Another copy of wan-sp is already loaded from {loaded}; remove that or {here}.")
+    return importlib.import_module("wan_sp.nodes.extension").Extension()
 
 
 def __getattr__(name: str) -> Any:

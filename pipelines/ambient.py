@@ -21,20 +21,25 @@ class Ambient(NamedTuple):
     attention: str
     matmul_tf32: bool
     conv_tf32: bool
+    fp16_accumulation: bool
+    conv_autotune: bool
 
     @classmethod
     def capture(cls, device: torch.device) -> "Ambient":
         backend, _ = _AttentionBackendRegistry.get_active_backend()
         backends: Any = torch.backends
         tf32 = (kernel.fp32_precision == "tf32" for kernel in (backends.cuda.matmul, backends.cudnn.conv))
-        return cls(_autocast_dtype(device), backend.value, *tf32)
+        speed = backends.cuda.matmul.allow_fp16_accumulation, backends.cudnn.benchmark
+        return cls(_autocast_dtype(device), backend.value, *tf32, *speed)
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
-        """For workers only: TF32 stays as it is set here, until the next call sets it."""
+        """For workers only: torch's switches stay as they are set here, until the next call sets them."""
         # torch has two names for these. Only setting the older leaves both fit to be read.
         torch.backends.cuda.matmul.allow_tf32 = self.matmul_tf32
         torch.backends.cudnn.allow_tf32 = self.conv_tf32
+        torch.backends.cuda.matmul.allow_fp16_accumulation = self.fp16_accumulation
+        torch.backends.cudnn.benchmark = self.conv_autotune
         autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
         with torch.no_grad(), autocast, attention_backend(self.attention):
             yield

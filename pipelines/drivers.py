@@ -165,7 +165,7 @@ class PoolDriver(Driver):
         if stand_in.resident.pool is not self._pool:
             raise _elsewhere(name)
         stand_in.users.add(self)
-        stand_in.neighbours = self.room.tenants
+        stand_in.neighbours = {self.device: self.room.tenants}
         stand_in.wait_until_loaded()
         if isinstance(stand_in, TransformerStandIn):
             stand_in.set_up(self.options.weights)

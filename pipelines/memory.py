@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -57,17 +57,21 @@ class OutOfMemoryError(WanSPError, torch.OutOfMemoryError):
     pass
 
 
+def memory_advice(placement: str) -> AbstractContextManager[None]:
+    first = "" if placement == "offload" else "weight_placement='offload', "
+    return out_of_memory(
+        f"{first}torch_dtype=torch.bfloat16, an fp8 or GGUF transformer, more ranks or a smaller video, "
+        "or for the text encoder enable_sequential_cpu_offload(), or for the VAE vae.enable_tiling()"
+    )
+
+
 @contextmanager
-def memory_advice(placement: str) -> Iterator[None]:
+def out_of_memory(remedies: str) -> Iterator[None]:
+    """Raise torch's own type, wherever the memory ran out."""
     try:
         yield
     except (torch.OutOfMemoryError, WorkerError) as error:
         if isinstance(error, WorkerError) and "OutOfMemoryError" not in error.summary:
             raise
         who = f"Rank {error.rank}" if isinstance(error, WorkerError) else "This process"
-        first = "" if placement == "offload" else "weight_placement='offload', "
-        raise OutOfMemoryError(
-            f"{who} ran out of GPU memory; try {first}torch_dtype=torch.bfloat16, an fp8 or GGUF "
-            "transformer, more ranks or a smaller video, or for the text encoder "
-            "enable_sequential_cpu_offload(), or for the VAE vae.enable_tiling()."
-        ) from error
+        raise OutOfMemoryError(f"{who} ran out of GPU memory; try {remedies}.") from error

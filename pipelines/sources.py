@@ -32,9 +32,14 @@ class Source(NamedTuple):
     variant: str | None = None
     stock_options: dict[str, Any] | None = None
     """Set for a folder that only diffusers can load: pickled weights, or its own quantisers."""
+    rounded_to: torch.dtype | None = None
+    """A dtype, narrower than `dtype`, in which to keep the weights."""
 
     def read(self) -> Checkpoint:
-        return read_model(self.kind, self.path, self.hint, self.variant)
+        checkpoint = read_model(self.kind, self.path, self.hint, self.variant)
+        if self.rounded_to:
+            checkpoint.round_to(self.rounded_to)
+        return checkpoint
 
     def load(self, device: torch.device) -> ModelMixin:
         if self.stock_options is None:

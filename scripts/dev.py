@@ -1,6 +1,6 @@
-"""Run the demo, the tests or the linters, after setting up `.venv` with all that they need.
+"""Run the demo, the tests or the linters, after setting up all that they need.
 
-python scripts/dev.py demo|test|lint [arguments for the demo or for pytest]
+python scripts/dev.py demo|test|test-comfyui|benchmark-comfyui|lint [arguments for it, or for pytest]
 """
 
 import hashlib
@@ -12,13 +12,15 @@ import tempfile
 import venv
 from pathlib import Path
 
+import comfyui_env
+
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 TORCH = "torch==2.13.0"
 
 
-def run(program: str, *arguments: str | Path, cwd: Path = ROOT) -> None:
+def run(program: str | Path, *arguments: str | Path, cwd: Path = ROOT) -> None:
     # Each rank imports torch. Only what is imported gets compiled, so it must be kept.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     if status := subprocess.run([BIN / program, *arguments], cwd=cwd, env=env, check=False).returncode:
@@ -48,14 +50,28 @@ def set_up() -> None:
 
 
 def demo(*arguments: str) -> None:
+    set_up()
     run("python", "-m", "wan_sp", "demo", *arguments, cwd=Path.cwd())
 
 
 def test(*arguments: str) -> None:
+    set_up()
     run("python", "-m", "pytest", *arguments)
 
 
+def test_comfyui(*arguments: str) -> None:
+    os.environ["COMFYUI_DIR"] = str(comfyui_env.set_up())
+    # Started in the root, Python would take our `nodes` for ComfyUI's.
+    run(comfyui_env.PYTHON, "-m", "pytest", "--confcutdir=.", *arguments, cwd=ROOT / "tests" / "comfyui")
+
+
+def benchmark_comfyui(*arguments: str) -> None:
+    os.environ["COMFYUI_DIR"] = str(comfyui_env.set_up())
+    run(comfyui_env.PYTHON, ROOT / "benchmarks" / "comfyui.py", *arguments)
+
+
 def lint() -> None:
+    set_up()
     run("ruff", "check")
     run("ruff", "format", "--check")
     # The other two take a package's name from its folder, and a clone's folder may have any.
@@ -68,10 +84,9 @@ def lint() -> None:
 
 
 if __name__ == "__main__":
-    commands = {"demo": demo, "test": test, "lint": lint}
+    commands = {x.__name__.replace("_", "-"): x for x in (demo, test, test_comfyui, benchmark_comfyui, lint)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036 - this script meets whatever Python the machine has
         sys.exit("wan-sp needs Python 3.10 or later; run this script with one.")
-    set_up()
     commands[sys.argv[1]](*sys.argv[2:])

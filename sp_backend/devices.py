@@ -1,5 +1,6 @@
 """Turn the `sp_degree` and `devices` options into one device per rank."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -10,13 +11,14 @@ Device = str | int | torch.device
 Devices = Device | Sequence[Device]
 
 CPU = torch.device("cpu")
+_CPU_RANKS = 16  # Allowed on any machine. Each is a process of some hundred megabytes.
 
 
 def resolve_devices(ranks: int | None, devices: Devices | None) -> tuple[torch.device, ...]:
     """One device for each rank of this machine.
 
     `devices` is a list, or a string of names with commas. A bare "cuda" means the visible GPUs in
-    order, a bare "cpu" serves any number of ranks, and ranks share a GPU that is named twice.
+    order, a bare "cpu" serves all the ranks, and ranks share a GPU that is named twice.
     """
     if ranks is not None:
         check_count("sp_degree", ranks, 1)
@@ -24,6 +26,8 @@ def resolve_devices(ranks: int | None, devices: Devices | None) -> tuple[torch.d
     named = [torch.device("cuda" if gpus else "cpu")] if devices is None else _parse(devices)
 
     if named == [CPU]:
+        if (ranks or 1) > (most := max(_CPU_RANKS, os.cpu_count() or 1)):
+            raise InputError(f"{ranks} ranks are too many for this machine's CPU; lower sp_degree to {most}.")
         return (CPU,) * (ranks or 1)
     if len({device.type for device in named}) > 1:
         raise InputError(f"devices={devices!r} mixes CPUs and GPUs; name devices of one kind.")

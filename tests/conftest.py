@@ -20,6 +20,8 @@ gc.set_threshold(200_000)
 
 TESTS = Path(__file__).parent
 
+collect_ignore = ["comfyui"]  # They have an environment of their own: `scripts/dev.py test-comfyui`.
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

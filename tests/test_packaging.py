@@ -19,6 +19,7 @@ for folder in sys.argv[1:]:
 import wan_sp
 assert "torch" not in sys.modules
 print(wan_sp.__file__)
+print(importlib.metadata.version("wan-sp"))
 (command,) = importlib.metadata.distribution("wan-sp").entry_points
 command.load()(["--version"])
 """
@@ -47,7 +48,7 @@ def test_an_install_has_every_module_and_the_command(clone, tmp_path, route):
     python("-m", "pip", "install", *flags, *what, cwd=tmp_path)
 
     done = python("-S", "-c", USE_IT, tmp_path / "site", sysconfig.get_path("purelib"), cwd=tmp_path)
-    file, version = done.stdout.splitlines()
+    file, declared, version = done.stdout.splitlines()
     assert Path(file).parent == (clone if route == "editable" else tmp_path / "site" / "wan_sp")
     assert modules_in(Path(file).parent) == modules_in(clone)
-    assert version.startswith("wan-sp 0.")
+    assert version == f"wan-sp {declared}"

@@ -76,6 +76,11 @@ class Adapters:
         for changes in self._all_changes():
             changes[:] = [change.to(CPU) for change in changes]
 
+    def put(self, name: str, changes: Changes) -> None:
+        """Add or replace a LoRA that is already matched to the model."""
+        self._loaded[name] = _Adapter(changes)
+        self._hook()
+
     def _all_changes(self) -> Iterator[list[Change]]:
         adapters = (*self._loaded.values(), *(adapter for _, adapter in self._fused))
         for by_name in {id(adapter.changes): adapter.changes for adapter in adapters}.values():
@@ -211,7 +216,7 @@ class Adapters:
                 adapters.append((adapter, adapter.strength * self._scale))
         for adapter, strength in adapters:
             changes = adapter.changes.get(name, [])
-            if changes and changes[0].up.device != device:
+            if any(change.up.device != device for change in changes):
                 changes[:] = [change.to(device) for change in changes]
             yield from ((change, strength) for change in changes)
 

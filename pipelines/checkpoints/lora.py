@@ -37,6 +37,11 @@ class Change(NamedTuple):
     def size(self) -> int:
         return self.up.nbytes + (0 if self.down is None else self.down.nbytes)
 
+    def fits(self, shape: torch.Size) -> bool:
+        if self.down is None:
+            return self.up.squeeze().shape == tuple(size for size in shape if size != 1)
+        return (*self.up.shape, self.down.shape[1]) == (shape[0], len(self.down), shape[1:].numel())
+
     def to(self, device: torch.device) -> "Change":
         return Change(self.up.to(device), None if self.down is None else self.down.to(device), self.scale)
 
@@ -77,7 +82,7 @@ def match_lora(
                 down = tensors[keys["down"]].flatten(1).clone()
                 scale = _scale(name, len(down), tensors.get(keys.get("alpha", "")), metadata)
                 change = Change(change.up.flatten(1), down, scale)
-            if _fits(change, shapes[name]):
+            if change.fits(shapes[name]):
                 changes[name].append(change)
                 used |= {keys[each] for each in keys.keys() & {role, *(("down", "alpha") * (role == "up"))}}
             else:
@@ -107,9 +112,3 @@ def _scale(name: str, rank: int, alpha: Tensor | None, metadata: Mapping[str, st
     return next(special, config.get("lora_alpha", rank)) / (
         math.sqrt(rank) if config.get("use_rslora") else rank
     )
-
-
-def _fits(change: Change, shape: torch.Size) -> bool:
-    if change.down is None:
-        return change.up.squeeze().shape == tuple(size for size in shape if size != 1)
-    return (*change.up.shape, change.down.shape[1]) == (shape[0], len(change.down), shape[1:].numel())

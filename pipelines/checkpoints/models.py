@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from wan_sp.pipelines.checkpoints import configs, names
 from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import is_lora
-from wan_sp.pipelines.checkpoints.quantised import Format, QuantisedLinear, split_formats
+from wan_sp.pipelines.checkpoints.quantised import FP8, Format, QuantisedLinear, split_formats
 from wan_sp.pipelines.folders import read_json
 from wan_sp.sp_backend.errors import InputError
 
@@ -40,6 +40,34 @@ class Checkpoint:
             return stored_as.dequantise(self.tensors[name], torch.float32, stored_as.scale).to(dtype)
         return self.tensors[name].to(dtype, copy=True)
 
+    def shape(self, name: str) -> torch.Size:
+        data, stored_as = self.tensors[name], self.formats.get(name)
+        return torch.Size(stored_as.shape(data)) if stored_as else data.shape
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether it is quantised by more than a cast."""
+        return any(not each.is_cast for each in self.formats.values())
+
+    def round_to(self, dtype: torch.dtype) -> None:
+        """Keep the weights narrow, as ComfyUI does. Linear layers of blocks are cast as they are placed.
+
+        It spares the patch embedding's convolution, and all linear layers of a file that has scales.
+        """
+        has_scales = self.has_scales
+        linear = {name.removesuffix(".weight") for name in self.tensors if len(self.shape(name)) == 2}
+        for name, data in self.tensors.items():
+            layer, _, leaf = name.rpartition(".")
+            stored_as = self.formats.get(name)
+            is_spared = layer == "patch_embedding" or (has_scales and layer in linear)
+            is_other_fp8 = stored_as and stored_as.is_cast and stored_as.kind != dtype and dtype.itemsize == 1
+            if is_spared or (stored_as and not is_other_fp8):
+                continue
+            data = data.view(stored_as.kind) if stored_as else data  # type: ignore[arg-type]
+            is_late = name.startswith("blocks.") and layer in linear and leaf == "weight"
+            self.tensors[name] = data if is_late else data.to(dtype)
+            self.formats[name] = Format(dtype, allows_fp8_matmul=dtype == FP8)
+
 
 def skeleton(kind: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
     """The model with no weights."""
@@ -56,9 +84,8 @@ def read_model(
     if prefix is None:
         other = next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None)
         found = "a LoRA" if is_lora(stored.tensors) else f"a Wan {other}" if other else "another architecture"
-        remedy = (
-            "load it with load_lora_weights or --lora" if found == "a LoRA" else "check which file you gave"
-        )
+        as_lora = "load it with load_lora_weights, --lora or a LoRA node"
+        remedy = as_lora if found == "a LoRA" else "check which file you gave"
         raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[kind]}; {remedy}.")
 
     tensors, formats = split_formats(stored)
@@ -104,7 +131,8 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
         owner = model.get_submodule(layer)
         in_block = name.startswith("blocks.")
         if stored_as and isinstance(owner, nn.Linear) and leaf == "weight" and not is_sensitive:
-            kept = torch.empty_like(data, device="meta") if in_block else data.clone()
+            kept_as: Any = stored_as.kind if data.is_floating_point() else data.dtype
+            kept = torch.empty_like(data, device="meta", dtype=kept_as) if in_block else data.clone()
             model.set_submodule(layer, QuantisedLinear(owner, kept, stored_as))
             sources |= {name: data} if in_block else {}
         elif not in_block:

@@ -29,6 +29,10 @@ class Format:
     input_scale: float = 1.0
     allows_fp8_matmul: bool = False
 
+    @property
+    def is_cast(self) -> bool:
+        return isinstance(self.kind, torch.dtype) and self.scale is None
+
     def shape(self, data: Tensor) -> tuple[int, ...]:
         if isinstance(self.kind, torch.dtype):
             return tuple(data.shape)
@@ -115,7 +119,7 @@ def has_fp8_matmul(device: torch.device) -> bool:
 
 
 class QuantisedLinear(nn.Module):
-    """Dequantises its weight for each call. Weight and scale are kept as integers, which no cast touches."""
+    """Dequantises its weight for each call. A file's bytes are kept as integers, which no cast touches."""
 
     scale_bits: Tensor | None
 

@@ -16,6 +16,7 @@ from wan_sp.pipelines.checkpoints.models import Checkpoint
 from wan_sp.pipelines.sources import Source, assemble
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
 from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.pipelines.transformer.variation import Variation
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.pipelines.vae.geometry import Geometry
 from wan_sp.pipelines.vae.runner import Runner
@@ -97,18 +98,29 @@ def park(worker: Worker, model: ModelMixin) -> None:
         torch.cuda.empty_cache()
 
 
+def unload(worker: Worker, model: ModelMixin) -> None:
+    """As `park`, and on CPUs too a transformer keeps no copy of its blocks."""
+    if placement := placement_of(model):
+        placement.release()
+    park(worker, model)
+
+
 def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> None:
     if worker.mesh.sp.is_leader:
         model.save_pretrained(folder, **options)
 
 
 def forward(
-    worker: Worker, model: WanTransformer3DModel, arguments: dict[str, Any], ambient: Ambient
+    worker: Worker,
+    model: WanTransformer3DModel,
+    arguments: dict[str, Any],
+    ambient: Ambient,
+    variation: Variation,
 ) -> Tensor | None:
     device = _wake(worker, model)
     parallelize_transformer(model, worker.mesh)  # Each call chooses its ranks.
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    with ambient.applied(device):
+    with ambient.applied(device), variation.applied(model):
         (sample,) = model(**arguments, return_dict=False)
     return sample if worker.mesh.sp.is_leader else None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from wan_sp.sp_backend.pool.crew import Results
+from wan_sp.sp_backend.pool.results import Results
 
 _KNOWN_EARLY = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
 

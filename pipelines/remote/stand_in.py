@@ -7,10 +7,11 @@ workers, or refused by name, including those that a later diffusers adds.
 
 import functools
 import inspect
+import itertools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -56,7 +57,7 @@ class StandIn(ModelMixin):
         ModelMixin.__init__(self)
         self.resident = resident
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        self.neighbours: Iterable[Tenant] = ()
+        self.neighbours: Mapping[torch.device, Iterable[Tenant]] = {}  # The caller's own models.
         self.facts: jobs.Facts | None = None
         # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
@@ -113,12 +114,14 @@ class StandIn(ModelMixin):
             warnings.warn(warning, stacklevel=1)
 
     def claim_room(self, activations: int) -> None:
-        """The caller's own models leave the first rank's GPU, if that rank could use the room."""
-        tenants = [tenant for tenant in self.neighbours if tenant.held]
-        if tenants and self.resident.submit(jobs.lacks_room, activations, local=True).result()[0]:
-            for tenant in tenants:
+        """The caller's own models leave each GPU on which a rank could use the room."""
+        if not any(tenant.held for tenants in self.neighbours.values() for tenant in tenants):
+            return
+        lacks = self.resident.submit(jobs.lacks_room, activations, local=True).result()
+        for device in itertools.compress(self.resident.pool.devices, lacks):
+            for tenant in [tenant for tenant in self.neighbours.get(device, ()) if tenant.held]:
                 tenant.release()
-            torch.cuda.empty_cache()
+                torch.cuda.empty_cache()
 
     def _check_call(self, *inputs: Tensor | None) -> None:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):

@@ -30,6 +30,7 @@ class Coder(ABC):
         self.options = options
         self.progress: dict[str, Any] = {}  # Arguments for tqdm.
         self.room: Room | None = None  # Where other models make way, if the VAE is in this process.
+        self.clamps = True  # ComfyUI blends its tiles first.
         self.encoder = Geometry.of(layers, encodes=True)
         self.decoder = Geometry.of(layers, encodes=False)
 
@@ -90,7 +91,8 @@ class Coder(ABC):
                 self._check(geometry, chunk)
                 for frames, tensor in stream.push(chunk.detach()):
                     if not geometry.encodes:
-                        tensor = unpatchify(tensor.contiguous(), geometry.patch).clamp(-1.0, 1.0)
+                        tensor = unpatchify(tensor.contiguous(), geometry.patch)
+                        tensor = tensor.clamp(-1.0, 1.0) if self.clamps else tensor
                     yield Block(frames, tensor)
 
     def _check(self, geometry: Geometry, x: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 pool      what callers use: calls, generations, and objects that live in the workers
 crew      one set of worker processes, from their start to their first failure
+results   the answer to a call
 worker    the loop that a worker runs
 boot      the script that starts one
 packing   values as buffers

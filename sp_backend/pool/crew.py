@@ -16,7 +16,6 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,10 +27,8 @@ from wan_sp.sp_backend.mesh import loopback_variables
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.packing import pack, unpack
+from wan_sp.sp_backend.pool.results import Results
 from wan_sp.sp_backend.pool.worker import Failure, Header
-
-Results = Future[list[Any]]
-"""What a job returned on each rank that ran it."""
 
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
@@ -42,7 +39,7 @@ class _Call:
     header: Header
     ranks: list[int]
     replies: dict[int, Any] = field(default_factory=dict)
-    results: Results = field(default_factory=Future)
+    results: Results = field(default_factory=Results)
 
 
 class Crew:

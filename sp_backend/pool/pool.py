@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,8 +22,9 @@ from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.pool.crew import Crew, Results
+from wan_sp.sp_backend.pool.crew import Crew
 from wan_sp.sp_backend.pool.packing import pack
+from wan_sp.sp_backend.pool.results import Results
 from wan_sp.sp_backend.pool.worker import Header
 
 Job = Callable[..., Any]
@@ -35,7 +36,9 @@ class Pool:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = tuple(devices)
+        self.linger = 0.0  # Seconds for which the workers wait for another resident, once the last is gone.
         self._lock = threading.RLock()
+        self._latest_gone: int | None = None
         self._keys = itertools.count()
         self._thread = threading.local()
         self._journals: dict[int, list[Sequence[Buffer]]] = {}
@@ -112,11 +115,21 @@ class Pool:
         with self._lock:
             if self._journals.pop(key, None) is None:
                 return
-            if not self._journals:
+            self._latest_gone = key
+            if not (self._journals or self.linger):
                 self.close()
             elif self._crew:
                 evicted = self._crew.submit(Header(local=True), self._to_all(pack((worker.evict, (key,)))))
                 evicted.add_done_callback(lambda _: _remove(files))
+                if not self._journals:
+                    timer = threading.Timer(self.linger, self._close_if_empty_since, (key,))
+                    timer.daemon = True
+                    timer.start()
+
+    def _close_if_empty_since(self, key: int) -> None:
+        with self._lock:
+            if not self._journals and self._latest_gone == key:
+                self.close()
 
 
 class Generation:
@@ -140,6 +153,16 @@ class Generation:
     def close(self) -> None:
         self.crew.submit(Header(local=True), self._pool._to_all(pack((worker.end_generation, (self.key,)))))
 
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """As a `with` block on the generation itself, but it stays open afterwards."""
+        thread = self._pool._thread
+        before, thread.generation = getattr(thread, "generation", None), self
+        try:
+            yield
+        finally:
+            thread.generation = before
+
     def __enter__(self) -> "Generation":
         self._pool._thread.generation = self
         return self
@@ -153,7 +176,7 @@ class Resident:
     """An object that each worker builds with `build(worker, *args)`, and keeps.
 
     It lasts until it is closed or dropped, and takes its `files` with it. The workers end with
-    their last resident.
+    their last resident, or `Pool.linger` later.
     """
 
     def __init__(self, pool: Pool, build: Job, *args: Any, files: Sequence[Path] = ()) -> None:
@@ -183,8 +206,12 @@ class Resident:
                 journal[:] = [entry for entry in journal if entry is not packed]
             raise
 
+    @property
+    def is_open(self) -> bool:
+        return self.key in self.pool._journals
+
     def check_open(self) -> None:
-        if self.key not in self.pool._journals:
+        if not self.is_open:
             raise WanSPError("This model was closed and its weights are gone; load it again.")
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from support import models
 from wan_sp.pipelines.ambient import Ambient
 from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.transformer.tokens import TokenLayout
+from wan_sp.pipelines.transformer.variation import Axis, ContextParts, Variation
 from wan_sp.sp_backend.collectives import broadcast, scatter
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
@@ -44,7 +45,10 @@ def forward(mesh, model, kind):
     """As in a worker, the inputs arrive on the CPU."""
     worker = Worker()
     worker.mesh = mesh
-    jobs.forward(worker, model, models.transformer_inputs(kind, 1, 2, 2, 4), Ambient.capture(DEVICE))
+    parts = ContextParts(slice(3), slice(3, None)) if model.config.image_dim else None
+    for variation in (Variation(), Variation(parts, (Axis(0.5, 1.0),) * 3)):
+        inputs = models.transformer_inputs(kind, 1, 2, 2, 4)
+        jobs.forward(worker, model, inputs, Ambient.capture(DEVICE), variation)
 
 
 def run_rank(rank, staged, split):

@@ -1,0 +1,184 @@
+"""The three nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from comfy_api.latest import ComfyExtension, io
+
+from wan_sp.nodes import host
+from wan_sp.nodes.settings import ATTENTION_BACKENDS, COMPUTE_DTYPES, FP8_MATMUL, WEIGHT_PLACEMENTS, Settings
+from wan_sp.sp_backend.errors import WanSPError
+
+_CATEGORY = "wan-sp"
+_Settings = io.Custom("WAN_SP_SETTINGS")
+
+
+def _choice(name: str, options: Any, tooltip: str) -> Any:
+    return io.Combo.Input(name, options=list(options), default="auto", optional=True, tooltip=tooltip)
+
+
+def _settings_input() -> Any:
+    return _Settings.Input("settings", optional=True, tooltip="Leave it unconnected to use every GPU.")
+
+
+class WanSPSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPSettings",
+            display_name="Wan SP Settings",
+            category=_CATEGORY,
+            description="Which GPUs share a Wan video, and how. Connect it to the Wan SP loaders.",
+            inputs=[
+                io.Int.Input(
+                    "sp_degree",
+                    default=0,
+                    min=0,
+                    max=1024,
+                    tooltip="How many GPUs share one video. 0 means all, or all that are named in devices.",
+                ),
+                io.String.Input(
+                    "devices",
+                    default="",
+                    optional=True,
+                    tooltip="Which GPUs, such as 0,2 or cuda:1,cuda:3. Empty means the first ones.",
+                ),
+                _choice(
+                    "attention_backend",
+                    ATTENTION_BACKENDS,
+                    "The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention.",
+                ),
+                _choice(
+                    "compute_dtype",
+                    COMPUTE_DTYPES,
+                    "The precision of the model's arithmetic. auto is what the stock loader would choose.",
+                ),
+                _choice(
+                    "weight_placement",
+                    WEIGHT_PLACEMENTS,
+                    "replicate: a whole model on each GPU. shard: a share on each. offload: streamed from "
+                    "system memory. auto: the fastest that fits.",
+                ),
+                _choice(
+                    "fp8_matmul",
+                    FP8_MATMUL,
+                    "Multiply fp8 weights in fp8, on RTX 40 and later: faster, and less exact. "
+                    "auto does so where ComfyUI would.",
+                ),
+            ],
+            outputs=[_Settings.Output(display_name="settings", tooltip="For the Wan SP loaders.")],
+        )
+
+    @classmethod
+    def execute(cls, **options: Any) -> Any:
+        settings = Settings(**options)
+        settings.pool_devices(host.model_device())  # So that a mistake shows on this node.
+        return io.NodeOutput(settings)
+
+
+class WanSPModelLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPModelLoader",
+            display_name="Load Wan Model (multi-GPU)",
+            category=_CATEGORY,
+            description="In place of Load Diffusion Model: all of your GPUs sample one Wan video.",
+            inputs=[
+                io.Combo.Input(
+                    "unet_name",
+                    options=host.file_names("diffusion_models"),
+                    tooltip="A Wan 2.1 or 2.2 model in models/diffusion_models: safetensors or GGUF.",
+                ),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=["default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"],
+                    tooltip="As in the stock loader: an fp8 type halves the memory of a 16-bit file.",
+                ),
+                _settings_input(),
+            ],
+            outputs=[io.Model.Output(tooltip="For the stock samplers and LoRA loaders.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> object:
+        return _version_of("diffusion_models", unet_name)
+
+    @classmethod
+    def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
+        path = host.file_path("diffusion_models", unet_name)
+        return io.NodeOutput(_module("model").load_model(path, weight_dtype, settings or Settings()))
+
+
+class WanSPVAELoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPVAELoader",
+            display_name="Load Wan VAE (multi-GPU)",
+            category=_CATEGORY,
+            description="In place of Load VAE: all of your GPUs encode and decode, with no tiles to blend.",
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=host.file_names("vae"),
+                    tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
+                ),
+                _choice(
+                    "split",
+                    ("auto", "rows", "cache", "halo", "off"),
+                    "rows: each GPU takes a band of the picture. cache and halo: each takes frames. "
+                    "off: one does it all. auto chooses for each clip.",
+                ),
+                io.Int.Input(
+                    "halo_latents",
+                    default=-1,
+                    min=-1,
+                    max=1024,
+                    optional=True,
+                    tooltip="For halo only: the earlier latent frames that each GPU runs again. "
+                    "-1 is as many as an exact result needs.",
+                ),
+                _settings_input(),
+            ],
+            outputs=[io.Vae.Output(tooltip="For the stock encode, decode and Wan conditioning nodes.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> object:
+        return _version_of("vae", vae_name)
+
+    @classmethod
+    def execute(
+        cls, vae_name: str, split: str = "auto", halo_latents: int = -1, settings: Settings | None = None
+    ) -> Any:
+        path, halo = host.file_path("vae", vae_name), None if halo_latents == -1 else halo_latents
+        return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
+
+
+class Extension(ComfyExtension):
+    async def get_node_list(self) -> list[Any]:
+        return [WanSPSettings, WanSPModelLoader, WanSPVAELoader]
+
+
+def _version_of(kind: str, name: str | None) -> object:
+    """Workers read a file for as long as they use it, so one that was replaced must be loaded again."""
+    if name is None:  # It comes from another node.
+        return None
+    state = host.file_path(kind, name).stat()
+    return f"{state.st_mtime_ns} {state.st_size}"
+
+
+def _module(name: str) -> ModuleType:
+    """Imported at first use, since diffusers takes seconds."""
+    try:
+        return importlib.import_module(f"wan_sp.nodes.{name}")
+    except (ImportError, RuntimeError) as error:  # diffusers raises the second in place of the first.
+        cause = str(error).strip().rpartition("\n")[2]
+        requirements = Path(__file__).parents[1] / "requirements.txt"
+        raise WanSPError(
+            f"A library that wan-sp needs is missing or too old ({cause}); "
+            f'run `python -m pip install -r "{requirements}"` with ComfyUI\'s Python, and restart.'
+        ) from error

@@ -1,0 +1,214 @@
+"""The MODEL: ComfyUI's own wrapper of a Wan transformer, around a forward that runs in the workers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import WanTransformer3DModel
+from diffusers.models.attention_dispatch import attention_backend
+from torch import Tensor
+
+from wan_sp.nodes import host, loras, requests
+from wan_sp.nodes.lodger import Lodger
+from wan_sp.nodes.patcher import Absent, Patcher, refuse
+from wan_sp.nodes.settings import COMPUTE_DTYPES, FP8_MATMUL, Settings
+from wan_sp.pipelines.ambient import Ambient
+from wan_sp.pipelines.checkpoints.lora import Changes
+from wan_sp.pipelines.checkpoints.models import Checkpoint
+from wan_sp.pipelines.checkpoints.names import transformer_name
+from wan_sp.pipelines.remote.patches import Patches
+from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.pipelines.sources import Source
+from wan_sp.pipelines.transformer.weights import WeightOptions
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.pool.pool import Generation
+
+_WEIGHT_DTYPES = {
+    "default": None,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e4m3fn_fast": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatcher":
+    """Only the file's header is read. The workers start, and load it, at the first forward."""
+    devices = settings.pool_devices(host.model_device())
+    checkpoint = Source(WanTransformer3DModel, path).read()
+    header = _header_of(checkpoint)
+    dtypes = _WEIGHT_DTYPES[weight_dtype], COMPUTE_DTYPES[settings.compute_dtype]
+    shell = host.model_shell(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
+    if shell is None or not _agree(shell.config, checkpoint.config):
+        raise UnsupportedError(
+            f"{path.name!r} is a variant of Wan that wan-sp does not run; use the stock loader."
+        )
+
+    rounded_to = shell.weight_dtype if shell.weight_dtype.itemsize < shell.compute_dtype.itemsize else None
+    fp8_matmul = FP8_MATMUL[settings.fp8_matmul]
+    if fp8_matmul is None:
+        fp8_matmul = _stock_uses_fp8_matmul(checkpoint, rounded_to, weight_dtype)
+    lodger = Lodger(TransformerStandIn, Source(WanTransformer3DModel, path, rounded_to=rounded_to), devices)
+    kernels = _Kernels(_attention(settings), WeightOptions(settings.weight_placement, fp8_matmul))
+    shell.model.diffusion_model = Transformer(lodger, header, shell.weight_dtype, kernels)
+    return ModelPatcher.around(shell.model, host.model_device())
+
+
+def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Meta tensors under the original names, whatever the file's format and spelling."""
+    header = {}
+    for name, data in checkpoint.tensors.items():
+        kind = checkpoint.formats[name].kind if name in checkpoint.formats else data.dtype
+        dtype = kind if isinstance(kind, torch.dtype) else torch.float16
+        header[transformer_name(name, original=True)] = torch.empty(
+            checkpoint.shape(name), dtype=dtype, device="meta"
+        )
+    return header
+
+
+def _agree(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+    """A file's header can override any of ComfyUI's config, and of ours only the heads."""
+    read = theirs["num_heads"], theirs["num_layers"], theirs["eps"], theirs["qk_norm"]
+    return read == (ours["num_attention_heads"], ours["num_layers"], 1e-6, True)
+
+
+def _stock_uses_fp8_matmul(checkpoint: Checkpoint, rounded_to: torch.dtype | None, weight_dtype: str) -> bool:
+    """For a file with scales it does so unasked."""
+    if checkpoint.has_scales:
+        is_allowed = any(each.allows_fp8_matmul for each in checkpoint.formats.values())
+        return is_allowed and host.uses_fp8_matmul(is_asked_for=True)
+    return rounded_to == torch.float8_e4m3fn and host.uses_fp8_matmul(weight_dtype.endswith("_fast"))
+
+
+def _attention(settings: Settings) -> str:
+    name = host.attention() if settings.attention_backend == "auto" else settings.attention_backend
+    try:
+        with attention_backend(name):
+            return name
+    except RuntimeError as error:
+        if name == "xformers" and settings.attention_backend == "auto":
+            return "native"  # Nobody asked for it: ComfyUI takes any version that it finds.
+        raise UnsupportedError(f"{error} Or choose another attention_backend in Wan SP Settings.") from error
+
+
+class _Kernels(NamedTuple):
+    attention: str
+    weights: WeightOptions
+
+
+class Transformer(Absent):
+    """In place of ComfyUI's WanModel. A sampler's run is one generation, with one set of LoRAs."""
+
+    def __init__(
+        self,
+        lodger: Lodger[TransformerStandIn],
+        header: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        kernels: _Kernels,
+    ) -> None:
+        super().__init__(lodger, frozenset(name.partition(".")[0] for name in header))
+        self.header = header
+        self.dtype = dtype
+        self.patch_embedding = SimpleNamespace(weight=header["patch_embedding.weight"])
+        self._kernels = kernels
+        self._patches = Patches()
+        self._changes: Changes = {}
+        self._run: tuple[TransformerStandIn, Generation] | None = None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The LoRA loaders read the names."""
+        destination.update((prefix + name, x) for name, x in self.header.items())
+
+    def use(self, patches: Mapping[str, Any]) -> None:
+        """These weight patches, from the next forward on."""
+        self.end_run()
+        self._changes = loras.changes_of(patches, self.header)
+
+    def end_run(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run[1].close()
+
+    def forward(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        clip_fea: Tensor | None = None,
+        time_dim_concat: Tensor | None = None,
+        transformer_options: Mapping[str, Any] | None = None,
+        **extras: Any,
+    ) -> Tensor:
+        inputs = x, timestep, context, clip_fea, time_dim_concat, transformer_options or {}
+        return host.run_wrapped(self, self._forward, *inputs, **extras)
+
+    def _forward(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        clip_fea: Tensor | None,
+        time_dim_concat: Tensor | None,
+        transformer_options: Mapping[str, Any],
+        **extras: Any,
+    ) -> Tensor:
+        requests.check_call(transformer_options, extras)
+        if torch.is_grad_enabled() and x.requires_grad:
+            refuse("Training")
+        parts = (part for part in (x, time_dim_concat) if part is not None)
+        patch = self.patch_embedding.weight.shape[2:]
+        video = torch.cat([requests.padded(part, patch) for part in parts], dim=2)
+
+        # The fast kernels take no fp32, and ComfyUI too falls back on torch's.
+        attention = "native" if x.dtype == torch.float32 else self._kernels.attention
+        ambient = Ambient.capture(x.device)._replace(attention=attention)
+        outputs = []
+        with self.lodger.serving(x.dtype) as stand_in, self._generation(stand_in).resumed():
+            # A video at a time: one fills the GPUs, and the memory needed does not depend on the batch.
+            for row in range(len(x)):
+                one = (y if y is None else y[row : row + 1] for y in (video, timestep, context, clip_fea))
+                arguments, variation = requests.translate(stand_in.config, *one, transformer_options)
+                outputs.append(stand_in.start(arguments, ambient, variation).resolve())
+        frames, rows, columns = x.shape[2:]
+        return torch.cat(outputs)[:, :, :frames, :rows, :columns]
+
+    def _generation(self, stand_in: TransformerStandIn) -> Generation:
+        """It fails if a worker dies, whose successor would not have the LoRAs."""
+        if self._run is None or self._run[0] is not stand_in:
+            self.end_run()
+            stand_in.set_up(self._kernels.weights)
+            generation = self.lodger.pool.generation()
+            with generation.resumed():
+                self._patches.put(stand_in.resident, self._changes)
+            self._run = stand_in, generation
+        return self._run[1]
+
+
+class ModelPatcher(Patcher):
+    @property
+    def lodger(self) -> Lodger[Any]:
+        return self.model.diffusion_model.lodger
+
+    def add_patches(
+        self, patches: Mapping[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
+    ) -> Any:
+        loras.check_new(patches, strength_model, self.model.diffusion_model.header)
+        return super().add_patches(patches, strength_patch, strength_model)
+
+    def add_object_patch(self, name: str, obj: object) -> None:
+        if name.partition(".")[0] == "diffusion_model":
+            refuse(f"Replacing {name!r}")
+        super().add_object_patch(name, obj)
+
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI calls this before each use, on the clone whose patches are to hold."""
+        if self.load_device != host.model_device():
+            refuse(f"Moving the model to {self.load_device}")
+        requests.check_model_options(self.model_options)
+        self.model.diffusion_model.use(self.patches)
+        return super().patch_model(*args, **kwargs)
+
+    def cleanup(self) -> None:
+        self.model.diffusion_model.end_run()
+        super().cleanup()

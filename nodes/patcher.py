@@ -1,0 +1,77 @@
+"""What other nodes may do to a model whose layers are in the workers.
+
+Whatever acts around the model, such as its sampling schedule or a wrapper of its forward, runs in
+ComfyUI as ever. Whatever would reach into its layers is refused, on the node that asks.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from wan_sp.nodes import host
+from wan_sp.nodes.lodger import Lodger
+from wan_sp.sp_backend.errors import UnsupportedError
+
+
+def refuse(what: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{what} does not work with wan-sp's loaders, whose models are in other processes; "
+        "bypass the node that asks for it, or use the stock loader."
+    )
+
+
+class Absent(nn.Module):
+    """Stands where ComfyUI expects a model's layers."""
+
+    def __init__(self, lodger: Lodger[Any], layers: frozenset[str]) -> None:
+        super().__init__()
+        self.lodger = lodger
+        self._layers = layers
+
+    def __getattr__(self, name: str) -> Any:
+        # Not an AttributeError: the bypass LoRA loader, for one, would take it to mean "leave this out".
+        if name in vars(self).get("_layers", ()):
+            refuse(f"Reaching into the model's {name!r}")
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if callable(value):
+            refuse(f"Replacing the model's {name!r}")
+        super().__setattr__(name, value)
+
+
+class Patcher(host.ModelPatcher):
+    """Its size is one byte, so ComfyUI makes no room for it unasked, and unloads it first and whole."""
+
+    @classmethod
+    def around(cls, model: nn.Module, device: torch.device) -> "Patcher":
+        return cls(model, load_device=device, offload_device=torch.device("cpu"), size=1)
+
+    @property
+    def lodger(self) -> Lodger[Any]:
+        return self.model.lodger
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        """Without `unpatch_all`, a clone is only taking its place."""
+        if unpatch_all:
+            self.lodger.unload()
+        return super().detach(unpatch_all)
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("Merging models")
+
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("Saving the model")
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("Copying the model to another device")
+
+    def add_hook_patches(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("A LoRA or model given as a hook")
+
+    def add_weight_wrapper(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse(f"A wrapper of the weight {name!r}")
+
+    def set_injections(self, key: str, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse(f"The injection {key!r}")

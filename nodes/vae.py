@@ -1,0 +1,72 @@
+"""The VAE: ComfyUI's own object, with its cropping and tiling, around layers that run in the workers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from diffusers import AutoencoderKLWan
+from torch import Tensor
+
+from wan_sp.nodes import host
+from wan_sp.nodes.lodger import Lodger
+from wan_sp.nodes.patcher import Absent, Patcher, refuse
+from wan_sp.nodes.settings import Settings
+from wan_sp.pipelines.remote.vae import VAEStandIn
+from wan_sp.pipelines.sources import Source
+from wan_sp.pipelines.vae.coder import Coder
+from wan_sp.pipelines.vae.parallelize import coder_of
+from wan_sp.pipelines.vae.schedule import SplitOptions
+from wan_sp.sp_backend.errors import InputError
+
+
+def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
+    """Only the file's header is read. The workers start, and load it, at the first clip."""
+    options = SplitOptions(split, halo_latents)
+    devices = settings.pool_devices(host.vae_device())
+    source = Source(AutoencoderKLWan, path)
+    checkpoint = source.read()
+    vae = host.vae_shell(checkpoint.stored.tensors)
+    if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
+        raise InputError(
+            f"ComfyUI does not know {path.name!r} as a Wan VAE; "
+            "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
+        )
+    model = Autoencoder(Lodger(VAEStandIn, source, devices), options)
+    host.fill_vae(vae, model, Patcher.around(model, host.vae_device()))
+    return vae
+
+
+class Autoencoder(Absent):
+    """In place of ComfyUI's WanVAE. A batch is run a clip at a time, to bound the workers' memory."""
+
+    def __init__(self, lodger: Lodger[VAEStandIn], options: SplitOptions) -> None:
+        super().__init__(lodger, frozenset({"encoder", "decoder", "conv1", "conv2"}))
+        self._options = options
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The mean, as it is: the MODEL normalises latents."""
+        with self._coder(x) as coder:
+            return _joined([coder.encode(clip).chunk(2, dim=1)[0] for clip in x.split(1)])
+
+    def decode(self, z: Tensor) -> Tensor:
+        with self._coder(z) as coder:
+            return _joined([coder.decode(clip, return_dict=False)[0] for clip in z.split(1)])
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("Saving the VAE")
+
+    @contextmanager
+    def _coder(self, x: Tensor) -> Iterator[Coder]:
+        if torch.is_grad_enabled() and x.requires_grad:
+            refuse("Training")
+        with self.lodger.serving(x.dtype) as stand_in:
+            coder = coder_of(stand_in)
+            coder.options, coder.clamps = self._options, False
+            yield coder
+
+
+def _joined(clips: list[Tensor]) -> Tensor:
+    """A lone video is large, and not worth a copy."""
+    return torch.cat(clips) if len(clips) > 1 else clips[0]

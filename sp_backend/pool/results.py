@@ -1,0 +1,31 @@
+"""The answer to a call, and waiting for it in a program that has a Cancel button in place of Ctrl-C."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+_POLL_SECONDS = 0.05
+_check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
+
+
+@contextmanager
+def polling(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` while this thread waits for results. If it raises, the wait ends but the call goes on."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+class Results(Future[list[Any]]):
+    """What a job returned on each rank that ran it."""
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        if timeout is None and (check := _check.get()):
+            check()
+            while wait([self], _POLL_SECONDS).not_done:
+                check()
+        return super().result(timeout)

@@ -1,0 +1,226 @@
+"""How the workers live beside ComfyUI: when they start, what they keep, and when they go."""
+
+import shutil
+import uuid
+from functools import partial
+
+import psutil
+import pytest
+
+from support.comfyui.graphs import Ours, Stock, assert_same, decode, latent, lora, sample, t2v, two_experts
+from support.comfyui.server import Node, NodeError, Server
+from support.processes import eventually, is_alive
+
+OURS = Ours(2)
+
+
+def decoded(loaders, frames=3):
+    return decode(loaders.vae(), latent(frames))
+
+
+def with_lora(loaders, seed=7):
+    return t2v(loaders, lora, seed=seed)
+
+
+def survey(server):
+    first, second = server.ask_workers("survey")
+    assert first == second
+    return first
+
+
+def test_two_experts_stay_warm_and_nothing_is_loaded_twice(server, stock):
+    changes = [{}, {"seed": 8}, {"seed": 8, "prompt": 3}, {"strength": 0.5}]
+    graphs = [partial(two_experts, **change) for change in changes]
+    expected = [stock(graph) for graph in graphs]
+    assert_same(server.run(graphs[0](OURS)), expected[0])
+    workers, held = server.workers, survey(server)
+    assert held["weights"] == held["new weights"] > 0
+    assert held["loras"] == held["new loras"] > 0
+    for graph, video in zip(graphs[1:], expected[1:], strict=True):
+        assert_same(server.run(graph(OURS)), video)
+        assert survey(server) == {**held, "new weights": 0, "new loras": 0, "generations": 0}
+    assert server.workers == workers
+
+
+def test_clones_with_and_without_a_lora_take_turns(server, stock):
+    def graph(loaders):
+        model = loaders.model("t2v")
+        first = sample(lora(model))
+        return sample(
+            lora(model, "style"), latent_image=sample(model, latent_image=first, denoise=0.7), denoise=0.5
+        )
+
+    assert_same(server.run(graph(OURS)), stock(graph))
+
+
+def test_changed_settings_replace_the_pool(server):
+    server.run(two_experts(OURS))
+    before = server.workers
+    server.run(two_experts(Ours(1)))
+    assert len(server.workers) == 1
+    assert not any(map(is_alive, before))
+
+
+@pytest.mark.parametrize("graph", [with_lora, decoded])
+def test_cancel_does_not_wait_for_the_workers_and_the_next_prompt_is_right(server, stock, graph, tmp_path):
+    expected = stock(lambda loaders: graph(loaders, 2))
+    server.run(graph(OURS, 1))
+    workers, busy = server.workers, tmp_path / "busy"
+    server.ask_workers("dawdle", str(busy))
+    prompt = server.queue(Node("ProbeSave", value=graph(OURS, 4), name=uuid.uuid4().hex).prompt())
+    try:
+        assert eventually(busy.exists)
+        server.post("/interrupt", {})
+        assert server.wait(prompt, 10)["status"]["messages"][-1][0] == "execution_interrupted"
+    finally:
+        busy.unlink()
+    assert_same(server.run(graph(OURS, 2)), expected)
+    assert server.workers == workers
+    assert survey(server)["generations"] == 0
+
+
+def test_cancel_while_the_workers_start(server, stock):
+    expected, before = stock(with_lora), server.workers
+    prompt = server.queue(Node("ProbeSave", value=with_lora(Ours(1)), name=uuid.uuid4().hex).prompt())
+    assert eventually(lambda: server.workers - before)
+    server.post("/interrupt", {})
+    assert server.wait(prompt)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert_same(server.run(with_lora(Ours(1))), expected)
+
+
+def test_unload_models_frees_the_weights_and_they_come_back(server, stock):
+    expected = stock(lambda loaders: with_lora(loaders, 2))
+    server.run(with_lora(OURS, 1))
+    assert survey(server)["weights"] > 0
+    server.post("/interrupt", {})  # With nothing running, this stays set, and must not reach the unloading.
+    server.post("/free", {"unload_models": True})
+    assert eventually(lambda: survey(server)["weights"] == 0)
+    assert_same(server.run(with_lora(OURS, 2)), expected)
+
+
+def test_dropped_models_leave_the_workers(server):
+    server.run(two_experts(OURS))
+    assert survey(server)["models"] >= 3
+    server.post("/free", {"free_memory": True})
+    assert eventually(lambda: survey(server)["models"] == 0, 30)
+
+
+@pytest.mark.parametrize(("free", "stays"), [(2**40, True), (0, False)])
+def test_comfyuis_own_models_leave_only_if_the_workers_lack_room(server, free, stays):
+    server.run(t2v(OURS, seed=1))
+    server.ask_workers("set_free", free)
+    try:
+        pixels = decode(Stock().vae(), latent(1 + stays))
+        server.run(t2v(OURS, latent_image=Node("VAEEncode", vae=Stock().vae(), pixels=pixels)))
+    finally:
+        server.ask_workers("set_free", -1)
+    assert ("WanVAE" in server.ask_workers("loaded in comfyui")) == stays
+
+
+def test_a_workers_lack_of_memory_is_torchs_own_error_and_the_next_prompt_is_right(server, stock):
+    expected = stock(with_lora)
+    server.run(with_lora(OURS, 1))
+    server.ask_workers("run_out_of_memory", 1)
+    with pytest.raises(NodeError) as raised:
+        server.run(with_lora(OURS))
+    assert "Rank 1 ran out of GPU memory; try weight_placement" in raised.value.message
+    assert "This error means you ran out of memory" in raised.value.message  # ComfyUI knew it for one.
+    assert_same(server.run(with_lora(OURS)), expected)
+
+
+def test_a_worker_that_died_between_prompts_is_replaced_with_its_loras(server, stock):
+    expected = stock(with_lora)
+    server.run(with_lora(OURS, 1))
+    psutil.Process(min(server.workers)).kill()
+    assert eventually(lambda: not server.workers)
+    assert_same(server.run(with_lora(OURS)), expected)
+
+
+def test_a_file_that_was_replaced_is_loaded_again(server, stock):
+    folder = server.base / "models/diffusion_models"
+    expected = {name: stock(lambda x, name=name: sample(x.model(name))) for name in ("t2v", "plain fp8")}
+    for name, result in expected.items():
+        shutil.copy(folder / f"{name}.safetensors", folder / "mine.safetensors")
+        assert_same(server.run(sample(OURS.model("mine"))), result)
+
+
+def test_workers_never_import_comfyui(server):
+    server.run(two_experts(OURS))
+    for modules in server.ask_workers("modules"):
+        assert "diffusers" in modules
+        assert not {"comfy", "comfy_api", "folder_paths", "nodes"} & set(modules)
+
+
+def test_a_model_and_a_vae_with_different_settings_both_stay_warm(server):
+    def graph(seed):
+        return decode(Ours(1).vae(), t2v(OURS, seed=seed))
+
+    server.run(graph(1))
+    workers = server.workers
+    server.run(graph(2))
+    assert len(workers) == 3
+    assert server.workers == workers
+
+
+SAGE = """
+import os, pathlib, torch
+
+def __getattr__(name):
+    if not name.startswith("sageattn"):
+        raise AttributeError(name)
+
+    def attend(q, k, v, **options):
+        pathlib.Path(__file__).with_name(f"used by {os.getpid()}").touch()
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2)
+
+    return attend
+"""
+
+
+@pytest.fixture(scope="module")
+def sage(tmp_path_factory):
+    """The real library needs a GPU."""
+    folder = tmp_path_factory.mktemp("libraries")
+    (folder / "sageattention.py").write_text(SAGE)
+    (folder / "sageattention-2.2.0.dist-info").mkdir()
+    (folder / "sageattention-2.2.0.dist-info/METADATA").write_text("Name: sageattention\nVersion: 2.2.0\n")
+    return folder
+
+
+def test_workers_follow_comfyuis_flags_unless_settings_differ_and_end_with_the_server(base, sage):
+    flags = ("--bf16-unet", "--supports-fp8-compute", "--use-sage-attention")
+    with Server(base, *flags, libraries=sage) as server:
+        assert not server.workers
+
+        def watched(model):
+            server.run(sample(model, seed=1))
+            server.ask_workers("watch")
+            server.run(sample(model, seed=2))
+            return list(server.ask_workers("watch")[1].values())
+
+        def users_of_sage():
+            return {int(file.name.split()[-1]) for file in sage.glob("used by *")} - {server.process.pid}
+
+        assert watched(OURS.model("t2v")) == ["torch.float32", "torch.bfloat16", False, "replicate"]
+        assert watched(OURS.model("high"))[2]
+        assert not watched(OURS.model("t2v", "fp8_e4m3fn"))[2]
+        assert watched(OURS.model("t2v", "fp8_e4m3fn_fast"))[2]
+        chosen = {"fp8_matmul": "off", "weight_placement": "shard", "attention_backend": "native"}
+        model = Ours(2, compute_dtype="fp16", **chosen).model("high")
+        assert watched(model) == ["torch.float16", "torch.uint8", False, "shard"]
+        assert not users_of_sage()
+        server.run(t2v(Ours(2, compute_dtype="bf16")))
+        assert users_of_sage() == (workers := server.workers)
+
+        assert list(server.scratch.glob("wan-sp-*"))
+        server.process.kill()
+        assert eventually(lambda: not any(map(is_alive, workers)))
+        assert not list(server.scratch.glob("wan-sp-*"))
+
+
+def test_weights_that_comfyui_would_round_are_rounded(base, stock):
+    with Server(base, "--bf16-unet") as server:
+        expected = server.run(t2v(Stock()))
+        assert (expected - stock(t2v)).abs().max() > 0.01
+        assert_same(server.run(t2v(Ours(1))), expected)

@@ -1,0 +1,164 @@
+"""The same graph, on the stock loaders and on ours, in one real ComfyUI."""
+
+import pytest
+
+from support.comfyui.graphs import (
+    Ours,
+    Stock,
+    assert_same,
+    conditioned,
+    decode,
+    latent,
+    lora,
+    patched,
+    picture,
+    sample,
+    t2v,
+    text,
+    two_experts,
+    vision,
+)
+from support.comfyui.server import Node
+
+TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
+
+
+def i2v(loaders, name="i2v", **inputs):
+    inputs = {"start_image": picture(), "clip_vision_output": vision(1), **inputs}
+    return sample(loaders.model(name), **conditioned("WanImageToVideo", loaders.vae(), **inputs))
+
+
+def flf2v(loaders, name="flf2v", **inputs):
+    ends = {"start_image": picture(1), "end_image": picture(2)}
+    ends |= {"clip_vision_start_image": vision(1), "clip_vision_end_image": vision(2), **inputs}
+    return sample(loaders.model(name), **conditioned("WanFirstLastFrameToVideo", loaders.vae(), **ends))
+
+
+def five_b(loaders, start_image=None):
+    vae, size = loaders.vae("wan2.2_vae"), {"width": 160, "height": 96, "length": 9, "batch_size": 1}
+    empty = Node("Wan22ImageToVideoLatent", vae=vae, **size, start_image=start_image)
+    return decode(vae, sample(loaders.model("5b"), latent_image=empty, sampler_name="uni_pc"))
+
+
+def custom_sampler(loaders):
+    model = loaders.model("t2v")
+    return Node(
+        "SamplerCustomAdvanced",
+        noise=Node("RandomNoise", noise_seed=3),
+        guider=Node("CFGGuider", model=model, positive=text(1), negative=text(2), cfg=4.0),
+        sampler=Node("KSamplerSelect", sampler_name="dpmpp_2m"),
+        sigmas=Node("BasicScheduler", model=model, scheduler="beta", steps=4, denoise=1.0),
+        latent_image=latent(),
+    )
+
+
+def stacked_loras(model):
+    strengths = {"strength_model": -0.7, "strength_clip": 1.0}
+    both = Node(
+        "LoraLoader", model=model, clip=Node("ProbeNoClip"), lora_name="style.safetensors", **strengths
+    )
+    return lora(lora(both), strength=0.3)
+
+
+def phantom(loaders):
+    inputs = conditioned("WanPhantomSubjectToVideo", loaders.vae(), images=picture(frames=2))
+    node = inputs["positive"][0]
+    return t2v(loaders, positive=node[0], negative=node[2], latent_image=node[3])
+
+
+SLG = {"double_layers": "0, 2, 9", "single_layers": "1", "start_percent": 0.0, "end_percent": 1.0}
+ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": 0.0, "scale_t": 2.0, "shift_t": -1.0}
+EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
+
+CHANGES_TO_T2V = {
+    "ModelSamplingSD3": patched("ModelSamplingSD3", shift=2.0),
+    "SkipLayerGuidanceDiT": patched("SkipLayerGuidanceDiT", **SLG, scale=3.0, rescaling_scale=0.0),
+    "SkipLayerGuidanceDiTSimple": patched("SkipLayerGuidanceDiTSimple", **SLG),
+    "ScaleROPE": patched("ScaleROPE", **ROPE),
+    "EasyCache": patched("EasyCache", **EASY),
+    "a wrapper of the forward": patched("ProbeMeddle", how="wrapper"),
+    "a LoRA": lambda x: t2v(x, lora),
+    "stacked LoRAs from both loaders": lambda x: t2v(x, stacked_loras),
+    "a LoRA that fits but for its patch embedding": lambda x: t2v(x, lambda m: lora(m, "distilled high")),
+    "weight_dtype e4m3": lambda x: sample(x.model("t2v", "fp8_e4m3fn")),
+    "weight_dtype e5m2": lambda x: sample(x.model("t2v", "fp8_e5m2")),
+    "a plain fp8 file": lambda x: sample(x.model("plain fp8")),
+    "a plain fp8 file as the other fp8": lambda x: sample(x.model("plain fp8", "fp8_e5m2")),
+    "reference frames along time": phantom,
+}
+CASES = {
+    "text-to-video": lambda x: decode(x.vae(), t2v(x)),
+    **CHANGES_TO_T2V,
+    "the same model again, unchanged": lambda x: t2v(x, seed=8),
+    "odd latent sizes": lambda x: t2v(x, latent_image=latent(2, 5, 7)),
+    "one token": lambda x: t2v(x, latent_image=latent(1, 1, 2)),
+    "a batch": lambda x: t2v(x, latent_image=latent(batch=2)),
+    "SamplerCustomAdvanced": custom_sampler,
+    "image-to-video": i2v,
+    "image-to-video, a batch": lambda x: i2v(x, batch_size=2),
+    "image-to-video, a prompt over 512 tokens": lambda x: i2v(x, tokens=600),
+    "image-to-video, no CLIP vision": lambda x: i2v(x, clip_vision_output=None),
+    "first and last frame": flf2v,
+    "first and last frame, one CLIP image": lambda x: flf2v(x, clip_vision_end_image=None),
+    "first and last frame on an image-to-video model": lambda x: flf2v(x, "i2v"),
+    "first and last frame on 2.2": lambda x: flf2v(x, "high"),
+    "two experts": two_experts,
+    "the older scaled fp8": lambda x: i2v(x, "high"),
+    "the newer scaled fp8": lambda x: i2v(x, "low"),
+    "scaled fp8 with a weight_dtype": lambda x: sample(x.model("high", "fp8_e4m3fn")),
+    "GGUF": lambda x: sample(x.model("q8.gguf", dequantised=True)),
+    "5B": five_b,
+    "5B with a start image": lambda x: five_b(x, picture(height=96, width=160)),
+    "our VAE beside a stock model": lambda x: decode(x.vae(), t2v(Stock())),
+    "VAEEncode, at a size that is cropped": lambda x: Node(
+        "VAEEncode", vae=x.vae(), pixels=picture(0, 11, 43, 50)
+    ),
+    "VAEDecode, a batch": lambda x: decode(x.vae(), latent(batch=2)),
+    **{
+        f"VAEDecode by {split}": lambda x, split=split: decode(x.vae(split=split), latent(5, 3, 4))
+        for split in ("rows", "cache", "off")
+    },
+    "VAEDecode by halo": lambda x: decode(x.vae(split="halo"), latent(44, 1, 2)),
+    "VAEDecodeTiled": lambda x: Node("VAEDecodeTiled", vae=x.vae(), samples=latent(3, 6, 10), **TILES),
+    "VAEEncodeTiled": lambda x: Node("VAEEncodeTiled", vae=x.vae(), pixels=picture(frames=13), **TILES),
+    "VAEDecodeTiled, 2.2": lambda x: Node(
+        "VAEDecodeTiled", vae=x.vae("wan2.2_vae"), samples=latent(2, 3, 5, channels=48), **TILES
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def degree(request):
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_our_loaders_give_the_stock_result(server, stock, degree, case):
+    assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
+    assert len(server.workers) == degree
+
+
+@pytest.mark.parametrize("case", CHANGES_TO_T2V)
+def test_ignoring_a_change_would_be_noticed(stock, case):
+    assert (stock(CASES[case]) - stock(t2v)).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("placement", ["shard", "offload"])
+def test_streamed_weights_serve_loras_casts_and_skipped_blocks(server, stock, placement):
+    def graph(loaders):
+        model = Node("SkipLayerGuidanceDiTSimple", model=loaders.model("t2v", "fp8_e4m3fn"), **SLG)
+        return t2v(loaders, lora, latent_image=sample(model), denoise=0.5)
+
+    assert_same(server.run(graph(Ours(3, weight_placement=placement))), stock(graph))
+
+
+@pytest.mark.parametrize("way", ["settings", "ModelComputeDtype"])
+def test_in_bf16_we_are_as_near_to_fp32_as_stock_is(server, stock, way):
+    in_bf16 = patched("ModelComputeDtype", dtype="bf16")
+    ours = server.run(t2v(Ours(3, compute_dtype="bf16")) if way == "settings" else in_bf16(Ours(3)))
+    assert 1e-3 < (ours - stock(t2v)).abs().mean() < 2 * (stock(in_bf16) - stock(t2v)).abs().mean()
+
+
+def test_with_no_settings_one_device_simply_works(server, stock):
+    assert_same(server.run(two_experts(Ours())), stock(two_experts))
+    assert len(server.workers) == 1

@@ -1,0 +1,100 @@
+"""Graphs of stock nodes, to be built once on the stock loaders and once on ours."""
+
+import torch
+
+from support.comfyui.server import Node
+
+
+class Stock:
+    def model(self, name, weight_dtype="default", dequantised=False):
+        """`dequantised`: stock reads no GGUF, and would quantise fp8 again after a LoRA."""
+        name = f"{name.partition('.')[0]} dequantised" if dequantised else name
+        return Node("UNETLoader", unet_name=_file(name), weight_dtype=weight_dtype)
+
+    def vae(self, name="wan_2.1_vae", **_):
+        return Node("VAELoader", vae_name=_file(name))
+
+
+class Ours:
+    def __init__(self, degree=None, **options):
+        self.settings = None if degree is None else Node("WanSPSettings", sp_degree=degree, **options)
+
+    def model(self, name, weight_dtype="default", dequantised=False):
+        inputs = {"unet_name": _file(name), "weight_dtype": weight_dtype}
+        return Node("WanSPModelLoader", **inputs, settings=self.settings)
+
+    def vae(self, name="wan_2.1_vae", **options):
+        return Node("WanSPVAELoader", vae_name=_file(name), **options, settings=self.settings)
+
+
+def _file(name):
+    return name if name.endswith(".gguf") else f"{name}.safetensors"
+
+
+def text(seed, tokens=512, width=4096):
+    return Node("ProbeText", seed=seed, tokens=tokens, width=width)
+
+
+def picture(seed=0, frames=1, height=48, width=80):
+    return Node("ProbePicture", seed=seed, frames=frames, height=height, width=width)
+
+
+def latent(frames=3, height=6, width=10, channels=16, batch=1):
+    return Node("ProbeLatent", batch=batch, channels=channels, frames=frames, height=height, width=width)
+
+
+def vision(seed):
+    return Node("ProbeVision", seed=seed)
+
+
+def lora(model, name="distilled", strength=1.0):
+    return Node("LoraLoaderModelOnly", model=model, lora_name=_file(name), strength_model=strength)
+
+
+def conditioned(kind, vae, tokens=512, batch_size=1, **inputs):
+    """The three inputs of a sampler, from a Wan conditioning node. 45 tokens, at the usual size."""
+    size = {"width": 80, "height": 48, "length": 9, "batch_size": batch_size}
+    node = Node(kind, positive=text(1, tokens), negative=text(2), vae=vae, **size, **inputs)
+    return {"positive": node[0], "negative": node[1], "latent_image": node[2]}
+
+
+def sample(model, kind="KSampler", **inputs):
+    usual = {"positive": text(1), "negative": text(2), "latent_image": latent(), "steps": 3, "cfg": 3.0}
+    usual |= {"sampler_name": "euler", "scheduler": "simple"}
+    usual |= {"seed": 7, "denoise": 1.0} if kind == "KSampler" else {"noise_seed": 7}
+    return Node(kind, model=model, **{**usual, **inputs})
+
+
+def decode(vae, samples):
+    return Node("VAEDecode", vae=vae, samples=samples)
+
+
+def two_experts(loaders, strength=1.0, seed=7, prompt=1):
+    """As most people run Wan: image-to-video on two scaled fp8 experts with LoRAs, at guidance 1."""
+    vae = loaders.vae()
+    inputs = conditioned("WanImageToVideo", vae, start_image=picture()) | {"steps": 4, "cfg": 1.0}
+    inputs["positive"][0].inputs["positive"] = text(prompt)
+    for name, start, flags in (("high", 0, ("enable", "enable")), ("low", 2, ("disable", "disable"))):
+        model = lora(loaders.model(name, dequantised=True), f"distilled {name}", strength)
+        inputs["latent_image"] = sample(
+            Node("ModelSamplingSD3", model=model, shift=5.0),
+            "KSamplerAdvanced",
+            **inputs,
+            **dict(zip(("add_noise", "return_with_leftover_noise"), flags, strict=True)),
+            noise_seed=seed,
+            start_at_step=start,
+            end_at_step=start + 2,
+        )
+    return decode(vae, inputs["latent_image"])
+
+
+def t2v(loaders, change=lambda model: model, **inputs):
+    return sample(change(loaders.model("t2v")), **inputs)
+
+
+def patched(kind, **inputs):
+    return lambda loaders: t2v(loaders, lambda model: Node(kind, model=model, **inputs))
+
+
+def assert_same(ours, stock):
+    torch.testing.assert_close(ours, stock, atol=1e-3, rtol=0)

@@ -1,0 +1,89 @@
+"""Jobs by which the tests look into the workers, or make trouble there."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from support.processes import eventually
+from wan_sp.pipelines.checkpoints.adapters import adapters_of
+from wan_sp.pipelines.transformer.placement import placement_of
+
+
+def _transformers(worker):
+    return [model for model in worker.residents.values() if placement_of(model)]
+
+
+def _tensors(worker):
+    for model in _transformers(worker):
+        yield from (("weights", x) for x in model.blocks.parameters() if not x.is_meta)
+        yield from (("loras", x.up) for changes in adapters_of(model)._all_changes() for x in changes)
+
+
+def survey(worker, _):
+    """How many tensors it holds, and how many of those it did not hold at the survey before."""
+    counts = dict.fromkeys(("weights", "loras", "new weights", "new loras"), 0)
+    for kind, x in _tensors(worker):
+        counts[kind] += 1
+        counts[f"new {kind}"] += not hasattr(x, "surveyed")
+        x.surveyed = True
+    return {**counts, "models": len(worker.residents), "generations": len(worker.generations)}
+
+
+def modules(worker, _):
+    return sorted({name.partition(".")[0] for name in sys.modules})
+
+
+def watch(worker, _):
+    """What the forwards since the call before have run with."""
+    seen = vars(worker).pop("seen", {})
+
+    def note(layer, args):
+        worker.seen = {
+            "dtype": str(args[0].dtype),
+            "weight": str(layer.weight.dtype),
+            "fp8 matmul": getattr(layer, "fp8_matmul", False),
+            "placement": placement_of(model).current,
+        }
+
+    model = _transformers(worker)[-1]
+    model.blocks[0].attn1.to_q.register_forward_pre_hook(note)
+    return seen
+
+
+def set_free(worker, size):
+    if size < 0:
+        del worker.room.free
+    else:
+        worker.room.free = lambda: size
+
+
+def _once(worker, trouble):
+    """At the next forward of a transformer, or the next piece of a clip."""
+
+    def hook(*_):
+        for handle in handles:
+            handle.remove()
+        trouble()
+
+    layers = (x.blocks[1] if placement_of(x) else x.decoder.conv_in for x in worker.residents.values())
+    handles = [layer.register_forward_pre_hook(hook) for layer in layers]
+
+
+def dawdle(worker, file):
+    """Make this file, and wait until it is removed."""
+
+    def wait():
+        if worker.mesh.sp.is_leader:
+            Path(file).touch()
+            eventually(lambda: not Path(file).exists(), 120)
+
+    _once(worker, wait)
+
+
+def run_out_of_memory(worker, rank):
+    def fail():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    if worker.mesh.sp.rank == rank:
+        _once(worker, fail)

@@ -1,0 +1,149 @@
+"""Start ComfyUI with a clone of this project in it, and queue prompts as its web page does."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+
+import psutil
+from safetensors.torch import load_file
+
+from support.processes import eventually
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+
+
+class NodeError(Exception):
+    def __init__(self, report):
+        super().__init__(report["node_type"], report["exception_message"], *report["traceback"][-3:])
+        self.node, self.kind = report["node_type"], report["exception_type"]
+        self.message = report["exception_message"].strip()
+
+
+def install(base, *model_arguments):
+    """What a clone would hold, with the changes that are not yet committed. And tiny models."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
+    shutil.copy(HERE / "probe_nodes.py", base / "custom_nodes")
+    for folder in ("input", "output", "scratch", "user/default"):
+        (base / folder).mkdir(parents=True)
+    (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
+    command = [sys.executable, HERE / "make_models.py", base / "models", *model_arguments]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": os.environ["COMFYUI_DIR"]}, check=True)
+    return base
+
+
+class Server:
+    def __init__(self, base, *flags, libraries=""):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.base, self.url = base, f"http://127.0.0.1:{port}"
+        self._log = base / f"{port}.log"
+        self.scratch = base / "scratch" / str(port)
+        self.scratch.mkdir()
+        command = [sys.executable, Path(os.environ["COMFYUI_DIR"], "main.py"), "--cpu", "--disable-api-nodes"]
+        command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
+        command += ["--database-url", "sqlite:///:memory:", *flags]
+        paths = os.pathsep.join(
+            filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests"), str(libraries)])
+        )
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONPATH": paths}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, cwd=base, env={**env, "TMPDIR": str(self.scratch)}, stdout=log, stderr=log
+            )
+        if not eventually(lambda: "To see the GUI" in self.log or self.process.poll() is not None, 180):
+            self.stop()
+        assert self.process.poll() is None, self.log
+
+    def __enter__(self):
+        return self
+
+    def stop(self, *exc_info):
+        self.process.kill()
+        self.process.wait()
+
+    __exit__ = stop
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def workers(self):
+        return {child.pid for child in psutil.Process(self.process.pid).children()}
+
+    def get(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+                text = reply.read().decode()
+                return json.loads(text) if "json" in reply.headers.get("Content-Type", "") else text
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{path}: {error.read().decode()}") from None
+
+    post = get
+
+    def queue(self, prompt):
+        reply = self.post("/prompt", {"prompt": prompt})
+        assert not reply["node_errors"], reply
+        return reply["prompt_id"]
+
+    def wait(self, prompt_id, seconds=300):
+        """Its entry in the history. An error on a node is raised."""
+        deadline = time.monotonic() + seconds
+        while not (history := self.get(f"/history/{prompt_id}")):
+            assert time.monotonic() < deadline, self.log[-4000:]
+            time.sleep(0.02)
+        for event, report in history[prompt_id]["status"]["messages"]:
+            if event == "execution_error":
+                raise NodeError(report)
+        return history[prompt_id]
+
+    def run(self, output):
+        """The tensor that a graph's latent or image output holds."""
+        name = uuid.uuid4().hex
+        self.wait(self.queue(Node("ProbeSave", value=output, name=name).prompt()))
+        return load_file(self.base / "output" / name)["value"]
+
+    def ask_workers(self, job, argument=0):
+        """Run a function of `in_workers` in the pool that is up, and give each rank's answer."""
+        return self.post("/probe", [job, argument])
+
+
+class Node:
+    """A node of a graph. As an input it means its first output, and `node[n]` another."""
+
+    def __init__(self, kind, /, **inputs):
+        self.kind, self.inputs = kind, {name: x for name, x in inputs.items() if x is not None}
+
+    def __getitem__(self, index):
+        return self, index
+
+    def prompt(self):
+        numbers, prompt = {}, {}
+
+        def link(x):
+            node, index = x if isinstance(x, tuple) else (x, 0)
+            if not isinstance(node, Node):
+                return x
+            if node not in numbers:
+                inputs = {name: link(each) for name, each in node.inputs.items()}
+                numbers[node] = str(len(numbers))
+                prompt[numbers[node]] = {"class_type": node.kind, "inputs": inputs}
+            return [numbers[node], index]
+
+        link(self)
+        return prompt
