@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.comfyui.graphs import Ours, Stock, latent, t2v
@@ -18,7 +20,7 @@ from support.comfyui.server import Node, Server, install
 from support.processes import PROGRAMS, python
 
 WIDTH, LAYERS = 512, 4
-LATENT = (5, 48, 80)  # 4,800 tokens.
+LATENT = (5, 40, 64)  # 3,200 tokens.
 STEPS = 2  # With guidance, four forwards.
 
 
@@ -26,15 +28,18 @@ def sampled(loaders: Stock | Ours, seed: int) -> Node:
     return t2v(loaders, latent_image=latent(*LATENT), steps=STEPS, seed=seed)
 
 
+def timed(server: Server, loaders: Stock | Ours, seed: int, name: str) -> float:
+    """By the server's clock. Asking it often would take a core from the workers, but none from stock."""
+    prompt = server.queue(Node("ProbeSave", value=sampled(loaders, seed), name=name).prompt())
+    first, *_, last = (report["timestamp"] for _, report in server.wait(prompt, pause=1)["status"]["messages"])
+    return (last - first) / 1000
+
+
 def race(server: Server, repeats: int) -> None:
     """They take turns, so that a change in the machine's speed falls on both. The first turn warms up."""
-    turns, outputs = [], []
-    for seed in range(1 + repeats):
-        turns.append([])
-        for loaders in (Stock(), Ours(2)):
-            start = time.perf_counter()
-            outputs.append(server.run(sampled(loaders, seed)))
-            turns[-1].append(time.perf_counter() - start)
+    entries = {"stock": Stock(), "ours": Ours(2)}
+    turns = [[timed(server, x, seed, name) for name, x in entries.items()] for seed in range(1 + repeats)]
+    outputs = [load_file(server.base / "output" / name)["value"] for name in entries]
     alone, ours = zip(*turns[1:], strict=True)
     ratios = [x / y for x, y in turns[1:]]
     print(f"A prompt of {2 * STEPS} forwards, medians of {repeats}")

@@ -101,12 +101,12 @@ class Server:
         assert not reply["node_errors"], reply
         return reply["prompt_id"]
 
-    def wait(self, prompt_id, seconds=300):
+    def wait(self, prompt_id, seconds=300, pause=0.02):
         """Its entry in the history. An error on a node is raised."""
         deadline = time.monotonic() + seconds
         while not (history := self.get(f"/history/{prompt_id}")):
             assert time.monotonic() < deadline, self.log[-4000:]
-            time.sleep(0.02)
+            time.sleep(pause)
         for event, report in history[prompt_id]["status"]["messages"]:
             if event == "execution_error":
                 raise NodeError(report)
