@@ -31,7 +31,8 @@ def sampled(loaders: Stock | Ours, seed: int) -> Node:
 def timed(server: Server, loaders: Stock | Ours, seed: int, name: str) -> float:
     """By the server's clock. Asking it often would take a core from the workers, but none from stock."""
     prompt = server.queue(Node("ProbeSave", value=sampled(loaders, seed), name=name).prompt())
-    first, *_, last = (report["timestamp"] for _, report in server.wait(prompt, pause=1)["status"]["messages"])
+    messages = server.wait(prompt, pause=1)["status"]["messages"]
+    first, *_, last = (report["timestamp"] for _, report in messages)
     return (last - first) / 1000
 
 

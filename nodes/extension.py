@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from comfy_api.latest import ComfyExtension, io
 
 from wan_sp.nodes import host
@@ -173,6 +174,8 @@ def _version_of(kind: str, name: str | None) -> object:
 
 def _module(name: str) -> ModuleType:
     """Imported at first use, since diffusers takes seconds."""
+    if torch.__version__ < "2.10.dev0":  # requirements.txt leaves torch alone, so pip has not checked.
+        raise WanSPError(f"wan-sp needs PyTorch 2.10 or later, not {torch.__version__}; update ComfyUI's.")
     try:
         return importlib.import_module(f"wan_sp.nodes.{name}")
     except (ImportError, RuntimeError) as error:  # diffusers raises the second in place of the first.

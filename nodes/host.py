@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import comfy.model_detection
 import comfy.model_management as management
 import comfy.model_patcher
+import comfy.ops
 import comfy.patcher_extension
 import comfy.sd
 import comfy.weight_adapter
@@ -49,9 +50,13 @@ def prompt_id() -> str | None:
     return context.prompt_id if context else None
 
 
+def is_cancelled() -> bool:
+    """Outside a prompt the flag may be left from an earlier one, and nothing would catch the exception."""
+    return prompt_id() is not None and management.processing_interrupted()
+
+
 def check_cancel() -> None:
-    """Outside a prompt nothing would catch the exception, and ComfyUI would stop taking prompts."""
-    if prompt_id() is not None:
+    if is_cancelled():
         management.throw_exception_if_processing_interrupted()
 
 
@@ -80,6 +85,15 @@ def attention() -> str:
     if management.flash_attention_enabled():
         return "flash"
     return "xformers" if management.xformers_enabled() else "native"
+
+
+def sdpa_priority() -> tuple[str, ...]:
+    """It puts cuDNN before the memory-efficient kernel, which counts where torch has no flash attention."""
+    return tuple(kernel.name for kernel in getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", ()))
+
+
+def reserved_bytes() -> int:
+    return int((args.reserve_vram or 0) * 2**30)
 
 
 def uses_fp8_matmul(is_asked_for: bool) -> bool:

@@ -17,7 +17,7 @@ from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.sources import Source
 from wan_sp.sp_backend.errors import WanSPError
-from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.pool.pool import Job, Pool
 from wan_sp.sp_backend.pool.results import polling
 
 S = TypeVar("S", bound=StandIn)
@@ -47,7 +47,9 @@ class Lodger(Generic[S]):
             if stand_in is None or not stand_in.resident.is_open or dtype != self._source.dtype:
                 stand_in = self._move_in(dtype)
             try:
-                stand_in.wait_until_loaded()
+                if stand_in.facts is None:
+                    stand_in.wait_until_loaded()
+                    stand_in.resident.change(jobs.reserve, host.reserved_bytes())
             except WanSPError:
                 stand_in.resident.close()  # So that the next prompt tries again.
                 raise
@@ -55,9 +57,17 @@ class Lodger(Generic[S]):
 
     def unload(self) -> None:
         """Free its memory on every device. The workers stay, and it comes back when it is used."""
+        self._free(jobs.unload)
+
+    def empty_cache(self) -> None:
+        """Free all but its weights."""
+        self._free(jobs.empty_cache)
+
+    def _free(self, job: Job) -> None:
+        """It never raises, not even at Cancel: ComfyUI's list of loaded models would be left broken."""
         if self._stand_in and self._stand_in.resident.is_open and self.pool.pids:
-            with polling(host.check_cancel), contextlib.suppress(WanSPError):  # Dead workers hold nothing.
-                self._stand_in.resident.submit(jobs.unload, local=True).result()
+            with polling(_stop_if_cancelled), contextlib.suppress(WanSPError):  # Dead workers hold nothing.
+                self._stand_in.resident.submit(job, local=True).result()
 
     def _move_in(self, dtype: torch.dtype) -> S:
         for pool, prompt in list(self._last_prompts.items()):
@@ -74,3 +84,8 @@ class Lodger(Generic[S]):
 
         stand_in.neighbours = {x: [host.LoadedModels(x, shares_the_pool)] for x in pool.devices}
         return stand_in
+
+
+def _stop_if_cancelled() -> None:
+    if host.is_cancelled():
+        raise WanSPError("The prompt was cancelled.")

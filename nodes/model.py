@@ -13,7 +13,7 @@ from torch import Tensor
 from wan_sp.nodes import host, loras, requests
 from wan_sp.nodes.lodger import Lodger
 from wan_sp.nodes.patcher import Absent, Patcher, refuse
-from wan_sp.nodes.settings import COMPUTE_DTYPES, FP8_MATMUL, Settings
+from wan_sp.nodes.settings import COMPUTE_DTYPES, FP8_MATMUL, Settings, home_device
 from wan_sp.pipelines.ambient import Ambient
 from wan_sp.pipelines.checkpoints.lora import Changes
 from wan_sp.pipelines.checkpoints.models import Checkpoint
@@ -46,13 +46,14 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatch
         )
 
     rounded_to = shell.weight_dtype if shell.weight_dtype.itemsize < shell.compute_dtype.itemsize else None
-    fp8_matmul = FP8_MATMUL[settings.fp8_matmul]
+    fp8_matmul = if_cast = FP8_MATMUL[settings.fp8_matmul]
     if fp8_matmul is None:
         fp8_matmul = _stock_uses_fp8_matmul(checkpoint, rounded_to, weight_dtype)
+        if_cast = fp8_matmul and not checkpoint.has_scales
     lodger = Lodger(TransformerStandIn, Source(WanTransformer3DModel, path, rounded_to=rounded_to), devices)
-    kernels = _Kernels(_attention(settings), WeightOptions(settings.weight_placement, fp8_matmul))
+    kernels = _Kernels(_attention(settings), settings.weight_placement, fp8_matmul, bool(if_cast))
     shell.model.diffusion_model = Transformer(lodger, header, shell.weight_dtype, kernels)
-    return ModelPatcher.around(shell.model, host.model_device())
+    return ModelPatcher.around(shell.model, home_device(devices, host.model_device()))
 
 
 def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -94,7 +95,13 @@ def _attention(settings: Settings) -> str:
 
 class _Kernels(NamedTuple):
     attention: str
-    weights: WeightOptions
+    placement: str
+    fp8_matmul: bool
+    fp8_matmul_if_cast: bool
+    """After ModelComputeDtype."""
+
+    def weights(self, is_cast: bool) -> WeightOptions:
+        return WeightOptions(self.placement, self.fp8_matmul_if_cast if is_cast else self.fp8_matmul)
 
 
 class Transformer(Absent):
@@ -112,23 +119,37 @@ class Transformer(Absent):
         self.dtype = dtype
         self.patch_embedding = SimpleNamespace(weight=header["patch_embedding.weight"])
         self._kernels = kernels
+        self._weights = kernels.weights(is_cast=False)
         self._patches = Patches()
         self._changes: Changes = {}
         self._run: tuple[TransformerStandIn, Generation] | None = None
+        self._leaves_after_run = False
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The LoRA loaders read the names."""
         destination.update((prefix + name, x) for name, x in self.header.items())
 
-    def use(self, patches: Mapping[str, Any]) -> None:
+    def use(self, patches: Mapping[str, Any], is_cast: bool) -> None:
         """These weight patches, from the next forward on."""
+        self._leaves_after_run = False
         self.end_run()
         self._changes = loras.changes_of(patches, self.header)
+        self._weights = self._kernels.weights(is_cast)
+
+    def unload(self) -> None:
+        """Not in a run: a preview's decoder may ask for room at each step, and we would load at each."""
+        self._leaves_after_run = self._run is not None
+        if self._leaves_after_run:
+            self.lodger.empty_cache()
+        else:
+            self.lodger.unload()
 
     def end_run(self) -> None:
         run, self._run = self._run, None
         if run:
             run[1].close()
+        if self._leaves_after_run:  # ComfyUI has taken it off its list, and would never ask again.
+            self.unload()
 
     def forward(
         self,
@@ -162,13 +183,14 @@ class Transformer(Absent):
 
         # The fast kernels take no fp32, and ComfyUI too falls back on torch's.
         attention = "native" if x.dtype == torch.float32 else self._kernels.attention
-        ambient = Ambient.capture(x.device)._replace(attention=attention)
+        ambient = Ambient.capture(x.device)._replace(attention=attention, sdpa_priority=host.sdpa_priority())
         outputs = []
         with self.lodger.serving(x.dtype) as stand_in, self._generation(stand_in).resumed():
             # A video at a time: one fills the GPUs, and the memory needed does not depend on the batch.
             for row in range(len(x)):
-                one = (y if y is None else y[row : row + 1] for y in (video, timestep, context, clip_fea))
-                arguments, variation = requests.translate(stand_in.config, *one, transformer_options)
+                one = slice(row, row + 1)
+                inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
+                arguments, variation = requests.translate(stand_in.config, *inputs, transformer_options)
                 outputs.append(stand_in.start(arguments, ambient, variation).resolve())
         frames, rows, columns = x.shape[2:]
         return torch.cat(outputs)[:, :, :frames, :rows, :columns]
@@ -177,7 +199,7 @@ class Transformer(Absent):
         """It fails if a worker dies, whose successor would not have the LoRAs."""
         if self._run is None or self._run[0] is not stand_in:
             self.end_run()
-            stand_in.set_up(self._kernels.weights)
+            stand_in.set_up(self._weights)
             generation = self.lodger.pool.generation()
             with generation.resumed():
                 self._patches.put(stand_in.resident, self._changes)
@@ -203,11 +225,18 @@ class ModelPatcher(Patcher):
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI calls this before each use, on the clone whose patches are to hold."""
-        if self.load_device != host.model_device():
-            refuse(f"Moving the model to {self.load_device}")
-        requests.check_model_options(self.model_options)
-        self.model.diffusion_model.use(self.patches)
+        try:
+            if self.load_device != home_device(self.lodger.pool.devices, host.model_device()):
+                refuse(f"Moving the model to {self.load_device}", "and set devices in Wan SP Settings")
+            requests.check_model_options(self.model_options)
+            self.model.diffusion_model.use(self.patches, self.force_cast_weights)
+        except UnsupportedError:
+            self.unload()  # ComfyUI has taken the clone before off its list, and will not list this one.
+            raise
         return super().patch_model(*args, **kwargs)
+
+    def unload(self) -> None:
+        self.model.diffusion_model.unload()
 
     def cleanup(self) -> None:
         self.model.diffusion_model.end_run()

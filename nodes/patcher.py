@@ -14,10 +14,10 @@ from wan_sp.nodes.lodger import Lodger
 from wan_sp.sp_backend.errors import UnsupportedError
 
 
-def refuse(what: str) -> NoReturn:
+def refuse(what: str, remedy: str = "or use the stock loader") -> NoReturn:
     raise UnsupportedError(
         f"{what} does not work with wan-sp's loaders, whose models are in other processes; "
-        "bypass the node that asks for it, or use the stock loader."
+        f"bypass the node that asks for it, {remedy}."
     )
 
 
@@ -52,10 +52,13 @@ class Patcher(host.ModelPatcher):
     def lodger(self) -> Lodger[Any]:
         return self.model.lodger
 
+    def unload(self) -> None:
+        self.lodger.unload()
+
     def detach(self, unpatch_all: bool = True) -> Any:
         """Without `unpatch_all`, a clone is only taking its place."""
         if unpatch_all:
-            self.lodger.unload()
+            self.unload()
         return super().detach(unpatch_all)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -5,7 +5,7 @@ Shapes:  B batch    C channels    F latent frames    H, W latent rows and column
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +17,7 @@ from wan_sp.sp_backend.errors import InputError
 _UNREAD = {"denoise_mask", "reference_latent"}
 """Arguments that ComfyUI passes to the models that we run, and that its own forward does not read."""
 
+_ATTENTION = "optimized_attention_override"
 _KNOWN_OPTIONS = {"patches", "patches_replace", "rope_options", "wrappers", "callbacks", "easycache"}
 
 
@@ -25,6 +26,8 @@ def check_model_options(options: Mapping[str, Any]) -> None:
     if "torch_compile_kwargs" in options:
         refuse("TorchCompileModel")
     for name, value in options["transformer_options"].items():
+        if name == _ATTENTION and value is not None:
+            _refuse_attention(value)
         if name not in _KNOWN_OPTIONS and value is not None:
             refuse(f"The model option {name!r}")
 
@@ -36,8 +39,12 @@ def check_call(options: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
     for name, patches in options.get("patches", {}).items():
         for patch in patches:
             refuse(f"The patch {name!r} ({_name_of(patch)})")
-    if override := options.get("optimized_attention_override"):
-        refuse(f"The attention override {_name_of(override)}")
+    if override := options.get(_ATTENTION):
+        _refuse_attention(override)
+
+
+def _refuse_attention(override: object) -> NoReturn:
+    refuse(f"An attention override ({_name_of(override)})", "and set attention_backend in Wan SP Settings")
 
 
 def padded(x: Tensor, patch: tuple[int, ...]) -> Tensor:

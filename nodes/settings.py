@@ -1,5 +1,6 @@
 """The options of the settings node. Where one is "auto", the workers do as ComfyUI would."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,3 +31,8 @@ class Settings:
                 "use the stock loader."
             )
         return resolve_devices(self.sp_degree or None, self.devices.strip() or comfyuis.type)
+
+
+def home_device(pool: Sequence[torch.device], comfyuis: torch.device) -> torch.device:
+    """Where ComfyUI is told that a model is. It unloads the model when that device runs short."""
+    return pool[0] if comfyuis not in pool and pool[0].type == comfyuis.type else comfyuis

@@ -12,7 +12,7 @@ from torch import Tensor
 from wan_sp.nodes import host
 from wan_sp.nodes.lodger import Lodger
 from wan_sp.nodes.patcher import Absent, Patcher, refuse
-from wan_sp.nodes.settings import Settings
+from wan_sp.nodes.settings import Settings, home_device
 from wan_sp.pipelines.remote.vae import VAEStandIn
 from wan_sp.pipelines.sources import Source
 from wan_sp.pipelines.vae.coder import Coder
@@ -34,7 +34,7 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
     model = Autoencoder(Lodger(VAEStandIn, source, devices), options)
-    host.fill_vae(vae, model, Patcher.around(model, host.vae_device()))
+    host.fill_vae(vae, model, Patcher.around(model, home_device(devices, host.vae_device())))
     return vae
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry, attention_backend
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
@@ -23,14 +24,21 @@ class Ambient(NamedTuple):
     conv_tf32: bool
     fp16_accumulation: bool
     conv_autotune: bool
+    sdpa_priority: tuple[str, ...] = ()
+    """torch's attention kernels by name. Not captured: torch suits the order to a GPU once it uses one."""
 
     @classmethod
     def capture(cls, device: torch.device) -> "Ambient":
         backend, _ = _AttentionBackendRegistry.get_active_backend()
         backends: Any = torch.backends
-        tf32 = (kernel.fp32_precision == "tf32" for kernel in (backends.cuda.matmul, backends.cudnn.conv))
-        speed = backends.cuda.matmul.allow_fp16_accumulation, backends.cudnn.benchmark
-        return cls(_autocast_dtype(device), backend.value, *tf32, *speed)
+        return cls(
+            autocast=_autocast_dtype(device),
+            attention=backend.value,
+            matmul_tf32=backends.cuda.matmul.fp32_precision == "tf32",
+            conv_tf32=backends.cudnn.conv.fp32_precision == "tf32",
+            fp16_accumulation=backends.cuda.matmul.allow_fp16_accumulation,
+            conv_autotune=backends.cudnn.benchmark,
+        )
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
@@ -41,7 +49,9 @@ class Ambient(NamedTuple):
         torch.backends.cuda.matmul.allow_fp16_accumulation = self.fp16_accumulation
         torch.backends.cudnn.benchmark = self.conv_autotune
         autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
-        with torch.no_grad(), autocast, attention_backend(self.attention):
+        kernels = [getattr(SDPBackend, name) for name in self.sdpa_priority]
+        sdpa = sdpa_kernel(kernels, set_priority=True) if kernels else nullcontext()
+        with torch.no_grad(), autocast, sdpa, attention_backend(self.attention):
             yield
 
 

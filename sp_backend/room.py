@@ -24,9 +24,13 @@ class Room:
         """`sharers` is how many ranks there are, which on CPUs share one memory."""
         self.device = device
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.reserved = 0  # Bytes that the user keeps for other programs.
         self._sharers = sharers
 
     def free(self) -> int:
+        return max(0, self._unused() - self.reserved)
+
+    def _unused(self) -> int:
         if self.device.type != "cuda":
             return psutil.virtual_memory().available // self._sharers
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)

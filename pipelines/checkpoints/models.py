@@ -63,7 +63,7 @@ class Checkpoint:
             is_other_fp8 = stored_as and stored_as.is_cast and stored_as.kind != dtype and dtype.itemsize == 1
             if is_spared or (stored_as and not is_other_fp8):
                 continue
-            data = data.view(stored_as.kind) if stored_as else data  # type: ignore[arg-type]
+            data = data.view(stored_as.kind) if stored_as else data
             is_late = name.startswith("blocks.") and layer in linear and leaf == "weight"
             self.tensors[name] = data if is_late else data.to(dtype)
             self.formats[name] = Format(dtype, allows_fp8_matmul=dtype == FP8)

@@ -79,6 +79,14 @@ def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions)
     set_up_weights(model, options, worker.mesh.sp, worker.room)
 
 
+def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
+    worker.room.reserved = size
+
+
+def empty_cache(worker: Worker, model: ModelMixin) -> None:
+    torch.cuda.empty_cache()
+
+
 def lacks_room(worker: Worker, model: ModelMixin, activations: int) -> bool:
     placement = placement_of(model)
     return placement.lacks(activations) if placement else worker.room.free() < activations

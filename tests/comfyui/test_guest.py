@@ -7,7 +7,18 @@ from functools import partial
 import psutil
 import pytest
 
-from support.comfyui.graphs import Ours, Stock, assert_same, decode, latent, lora, sample, t2v, two_experts
+from support.comfyui.graphs import (
+    Ours,
+    Stock,
+    assert_same,
+    decode,
+    latent,
+    lora,
+    patched,
+    sample,
+    t2v,
+    two_experts,
+)
 from support.comfyui.server import Node, NodeError, Server
 from support.processes import eventually, is_alive
 
@@ -96,6 +107,34 @@ def test_unload_models_frees_the_weights_and_they_come_back(server, stock):
     server.post("/free", {"unload_models": True})
     assert eventually(lambda: survey(server)["weights"] == 0)
     assert_same(server.run(with_lora(OURS, 2)), expected)
+
+
+def test_cancel_while_comfyui_unloads_leaves_its_list_whole(server, stock):
+    expected = stock(t2v)
+    output = Node("ProbeCancelAndUnload", latent=t2v(OURS, seed=1))
+    prompt = server.queue(Node("ProbeSave", value=output, name=uuid.uuid4().hex).prompt())
+    kind, report = server.wait(prompt)["status"]["messages"][-1]
+    assert (kind, report["node_type"]) == ("execution_interrupted", "ProbeSave")
+    assert server.ask_workers("loaded in comfyui") == []
+    assert survey(server)["weights"] == 0
+    assert_same(server.run(t2v(OURS)), expected)
+
+
+def test_a_model_that_is_asked_to_leave_while_sampling_does_so_afterwards(server, stock):
+    expected = stock(t2v)
+    server.run(t2v(OURS, seed=1))
+    server.ask_workers("count_loads")
+    assert_same(server.run(patched("ProbeMeddle", how="crowd")(OURS)), expected)
+    assert server.ask_workers("count_loads") == [0, 0]
+    assert survey(server)["weights"] == 0
+
+
+def test_a_refusal_leaves_no_weights_that_comfyui_has_forgotten(server):
+    server.run(t2v(OURS, seed=2))
+    with pytest.raises(NodeError):
+        server.run(patched("ProbeMeddle", how="option")(OURS))
+    assert "WAN21" not in server.ask_workers("loaded in comfyui")
+    assert survey(server)["weights"] == 0
 
 
 def test_dropped_models_leave_the_workers(server):
@@ -204,6 +243,7 @@ def test_workers_follow_comfyuis_flags_unless_settings_differ_and_end_with_the_s
 
         assert watched(OURS.model("t2v")) == ["torch.float32", "torch.bfloat16", False, "replicate"]
         assert watched(OURS.model("high"))[2]
+        assert not watched(Node("ModelComputeDtype", model=OURS.model("high"), dtype="fp32"))[2]
         assert not watched(OURS.model("t2v", "fp8_e4m3fn"))[2]
         assert watched(OURS.model("t2v", "fp8_e4m3fn_fast"))[2]
         chosen = {"fp8_matmul": "off", "weight_placement": "shard", "attention_backend": "native"}
@@ -219,8 +259,9 @@ def test_workers_follow_comfyuis_flags_unless_settings_differ_and_end_with_the_s
         assert not list(server.scratch.glob("wan-sp-*"))
 
 
-def test_weights_that_comfyui_would_round_are_rounded(base, stock):
-    with Server(base, "--bf16-unet") as server:
+def test_weights_are_rounded_and_memory_is_reserved_as_comfyuis_flags_say(base, stock):
+    with Server(base, "--bf16-unet", "--reserve-vram", "100000") as server:
         expected = server.run(t2v(Stock()))
         assert (expected - stock(t2v)).abs().max() > 0.01
         assert_same(server.run(t2v(Ours(1))), expected)
+        assert server.ask_workers("survey")[0]["weights"] == 0  # They were streamed.

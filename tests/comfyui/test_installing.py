@@ -54,6 +54,15 @@ def test_a_missing_library_is_named_on_the_loader_with_the_command_that_installs
     assert f'-r "{base}/custom_nodes/wan-sp/requirements.txt"' in raised.value.message
 
 
+def test_a_torch_that_is_too_old_is_named_on_the_loader(server):
+    real = server.ask_workers("swap torch version", "2.9.1+cu130")
+    try:
+        with pytest.raises(NodeError, match=r"PyTorch 2\.10 or later, not 2\.9\.1"):
+            server.run(t2v(Ours(5)))
+    finally:
+        server.ask_workers("swap torch version", real)
+
+
 @pytest.mark.parametrize("name", NODES)
 def test_a_node_keeps_its_inputs_in_order_and_explains_each(server, name):
     """Saved workflows hold the widgets' values by position."""

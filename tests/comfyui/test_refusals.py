@@ -78,7 +78,7 @@ CASES = {
     "a patch inside the blocks": (meddled("patch"), "KSampler", "'attn2_patch' (Guide)"),
     "a replaced block": (meddled("block"), "KSampler", "('double_block', 1) (Guide)"),
     "an unknown option": (meddled("option"), "KSampler", "'enable_teacache'"),
-    "an attention override": (meddled("attention"), "KSampler", "'optimized_attention_override'"),
+    "an attention override": (meddled("attention"), "KSampler", "set attention_backend"),
     "an object patch": (meddled("object"), "ProbeMeddle", "blocks.0.self_attn.forward"),
     "a layer": (meddled("layer"), "ProbeMeddle", "'blocks'"),
     "a replaced method": (meddled("method"), "ProbeMeddle", "'forward_orig'"),

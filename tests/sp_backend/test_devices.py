@@ -46,6 +46,7 @@ def test_each_rank_gets_a_device(resolve, gpus, ranks, devices, expected):
         (2, None, "cpu,cuda:0", "mixes CPUs and GPUs"),
         (2, 3, "0,1", "3 ranks but devices names 2"),
         (2, None, [], "empty"),
+        (0, 100_000, None, "too many for this machine's CPU; lower sp_degree"),
         (2, 0, None, "sp_degree=0 is not valid"),
         (2, "2", None, "sp_degree='2' is not valid"),
         (2, True, None, "sp_degree=True is not valid"),

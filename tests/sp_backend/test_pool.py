@@ -17,6 +17,7 @@ from wan_sp.sp_backend.collectives import gather
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.results import polling
 
 
 def run(pool, function, *args, **options):
@@ -57,6 +58,19 @@ def test_submitting_does_not_wait(ranks, tmp_path):
     (tmp_path / "go").touch()
     assert second.result(TIMEOUT)[0].shape == (10**6,)
     assert first.done()
+
+
+def test_a_check_ends_the_wait_but_not_the_call(ranks, tmp_path):
+    results = ranks(2).pool.submit(*job(wait_for), tmp_path / "go", tmp_path / "begun")
+
+    def check():
+        if (tmp_path / "begun").exists():
+            raise InterruptedError
+
+    with polling(check), pytest.raises(InterruptedError):
+        results.result()
+    (tmp_path / "go").touch()
+    assert results.result()[0].tolist() == [0, 1]
 
 
 def test_the_halves_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_path):
@@ -125,6 +139,19 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
     assert not scratch.exists()
     with pytest.raises(WanSPError, match="was closed"):
         resident.submit(print)
+
+
+def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_last():
+    pool = Pool([CPU])
+    pool.linger = 0.5
+    first = Resident(pool, *job(new_list))
+    pids = pool.pids
+    first.close()
+    second = Resident(pool, *job(new_list))
+    time.sleep(2 * pool.linger)
+    assert pool.pids == pids
+    second.close()
+    assert eventually(lambda: not any(map(is_alive, pids)))
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])

@@ -51,6 +51,19 @@ def watch(worker, _):
     return seen
 
 
+def count_loads(worker, _):
+    """How often the weights have come to the device since the call before."""
+    loads, worker.loads = vars(worker).get("loads"), 0
+    placement = placement_of(_transformers(worker)[-1])
+
+    def place(where):
+        worker.loads += 1
+        type(placement)._place(placement, where)
+
+    placement._place = place
+    return loads
+
+
 def set_free(worker, size):
     if size < 0:
         del worker.room.free

@@ -100,6 +100,9 @@ async def probe(request):
     if job == "loaded in comfyui":
         loaded = comfy.model_management.loaded_models()
         return web.json_response([type(patcher.model).__name__ for patcher in loaded])
+    if job == "swap torch version":
+        before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
+        return web.json_response(before)
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
@@ -113,7 +116,23 @@ def halved(executor, *inputs, **extras):
     return executor(*inputs, **extras) / 2
 
 
+def crowded(executor, *inputs, **extras):
+    """As a preview's decoder does between steps, on a full GPU."""
+    output = executor(*inputs, **extras)
+    comfy.model_management.free_memory(1e30, output.device)
+    return output
+
+
+@node("LATENT", latent=("LATENT",))
+def probe_cancel_and_unload(latent):
+    """Cancel is pressed just as another model asks for room."""
+    comfy.model_management.interrupt_current_processing()
+    comfy.model_management.free_memory(1e30, torch.device("cpu"))
+    return (latent,)
+
+
 MEDDLING = {
+    "crowd": lambda m: m.add_wrapper_with_key("diffusion_model", "crowded", crowded),
     "wrapper": lambda m: m.add_wrapper_with_key("diffusion_model", "halved", halved),
     "patch": lambda m: m.set_model_patch(Guide(), "attn2_patch"),
     "block": lambda m: m.set_model_patch_replace(Guide(), "dit", "double_block", 1),

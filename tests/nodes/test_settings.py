@@ -1,0 +1,36 @@
+"""The choice of GPUs, which a ComfyUI on a CPU cannot show."""
+
+import pytest
+import torch
+
+from wan_sp import WanSPError
+from wan_sp.nodes.settings import Settings, home_device
+
+FIRST_GPU = torch.device("cuda:0")
+
+
+@pytest.fixture(autouse=True)
+def _three_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pool", "home"),
+    [
+        (Settings(), "cuda:0 cuda:1 cuda:2", "cuda:0"),
+        (Settings(sp_degree=2, devices=" "), "cuda:0 cuda:1", "cuda:0"),
+        (Settings(devices="2,0"), "cuda:2 cuda:0", "cuda:0"),
+        (Settings(devices="1,2"), "cuda:1 cuda:2", "cuda:1"),
+        (Settings(devices="cpu"), "cpu", "cuda:0"),  # "Unload models" visits only GPUs.
+    ],
+)
+def test_comfyui_is_told_of_a_gpu_that_the_model_is_on(settings, pool, home):
+    devices = settings.pool_devices(FIRST_GPU)
+    assert " ".join(map(str, devices)) == pool
+    assert str(home_device(devices, FIRST_GPU)) == home
+
+
+def test_another_kind_of_accelerator_is_refused():
+    with pytest.raises(WanSPError, match="ComfyUI runs on 'mps'"):
+        Settings().pool_devices(torch.device("mps"))
