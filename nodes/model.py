@@ -191,9 +191,10 @@ class Transformer(Absent):
                 one = slice(row, row + 1)
                 inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
                 arguments, variation = requests.translate(stand_in.config, *inputs, transformer_options)
-                outputs.append(stand_in.start(arguments, ambient, variation).resolve())
+                outputs.append(stand_in.start(arguments, ambient, variation))
+            output = torch.cat([each.resolve() for each in outputs])
         frames, rows, columns = x.shape[2:]
-        return torch.cat(outputs)[:, :, :frames, :rows, :columns]
+        return output[:, :, :frames, :rows, :columns]
 
     def _generation(self, stand_in: TransformerStandIn) -> Generation:
         """It fails if a worker dies, whose successor would not have the LoRAs."""
