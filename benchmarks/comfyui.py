@@ -28,29 +28,40 @@ def sampled(loaders: Stock | Ours, seed: int) -> Node:
     return t2v(loaders, latent_image=latent(*LATENT), steps=STEPS, seed=seed)
 
 
-def timed(server: Server, loaders: Stock | Ours, seed: int, name: str) -> float:
-    """By the server's clock. Asking it often would take a core from the workers, but none from stock."""
-    prompt = server.queue(Node("ProbeSave", value=sampled(loaders, seed), name=name).prompt())
-    messages = server.wait(prompt, pause=1)["status"]["messages"]
-    first, *_, last = (report["timestamp"] for _, report in messages)
-    return (last - first) / 1000
+def timed(servers: list[Server], loaders: Stock | Ours, seed: int, name: str) -> float:
+    """The slowest, by their own clocks. Asking often would take a core from workers, but none from stock."""
+    prompt = Node("ProbeSave", value=sampled(loaders, seed), name=name).prompt()
+    seconds = []
+    for server, queued in [(server, server.queue(prompt)) for server in servers]:
+        messages = server.wait(queued, pause=1)["status"]["messages"]
+        seconds.append((messages[-1][1]["timestamp"] - messages[0][1]["timestamp"]) / 1000)
+    return max(seconds)
 
 
-def race(server: Server, repeats: int) -> None:
-    """They take turns, so that a change in the machine's speed falls on both. The first turn warms up."""
-    entries = {"stock": Stock(), "ours": Ours(2)}
-    turns = [[timed(server, x, seed, name) for name, x in entries.items()] for seed in range(1 + repeats)]
-    outputs = [load_file(server.base / "output" / name)["value"] for name in entries]
-    alone, ours = zip(*turns[1:], strict=True)
-    ratios = [x / y for x, y in turns[1:]]
+def race(server: Server, other: Server, repeats: int) -> None:
+    """They take turns, so that a change in the machine's speed falls on all. The first turn warms up.
+
+    Two stock servers at once share nothing but the machine, so they show what its two cores can give.
+    """
+    turns = [
+        (
+            timed([server, other], Stock(), 100 + seed, "both") / 2,
+            timed([server], Stock(), seed, "stock"),  # It leaves a core for the other server's tidying up.
+            timed([server], Ours(2), seed, "ours"),
+        )
+        for seed in range(1 + repeats)
+    ]
+    both, alone, ours = zip(*turns[1:], strict=True)
     print(f"A prompt of {2 * STEPS} forwards, medians of {repeats}")
-    print(f"  stock, one thread   {statistics.median(alone):.2f} s")
-    print(
-        f"  two workers         {statistics.median(ours):.2f} s: {statistics.median(ratios):.2f}x "
-        f"(goal 1.8), range {min(ratios):.2f} to {max(ratios):.2f}, "
-        f"best against best {min(alone) / min(ours):.2f}x"
-    )
-    print(f"  largest difference  {(outputs[-1] - outputs[-2]).abs().max():.0e}")
+    print(f"  stock, one thread: {statistics.median(alone):.2f} s")
+    for name, times in (("two workers (goal 1.8)", ours), ("two stock servers, for each prompt", both)):
+        ratios = [x / y for x, y in zip(alone, times, strict=True)]
+        print(
+            f"  {name}: {statistics.median(times):.2f} s, {statistics.median(ratios):.2f}x, "
+            f"range {min(ratios):.2f} to {max(ratios):.2f}, best against best {min(alone) / min(times):.2f}x"
+        )
+    outputs = [load_file(server.base / "output" / name)["value"] for name in ("ours", "stock")]
+    print(f"  largest difference: {(outputs[0] - outputs[1]).abs().max():.0e}")
 
 
 def cancel(server: Server) -> None:
@@ -71,8 +82,9 @@ def main() -> None:
         report = python(PROGRAMS / "load_plugin.py", base / "custom_nodes/wan-sp", cwd=base).stdout
         print(f"Loading the plugin, not yet compiled: {json.loads(report)['seconds']:.3f} s (goal 0.2)")
         # Both models stay loaded between their turns, and stock gets its fastest attention on a CPU.
-        with Server(base, "--cache-lru", "20", "--use-pytorch-cross-attention") as server:
-            race(server, repeats)
+        flags = ("--cache-lru", "20", "--use-pytorch-cross-attention")
+        with Server(base, *flags) as server, Server(base, *flags) as other:
+            race(server, other, repeats)
             cancel(server)
 
 
