@@ -32,8 +32,8 @@ def attend_over_ranks(mesh, qkv, tokens):
         (2, [4, 3, 3]),
         (5, [0, 9, 2]),
         (4, [12, 11, 11, 11]),
-        (12, [3, 3, 3, 3, 3, 2, 2, 2]),
-        (1, [1, 1, 1, 0, 0, 0, 0, 0]),
+        pytest.param(12, [3, 3, 3, 3, 3, 2, 2, 2], marks=pytest.mark.exhaustive),
+        pytest.param(1, [1, 1, 1, 0, 0, 0, 0, 0], marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
