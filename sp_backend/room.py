@@ -42,6 +42,8 @@ class Room:
 
     def make(self, size: int, keep: Tenant | None = None) -> None:
         """Have tenants leave, the smallest first, until `size` bytes are free or none is left."""
+        if self.free() >= size:  # As before most forwards. Asking what tenants hold walks their layers.
+            return
         for tenant in sorted(self.tenants, key=lambda tenant: tenant.held):
             if tenant is not keep and tenant.held and self.free() < size:
                 tenant.release()

@@ -6,7 +6,7 @@ cost, and come back under any placement. Weights that are not on the device are 
 
 import logging
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,28 +76,30 @@ class Placement:
 
     def preload(self) -> None:
         """Come to the device now, if that puts no other model out."""
-        placement = PLACEMENTS[0] if self.wanted == "auto" else self.wanted
-        if self.current is None and self.size(placement) + SPARE <= self.room.free():
-            self._place(placement)
+        if self.current is None and self.size(self._fastest) + SPARE <= self.room.free():
+            self._place(self._fastest)
 
     def size(self, placement: str) -> int:
         """The bytes that a rank holds of the blocks and the LoRAs."""
+        return self._sizes()[placement]
+
+    def _sizes(self) -> dict[str, int]:
         sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for block in self._model.blocks]
         shares = {"replicate": sum(sizes), "shard": sum(sizes) // self._group.size, "offload": 0}
         loras = self._adapters.size() if self._adapters else 0
-        return shares[placement] + (placement != "replicate") * SLOTS * max(sizes) + loras
+        return {
+            each: shares[each] + (each != "replicate") * SLOTS * max(sizes) + loras for each in PLACEMENTS
+        }
 
     def lacks(self, activations: int) -> bool:
         """Whether more free memory would let it run faster, or at all."""
-        placement = PLACEMENTS[0] if self.wanted == "auto" else self.wanted
-        return self.size(placement) + activations > self.room.free() + self.held
+        return self.size(self._fastest) + activations > self.room.free() + self.held
 
     @property
     def held(self) -> int:
         if not self.current or is_offloaded_by_others(self._model):
             return 0
-        loras = self._adapters
-        return self.size(self.current) - (loras.size() - loras.size(self._group.device) if loras else 0)
+        return self.size(self.current) - self._loras_elsewhere()
 
     def release(self) -> None:
         if self._streamer:
@@ -115,6 +117,16 @@ class Placement:
     def _adapters(self) -> Adapters | None:
         return vars(self._model).get("_wan_sp_adapters")
 
+    @property
+    def _fastest(self) -> str:
+        """Of the placements that are allowed."""
+        return PLACEMENTS[0] if self.wanted == "auto" else self.wanted
+
+    def _loras_elsewhere(self) -> int:
+        """The bytes that have yet to come to the device."""
+        loras = self._adapters
+        return loras.size() - loras.size(self._group.device) if loras else 0
+
     # Choosing and placing.
 
     def _prepare(self, activations: int) -> None:
@@ -125,29 +137,31 @@ class Placement:
                     "remove them, and use weight_placement='offload'."
                 )
             return
-        placement = self._choose(activations) if self.wanted == "auto" else self.wanted
+        sizes = self._sizes()
+        placement = self._choose(sizes, activations) if self.wanted == "auto" else self.wanted
         if placement != self.current or (self._streamer and self._marks != self._survey()):
             self.release()
-        self.room.make(self.size(placement) + activations - self.held, keep=self)
+        to_come = self._loras_elsewhere() if self.current else sizes[placement]
+        self.room.make(to_come + activations, keep=self)
         if self.current is None:
             self._place(placement)
         elif self.current == "offload":
             self._stored.check_unchanged()
         self._group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
 
-    def _choose(self, activations: int) -> str:
+    def _choose(self, sizes: dict[str, int], activations: int) -> str:
         """The fastest that fits on every rank. All are asked each time, as any may have had to leave."""
-        most, least = self.room.most(), self.size("offload") + activations
+        most, least = cache(self.room.most), sizes["offload"] + activations
         is_new = not self.current or least != self._chosen_for
-        fitting = [each for each in PLACEMENTS if self.size(each) + activations <= most]
-        own = next(iter(fitting), "offload") if is_new else str(self.current)
+        fitting = (each for each in PLACEMENTS if sizes[each] + activations <= most())
+        own = next(fitting, "offload") if is_new else str(self.current)
         placement = max(self._group.collect(own), key=PLACEMENTS.index)
         if (is_new or placement != self.current) and self._group.is_leader:
-            sizes = ", ".join(f"{each} {self.size(each) / GIB:.1f}" for each in PLACEMENTS)
+            needs = ", ".join(f"{each} {sizes[each] / GIB:.1f}" for each in PLACEMENTS)
             logger.info(
                 "weight_placement=%r, the fastest that fits on every rank: the first has %.1f GiB to use, "
                 "this video needs about %.1f, and the weights need: %s.",
-                *(placement, most / GIB, activations / GIB, sizes),
+                *(placement, most() / GIB, activations / GIB, needs),
             )
         self._chosen_for = least
         return placement
