@@ -16,6 +16,7 @@ PARALLEL_MODELS = {
     "vae": "AutoencoderKLWan",
 }
 """The components that run over ranks, and their stock classes."""
+EXPERTS = ("transformer", "transformer_2")
 
 HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
 

@@ -9,13 +9,12 @@ from diffusers.loaders.lora_base import _best_guess_weight_name
 from diffusers.utils import _get_model_file
 from torch import Tensor, nn
 
-from wan_sp.pipelines.checkpoints.adapters import Names, adapters_of, listed
-from wan_sp.pipelines.folders import HUB_OPTIONS
+from wan_sp.pipelines.checkpoints.adapters import Names, adapters_of, among, listed
+from wan_sp.pipelines.folders import EXPERTS, HUB_OPTIONS
 from wan_sp.pipelines.options import check_names
 from wan_sp.pipelines.remote.transformer import TransformerStandIn
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
-_EXPERTS = ("transformer", "transformer_2")
 _WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")
 
 
@@ -30,7 +29,7 @@ class LoraMethods:
         """As in stock, for every spelling of a Wan LoRA, and over quantised or streamed weights."""
         source = pretrained_model_name_or_path_or_dict
         check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
-        name = _EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
+        name = EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
         if (model := self._experts().get(name)) is None:
             raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
         if hasattr(model, "peft_config"):
@@ -45,8 +44,8 @@ class LoraMethods:
         weights = (
             adapter_weights if isinstance(adapter_weights, (list, tuple)) else [adapter_weights] * len(names)
         )
-        by_expert = [x if isinstance(x, dict) else dict.fromkeys(_EXPERTS, x) for x in weights]
-        if len(weights) != len(names) or any(x.keys() - set(_EXPERTS) for x in by_expert):
+        by_expert = [x if isinstance(x, dict) else dict.fromkeys(EXPERTS, x) for x in weights]
+        if len(weights) != len(names) or any(x.keys() - set(EXPERTS) for x in by_expert):
             raise InputError(f"{adapter_weights!r} are not strengths for {names}; give one number for each.")
         for expert, own in self.get_list_adapters().items():
             chosen = {name: x.get(expert) for name, x in zip(names, by_expert, strict=True) if name in own}
@@ -74,13 +73,11 @@ class LoraMethods:
         raise UnsupportedError("LoRAs stay on their ranks' devices; free one with delete_adapters().")
 
     def _experts(self) -> dict[str, Any]:
-        return {name: model for name in _EXPERTS if (model := vars(self).get(name)) is not None}
+        return {name: model for name in EXPERTS if (model := vars(self).get(name)) is not None}
 
     def _loaded(self, adapter_names: Names) -> list[str]:
         known = sorted({name for names in self.get_list_adapters().values() for name in names})
-        if unknown := set(listed(adapter_names)) - set(known):
-            raise InputError(f"No LoRA named {min(unknown)!r} is loaded; choose from {known}.")
-        return listed(adapter_names)
+        return among(adapter_names, known)
 
 
 def _names_in(model: nn.Module) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
 
 from wan_sp.pipelines.checkpoints.models import read_model
-from wan_sp.pipelines.folders import components_in, read_index
+from wan_sp.pipelines.folders import EXPERTS, components_in, read_index
 from wan_sp.sp_backend.errors import InputError
 
 _WIDTH_OF_14B = 5120
@@ -34,7 +34,7 @@ class ModelCard:
     def read(cls, model: str, files: Mapping[str, Path]) -> "ModelCard":
         """`files` replace parts of the model, and are checked."""
         index = read_index(model, files)
-        experts = tuple(name for name in ("transformer", "transformer_2") if name in components_in(index))
+        experts = tuple(name for name in EXPERTS if name in components_in(index))
         configs = {}
         for name in (*experts, "vae"):
             kind = AutoencoderKLWan if name == "vae" else WanTransformer3DModel

@@ -53,6 +53,14 @@ def listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def among(adapter_names: Names, loaded: list[str]) -> list[str]:
+    """As a list, if all of them are loaded."""
+    for name in listed(adapter_names):
+        if name not in loaded:
+            raise InputError(f"No LoRA named {name!r} is loaded; choose from {loaded}.")
+    return listed(adapter_names)
+
+
 class Adapters:
     def __init__(self, model: WanTransformer3DModel) -> None:
         self._model = model
@@ -81,9 +89,11 @@ class Adapters:
         self._loaded[name] = _Adapter(changes)
         self._hook()
 
+    def _all(self) -> list[_Adapter]:
+        return [*self._loaded.values(), *(adapter for _, adapter in self._fused)]
+
     def _all_changes(self) -> Iterator[list[Change]]:
-        adapters = (*self._loaded.values(), *(adapter for _, adapter in self._fused))
-        for by_name in {id(adapter.changes): adapter.changes for adapter in adapters}.values():
+        for by_name in {id(adapter.changes): adapter.changes for adapter in self._all()}.values():
             yield from by_name.values()
 
     # diffusers' methods.
@@ -101,7 +111,7 @@ class Adapters:
         free = (name for n in itertools.count() if (name := f"default_{n}") not in self._loaded)
         name = adapter_name or next(free)
         if hotswap:
-            self._check([name])
+            among(name, self.names)
         elif name in self._loaded:
             raise InputError(f"A LoRA named {name!r} is already loaded; choose another adapter_name.")
         self._check_unfused()
@@ -122,7 +132,7 @@ class Adapters:
     def set_adapters(
         self, adapter_names: Names, weights: float | Sequence[float | None] | None = None
     ) -> None:
-        names = self._check(adapter_names)
+        names = among(adapter_names, self.names)
         strengths = list(weights) if isinstance(weights, Sequence) else [weights] * len(names)
         are_numbers = all(x is None or (isinstance(x, (int, float)) and math.isfinite(x)) for x in strengths)
         if len(strengths) != len(names) or not are_numbers:
@@ -136,7 +146,7 @@ class Adapters:
         return [name for name, adapter in self._loaded.items() if adapter.is_active]
 
     def delete_adapters(self, adapter_names: Names) -> None:
-        for name in self._check(adapter_names):
+        for name in among(adapter_names, self.names):
             del self._loaded[name]
         self._hook()
 
@@ -154,7 +164,7 @@ class Adapters:
         self, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Names | None = None
     ) -> None:
         """The result is that of fused weights, and so is `state_dict`, but the side branches stay."""
-        for name in self.active_adapters() if adapter_names is None else self._check(adapter_names):
+        for name in self.active_adapters() if adapter_names is None else among(adapter_names, self.names):
             adapter = self._loaded[name]
             dense = (change.dense() for changes in adapter.changes.values() for change in changes)
             if safe_fusing and not all(x.isfinite().all() for x in dense):
@@ -168,12 +178,6 @@ class Adapters:
         self._fused = [entry for entry in self._fused if not any(entry[1].changes is x for x in loaded)]
 
     # Applying them.
-
-    def _check(self, adapter_names: Names) -> list[str]:
-        for name in listed(adapter_names):
-            if name not in self._loaded:
-                raise InputError(f"No LoRA named {name!r} is loaded; choose from {self.names}.")
-        return listed(adapter_names)
 
     def _check_unfused(self) -> None:
         if any(block.attn1.fused_projections for block in self._model.blocks):
@@ -192,7 +196,7 @@ class Adapters:
     def _hook(self) -> None:
         for handle in self._hooks:
             handle.remove()
-        adapters = [*self._loaded.values(), *(adapter for _, adapter in self._fused)]
+        adapters = self._all()
         self._hooks = []
         if adapters:
             self._hooks.append(self._model.register_forward_pre_hook(self._read_scale, with_kwargs=True))
