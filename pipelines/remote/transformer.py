@@ -28,6 +28,7 @@ class TransformerStandIn(
 ):
     stock = WanTransformer3DModel
     _has_claimed = False
+    _options: WeightOptions | None = None
 
     def forward(
         self,
@@ -76,7 +77,8 @@ class TransformerStandIn(
     def set_up(self, options: WeightOptions) -> None:
         """Before each generation."""
         self._has_claimed = False
-        if options != vars(self).get("_options"):
+        if options != self._options:
+            self._options = None  # If the wait is cancelled, the workers make the change all the same.
             self._run_change(jobs.set_up, options)
             self._options = options
 

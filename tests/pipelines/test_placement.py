@@ -12,7 +12,9 @@ from support.ranks import job
 from wan_sp.pipelines.checkpoints import models as checkpoints
 from wan_sp.pipelines.transformer import placement as placing
 from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.pipelines.transformer.weights import WeightOptions
 from wan_sp.pipelines.vae.geometry import Geometry
+from wan_sp.sp_backend.pool.results import polling
 from wan_sp.sp_backend.room import SPARE, Room
 
 LAYERS = 12
@@ -197,6 +199,18 @@ def test_group_offloading_means_offload(ranks, load):
     pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
     pipe(**request(num_inference_steps=1, output_type="latent"))
     assert ranks(2).pool.submit(*job(current), pipe.transformer.resident.key).result() == ["offload"] * 2
+
+
+def test_options_that_were_cancelled_on_their_way_are_taken_back(ranks, load):
+    def cancel():
+        raise KeyboardInterrupt
+
+    model = load(weight_placement="shard").transformer
+    with polling(cancel), pytest.raises(KeyboardInterrupt):
+        model.set_up(WeightOptions("offload"))
+    model.set_up(WeightOptions("shard"))
+    model(**INPUTS).sample.resolve()
+    assert ranks(2).pool.submit(*job(current), model.resident.key).result() == ["shard"] * 2
 
 
 def test_running_out_of_memory_says_what_to_try(load):
