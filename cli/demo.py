@@ -1,7 +1,6 @@
 """Make a clip with a miniature Wan on two ranks and on one, and compare. It needs no download."""
 
 import argparse
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.cli.files import check_writable, write_video
 from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.scratch import Scratch
 
 _TOLERANCE = 1e-4
 _TRANSFORMER = {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536}
@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> None:
     say("This miniature Wan has random weights, so its clip is noise, not a picture.")
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # TF32 would round more than we may differ.
-    with tempfile.TemporaryDirectory(prefix="wan-sp-demo-") as folder:
+    with Scratch.temporary() as folder:
         with quiet_loading():
             models = {"transformer": miniature.transformer(**_TRANSFORMER), "vae": miniature.vae()}
             stock = WanPipeline(**models, **miniature.text_components())

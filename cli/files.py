@@ -1,7 +1,5 @@
 """Pictures in, and videos out."""
 
-import os
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from av.video.reformatter import Colorspace
 from PIL import Image, ImageOps
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.scratch import Scratch
 
 _CRF = 16
 _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
@@ -80,9 +79,5 @@ def write_video(file: Path, frames: Iterable[np.ndarray], fps: int) -> None:
 @contextmanager
 def _draft_of(file: Path) -> Iterator[Path]:
     """A name beside `file`, under which nothing is left behind."""
-    draft = file.resolve().with_name(f".wan-sp-{uuid.uuid4().hex}.part")
-    try:
-        yield draft
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+    with Scratch(file.resolve().parent) as folder:
+        yield folder / "draft"

@@ -59,6 +59,7 @@ def main(args: argparse.Namespace) -> None:
         from tqdm import tqdm
 
         from wan_sp.pipelines import staged
+        from wan_sp.pipelines.limits import check_request
         from wan_sp.pipelines.memory import memory_advice
         from wan_sp.pipelines.model_card import ModelCard
         from wan_sp.pipelines.options import OPTION_NAMES, Options
@@ -80,6 +81,8 @@ def main(args: argparse.Namespace) -> None:
     card.check_pictures(len(pictures))
     height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
     frames = card.length(args.frames, len(pictures))
+    request = {"num_frames": frames, "height": height, "width": width, "num_inference_steps": args.steps}
+    check_request(request, card.transformer, card.cell // card.transformer["patch_size"][1])
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
     names = ", ".join(map(str, devices))
     say(f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
@@ -96,10 +99,7 @@ def main(args: argparse.Namespace) -> None:
                 latents = pipe.to(devices[0])(
                     **embeddings,
                     **pictures,
-                    height=height,
-                    width=width,
-                    num_frames=frames,
-                    num_inference_steps=args.steps,
+                    **request,
                     guidance_scale=args.guidance,
                     generator=torch.Generator().manual_seed(seed),
                     output_type="latent",

@@ -1,12 +1,17 @@
 """What `wan-sp run` starts on each rank: `python rank.py [-m] SCRIPT ...`.
 
 It makes "cuda" mean this rank's GPU from the script's first line. Otherwise what a script for one
-GPU does before it builds a pipeline would land on the first card, on every rank.
+GPU does before it builds a pipeline would land on the first card, on every rank. It also
+tells the launcher what this rank is doing, and ends the rank if the launcher is killed.
 """
 
+import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
+
+from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE, watch_parent
 
 
 def main() -> None:
@@ -14,12 +19,22 @@ def main() -> None:
     sys.argv = sys.argv[1 + is_module :]
     sys.path[0] = str(Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent)
 
+    launcher, _, scratch = os.environ[LAUNCHER_VARIABLE].partition(" ")
+
+    def end_with_launcher() -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+    watch_parent(int(launcher), end_with_launcher)
+
     import torch
 
     from wan_sp.sp_backend.mesh import own_device
+    from wan_sp.sp_backend.watch.launched import send_pulses
 
     if (device := own_device()).type == "cuda":
         torch.cuda.set_device(device)
+    send_pulses(str(device))
     if is_module:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:

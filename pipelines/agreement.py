@@ -13,14 +13,17 @@ from diffusers import DiffusionPipeline
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.pipelines.options import OPTION_NAMES
+from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.lockstep import check_same, together
 
 T = TypeVar("T")
 
 _INPUTS = ("prompt", "negative_prompt", "image", "last_image", "latents", "generator")
 _EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds", "image_embeds")
 _CALLBACK, _CALLBACK_INPUTS = "callback_on_step_end", "callback_on_step_end_tensor_inputs"
+_MODEL_SETTINGS = ("boundary_ratio", "expand_timesteps")
 _STEERING = ("_interrupt", "_guidance_scale", "_attention_kwargs")
 """What callbacks set on the pipeline to steer it."""
 
@@ -37,16 +40,18 @@ def agreed_call(pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group
     }
     settings["scheduler"] = type(pipe.scheduler).__name__
     settings |= {f"the scheduler's {name}": x for name, x in pipe.scheduler.config.items() if name[0] != "_"}
-    _check_equal(settings, group)
-
-    agreed = {**arguments, **_leaders(inputs, group)}
-    if any(group.collect(arguments[_CALLBACK] is not None)):
-        agreed[_CALLBACK] = _agreed_callback(arguments[_CALLBACK], group)
-        agreed[_CALLBACK_INPUTS] = getattr(arguments[_CALLBACK], "tensor_inputs", arguments[_CALLBACK_INPUTS])
-    gpus = [group.device] if group.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, enabled=not group.is_leader):  # The others only borrow its state.
-        _follow_random_state(group)
-        yield agreed
+    own = ("devices", "sp_degree")  # Each host names its devices, and the mesh has checked the degree.
+    settings |= {name: pipe.config.get(name) for name in (*OPTION_NAMES, *_MODEL_SETTINGS) if name not in own}
+    with together(group):
+        check_same(type(pipe).__name__, settings, group)
+        agreed = {**arguments, **_leaders(inputs, group)}
+        if group.any((callback := arguments[_CALLBACK]) is not None):
+            agreed[_CALLBACK] = _agreed_callback(callback, group)
+            agreed[_CALLBACK_INPUTS] = getattr(callback, "tensor_inputs", arguments[_CALLBACK_INPUTS])
+        gpus = [group.device] if group.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, enabled=not group.is_leader):  # The others only borrow its state.
+            _follow_random_state(group)
+            yield agreed
 
 
 def leaders_result(compute: Callable[[], T], group: Group) -> T:
@@ -64,22 +69,18 @@ def leaders_result(compute: Callable[[], T], group: Group) -> T:
     return _leaders((result, None), group)[0]
 
 
-def _check_equal(settings: dict[str, Any], group: Group) -> None:
-    first, *others = group.collect(settings)
-    for rank, theirs in zip(group.ranks[1:], others, strict=True):
-        for name, value in first.items():
-            if theirs.get(name) != value:
-                raise InputError(
-                    f"Rank {group.ranks[0]} has {name}={value!r} but rank {rank} has {theirs.get(name)!r}; "
-                    "call the pipeline with the same settings on every rank."
-                )
-
-
 def _agreed_callback(callback: Callable[..., Any] | None, group: Group) -> Callable[..., Any]:
     """Each rank runs its own callback, if it has one, and all go on as the leader's decided."""
 
     def on_step_end(pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Any]) -> Any:
-        changed = callback(pipe, step, timestep, tensors) if callback else {}
+        try:
+            changed = callback(pipe, step, timestep, tensors) if callback else {}
+        except Exception as error:
+            group.collect(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in zip(group.ranks, group.collect(""), strict=True):
+            if failure:
+                raise WanSPError(f"The callback of rank {rank} raised {failure}")
         changed, steering = _leaders((changed, {name: getattr(pipe, name) for name in _STEERING}), group)
         vars(pipe).update(steering)
         _follow_random_state(group)

@@ -16,11 +16,14 @@ from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
 from wan_sp.pipelines.drivers import STAND_INS, Driver, open_driver
-from wan_sp.pipelines.folders import PARALLEL_MODELS, read_index
+from wan_sp.pipelines.folders import EXPERTS, PARALLEL_MODELS, read_index
+from wan_sp.pipelines.limits import check_request
 from wan_sp.pipelines.lora import LoraMethods
 from wan_sp.pipelines.memory import ENCODERS, bytes_of, memory_advice
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
+from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.sources import LOADING_OPTIONS, find_sources, given_files
+from wan_sp.pipelines.turns import turn_at
 from wan_sp.pipelines.vae.parallelize import coder_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
@@ -42,15 +45,19 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
         bound.apply_defaults()
         del bound.arguments["self"]
         driver = self._open_driver()
-        for name, model in self._parallel_models():  # Another pipeline may share them, with other options.
-            driver.adopt(name, model)
-        if self.vae is not None and driver.is_leader:
-            coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
+        models = dict(self._parallel_models())
         with (
+            turn_at([self, self.scheduler, *models.values()]),
             memory_advice(driver.options.weight_placement),
-            driver.generation(self, bound.arguments) as arguments,
         ):
-            return stock_call(self, **arguments)
+            for name, model in models.items():  # Another pipeline may share them, with other options.
+                driver.adopt(name, model)
+            if self.vae is not None and driver.is_leader:
+                coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
+            with driver.generation(self, bound.arguments) as arguments:
+                for name in models.keys() & EXPERTS:
+                    check_request(arguments, models[name].config, self.vae_scale_factor_spatial)
+                return stock_call(self, **arguments)
 
     return call
 
@@ -179,6 +186,11 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
     @classmethod
     def _keywords(cls) -> list[str]:
         return list(inspect.signature(cls.__init__).parameters)[1:]
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in stock, but no file there changes until all are written."""
+        with drafting(save_directory) as draft:
+            super().save_pretrained(str(draft), *args, **kwargs)
 
     def to_json_string(self) -> str:
         """What is saved is a stock pipeline: any diffusers opens it, on any number of GPUs."""

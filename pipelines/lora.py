@@ -82,6 +82,7 @@ class LoraMethods:
 
 def _names_in(model: nn.Module) -> list[str]:
     if isinstance(model, TransformerStandIn):
+        model.wait_until_loaded()
         return model.facts.adapters if model.facts else []
     return list(getattr(model, "peft_config", None) or adapters_of(model).names)
 

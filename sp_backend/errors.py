@@ -17,7 +17,7 @@ class UnsupportedError(WanSPError):
 
 
 class WorkerError(WanSPError, RuntimeError):
-    """A worker raised or died. `traceback` is the worker's own, or empty if it died."""
+    """A worker raised, died or is stuck. `traceback` is its own, or else says where the ranks were."""
 
     def __init__(self, summary: str, rank: int | None = None, traceback: str = "") -> None:
         super().__init__(f"{summary}\n\n{traceback}".rstrip())

@@ -5,7 +5,9 @@ for GPUs that cannot use NCCL. They travel as flat bytes, which every backend ta
 Sizes, seeds and flags go over the *control* link, always gloo, where a rank may wait for long.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,14 +15,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from wan_sp.sp_backend.errors import WorkerError
+
 T = TypeVar("T")
+
+CAUSE_KEY = "wan_sp/cause"
+"""Where, in the store of the control link, a rank that gives the group up says why."""
+
+
+@dataclass
+class Record:
+    """What has become of a group, on this rank."""
+
+    exchanges: Counter[int] = field(default_factory=Counter)
+    """How many it has posted with each peer."""
+    failure: str | None = None
 
 
 @dataclass
 class Transfer:
     """Data in flight. It keeps its buffers alive; leave them alone until `wait` returns."""
 
-    staged: bool
+    group: "Group"
     works: list[Any] = field(default_factory=list)
     _sent: list[Tensor] = field(default_factory=list)
     _landings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -28,20 +44,21 @@ class Transfer:
     def outgoing(self, flat: Tensor) -> Tensor:
         """The bytes that the backend should read, to send `flat`."""
         data = flat.view(torch.uint8)
-        self._sent.append(data.to("cpu", copy=True) if self.staged else data)
+        self._sent.append(data.to("cpu", copy=True) if self.group.staged else data)
         return self._sent[-1]
 
     def incoming(self, flat: Tensor) -> Tensor:
         """The bytes that the backend should write, to fill `flat`."""
         data = flat.view(torch.uint8)
-        landing = torch.empty_like(data, device="cpu") if self.staged else data
+        landing = torch.empty_like(data, device="cpu") if self.group.staged else data
         self._landings.append((data, landing))
         return landing
 
     def wait(self) -> None:
-        for work in self.works:
-            work.wait()
-        if self.staged:
+        with self.group._talking_to(()):
+            for work in self.works:
+                work.wait()
+        if self.group.staged:
             for data, landing in self._landings:
                 data.copy_(landing)
         self.works, self._sent, self._landings = [], [], []
@@ -57,6 +74,9 @@ class Group:
     data: dist.ProcessGroup | None = None
     control: dist.ProcessGroup | None = None
     staged: bool = False
+    is_supervised: bool = False
+    """Whether another process gives all the ranks the same work, and ends them if one fails."""
+    record: Record = field(default_factory=Record)
 
     @property
     def size(self) -> int:
@@ -78,29 +98,52 @@ class Group:
         """A copy of a parallelised model works with the same ranks."""
         return self
 
+    @contextlib.contextmanager
+    def _talking_to(self, peers: Iterable[int] | None = None) -> Iterator[None]:
+        """Surrounds every use of a link. A lost connection is put down to its cause, if that is known."""
+        if self.record.failure:
+            raise self._given_up()
+        self.record.exchanges.update(range(self.size) if peers is None else peers)
+        try:
+            yield
+        except RuntimeError as error:
+            with contextlib.suppress(dist.DistError):
+                if self.control is not None and (store := self.control.get_group_store()).check([CAUSE_KEY]):
+                    self.record.failure = store.get(CAUSE_KEY).decode()
+                    raise self._given_up() from error
+            raise
+
+    def _given_up(self) -> WorkerError:
+        return WorkerError(
+            "These ranks are out of step since one failed alone; start the script again. "
+            f"{self.record.failure}"
+        )
+
     # The data link. Tensors are flat, contiguous, and on this rank's device.
 
     def start_all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer:
-        transfer = Transfer(self.staged)
+        transfer = Transfer(self)
         if self.data is None:
             receive.copy_(send)
             return transfer
-        work = dist.all_to_all_single(
-            transfer.incoming(receive),
-            transfer.outgoing(send),
-            [size * receive.itemsize for size in receive_sizes],
-            [size * send.itemsize for size in send_sizes],
-            group=self.data,
-            async_op=True,
-        )
+        landing, data = transfer.incoming(receive), transfer.outgoing(send)
+        with self._talking_to():
+            work = dist.all_to_all_single(
+                landing,
+                data,
+                [size * receive.itemsize for size in receive_sizes],
+                [size * send.itemsize for size in send_sizes],
+                group=self.data,
+                async_op=True,
+            )
         transfer.works.append(work)
         return transfer
 
     def start_swap(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Transfer:
         """Point-to-point transfers, posted as one batch so that NCCL cannot deadlock on their order."""
-        transfer = Transfer(self.staged)
+        transfer = Transfer(self)
         sides = ((dist.isend, transfer.outgoing, send), (dist.irecv, transfer.incoming, receive))
         operations = [
             dist.P2POp(operation, buffer(flat), self.ranks[peer], self.data)
@@ -109,14 +152,16 @@ class Group:
             if flat.numel()
         ]
         if operations:
-            transfer.works += dist.batch_isend_irecv(operations)
+            with self._talking_to(peer for *_, flats in sides for peer, x in flats.items() if x.numel()):
+                transfer.works += dist.batch_isend_irecv(operations)
         return transfer
 
     def start_broadcast(self, flat: Tensor, source: int) -> Transfer:
-        transfer = Transfer(self.staged)
+        transfer = Transfer(self)
         if self.size > 1:
             data = transfer.outgoing(flat) if self.rank == source else transfer.incoming(flat)
-            transfer.works.append(dist.broadcast(data, self.ranks[source], self.data, async_op=True))
+            with self._talking_to():
+                transfer.works.append(dist.broadcast(data, self.ranks[source], self.data, async_op=True))
         return transfer
 
     # The control link. Values are anything that pickles.
@@ -125,16 +170,28 @@ class Group:
         """The leader's value."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, self.ranks[0], self.control)
+            with self._talking_to():
+                dist.broadcast_object_list(box, self.ranks[0], self.control)
         return box[0]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.control)
+            with self._talking_to():
+                dist.all_gather_object(values, value, self.control)
         return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether some rank's flag is set."""
+        if self.size == 1:
+            return flag
+        count = torch.tensor([int(flag)], device="cpu")
+        with self._talking_to():
+            dist.all_reduce(count, group=self.control)
+        return bool(count)
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.barrier(self.control)
+            with self._talking_to():
+                dist.barrier(self.control)

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ import torch.distributed as dist
 from wan_sp.sp_backend.devices import Devices, resolve_devices
 from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.watch.watchdog import link_timeout
 
 Layout = Sequence[Sequence[int]]
 
@@ -51,7 +54,7 @@ class Mesh:
         waiting for this rank's data.
         """
         was_open, self.closed = not self.closed, True
-        if was_open and sys.exc_info()[0] is None:
+        if was_open and sys.exc_info()[0] is None and not self.sp.record.failure:
             for link in (self.sp.data, self.sp.control, self.dp.data, self.dp.control):
                 if link is not None and dist.is_initialized():
                     dist.destroy_process_group(link)
@@ -75,7 +78,8 @@ def launched_world_size() -> int | None:
 def loopback_variables() -> dict[str, str]:
     """What keeps gloo and NCCL off the network, where the loopback interface has a known name."""
     name = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
-    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
+    interfaces = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
+    return {**interfaces, "NCCL_RAS_ENABLE": "0"}  # Its diagnostic service listens on a fixed port.
 
 
 def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -> Mesh:
@@ -103,7 +107,7 @@ def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -
     return build_mesh([range(first, first + degree) for first in range(0, world, degree)], device)
 
 
-def build_mesh(layout: Layout, device: torch.device) -> Mesh:
+def build_mesh(layout: Layout, device: torch.device, is_supervised: bool = False) -> Mesh:
     """Make the mesh whose sequence groups are the rows of `layout`. Every rank must call this.
 
     A group need not be contiguous ranks. Its members are numbered in rising order, as torch does.
@@ -121,7 +125,7 @@ def build_mesh(layout: Layout, device: torch.device) -> Mesh:
     cards = {seat.card for seat in seats}
     nccl = None not in cards and len(cards) == world
     columns = [tuple(sorted(column)) for column in zip(*rows, strict=True)]
-    return Mesh(_join(rows, device, nccl), _join(columns, device, nccl))
+    return Mesh(_join(rows, device, nccl, is_supervised), _join(columns, device, nccl, is_supervised))
 
 
 class _Seat(NamedTuple):
@@ -152,21 +156,25 @@ def _collect_seats(own: _Seat) -> list[_Seat]:
     return seats
 
 
-def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool) -> Group:
+def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_supervised: bool) -> Group:
     """Make every group, as torch requires of every rank, and return the one that holds this rank."""
     me = dist.get_rank()
     mine = next(ranks for ranks in groups if me in ranks)
     if len(mine) == 1:
         return Group(device, mine)
     backend, bound = ("nccl", device) if nccl else (_host_backend(), None)
+    # Where nobody watches for deadlocks, torch's own timeouts must end them.
+    timeout = link_timeout() if is_supervised or LAUNCHER_VARIABLE in os.environ else None
+    new_group = partial(dist.new_group, timeout=timeout)
     links = {
         ranks: (
-            dist.new_group(list(ranks), backend=backend, device_id=bound, group_desc="wan_sp_data"),
-            dist.new_group(list(ranks), backend=_host_backend(), group_desc="wan_sp_control"),
+            new_group(list(ranks), backend=backend, device_id=bound, group_desc="wan_sp_data"),
+            new_group(list(ranks), backend=_host_backend(), group_desc="wan_sp_control"),
         )
         for ranks in groups
     }
-    group = Group(device, mine, mine.index(me), *links[mine], staged=device.type != "cpu" and not nccl)
+    staged = device.type != "cpu" and not nccl
+    group = Group(device, mine, mine.index(me), *links[mine], staged, is_supervised)
 
     # NCCL needs every rank in a group's first call, and later calls may be between two of them.
     ones = [1] * group.size

@@ -75,6 +75,12 @@ class Adapters:
     def names(self) -> list[str]:
         return list(self._loaded)
 
+    @property
+    def strengths(self) -> list[float]:
+        """Of those that are fused, and of those that are switched on."""
+        active = [x for x in self._loaded.values() if self._is_enabled and x.is_active]
+        return [adapter.strength for adapter in (*(x for _, x in self._fused), *active)]
+
     def size(self, device: torch.device | None = None) -> int:
         """In bytes: all, or those that are on `device`."""
         changes = (change for changes in self._all_changes() for change in changes)

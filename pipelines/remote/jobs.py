@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
 from diffusers.utils.logging import disable_progress_bar
+from safetensors import SafetensorError
 from torch import Tensor
 
 from wan_sp.pipelines.ambient import Ambient
@@ -38,7 +39,7 @@ class Facts(NamedTuple):
 
 def load(worker: Worker, source: Source) -> ModelMixin:
     disable_progress_bar()
-    return source.load(worker.mesh.device)
+    return _abandonable(source.load(worker.mesh.device), worker)
 
 
 def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
@@ -48,7 +49,19 @@ def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file
     for name, _ in list(model.named_buffers()):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, stored.tensors[name].clone())
-    return model.to(worker.mesh.device)
+    return _abandonable(model.to(worker.mesh.device), worker)
+
+
+def _abandonable(model: ModelMixin, worker: Worker) -> ModelMixin:
+    """A forward can end before any block. A round of the VAE is short, and runs to its end."""
+
+    @torch.compiler.disable
+    def check_in(*_: object) -> None:
+        worker.check_in()
+
+    for block in getattr(model, "blocks", ())[1:]:
+        block.register_forward_pre_hook(check_in, prepend=True)
+    return model
 
 
 def describe(worker: Worker, model: ModelMixin) -> Facts:
@@ -113,9 +126,14 @@ def unload(worker: Worker, model: ModelMixin) -> None:
     park(worker, model)
 
 
-def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> None:
-    if worker.mesh.sp.is_leader:
-        model.save_pretrained(folder, **options)
+def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> str | None:
+    """Says what is wrong with the disk, if anything is. That is no reason to end the workers."""
+    try:
+        if worker.mesh.sp.is_leader:
+            model.save_pretrained(folder, **options)
+    except (OSError, SafetensorError) as error:
+        return str(error)
+    return None
 
 
 def forward(

@@ -12,7 +12,6 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 
 from wan_sp.pipelines.hooks import diffusers_hooks
 from wan_sp.pipelines.remote import handover, jobs
+from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.sources import Source
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
@@ -59,6 +59,7 @@ class StandIn(ModelMixin):
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self.neighbours: Mapping[torch.device, Iterable[Tenant]] = {}  # The caller's own models.
         self.facts: jobs.Facts | None = None
+        self._is_informed = False  # The workers make a change even if the wait for it is interrupted.
         # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
         self.eval()
@@ -84,7 +85,7 @@ class StandIn(ModelMixin):
 
     def wait_until_loaded(self) -> None:
         self.resident.check_open()
-        if self.facts is None:
+        if not self._is_informed:
             self.resident.built.result()
             self._learn(self.resident.submit(jobs.describe, local=True).result()[0])
 
@@ -95,7 +96,7 @@ class StandIn(ModelMixin):
             self.resident.close()
 
     def _learn(self, facts: jobs.Facts) -> None:
-        self.facts = facts
+        self.facts, self._is_informed = facts, True
         self.register_to_config(**facts.config)
         self.placeholder.data = self.placeholder.data.to(facts.dtype)
 
@@ -108,6 +109,7 @@ class StandIn(ModelMixin):
         self._run_change(jobs.call, method, args, kwargs)
 
     def _run_change(self, job: Job, *args: Any) -> None:
+        self._is_informed = False
         facts = self.resident.change(jobs.change, job, *args)[0]
         self._learn(facts)
         for warning in facts.warnings:
@@ -176,7 +178,9 @@ class StandIn(ModelMixin):
             "variant": variant,
             "max_shard_size": max_shard_size,
         }
-        self.resident.submit(jobs.save, Path(save_directory).absolute(), kwargs).result()
+        with drafting(save_directory) as draft:
+            if problem := self.resident.submit(jobs.save, draft, kwargs).result()[0]:
+                raise OSError(problem)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -83,4 +83,5 @@ class TransformerStandIn(
             self._options = options
 
     def active_adapters(self) -> list[str]:
+        self.wait_until_loaded()
         return self.facts.active_adapters if self.facts else []

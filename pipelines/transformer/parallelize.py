@@ -1,17 +1,23 @@
 """Split a stock transformer's inputs on the way in, and gather its output on the way out."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 
+from wan_sp.pipelines.ambient import output_dtype
+from wan_sp.pipelines.limits import check_latents
+from wan_sp.pipelines.transformer.placement import placement_of
 from wan_sp.pipelines.transformer.processor import Positions, UlyssesProcessor
 from wan_sp.pipelines.transformer.tokens import TokenLayout
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.lockstep import check_same, settle
 from wan_sp.sp_backend.mesh import Mesh
 
 Plan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
@@ -81,6 +87,24 @@ def check_inputs(config: Any, hidden_states: Tensor) -> None:
         )
     if not shape[0] or any(size < side for size, side in zip(shape[2:], config.patch_size, strict=True)):
         raise InputError(f"Latents of shape {shape} hold no whole patch; ask for a larger video.")
+    check_latents(config, shape[2:])
+
+
+def _settings_of(transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> dict[str, object]:
+    """What ranks must agree on, short of the values in their tensors."""
+    settings = {name: x for name, x in transformer.config.items() if name[0] != "_"}
+    settings |= {name: list(x) for name, x in settings.items() if isinstance(x, tuple)}
+    for name, x in arguments.items():
+        if isinstance(x, Tensor):
+            settings |= {f"{name}.shape": tuple(x.shape), f"{name}.dtype": x.dtype}
+    adapters, placement = vars(transformer).get("_wan_sp_adapters"), placement_of(transformer)
+    return settings | {
+        "the dtype of the result": output_dtype(arguments["hidden_states"]),
+        "the LoRA strengths": adapters.strengths if adapters else [],
+        "the LoRA scale": (arguments.get("attention_kwargs") or {}).get("scale", 1.0),
+        "weight_placement": placement and placement.wanted,
+        "torch.is_grad_enabled()": torch.is_grad_enabled(),
+    }
 
 
 def _swap_processors(transformer: WanTransformer3DModel, kind: type[WanAttnProcessor]) -> None:
@@ -109,6 +133,7 @@ class _Hooks:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         self.mesh.check_open()
+        check_same("the transformer", _settings_of(transformer, arguments), self.mesh.sp)
         check_inputs(transformer.config, arguments["hidden_states"])
         check_splittable(transformer)
         _swap_processors(transformer, UlyssesProcessor)  # set_attn_processor may have put stock ones back.
@@ -130,6 +155,8 @@ class _Hooks:
     def _gather_output(self, transformer: nn.Module, args: object, output: Any) -> Any:
         layout, self._layout = self._layout, None
         if layout is None or output is None:  # The forward raised.
+            if not self.mesh.closed and (error := sys.exc_info()[1]):
+                settle(self.mesh.sp, error)
             return None
         sample = layout.gather_video(output[0])
         return (sample,) if isinstance(output, tuple) else Transformer2DModelOutput(sample=sample)

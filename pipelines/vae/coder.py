@@ -14,6 +14,7 @@ from diffusers.utils.logging import is_progress_bar_enabled
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from wan_sp.pipelines.limits import check_video
 from wan_sp.pipelines.vae.geometry import Geometry, frames_of
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.pipelines.vae.stream import Block, Ranks, Stream
@@ -68,6 +69,10 @@ class Coder(ABC):
         if not x.shape[2]:
             raise InputError(f"There is nothing to {geometry.name}; pass at least one frame.")
         total = len(frames_of(range(geometry.latents_in(x.shape[2])), geometry.target.rate))
+        if not geometry.encodes:  # A stream may be of any length, since it is never held whole.
+            check_video(
+                len(x), total, *(size * geometry.target.scale * geometry.patch for size in x.shape[3:])
+            )
         settings = {"disable": not is_progress_bar_enabled(), **self.progress}
         settings |= {"desc": f"VAE {geometry.name}", "unit": "frame", "delay": 1.0, "total": total}
         whole = None
@@ -98,6 +103,8 @@ class Coder(ABC):
     def _check(self, geometry: Geometry, x: Tensor) -> None:
         """Refuse here what would otherwise raise on some ranks while the others wait."""
         geometry.check(x)
+        cell = 1 if geometry.encodes else geometry.target.scale * geometry.patch
+        check_video(1, 1, x.shape[3] * cell, x.shape[4] * cell)
         if x.dtype != self.vae.dtype and not (
             x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
         ):

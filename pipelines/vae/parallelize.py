@@ -1,6 +1,7 @@
 """The VAE over ranks that each hold it, and streaming for any VAE."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from diffusers import AutoencoderKLWan
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
+from wan_sp.pipelines.ambient import output_dtype
 from wan_sp.pipelines.vae.coder import Coder
 from wan_sp.pipelines.vae.geometry import Geometry
 from wan_sp.pipelines.vae.runner import Runner
@@ -16,6 +18,7 @@ from wan_sp.pipelines.vae.stream import Ranks, Task
 from wan_sp.sp_backend.collectives import all_to_all
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.lockstep import check_same, together
 from wan_sp.sp_backend.mesh import Mesh
 
 
@@ -96,12 +99,31 @@ class _MeshCoder(Coder):
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
             return type(self.vae)._encode(self.vae, x)
-        return super().encode(x)
+        with self._together():
+            return super().encode(x)
 
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
             return type(self.vae)._decode(self.vae, z, return_dict)
-        return super().decode(z, return_dict)
+        with self._together():
+            return super().decode(z, return_dict)
+
+    def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+        with self._together():
+            yield from super().stream(geometry, clip)
+            check_same("the end of the VAE's stream", {}, self._mesh.sp)
+
+    def _together(self) -> AbstractContextManager[None]:
+        self._mesh.check_open()
+        return together(self._mesh.sp)
+
+    def _check(self, geometry: Geometry, x: Tensor) -> None:
+        settings = {
+            name: value for name, value in vars(self.vae).items() if name.startswith(("use_", "tile_"))
+        }
+        settings |= {"shape": tuple(x.shape), "dtype": x.dtype, "the dtype of the result": output_dtype(x)}
+        check_same(f"the VAE's {geometry.name}", settings | vars(self.options), self._mesh.sp)
+        super()._check(geometry, x)
 
 
 class _MeshRanks:

@@ -8,12 +8,13 @@ import contextlib
 import importlib.util
 import json
 import os
+import pickle
 import queue
 import shutil
 import signal
 import sys
 import threading
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -23,37 +24,50 @@ def main() -> None:
     calls, replies = _take_standard_streams()
     orders = json.loads(calls.readline())
     sys.path[:] = orders["sys_path"]
-    _import_this_copy()
+    import_this_copy()
 
     from wan_sp.sp_backend.pool import channel
+    from wan_sp.sp_backend.watch.parent import watch_parent
+    from wan_sp.sp_backend.watch.pulse import Sampler
 
     inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
+    abandoned: set[int] = set()
+    sampler, sending = Sampler(orders["device"]), threading.Lock()
+
+    def send(kind: bytes, message: Sequence[channel.Buffer] = ()) -> None:
+        with sending:
+            channel.send(replies, [kind, *message])
 
     def end_with_parent() -> None:
         shutil.rmtree(orders["scratch"], ignore_errors=True)
         os._exit(0)
 
+    def act_on(kind: bytearray, *message: bytearray) -> None:
+        if kind == channel.CALL:
+            inbox.put(list(message))
+        elif kind == channel.ABANDON:
+            abandoned.add(int(message[0]))
+        elif kind == channel.PULSE:
+            send(channel.PULSE, [pickle.dumps(sampler.take())])
+        else:
+            send(channel.PING)
+
     def listen() -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(EOFError, BrokenPipeError):
             while True:
-                inbox.put(channel.receive(calls))
+                act_on(*channel.receive(calls))
         end_with_parent()
 
-    def watch(parent: int) -> None:
-        """A fork of the parent, such as a data loader, can hold the pipe open after it is gone."""
-        while os.getppid() == parent:
-            time.sleep(1)
-        end_with_parent()
-
-    threading.Thread(target=listen, daemon=True).start()
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+    # The end of the pipe is not enough: a fork of the parent, such as a data loader, can hold it open.
+    watch_parent(orders["parent"], end_with_parent)
     try:
         replies.write(channel.GREETING)
         replies.flush()
+        threading.Thread(target=listen, daemon=True).start()
 
         from wan_sp.sp_backend.pool.worker import serve
 
-        serve(inbox.get, lambda reply: channel.send(replies, reply))
+        serve(inbox.get, lambda reply: send(channel.CALL, reply), abandoned)
     except BrokenPipeError:
         end_with_parent()
 
@@ -66,7 +80,7 @@ def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
     return calls, replies
 
 
-def _import_this_copy() -> None:
+def import_this_copy() -> None:
     """Import the package that holds this file, whether or not it is installed."""
     spec = importlib.util.spec_from_file_location("wan_sp", Path(__file__).parents[2] / "__init__.py")
     assert spec is not None

@@ -1,4 +1,7 @@
-"""Messages over a pipe. A message is a list of buffers, so that tensors are never copied into one."""
+"""Messages over a pipe. A message is a list of buffers, so that tensors are never copied into one.
+
+Its first buffer is its kind. A worker runs calls in order, and acts on the other kinds at once.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -8,6 +11,15 @@ Buffer = bytes | bytearray | memoryview
 
 GREETING = b"wan-sp worker\n"
 """A worker's first words. Whatever Python printed while it started comes before, and is skipped."""
+
+CALL = b"call"
+"""A header and a job, or the reply to them."""
+PING = b"ping"
+"""It comes back as it is."""
+PULSE = b"pulse"
+"""It comes back with a pulse."""
+ABANDON = b"abandon"
+"""The number of a call whose result nobody wants any more."""
 
 _LENGTH = struct.Struct("<Q")
 

@@ -1,35 +1,49 @@
-"""One set of worker processes, from their start to their first failure.
+"""One set of workers, from their start to their first failure.
 
 A process group cannot be trusted or restarted once a rank has failed, so the first failure ends
 every worker and every call in flight. Each worker answers its calls in order.
+
+One thread does all of this, and others only leave it errands. So there is no lock, and no Ctrl-C
+can come between one rank's getting a job and the next one's.
 """
 
 import contextlib
-import json
+import itertools
+import logging
+import math
 import os
 import pickle
 import queue
-import subprocess
-import sys
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import InvalidStateError, wait
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
-from wan_sp.sp_backend.mesh import loopback_variables
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.packing import pack, unpack
+from wan_sp.sp_backend.pool.process import Process, environment_for
+from wan_sp.sp_backend.pool.remedies import SILENCE, Remedy, remedy_for
 from wan_sp.sp_backend.pool.results import Results
-from wan_sp.sp_backend.pool.worker import Failure, Header
+from wan_sp.sp_backend.pool.worker import Abandoned, Failure, Header
+from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog
 
+logger = logging.getLogger(__name__)
+
+Jobs = Mapping[int, Sequence[Buffer]]
+"""A packed job for each of some ranks."""
+
+_JOIN_SECONDS = 60.0
+_EXIT_SECONDS = 2.0
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
 
@@ -38,134 +52,271 @@ _DEATH_NOTICE_SECONDS = 0.2
 class _Call:
     header: Header
     ranks: list[int]
+    results: Results
     replies: dict[int, Any] = field(default_factory=dict)
-    results: Results = field(default_factory=Results)
 
 
 class Crew:
-    def __init__(self, devices: Sequence[torch.device], scratch: Path) -> None:
+    def __init__(
+        self,
+        devices: Sequence[torch.device],
+        scratch: Path,
+        remedies: list[Remedy],
+        deadline: float,
+        first_jobs: Sequence[Jobs],
+    ) -> None:
+        """`remedies` are applied from the start, and any more that prove necessary are added to them."""
         self.failure: WanSPError | None = None
-        self._lock = threading.RLock()
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._outboxes = [queue.SimpleQueue[Sequence[Buffer] | None]() for _ in devices]
-        self._awaited = [deque[_Call]() for _ in devices]
+        self.deadline = deadline
+        self._devices, self._scratch, self._remedies = devices, scratch, remedies
+        self._owner = os.getpid()
+        self._numbers = itertools.count()
+        self._errands = queue.SimpleQueue[Callable[[], None]]()
+        self._open: set[Results] = set()
 
-        orders = json.dumps({"sys_path": [str(entry) for entry in sys.path], "scratch": str(scratch)})
-        command = [sys.executable, str(Path(__file__).with_name("boot.py"))]
-        environment = _environment(len(devices))
+        # For its own thread alone.
+        self._processes: list[Process] = []
+        self._store = Path()
+        self._awaited = [deque[_Call]() for _ in devices]
+        self._rolls = [deque[_Call]() for _ in devices]
+        self._early: list[tuple[_Call, Jobs]] | None = []  # The calls that wait for the start.
+        self._watchdog = Watchdog()
+        self._next_tick = time.monotonic() + TICK_SECONDS
+
+        for jobs in first_jobs:
+            self.submit(Header(), jobs)
+        spawned = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(spawned,), daemon=True)
         try:
-            for rank in range(len(devices)):
-                self._processes.append(
-                    subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-                )
-                threading.Thread(target=self._write, args=(rank, orders), daemon=True).start()
-                threading.Thread(target=self._read, args=(rank,), daemon=True).start()
+            self._thread.start()
+            spawned.wait()
         except BaseException:
-            self.stop()
+            self._errands.put(_close)
             raise
-        store = str(scratch / f"store-{uuid.uuid4().hex}")
-        seats = {rank: (store, rank, len(devices), device) for rank, device in enumerate(devices)}
-        self.submit(Header(), {rank: pack((worker.join, seat)) for rank, seat in seats.items()})
 
     @property
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes]
 
-    def submit(self, header: Header, jobs: Mapping[int, Sequence[Buffer]]) -> Results:
-        """Send each of these ranks its packed job, without waiting for the pipes."""
-        call = _Call(header, sorted(jobs))
-        with self._lock:
-            if self.failure:
-                call.results.set_exception(self.failure)
-                return call.results
-            for rank, job in jobs.items():
-                self._awaited[rank].append(call)
-                self._outboxes[rank].put([pickle.dumps(header), *job])
-        return call.results
+    def submit(self, header: Header, jobs: Jobs) -> Results:
+        """Send each of these ranks its job, without waiting."""
+        header = header._replace(number=next(self._numbers))
+        results = Results(partial(self.abandon, lambda other: other.number == header.number))
+        return self._leave(partial(self._send, _Call(header, sorted(jobs), results), jobs), results)
 
-    def stop(self, failure: WanSPError | None = None) -> None:
-        """End the workers, and fail the calls in flight. They hold nothing that needs saving."""
-        with self._lock:
-            if self.failure:
-                return
-            self.failure = failure or WanSPError("The workers were closed while a call was in flight.")
-            for process in self._processes:
-                process.kill()
-            for process in self._processes:
-                process.wait()
-            for outbox, awaited in zip(self._outboxes, self._awaited, strict=True):
-                outbox.put(None)
-                while awaited:
-                    if not (results := awaited.popleft().results).done():
-                        results.set_exception(self.failure)
+    def abandon(self, is_meant: Callable[[Header], bool]) -> None:
+        """Have these calls end as soon as they can."""
+        if not self.failure:
+            self._errands.put(partial(self._abandon, is_meant))
 
-    def _write(self, rank: int, orders: str) -> None:
-        pipe = self._processes[rank].stdin
-        assert pipe is not None
-        with contextlib.suppress(OSError), pipe:  # The reader reports a death.
-            pipe.write(f"{orders}\n".encode())
-            while (message := self._outboxes[rank].get()) is not None:
-                channel.send(pipe, message)
-                del message  # It may be large, and the next may be long in coming.
+    def call_roll(self) -> None:
+        """Wait until each worker has shown that it lives, or the crew has failed. Busy ones answer too."""
+        results = Results()
+        self._leave(partial(self._ping, _Call(Header(), list(range(len(self._devices))), results)), results)
+        if wait([results], 0.1).not_done:
+            with contextlib.suppress(WorkerError):
+                results.result()
 
-    def _read(self, rank: int) -> None:
-        pipe = self._processes[rank].stdout
-        assert pipe is not None
-        with pipe:
+    def stop(self) -> None:
+        """End the workers, and fail the calls in flight."""
+        self._errands.put(_close)
+        if self._thread is not threading.current_thread():  # The collector may call this in any.
+            self._thread.join(2 * _EXIT_SECONDS + 1)
+
+    def _leave(self, errand: Callable[[], None], results: Results) -> Results:
+        if os.getpid() != self._owner:
+            raise WanSPError("A fork cannot use its parent's workers; use the 'spawn' start method.")
+        self._open.add(results)
+        results.add_done_callback(self._open.discard)
+        if self.failure:
+            self._fail_open_calls()
+        else:
+            self._errands.put(errand)
+        return results
+
+    def _fail_open_calls(self) -> None:
+        for results in self._open.copy():
+            with contextlib.suppress(InvalidStateError):  # Another thread was quicker.
+                results.set_exception(self.failure)
+
+    # Its own thread.
+
+    def _run(self, spawned: threading.Event) -> None:
+        try:
             try:
-                while (line := pipe.readline()) and not line.endswith(channel.GREETING):
-                    pass
-                while True:
-                    self._accept(rank, unpack(channel.receive(pipe)))
-            except (EOFError, OSError):
-                self.stop(self._death(rank))
-            except Exception as error:  # noqa: BLE001 - or the callers would wait for ever
-                self.stop(WorkerError(f"The reply of rank {rank} could not be read: {error!r}", rank))
+                self._spawn()
+            finally:
+                spawned.set()
+            self._start()
+            while True:
+                self._step()
+        except WanSPError as error:
+            failure = error.with_traceback(None)
+        except Exception as error:  # noqa: BLE001 - or the callers would wait for ever
+            failure = WorkerError(f"The workers could not be run: {error!r}")
+            failure.__cause__ = error
+        self._kill()
+        self._early, self.failure = None, failure
+        self._fail_open_calls()
+
+    def _spawn(self) -> None:
+        environment = environment_for(len(self._devices)) | {each.variable: "1" for each in self._remedies}
+        self._processes, self._watchdog = [], Watchdog()
+        self._store = self._scratch / f"store-{uuid.uuid4().hex}"
+        for rank, device in enumerate(self._devices):
+            self._processes.append(Process(rank, device, self._scratch, environment, self._deliver))
+
+    def _kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+        give_up = time.monotonic() + _EXIT_SECONDS
+        for process in self._processes:
+            process.wait(max(0.0, give_up - time.monotonic()))
+        for calls in (*self._awaited, *self._rolls):
+            calls.clear()
+        with contextlib.suppress(OSError):
+            self._store.unlink()
+
+    def _start(self) -> None:
+        size = len(self._devices)
+        while True:
+            self._run_own(worker.wake, [(size, device) for device in self._devices], math.inf)
+            try:
+                seats = [(str(self._store), rank, size) for rank in range(size)]
+                self._run_own(worker.join, seats, min(_JOIN_SECONDS, self.deadline))
+                break
+            except WorkerError as error:
+                if not (remedy := remedy_for(error, self._remedies)):
+                    raise
+                cause = error.summary.partition(";")[0].partition("\n")[0].rstrip(".")
+                logger.warning("%s. wan-sp is starting them again with %s.", cause, remedy.notice)
+                self._remedies.append(remedy)
+                self._kill()
+                self._spawn()
+        early, self._early = self._early or [], None
+        for call, jobs in early:
+            self._send(call, jobs)
+
+    def _run_own(self, job: Callable[..., None], args_by_rank: Sequence[Any], seconds: float) -> None:
+        call = _Call(Header(number=-1), list(range(len(args_by_rank))), Results())
+        self._post(call, {rank: pack((job, args)) for rank, args in enumerate(args_by_rank)})
+        while not call.results.done():
+            seconds -= TICK_SECONDS * self._step()
+            if seconds < 0:
+                raise WorkerError(
+                    f"The workers {SILENCE} in {min(_JOIN_SECONDS, self.deadline):g} s; "
+                    "see the page on troubleshooting, or use sp_degree=1.",
+                    traceback=self._watchdog.whereabouts(call.ranks),
+                )
+
+    def _step(self) -> bool:
+        """Run an errand, or else have the watchdog look, and say whether it was that."""
+        with contextlib.suppress(queue.Empty):
+            if (seconds := self._next_tick - time.monotonic()) > 0:
+                self._errands.get(timeout=seconds)()
+                return False
+        self._next_tick = time.monotonic() + TICK_SECONDS
+        busy = [x for x in self._processes if self._awaited[x.rank] or self._rolls[x.rank]]
+        for process in self._processes:
+            if process in busy:
+                process.send(channel.PULSE)
+            else:
+                self._watchdog.pulses.pop(process.rank, None)
+            if process.has_ended:  # A child of its own may be holding its pipe open.
+                self._mourn(process)
+        if not busy:
+            self._watchdog.note_progress()
+        self._watchdog.tick(dict(enumerate(self.pids)), self.deadline)
+        return True
+
+    def _send(self, call: _Call, jobs: Jobs) -> None:
+        if self._early is None:
+            self._post(call, jobs)
+        else:
+            self._early.append((call, jobs))
+
+    def _post(self, call: _Call, jobs: Jobs) -> None:
+        for rank, job in jobs.items():
+            self._awaited[rank].append(call)
+            self._processes[rank].send(channel.CALL, pickle.dumps(call.header), *job)
+
+    def _abandon(self, is_meant: Callable[[Header], bool]) -> None:
+        for entry in [x for x in self._early or () if is_meant(x[0].header) and not x[0].header.local]:
+            assert self._early is not None
+            self._early.remove(entry)
+            entry[0].results.set_exception(_abandoned())
+        for process, calls in zip(self._processes, self._awaited, strict=True):
+            for call in calls:
+                if is_meant(call.header):
+                    process.send(channel.ABANDON, str(call.header.number).encode())
+
+    def _ping(self, roll: _Call) -> None:
+        if self._early is not None:  # A death at the start is a failure of whatever waits for it.
+            roll.results.set_result([])
+            return
+        for process, rolls in zip(self._processes, self._rolls, strict=True):
+            rolls.append(roll)
+            process.send(channel.PING)
+
+    def _deliver(self, process: Process, message: Sequence[bytearray]) -> None:
+        """In the thread that reads from it."""
+        if not self.failure:
+            self._errands.put(partial(self._receive, process, message))
+
+    def _receive(self, process: Process, message: Sequence[bytearray]) -> None:
+        if process not in self._processes:  # It is of an earlier attempt.
+            return
+        if not message:
+            self._mourn(process)
+        elif message[0] == channel.PULSE:
+            self._watchdog.pulses[process.rank] = pulse = unpack(message[1:])
+            if pulse.moved:
+                self._watchdog.note_progress()
+        elif message[0] == channel.PING:
+            roll = self._rolls[process.rank].popleft()
+            roll.replies[process.rank] = None
+            self._finish_if_answered(roll)
+        else:
+            self._watchdog.note_progress()
+            self._accept(process.rank, unpack(message[1:]))
 
     def _accept(self, rank: int, reply: Any) -> None:
-        with self._lock:
-            if self.failure:
-                return
-            call = self._awaited[rank][0]
-            call.replies[rank] = reply
-            if isinstance(reply, Failure) and not call.header.local:
-                time.sleep(_DEATH_NOTICE_SECONDS)
-                dead = [peer for peer, process in enumerate(self._processes) if process.poll() is not None]
-                self.stop(self._death(dead[0]) if dead else _raised(rank, reply))
-                return
-            if len(call.replies) == len(call.ranks):
-                self._finish(call)
-            if not self.failure:
-                self._awaited[rank].popleft()
+        call = self._awaited[rank].popleft()
+        call.replies[rank] = reply
+        if isinstance(reply, Failure) and not call.header.local:
+            time.sleep(_DEATH_NOTICE_SECONDS)
+            for process in self._processes:
+                if process.has_ended:
+                    self._mourn(process)
+            raise _raised(rank, reply)
+        self._finish_if_answered(call)
 
-    def _finish(self, call: _Call) -> None:
+    def _finish_if_answered(self, call: _Call) -> None:
+        if len(call.replies) < len(call.ranks):
+            return
+        replies = [call.replies[rank] for rank in call.ranks]
         failed = [rank for rank in call.ranks if isinstance(call.replies[rank], Failure)]
-        if not failed:
-            call.results.set_result([call.replies[rank] for rank in call.ranks])
+        if isinstance(replies[0], Abandoned):
+            call.results.set_exception(_abandoned())
+        elif not failed:
+            call.results.set_result(replies)
         elif failed == call.ranks:
-            failure = call.replies[failed[0]]
-            call.results.set_exception(failure.refusal or _raised(failed[0], failure))
+            call.results.set_exception(replies[0].refusal or _raised(failed[0], replies[0]))
         else:  # The workers no longer hold the same things.
-            self.stop(_raised(failed[0], call.replies[failed[0]]))
+            raise _raised(failed[0], call.replies[failed[0]])
 
-    def _death(self, rank: int) -> WorkerError:
-        process = self._processes[rank]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=2)
-        if process.returncode == -9:
-            how = "was killed, most likely by the system for lack of memory; free some, or use fewer ranks"
-        else:
-            how = f"ended with status {process.returncode}; see what it printed to standard error"
-        return WorkerError(f"The worker of rank {rank} {how}.", rank)
+    def _mourn(self, process: Process) -> NoReturn:
+        was_seen = process.rank in self._watchdog.pulses
+        raise process.obituary(self._watchdog.whereabouts([]) if was_seen else "")
+
+
+def _close() -> NoReturn:
+    raise WanSPError("The workers were closed while a call was in flight.")
+
+
+def _abandoned() -> WanSPError:
+    return WanSPError("This call was interrupted, and has no result; make it again.")
 
 
 def _raised(rank: int, failure: Failure) -> WorkerError:
     return WorkerError(f"The worker of rank {rank} raised {failure.cause}", rank, failure.traceback)
-
-
-def _environment(ranks: int) -> dict[str, str]:
-    """The caller's environment, with a share of its threads, and with the ranks' sockets on loopback."""
-    launchers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    environment = {name: value for name, value in os.environ.items() if name not in launchers}
-    threads = str(max(1, torch.get_num_threads() // ranks))
-    return {**loopback_variables(), **environment, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}

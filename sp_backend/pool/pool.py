@@ -1,20 +1,18 @@
 """Long-lived workers, one per device, that run jobs for a caller which is not itself a rank.
 
 A job is an importable function. Each rank calls it with its `Worker` and the job's arguments.
-Submitting never blocks. Workers start at the first call, and after a failure the next call starts
-fresh ones and rebuilds the residents in them.
+Submitting never waits for other work. Workers start at the first call, and after a failure the next
+call starts fresh ones and rebuilds the residents in them.
 """
 
 import contextlib
 import itertools
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -24,10 +22,26 @@ from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.crew import Crew
 from wan_sp.sp_backend.pool.packing import pack
+from wan_sp.sp_backend.pool.remedies import Remedy
 from wan_sp.sp_backend.pool.results import Results
 from wan_sp.sp_backend.pool.worker import Header
+from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.watch.watchdog import read_deadline
 
 Job = Callable[..., Any]
+
+
+class _Entry(NamedTuple):
+    """A job in the journal of a resident. The first builds it, and the others change it."""
+
+    job: Sequence[Buffer]
+    results: Results
+
+
+def _what_held(journal: Sequence[_Entry]) -> list[_Entry]:
+    """Without the jobs that failed, whether or not anyone was still waiting for them."""
+    held = [entry for entry in journal if not (entry.results.done() and entry.results.exception())]
+    return held if held and held[0] is journal[0] else []
 
 
 class Pool:
@@ -37,15 +51,14 @@ class Pool:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = tuple(devices)
         self.linger = 0.0  # Seconds for which the workers wait for another resident, once the last is gone.
+        self.remedies: list[Remedy] = []  # Those without which the workers could not reach each other.
         self._lock = threading.RLock()
         self._latest_gone: int | None = None
         self._keys = itertools.count()
         self._thread = threading.local()
-        self._journals: dict[int, list[Sequence[Buffer]]] = {}
-        self._crew: Crew | None = None
-        self._scratch: Path | None = None
-        self._cleanup = contextlib.ExitStack()
-        weakref.finalize(self, _in_process, os.getpid(), self._cleanup.close)
+        self._journals: dict[int, list[_Entry]] = {}
+        self._premises = _Premises()
+        weakref.finalize(self, _in_process, os.getpid(), self._premises.close)
 
     @classmethod
     def shared(cls, devices: Sequence[torch.device]) -> "Pool":
@@ -56,16 +69,17 @@ class Pool:
     @property
     def pids(self) -> list[int]:
         """The process of each rank, or nothing while no workers run."""
-        return self._crew.pids if self._crew and not self._crew.failure else []
+        crew = self._premises.crew
+        return crew.pids if crew and not crew.failure else []
 
     @property
     def scratch(self) -> Path:
         """A private folder that goes with the pool, even if this process is killed."""
         with self._lock:
-            if self._scratch is None:
-                self._scratch = Path(tempfile.mkdtemp(prefix="wan-sp-"))
-                self._cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-            return self._scratch
+            premises = self._premises
+            if premises.scratch is None or not premises.scratch.path.exists():  # Systems clear old ones.
+                premises.scratch = Scratch.temporary()
+            return premises.scratch.path
 
     def submit(self, job: Job, *args: Any, half: int | None = None, local: bool = False) -> Results:
         """Run `job(worker, *args)` on every rank, or on half 0 or 1 of them.
@@ -88,18 +102,25 @@ class Pool:
     def close(self) -> None:
         """End the workers, and forget what lived in them."""
         with self._lock:
-            self._cleanup.close()
             self._journals.clear()
-            self._crew = self._scratch = None
+            self._premises.close()
 
     def _running(self) -> Crew:
+        """Workers that are alive now, so that a death before a call is no failure of that call."""
+        deadline = read_deadline()
+        if crew := self._premises.crew:
+            crew.deadline = deadline
+            crew.call_roll()
         with self._lock:
-            if self._crew is None or self._crew.failure:
-                self._crew = Crew(self.devices, self.scratch)
-                self._cleanup.callback(self._crew.stop)
-                for job in itertools.chain(*self._journals.values()):
-                    self._crew.submit(Header(), self._to_all(job))
-            return self._crew
+            crew = self._premises.crew
+            if crew is None or crew.failure:
+                if crew:
+                    crew.stop()  # By its end, all that it was asked has failed.
+                for journal in self._journals.values():
+                    journal[:] = _what_held(journal)
+                replay = [self._to_all(entry.job) for entry in itertools.chain(*self._journals.values())]
+                crew = self._premises.crew = Crew(self.devices, self.scratch, self.remedies, deadline, replay)
+            return crew
 
     def _to_all(self, job: Sequence[Buffer]) -> dict[int, Sequence[Buffer]]:
         return dict.fromkeys(range(len(self.devices)), job)
@@ -108,8 +129,13 @@ class Pool:
         """Run a local job now, and again in any later workers."""
         with self._lock:
             crew = self._running()
-            self._journals.setdefault(key, []).append(job)
-            return crew.submit(Header(local=True), self._to_all(job))
+            try:
+                entry = _Entry(job, crew.submit(Header(local=True), self._to_all(job)))
+                self._journals[key] = _what_held([*self._journals.get(key, ()), entry])
+                return entry.results
+            except BaseException:  # Ctrl-C just here leaves it unknown what these workers hold.
+                crew.stop()
+                raise
 
     def _evict(self, key: int, files: Sequence[Path]) -> None:
         with self._lock:
@@ -118,8 +144,8 @@ class Pool:
             self._latest_gone = key
             if not (self._journals or self.linger):
                 self.close()
-            elif self._crew:
-                evicted = self._crew.submit(Header(local=True), self._to_all(pack((worker.evict, (key,)))))
+            elif crew := self._premises.crew:
+                evicted = crew.submit(Header(local=True), self._to_all(pack((worker.evict, (key,)))))
                 evicted.add_done_callback(lambda _: _remove(files))
                 if not self._journals:
                     timer = threading.Timer(self.linger, self._close_if_empty_since, (key,))
@@ -130,6 +156,21 @@ class Pool:
         with self._lock:
             if not self._journals and self._latest_gone == key:
                 self.close()
+
+
+class _Premises:
+    """What a pool must give back, apart from the pool so that its finalizer can hold it."""
+
+    def __init__(self) -> None:
+        self.crew: Crew | None = None
+        self.scratch: Scratch | None = None
+
+    def close(self) -> None:
+        if self.crew:
+            self.crew.stop()
+        if self.scratch:
+            self.scratch.close()
+        self.crew = self.scratch = None
 
 
 class Generation:
@@ -151,6 +192,8 @@ class Generation:
         return self.crew.submit(Header(generation=self.key), jobs)
 
     def close(self) -> None:
+        """Its calls that are not yet done are abandoned."""
+        self.crew.abandon(lambda header: header.generation == self.key)
         self.crew.submit(Header(local=True), self._pool._to_all(pack((worker.end_generation, (self.key,)))))
 
     @contextlib.contextmanager
@@ -197,20 +240,16 @@ class Resident:
     def change(self, job: Job, *args: Any) -> list[Any]:
         """Run a local job that alters the resident, and wait. Later workers get the change too."""
         self.check_open()
-        packed = pack((worker.visit, (self.key, job, args)))
-        try:
-            return self.pool._record(self.key, packed).result()
-        except WanSPError:
-            with self.pool._lock:
-                journal = self.pool._journals.get(self.key, [])
-                journal[:] = [entry for entry in journal if entry is not packed]
-            raise
+        return self.pool._record(self.key, pack((worker.visit, (self.key, job, args)))).result()
 
     @property
     def is_open(self) -> bool:
-        return self.key in self.pool._journals
+        """One that could not be built is not."""
+        return self.key in self.pool._journals and not (self.built.done() and self.built.exception())
 
     def check_open(self) -> None:
+        if self.built.done():
+            self.built.result()
         if not self.is_open:
             raise WanSPError("This model was closed and its weights are gone; load it again.")
 

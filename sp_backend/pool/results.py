@@ -12,7 +12,7 @@ _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None
 
 @contextmanager
 def polling(check: Callable[[], None]) -> Iterator[None]:
-    """Call `check` while this thread waits for results. If it raises, the wait ends but the call goes on."""
+    """Call `check` while this thread waits for results. If it raises, that is as Ctrl-C."""
     token = _check.set(check)
     try:
         yield
@@ -21,11 +21,20 @@ def polling(check: Callable[[], None]) -> Iterator[None]:
 
 
 class Results(Future[list[Any]]):
-    """What a job returned on each rank that ran it."""
+    """What a job returned on each rank that ran it. A wait that is interrupted abandons the call."""
+
+    def __init__(self, abandon: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._abandon = abandon
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        if timeout is None and (check := _check.get()):
-            check()
-            while wait([self], _POLL_SECONDS).not_done:
+        if timeout is None:
+            check = _check.get() or (lambda: None)
+            try:
                 check()
+                while wait([self], _POLL_SECONDS).not_done:  # On Windows, Ctrl-C does not end a wait.
+                    check()
+            except BaseException:
+                self._abandon()
+                raise
         return super().result(timeout)

@@ -18,6 +18,9 @@ from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.packing import pack, unpack
 from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.trial import try_links
+
+_TRIAL_BYTES = 2**20
 
 
 class Header(NamedTuple):
@@ -27,7 +30,13 @@ class Header(NamedTuple):
     """The half of the ranks that runs the job, or None for all of them."""
     generation: int | None = None
     local: bool = False
-    """The job uses no collective, so the group is still sound if it raises."""
+    """The job uses no collective, so the group is still sound if it raises. It is never abandoned."""
+    number: int = 0
+    """They rise from call to call."""
+
+
+class Abandoned(Exception):
+    """Ends a job on all of its ranks at one point, so the group stays sound. It is also the reply."""
 
 
 class Failure(NamedTuple):
@@ -52,17 +61,37 @@ class Worker:
     generations: dict[int, dict[Any, Any]] = field(default_factory=dict)
     whole: Mesh | None = None
     halves: Mesh | None = None
+    abandoned: set[int] = field(default_factory=set)
+    """The numbers of calls. Another thread adds to it."""
+    _header: Header = field(default_factory=Header)
+    _mark: torch.cuda.Event | None = None
 
     def prepare(self, header: Header) -> None:
+        self._header = header
+        self.abandoned -= {number for number in self.abandoned.copy() if number < header.number}
         self.state = {} if header.generation is None else self.generations.setdefault(header.generation, {})
         if mesh := self.whole if header.half is None else self.halves:
             self.mesh = mesh
-            if not header.local:
-                mesh.sp.barrier()  # Wait for a slower rank here: NCCL ends a process that waits too long.
+            self.check_in()  # A slower rank is waited for here, rather than within NCCL.
+
+    def check_in(self) -> None:
+        """End the job here if its caller has abandoned it. All of its ranks must call this alike."""
+        if self._header.local:
+            return
+        if self.mesh.device.type == "cuda":
+            # What a GPU has been given cannot be taken back. Keep it one stretch ahead, and no more.
+            earlier, self._mark = self._mark, torch.cuda.Event(blocking=True)
+            self._mark.record()
+            if earlier:
+                earlier.synchronize()
+        if self.mesh.sp.any(self._header.number in self.abandoned):
+            raise Abandoned
 
 
-def serve(receive: Callable[[], Sequence[Buffer]], reply: Callable[[Sequence[Buffer]], None]) -> None:
-    worker = Worker()
+def serve(
+    receive: Callable[[], Sequence[Buffer]], reply: Callable[[Sequence[Buffer]], None], abandoned: set[int]
+) -> None:
+    worker = Worker(abandoned=abandoned)
     while True:
         _run(worker, receive(), reply)
 
@@ -73,6 +102,8 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
         job, args = unpack(message[1:])
         worker.prepare(header)
         answer = pack(job(worker, *args))
+    except Abandoned:
+        reply(pack(Abandoned()))
     except Exception as error:  # noqa: BLE001 - the caller raises it again
         refusal = error if isinstance(error, (InputError, UnsupportedError)) else None
         reply(pack(Failure(f"{type(error).__name__}: {error}", traceback.format_exc(), refusal)))
@@ -87,18 +118,33 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
 # The pool's own jobs.
 
 
-def join(worker: Worker, store: str, rank: int, size: int, device: torch.device) -> None:
-    """Meet the other workers, and make the groups of every layout that a call may ask for."""
+def wake(worker: Worker, size: int, device: torch.device) -> None:
+    """All of the start that needs no other rank, and may be slow on a cold disk."""
     worker.room = Room(device, size)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize()
+
+
+def join(worker: Worker, store: str, rank: int, size: int) -> None:
+    """Meet the other workers, and make and try the groups of every layout that a call may ask for."""
+    device = worker.room.device
     if size == 1:
         worker.whole = Mesh.solo(device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         return
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-    worker.whole = build_mesh([range(size)], device)
+    worker.whole = build_mesh([range(size)], device, is_supervised=True)
+    try_links(worker.whole.sp, _TRIAL_BYTES)
     if size % 2 == 0:
-        worker.halves = build_mesh(split(range(size), 2), device)
+        worker.halves = build_mesh(split(range(size), 2), device, is_supervised=True)
+        try_links(worker.halves.sp, _TRIAL_BYTES)
+
+
+def measure_links(worker: Worker, size: int) -> tuple[str, dict[str, float]]:
+    """What carries the tensors, and how fast."""
+    group = worker.mesh.sp
+    backend = str(dist.get_backend(group.data)) if group.data else ""
+    return backend + " through host memory" * group.staged, try_links(group, size, repeats=3)
 
 
 def create(worker: Worker, key: int, build: Callable[..., Any], args: Sequence[Any]) -> None:

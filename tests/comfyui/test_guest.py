@@ -1,6 +1,7 @@
 """How the workers live beside ComfyUI: when they start, what they keep, and when they go."""
 
 import shutil
+import time
 import uuid
 from functools import partial
 
@@ -20,7 +21,7 @@ from support.comfyui.graphs import (
     two_experts,
 )
 from support.comfyui.server import Node, NodeError, Server
-from support.processes import eventually, is_alive
+from support.processes import eventually, is_alive, listening, python
 
 OURS = Ours(2)
 
@@ -72,12 +73,13 @@ def test_changed_settings_replace_the_pool(server):
     assert not any(map(is_alive, before))
 
 
-@pytest.mark.parametrize("graph", [with_lora, decoded])
-def test_cancel_does_not_wait_for_the_workers_and_the_next_prompt_is_right(server, stock, graph, tmp_path):
+@pytest.mark.parametrize(("graph", "place"), [(with_lora, "first block"), (decoded, "vae")])
+def test_cancel_ends_the_work_and_the_next_prompt_is_right(server, stock, graph, place, tmp_path):
     expected = stock(lambda loaders: graph(loaders, 2))
     server.run(graph(OURS, 1))
     workers, busy = server.workers, tmp_path / "busy"
-    server.ask_workers("dawdle", str(busy))
+    server.ask_workers("plant", ["dawdle", 0, place, str(busy)])
+    server.ask_workers("count_attentions")
     prompt = server.queue(Node("ProbeSave", value=graph(OURS, 4), name=uuid.uuid4().hex).prompt())
     try:
         assert eventually(busy.exists)
@@ -85,6 +87,7 @@ def test_cancel_does_not_wait_for_the_workers_and_the_next_prompt_is_right(serve
         assert server.wait(prompt, 10)["status"]["messages"][-1][0] == "execution_interrupted"
     finally:
         busy.unlink()
+    assert server.ask_workers("count_attentions") == [0, 0]
     assert_same(server.run(graph(OURS, 2)), expected)
     assert server.workers == workers
     assert survey(server)["generations"] == 0
@@ -156,10 +159,10 @@ def test_comfyuis_own_models_leave_only_if_the_workers_lack_room(server, free, s
     assert ("WanVAE" in server.ask_workers("loaded in comfyui")) == stays
 
 
-def test_a_workers_lack_of_memory_is_torchs_own_error_and_the_next_prompt_is_right(server, stock):
+def test_a_workers_lack_of_memory_is_torchs_own_error_and_the_next_prompt_is_right(server, stock, tmp_path):
     expected = stock(with_lora)
     server.run(with_lora(OURS, 1))
-    server.ask_workers("run_out_of_memory", 1)
+    server.ask_workers("plant", ["exhaust", 1, "attention", str(tmp_path / "mark")])
     with pytest.raises(NodeError) as raised:
         server.run(with_lora(OURS))
     assert "Rank 1 ran out of GPU memory; try weight_placement" in raised.value.message
@@ -171,8 +174,49 @@ def test_a_worker_that_died_between_prompts_is_replaced_with_its_loras(server, s
     expected = stock(with_lora)
     server.run(with_lora(OURS, 1))
     psutil.Process(min(server.workers)).kill()
-    assert eventually(lambda: not server.workers)
     assert_same(server.run(with_lora(OURS)), expected)
+
+
+@pytest.mark.parametrize(
+    ("graph", "fault", "place", "seconds", "said"),
+    [
+        (with_lora, "kill", "attention", 5, "rank 1 was killed by SIGKILL"),
+        (decoded, "kill", "vae", 5, "rank 1 was killed by SIGKILL"),
+        (with_lora, "stop", "attention", 30, "Rank 0 was last seen waiting for other ranks"),
+        (with_lora, "raise", "attention", 5, "rank 1 raised ValueError: the first cause"),
+    ],
+)
+def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, place, seconds, said):
+    expected = stock(lambda loaders: graph(loaders, 2))
+    server.run(graph(OURS, 1))
+    server.ask_workers("plant", [fault, 1, place, str(tmp_path / "mark")])
+    with pytest.raises(NodeError, match=said):
+        server.run(graph(OURS, 2))
+    assert time.time() - (tmp_path / "mark").stat().st_mtime < seconds
+    assert not server.workers
+    assert_same(server.run(graph(OURS, 2)), expected)
+    assert listening(server.workers) == {"127.0.0.1"}
+
+
+def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
+    expected = stock(with_lora)
+    server.run(with_lora(Ours(1), 1))
+    before = server.workers
+    prompt = server.queue(Node("ProbeSave", value=with_lora(OURS), name=uuid.uuid4().hex).prompt())
+    assert eventually(lambda: len(server.workers - before) == 2)
+    psutil.Process(max(server.workers - before)).kill()
+    with pytest.raises(NodeError, match="was killed by SIGKILL"):
+        server.wait(prompt, 5)
+    assert_same(server.run(with_lora(OURS)), expected)
+
+
+def test_a_video_that_is_far_too_long_is_refused(server):
+    with pytest.raises(NodeError, match="latent frames is 2,000, above the limit of 1,024"):
+        server.run(t2v(OURS, latent_image=latent(2000, 2, 2)))
+
+
+def test_the_doctor_runs_from_the_clone(base):
+    assert "No check failed." in python("custom_nodes/wan-sp", "doctor", cwd=base).stdout
 
 
 def test_a_file_that_was_replaced_is_loaded_again(server, stock):

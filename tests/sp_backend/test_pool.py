@@ -131,7 +131,7 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
         pids = pool.pids
         os.kill(pids[0], signal.SIGTERM)
         assert eventually(lambda: not pool.pids)
-        with pytest.raises(WorkerError, match="rank 0 ended with status"):  # Its state is gone.
+        with pytest.raises(WorkerError, match="rank 0 was killed by SIGTERM"):  # Its state is gone.
             run(pool, count)
 
     resident.close()

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 UNCHECKED = (
-    "all_reduce",
     "all_gather",
     "all_gather_into_tensor",
     "all_to_all",
@@ -24,7 +23,8 @@ UNCHECKED = (
     "gather",
     "scatter",
 )
-CONTROL = {"broadcast_object_list": 2, "all_gather_object": 2, "barrier": 0}  # Where each takes its group.
+# Where each takes its group.
+CONTROL = {"broadcast_object_list": 2, "all_gather_object": 2, "all_reduce": 2, "barrier": 0}
 
 
 class RuleError(AssertionError):

@@ -42,3 +42,9 @@ def eventually(condition, seconds=10):
 
 def children():
     return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+def listening(pids):
+    """The addresses on which these processes listen."""
+    sockets = (each for pid in pids for each in psutil.Process(pid).net_connections())
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}

@@ -1,11 +1,8 @@
 """Jobs by which the tests look into the workers, or make trouble there."""
 
 import sys
-from pathlib import Path
 
-import torch
-
-from support.processes import eventually
+from support.faults import count_attentions, plant  # noqa: F401
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.transformer.placement import placement_of
 
@@ -69,34 +66,3 @@ def set_free(worker, size):
         del worker.room.free
     else:
         worker.room.free = lambda: size
-
-
-def _once(worker, trouble):
-    """At the next forward of a transformer, or the next piece of a clip."""
-
-    def hook(*_):
-        for handle in handles:
-            handle.remove()
-        trouble()
-
-    layers = (x.blocks[1] if placement_of(x) else x.decoder.conv_in for x in worker.residents.values())
-    handles = [layer.register_forward_pre_hook(hook) for layer in layers]
-
-
-def dawdle(worker, file):
-    """Make this file, and wait until it is removed."""
-
-    def wait():
-        if worker.mesh.sp.is_leader:
-            Path(file).touch()
-            eventually(lambda: not Path(file).exists(), 120)
-
-    _once(worker, wait)
-
-
-def run_out_of_memory(worker, rank):
-    def fail():
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    if worker.mesh.sp.rank == rank:
-        _once(worker, fail)

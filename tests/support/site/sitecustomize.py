@@ -22,6 +22,8 @@ class AfterTorch:
             execute(module)
             rules = runpy.run_path(str(Path(__file__).parents[1] / "nccl_rules.py"))
             rules["install"](os.environ["NCCL_RULES_TRACES"])
+            if fault := os.environ.get("BROKEN_LINK"):
+                runpy.run_path(str(Path(__file__).parents[1] / "broken_link.py"))["install"](fault)
 
         spec.loader.exec_module = execute_and_check
         return spec

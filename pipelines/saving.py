@@ -1,0 +1,53 @@
+"""Save models so that a full disk or a killed process leaves what was there before."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.scratch import Scratch
+
+_SHARD_OR_INDEX = re.compile(r"-\d{5}-of-\d{5}|\.index(?=\.)|\.json$")
+
+
+@contextlib.contextmanager
+def drafting(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """A folder to write to. If all goes well, its files then take their places in `folder`."""
+    folder = Path(folder).absolute()
+    if folder.is_file():
+        raise InputError(f"{str(folder)!r} is a file; name a folder to save to.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with Scratch(folder) as scratch:
+            draft = scratch / (folder.name or "model")  # push_to_hub names the repository after it.
+            draft.mkdir()
+            yield draft
+            _move_in(draft, folder)
+    except (OSError, SafetensorError) as error:
+        raise WanSPError(
+            f"Saving to {str(folder)!r} failed ({error}); check that the disk has room, or choose another."
+        ) from error
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    new = {each.name for each in draft.iterdir()}
+    weights = {_weights_of(name) for name in new} - {None}
+    for name in new:
+        if (draft / name).is_dir():
+            _move_in(draft / name, folder / name)
+        else:
+            (draft / name).replace(folder / name)
+    for old in list(folder.iterdir()):  # The same weights, cut into other shards, would be loaded first.
+        if old.name not in new and _weights_of(old.name) in weights:
+            old.unlink(missing_ok=True)
+
+
+def _weights_of(name: str) -> frozenset[str] | None:
+    """What the shards and the index of one set of weights have in common: stem, variant and format."""
+    parts = frozenset(_SHARD_OR_INDEX.sub("", name).split("."))
+    return parts if parts & {"safetensors", "bin"} else None

@@ -1,0 +1,89 @@
+"""Keep ranks in step that each run their own script, so that one's mistake is an error on all.
+
+A rank that fails and goes on would hand the others the next job's data, with no error anywhere.
+Workers of a pool need none of this: all get the same job, and the first failure ends them.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+
+import torch
+
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.group import CAUSE_KEY, Group
+
+_PATIENCE_SECONDS = 3.0
+"""How long a rank that failed waits to hear that the others failed at the same point."""
+
+
+@torch.compiler.disable
+def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
+    """Raise on every rank, unless all have come to make `call` with equal `settings`."""
+    if not _needs_care(group):
+        return
+    first, *others = group.collect({"the call": call, **settings})
+    for rank, theirs in zip(group.ranks[1:], others, strict=True):
+        for name in {**first, **theirs}:
+            if theirs.get(name) != first.get(name):
+                raise InputError(
+                    f"Rank {group.ranks[0]} has {name}={first.get(name)!r} but rank {rank} has "
+                    f"{theirs.get(name)!r}; call {call} with the same shapes and settings on every rank."
+                )
+
+
+@contextlib.contextmanager
+def together(group: Group) -> Iterator[None]:
+    """Surrounds work that the ranks do as one."""
+    try:
+        yield
+    except GeneratorExit:  # The reader of a stream has had enough, between two rounds.
+        raise
+    except BaseException as error:
+        settle(group, error)
+        raise
+
+
+@torch.compiler.disable
+def settle(group: Group, error: BaseException) -> None:
+    """After `error` on this rank. Unless all ranks failed at one point, the group is given up."""
+    if not _needs_care(group) or group.record.failure:
+        return
+    assert group.control is not None
+    with contextlib.suppress(torch.distributed.DistError):  # The store may have gone with a rank.
+        if _have_all_failed_here(group):
+            return
+    group.record.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
+    with contextlib.suppress(torch.distributed.DistError):
+        group.control.get_group_store().compare_set(CAUSE_KEY, "", group.record.failure)
+    for link in (group.control, group.data):
+        if link is not None and torch.distributed.get_backend(link) == "gloo":
+            # gloo has no abort, but it hangs up on every peer once a wait has timed out.
+            with contextlib.suppress(RuntimeError):
+                link.recv([torch.empty(1)], (group.rank + 1) % group.size, 1).wait(timedelta(milliseconds=1))
+
+
+def _needs_care(group: Group) -> bool:
+    """Not in a pool, nor alone, nor in torch's fake world, which has one process."""
+    control = group.control
+    return (
+        not group.is_supervised and control is not None and torch.distributed.get_backend(control) == "gloo"
+    )
+
+
+def _have_all_failed_here(group: Group) -> bool:
+    """Whether each has posted as many exchanges with each other one as that has with it."""
+    assert group.control is not None
+    store, ranks = group.control.get_group_store(), range(group.size)
+    keys = [f"wan_sp/exchanges/{rank}" for rank in ranks]
+    store.set(keys[group.rank], json.dumps([group.record.exchanges[peer] for peer in ranks]))
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < give_up and not store.check([CAUSE_KEY]):
+        if store.check(keys):
+            counts = [json.loads(store.get(key)) for key in keys]
+            if all(counts[a][b] == counts[b][a] for a in ranks for b in ranks):
+                return True
+        time.sleep(0.01)
+    return False

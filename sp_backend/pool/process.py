@@ -1,0 +1,105 @@
+"""One worker's process, and the threads that serve its two pipes."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.mesh import loopback_variables
+from wan_sp.sp_backend.pool import channel
+from wan_sp.sp_backend.pool.channel import Buffer
+from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.watch.watchdog import cause_of_death
+
+
+def environment_for(ranks: int) -> dict[str, str]:
+    """The caller's environment, with a share of its threads, and with the ranks' sockets on loopback."""
+    launchers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", LAUNCHER_VARIABLE)
+    environment = {name: value for name, value in os.environ.items() if name not in launchers}
+    threads = str(max(1, torch.get_num_threads() // ranks))
+    return {**environment, **loopback_variables(), "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+
+
+class Process:
+    def __init__(
+        self,
+        rank: int,
+        device: torch.device,
+        scratch: Path,
+        environment: Mapping[str, str],
+        deliver: Callable[["Process", Sequence[bytearray]], None],
+    ) -> None:
+        """`deliver` gets each of its messages, in another thread, and an empty one at the end."""
+        self.rank = rank
+        self._deliver = deliver
+        self._has_hung_up = False
+        self._outbox = queue.SimpleQueue[Sequence[Buffer] | None]()
+        orders = {
+            "sys_path": [str(entry) for entry in sys.path],
+            "scratch": str(scratch),
+            "device": str(device),
+            "parent": os.getpid(),
+        }
+        command = [sys.executable, str(Path(__file__).with_name("boot.py"))]
+        self._popen = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
+        self.pid = self._popen.pid
+        threading.Thread(target=self._write, args=(json.dumps(orders),), daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_hung_up or self._popen.poll() is not None
+
+    def send(self, *message: Buffer) -> None:
+        """Without waiting for the pipe."""
+        self._outbox.put(message)
+
+    def kill(self) -> None:
+        """It holds nothing that needs saving."""
+        self._popen.kill()
+        self._outbox.put(None)
+
+    def wait(self, seconds: float) -> None:
+        """For its end. One that is caught in a driver may never get there."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(seconds)
+
+    def obituary(self, whereabouts: str) -> WorkerError:
+        self.wait(2)
+        how = cause_of_death(self._popen.returncode)
+        return WorkerError(f"The worker of rank {self.rank} {how}.", self.rank, whereabouts)
+
+    def _write(self, orders: str) -> None:
+        pipe = self._popen.stdin
+        assert pipe is not None
+        with contextlib.suppress(OSError), pipe:  # The reader reports a death.
+            pipe.write(f"{orders}\n".encode())
+            pipe.flush()
+            while (message := self._outbox.get()) is not None:
+                channel.send(pipe, message)
+                del message  # It may be large, and the next may be long in coming.
+
+    def _read(self) -> None:
+        pipe = self._popen.stdout
+        assert pipe is not None
+        try:
+            while (line := pipe.readline()) and not line.endswith(channel.GREETING):
+                pass
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._deliver(self, channel.receive(pipe))
+        finally:
+            pipe.close()
+            self._has_hung_up = True
+            self._deliver(self, [])
+        self._popen.wait()

@@ -1,0 +1,61 @@
+"""Private temporary folders that do not pile up, even when their owners are killed."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import filelock
+
+from wan_sp.sp_backend.errors import WanSPError
+
+_LOCK, _MARK = ".lock", ".is-locked"
+
+
+class Scratch:
+    """Its owner holds a lock in it. Making one removes those beside it whose lock is free."""
+
+    def __init__(self, parent: Path, prefix: str = ".wan-sp-") -> None:
+        """Raises `OSError` if `parent` cannot be written to, or is full."""
+        for other in parent.glob(f"{prefix}*"):
+            _remove_if_orphaned(other)
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
+        self._lock = filelock.FileLock(self.path / _LOCK, timeout=0, thread_local=False)
+        try:
+            (self.path / "mark").write_text("wan-sp removes this folder once nobody holds its lock.\n")
+        except OSError:
+            self.close()
+            raise
+        with contextlib.suppress(OSError, NotImplementedError):  # Without locks it is never swept.
+            self._lock.acquire()
+            (self.path / "mark").rename(self.path / _MARK)
+
+    @classmethod
+    def temporary(cls) -> "Scratch":
+        """In the system's folder for such things."""
+        try:
+            return cls(Path(tempfile.gettempdir()), "wan-sp-")
+        except OSError as error:
+            raise WanSPError(
+                f"No temporary folder could be made ({error}); set TMPDIR to a disk with room."
+            ) from error
+
+    def close(self) -> None:
+        self._lock.release()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _remove_if_orphaned(folder: Path) -> None:
+    with contextlib.suppress(OSError, NotImplementedError):  # A lock that is held raises the first.
+        is_ours = not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()
+        if is_ours and not folder.is_symlink() and (folder / _MARK).exists():
+            with filelock.FileLock(folder / _LOCK, timeout=0):
+                pass
+            shutil.rmtree(folder, ignore_errors=True)

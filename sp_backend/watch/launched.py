@@ -1,0 +1,119 @@
+"""The watch over ranks that torchrun started. Their pulses pass through its store, so across hosts too."""
+
+import atexit
+import contextlib
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.watch.pulse import Pulse, Sampler
+from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog, read_deadline
+
+
+def send_pulses(device: str) -> None:
+    """From this rank, for as long as it lives."""
+
+    environment = dict(os.environ)
+
+    def send(is_over: threading.Event) -> None:
+        sampler = Sampler(device)
+        with contextlib.suppress(dist.DistError):  # The run is ending.
+            store = _connect(environment)
+            for count in itertools.count():
+                store.set(environment["RANK"], json.dumps([count, sampler.take()]))
+                if is_over.wait(TICK_SECONDS):
+                    return
+
+    atexit.register(_in_background(send))
+
+
+class Overseer:
+    """Within a `with` block, kills the ranks that are children of this process if they are stuck.
+
+    A script may sleep for reasons of its own, so here a deadlock is every rank waiting for another.
+    """
+
+    def __init__(self) -> None:
+        self.verdict: WorkerError | None = None
+        self._deadline = read_deadline()
+        self._forget()
+
+    def __enter__(self) -> "Overseer":
+        self._stop = _in_background(self._watch)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stop()
+
+    def _forget(self) -> None:
+        self._watchdog = Watchdog()
+        self._store: dist.Store | None = None
+        self._counts: dict[int, int] = {}
+
+    def _watch(self, is_over: threading.Event) -> None:
+        while not is_over.wait(TICK_SECONDS):
+            children = _ranks_started_here()
+            pids = {int(environment["RANK"]): child.pid for child, environment in children.items()}
+            fresh = self._read_pulses(next(iter(children.values()))) if children else []
+            is_any_waiting = bool(children) and any(x.waits for x in self._watchdog.pulses.values())
+            if not is_any_waiting or any(pulse.moved or not pulse.waits for pulse in fresh):
+                self._watchdog.note_progress()
+            try:
+                self._watchdog.tick(pids, self._deadline)
+            except WorkerError as verdict:
+                self.verdict = verdict
+                for child in children:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+                self._forget()  # torchrun may have been told to start them again.
+
+    def _read_pulses(self, environment: Mapping[str, str]) -> list[Pulse]:
+        """Those that are new, of all hosts."""
+        fresh = []
+        try:
+            self._store = store = self._store or _connect(environment)
+            for rank in range(int(environment["WORLD_SIZE"])):
+                if store.check([str(rank)]):
+                    count, fields = json.loads(store.get(str(rank)))
+                    if count != self._counts.get(rank):
+                        self._counts[rank], self._watchdog.pulses[rank] = count, Pulse(*fields)
+                        fresh.append(self._watchdog.pulses[rank])
+        except dist.DistError:  # Its host is out of reach, which is silence like any other.
+            self._store = None
+        return fresh
+
+
+def _in_background(loop: Callable[[threading.Event], None]) -> Callable[[], None]:
+    """Returns what ends it. A thread that is within torch when Python exits would abort the process."""
+    is_over = threading.Event()
+    thread = threading.Thread(target=loop, args=(is_over,), daemon=True)
+    thread.start()
+
+    def stop() -> None:
+        is_over.set()
+        thread.join()
+
+    return stop
+
+
+def _ranks_started_here() -> dict[psutil.Process, dict[str, str]]:
+    """With the environment of each."""
+    ranks = {}
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "TORCHELASTIC_RUN_ID" in (environment := child.environ()):
+                ranks[child] = environment
+    return ranks
+
+
+def _connect(environment: Mapping[str, str]) -> dist.Store:
+    address = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
+    store = dist.TCPStore(*address, timeout=timedelta(seconds=5))
+    return dist.PrefixStore(f"wan_sp/pulse/{environment['TORCHELASTIC_RESTART_COUNT']}", store)

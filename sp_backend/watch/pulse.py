@@ -1,0 +1,90 @@
+"""What a rank's main thread is doing. It is sampled from another thread, so the work pays nothing."""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+import psutil
+
+_EXCHANGES = ("sp_backend/group.py", "torch/distributed/distributed_c10d.py")
+_PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/utils/", "/contextlib.py")
+_PLACES_SHOWN = 5
+_BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
+
+
+class Pulse(NamedTuple):
+    moved: bool
+    """Whether it has done anything since the pulse before."""
+    waits: bool
+    """For other ranks, or for its GPU, which may be waiting for them."""
+    where: str
+
+
+class Sampler:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._process = psutil.Process()
+        self._stack: list[tuple[CodeType, int]] = []
+        self._seconds = self._childrens_seconds = 0.0
+        self._probe: threading.Thread | None = None
+        self._was_behind = False
+
+    def take(self) -> Pulse:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
+        seconds = self._thread_seconds()
+        is_elsewhere, has_run = stack != self._stack, seconds != self._seconds
+        self._stack, self._seconds = stack, seconds
+
+        # A thread that waits for its GPU spins, so there the use of a core shows nothing.
+        is_behind = not is_elsewhere and self._is_gpu_behind()
+        has_caught_up, self._was_behind = self._was_behind and not is_behind, is_behind
+        moved = is_elsewhere or has_caught_up or (has_run and not is_behind) or self._have_children_run()
+
+        files = [Path(code.co_filename).as_posix() for code, _ in stack]
+        is_exchanging = any(file.endswith(_EXCHANGES) for file in files)
+        doing = "running" if moved else "waiting for its GPU" if is_behind else "asleep"
+        places = [
+            f"{code.co_name} ({Path(file).name}:{line})"
+            for file, (code, line) in zip(files, stack, strict=True)
+            if not any(part in file for part in _PLUMBING)
+        ]
+        doing = "waiting for other ranks" if is_exchanging else doing
+        return Pulse(moved, is_exchanging or is_behind, f"{doing} in {' < '.join(places[:_PLACES_SHOWN])}")
+
+    def _thread_seconds(self) -> float:
+        """Of CPU. Where the system does not tell threads apart, that of all, which never stands still."""
+        with contextlib.suppress(psutil.Error):
+            for thread in self._process.threads():
+                if thread.id == threading.main_thread().native_id:
+                    return thread.user_time + thread.system_time
+        return time.process_time()
+
+    def _have_children_run(self) -> bool:
+        """As compilers do, while this process sleeps."""
+        before, self._childrens_seconds = self._childrens_seconds, 0.0
+        for child in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                self._childrens_seconds += sum(child.cpu_times()[:2])
+        return abs(self._childrens_seconds - before) > _BUSY_CHILDREN_SECONDS
+
+    def _is_gpu_behind(self) -> bool:
+        """Whether it has yet to finish what it had been given at an earlier pulse."""
+        if self._probe and self._probe.is_alive():
+            return True
+        cuda = sys.modules.get("torch.cuda")  # It may be halfway through its import.
+        if self._device != "cpu" and getattr(cuda, "is_initialized", bool)():
+            self._probe = threading.Thread(target=self._wait_for_gpu, daemon=True)
+            self._probe.start()
+        return False
+
+    def _wait_for_gpu(self) -> None:
+        cuda = sys.modules["torch.cuda"]
+        with contextlib.suppress(RuntimeError):  # The main thread meets the same fault, and reports it.
+            cuda.set_device(self._device)
+            cuda.default_stream().record_event(cuda.Event(blocking=True)).synchronize()

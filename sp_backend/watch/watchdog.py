@@ -1,0 +1,106 @@
+"""The verdict on some ranks. It is about progress, never about how long the work takes."""
+
+import math
+import os
+import signal
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+
+import psutil
+
+from wan_sp.sp_backend.errors import InputError, WorkerError
+from wan_sp.sp_backend.watch.pulse import Pulse
+
+DEADLINE_VARIABLE = "WAN_SP_TIMEOUT"
+TICK_SECONDS = 1.0
+
+_DEADLINE_SECONDS = 300.0
+_LONGEST_SECONDS = 10**7
+_STOPPED_SECONDS = 10.0
+"""Long enough for a profiler to take its look."""
+_LIKELY_CAUSES = {
+    "SIGKILL": "most likely by the system for lack of memory; free some, or use fewer ranks",
+    "SIGBUS": "most likely as a model file was cut short, or /dev/shm or a disk is full; check those",
+    "SIGSEGV": "a crash in native code, such as an attention kernel or the driver; try the native kernel",
+    "SIGABRT": "most likely by CUDA or NCCL after a fault; see what it printed to standard error",
+    "SIGTERM": "which another program or a user sent; try again",
+}
+
+
+def read_deadline() -> float:
+    """The seconds for which all ranks may stand still."""
+    text = os.environ.get(DEADLINE_VARIABLE, "").strip()
+    try:
+        seconds = float(text or _DEADLINE_SECONDS)
+    except ValueError:
+        seconds = math.nan
+    if not 2 * TICK_SECONDS <= seconds <= _LONGEST_SECONDS:
+        raise InputError(
+            f"{DEADLINE_VARIABLE}={text!r} is not valid; give a number of seconds, "
+            f"from {2 * TICK_SECONDS:g} to {_LONGEST_SECONDS}."
+        )
+    return seconds
+
+
+def link_timeout() -> timedelta:
+    """How long a watched rank waits for one that is busy. That may be a loop with no end."""
+    return timedelta(seconds=max(3600, 2 * read_deadline()))
+
+
+def cause_of_death(status: int | None) -> str:
+    """To follow the name of a rank. `status` is None if its process is taking long to go."""
+    if status is None:
+        return "stopped answering, most likely as it is being killed for lack of memory; free some"
+    if status >= 0:
+        return f"ended with status {status}; see what it printed to standard error"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return f"was killed by {name}, {_LIKELY_CAUSES.get(name, 'for no known reason; try again')}"
+
+
+class Watchdog:
+    """It counts its own ticks, so the time for which the machine sleeps or the job is paused is left out."""
+
+    def __init__(self) -> None:
+        self.pulses: dict[int, Pulse] = {}
+        """The latest of each rank."""
+        self._still = 0.0
+        self._stopped: dict[int, float] = {}
+
+    def note_progress(self) -> None:
+        self._still = 0.0
+
+    def tick(self, pids: Mapping[int, int], deadline: float) -> None:
+        """Raises if one of these ranks is stopped, or if no progress has been noted for too long."""
+        stopped = (rank for rank, pid in pids.items() if _is_stopped(pid))
+        self._stopped = {rank: self._stopped.get(rank, 0.0) + TICK_SECONDS for rank in stopped}
+        for rank, seconds in self._stopped.items():
+            if seconds >= _STOPPED_SECONDS:
+                raise WorkerError(
+                    f"The worker of rank {rank} is stopped, by a signal or a debugger, so all were ended; "
+                    "try again.",
+                    rank,
+                    self.whereabouts(pids),
+                )
+        if self._still >= deadline:
+            raise WorkerError(
+                f"No rank has made progress for {deadline:g} s, so all were ended; run `wan-sp doctor`, "
+                f"or if that was no deadlock set {DEADLINE_VARIABLE} to more seconds.",
+                next((rank for rank, pulse in self.pulses.items() if not pulse.waits), None),
+                self.whereabouts(pids),
+            )
+        self._still += TICK_SECONDS
+
+    def whereabouts(self, ranks: Iterable[int]) -> str:
+        return "\n".join(
+            f"Rank {rank} was last seen {self.pulses[rank].where}."
+            if rank in self.pulses
+            else f"Rank {rank} had not been seen at work."
+            for rank in sorted({*ranks, *self.pulses})
+        )
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.NoSuchProcess:
+        return False

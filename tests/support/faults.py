@@ -1,0 +1,76 @@
+"""Jobs that plant a fault in a worker. It strikes once, and first makes the file `mark`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from support.processes import eventually
+from wan_sp.pipelines.sources import Source
+
+
+def _raise(error):
+    raise error
+
+
+def _spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        torch.ones(64, 64) @ torch.ones(64, 64)
+
+
+FAULTS = {
+    "kill": lambda worker, mark: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda worker, mark: os.kill(os.getpid(), signal.SIGSTOP),
+    "raise": lambda worker, mark: _raise(ValueError("the first cause")),
+    "exhaust": lambda worker, mark: _raise(torch.OutOfMemoryError("CUDA out of memory.")),
+    "stray": lambda worker, mark: worker.mesh.sp.barrier(),
+    "sleep": lambda worker, mark: time.sleep(3600),
+    "toil": lambda worker, mark: _spin(8),
+    "dawdle": lambda worker, mark: eventually(lambda: not Path(mark).exists(), 120),
+}
+
+LAYERS = {"attention": "blocks.1.attn1.norm_q", "first block": "blocks.0.ffn", "vae": "decoder.mid_block"}
+
+
+def layers_at(worker, place):
+    named = (dict(x.named_modules()) for x in worker.residents.values() if isinstance(x, torch.nn.Module))
+    return [each[LAYERS[place]] for each in named if LAYERS[place] in each]
+
+
+def plant(worker, order):
+    """At a layer of every model that has it, or in "loading"."""
+    fault, rank, place, mark = order
+    if worker.mesh.sp.rank != rank:
+        return
+
+    def strike(*_):
+        for handle in handles:
+            handle.remove()
+        Path(mark).touch()
+        FAULTS[fault](worker, mark)
+
+    handles = []
+    if place == "loading":
+        Source.read = strike
+    else:
+        handles += [layer.register_forward_pre_hook(strike) for layer in layers_at(worker, place)]
+
+
+def count_attentions(worker, _=None):
+    """How often the second block has attended since the call before."""
+    count, worker.attentions = vars(worker).get("attentions"), 0
+    for handle in vars(worker).get("counters", ()):
+        handle.remove()
+
+    def note(*_):
+        worker.attentions += 1
+
+    worker.counters = [layer.register_forward_pre_hook(note) for layer in layers_at(worker, "attention")]
+    return count
+
+
+def seconds_since(mark):
+    return time.time() - Path(mark).stat().st_mtime
