@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -144,9 +144,11 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
                 "transformer, or start the script with `wan-sp run`."
             )
         files = given_files(kwargs)
+        sources = find_sources(folder, index, kwargs)
 
-        with ExitStack() as on_failure:
-            for name, source in find_sources(folder, index, kwargs).items():
+        # As one generation, or after a death the later models would start fresh workers, to no purpose.
+        with Pool.shared(devices).generation() if devices else nullcontext(), ExitStack() as on_failure:
+            for name, source in sources.items():
                 if devices:
                     kwargs[name] = STAND_INS[name].load(Pool.shared(devices), source)
                     on_failure.callback(kwargs[name].resident.close)

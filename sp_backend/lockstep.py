@@ -30,7 +30,7 @@ def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
             if theirs.get(name) != first.get(name):
                 raise InputError(
                     f"Rank {group.ranks[0]} has {name}={first.get(name)!r} but rank {rank} has "
-                    f"{theirs.get(name)!r}; call {call} with the same shapes and settings on every rank."
+                    f"{theirs.get(name)!r}; give every rank the same calls, shapes and settings."
                 )
 
 
@@ -49,20 +49,23 @@ def together(group: Group) -> Iterator[None]:
 @torch.compiler.disable
 def settle(group: Group, error: BaseException) -> None:
     """After `error` on this rank. Unless all ranks failed at one point, the group is given up."""
-    if not _needs_care(group) or group.record.failure:
+    if not _needs_care(group):
         return
     assert group.control is not None
-    with contextlib.suppress(torch.distributed.DistError):  # The store may have gone with a rank.
-        if _have_all_failed_here(group):
-            return
-    group.record.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
-    with contextlib.suppress(torch.distributed.DistError):
-        group.control.get_group_store().compare_set(CAUSE_KEY, "", group.record.failure)
+    if not group.record.failure:
+        with contextlib.suppress(torch.distributed.DistError):  # The store may have gone with a rank.
+            if _have_all_failed_here(group):
+                return
+        group.record.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
+        with contextlib.suppress(torch.distributed.DistError):
+            group.control.get_group_store().compare_set(CAUSE_KEY, "", group.record.failure)
+    # Also after another's failure: a third rank may be waiting for this one alone.
     for link in (group.control, group.data):
         if link is not None and torch.distributed.get_backend(link) == "gloo":
             # gloo has no abort, but it hangs up on every peer once a wait has timed out.
-            with contextlib.suppress(RuntimeError):
-                link.recv([torch.empty(1)], (group.rank + 1) % group.size, 1).wait(timedelta(milliseconds=1))
+            for peer in set(range(group.size)) - {group.rank}:  # Some are gone, and raise at once.
+                with contextlib.suppress(RuntimeError):
+                    link.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
 
 
 def _needs_care(group: Group) -> bool:

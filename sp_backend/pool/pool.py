@@ -128,7 +128,8 @@ class Pool:
     def _record(self, key: int, job: Sequence[Buffer]) -> Results:
         """Run a local job now, and again in any later workers."""
         with self._lock:
-            crew = self._running()
+            generation = getattr(self._thread, "generation", None)
+            crew = generation.crew if generation else self._running()
             try:
                 entry = _Entry(job, crew.submit(Header(local=True), self._to_all(job)))
                 self._journals[key] = _what_held([*self._journals.get(key, ()), entry])
@@ -248,8 +249,8 @@ class Resident:
         return self.key in self.pool._journals and not (self.built.done() and self.built.exception())
 
     def check_open(self) -> None:
-        if self.built.done():
-            self.built.result()
+        if self.built.done() and (failure := self.built.exception()):
+            raise failure
         if not self.is_open:
             raise WanSPError("This model was closed and its weights are gone; load it again.")
 

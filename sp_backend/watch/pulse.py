@@ -12,8 +12,8 @@ from typing import NamedTuple
 import psutil
 
 _EXCHANGES = ("sp_backend/group.py", "torch/distributed/distributed_c10d.py")
-_PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/utils/", "/contextlib.py")
-_PLACES_SHOWN = 5
+_PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/distributed/", "/contextlib.py")
+_PLACES_SHOWN = 7
 _BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
 
 

@@ -81,7 +81,7 @@ class Watchdog:
                     rank,
                     self.whereabouts(pids),
                 )
-        if self._still >= deadline:
+        if self._still >= deadline and not self._stopped:
             raise WorkerError(
                 f"No rank has made progress for {deadline:g} s, so all were ended; run `wan-sp doctor`, "
                 f"or if that was no deadlock set {DEADLINE_VARIABLE} to more seconds.",

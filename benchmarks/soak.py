@@ -1,0 +1,139 @@
+"""Generations of mixed sizes on two workers, with seeded faults. It fails on a wrong video or a leak."""
+
+import argparse
+import gc
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support import faults, files, models
+from wan_sp import WanSPError, WanSPPipeline
+from wan_sp.sp_backend.pool.results import polling
+
+DEADLINE = 5
+FAULTS = {
+    # How often in a hundred, and words that its error must hold. None means the right video.
+    "none": (62, None),
+    "kill between generations": (4, None),
+    "kill": (6, "rank {rank} was killed by SIGKILL"),
+    "kill between steps": (2, "rank {rank} was killed by SIGKILL"),
+    "stop": (2, "rank {rank} is stopped"),
+    "stray": (2, "No rank has made progress"),
+    "raise": (3, "rank {rank} raised ValueError"),
+    "exhaust": (3, "Rank {rank} ran out of GPU memory"),
+    "cancel": (10, "cancelled"),
+    "callback": (6, "callback"),
+}
+
+
+def attempt(
+    pipe: Any, fault: str, rank: int, place: str, request: dict[str, Any], mark: Path
+) -> torch.Tensor:
+    pool = pipe.vae.resident.pool
+
+    def on_step_end(*_: object) -> dict[str, Any]:
+        mark.touch()
+        if fault == "callback":
+            raise WanSPError("The callback raised.")
+        os.kill(pool.pids[rank], signal.SIGKILL)
+        return {}
+
+    def check() -> None:
+        if fault == "cancel" and mark.exists():
+            raise WanSPError("It was cancelled.")
+
+    pool.submit(faults.count_attentions, local=True).result()  # Any fresh workers are up after this.
+    if fault in ("callback", "kill between steps"):
+        request = {**request, "callback_on_step_end": on_step_end}
+    elif fault == "kill between generations":
+        os.kill(pool.pids[rank], signal.SIGKILL)
+    elif fault != "none":
+        order = ("dawdle" if fault == "cancel" else fault, rank, place, mark)
+        pool.submit(faults.plant, order, local=True).result()
+    with polling(check):
+        return pipe(**request).frames
+
+
+def holdings(pool: Any) -> dict[str, float]:
+    gc.collect()
+    own = psutil.Process()
+    workers = [psutil.Process(pid) for pid in pool.pids]
+    return {
+        "Caller's memory, MiB": own.memory_info().rss / 2**20,
+        "Largest worker's memory, MiB": max(each.memory_info().rss for each in workers) / 2**20,
+        "File descriptors, all processes": sum(each.num_fds() for each in (own, *workers)),
+        "Caller's threads": own.num_threads(),
+        "Child processes": len(own.children(recursive=True)),
+        "Temporary files": len(list(pool.scratch.iterdir())),
+    }
+
+
+def main(generations: int, seed: int, folder: Path) -> None:
+    stock = models.build_pipeline("t2v")
+    stock.save_pretrained(folder / "model")
+    lora, added = files.distillation_lora(stock.transformer)
+    stock.transformer = files.changed(stock.transformer, (1.0, added))
+    pipe = WanSPPipeline.from_pretrained(folder / "model", sp_degree=2, devices="cpu")
+    pipe.load_lora_weights(lora)
+    for each in (stock, pipe):
+        each.set_progress_bar_config(disable=True)
+
+    dice, mark = random.Random(seed), folder / "mark"
+    counts, delays, held, worst = Counter[str](), defaultdict(list), [], 0.0
+    for index in range(generations):
+        (fault,) = dice.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()])
+        rank, place = dice.randrange(2), dice.choice(list(faults.LAYERS))
+        size = {name: 16 * dice.randint(1, 6) for name in ("height", "width")}
+        size["num_frames"] = dice.choice([1, 5, 9, 13])
+        words = FAULTS[fault][1]
+        try:
+            ours = attempt(pipe, fault, rank, place, models.request(**size), mark)
+        except WanSPError as error:
+            if words is None or words.format(rank=rank) not in str(error):
+                raise
+            delays[fault].append(faults.seconds_since(mark))
+        else:
+            worst = max(worst, difference := models.distance(ours, stock(**models.request(**size)).frames))
+            if words or not difference <= models.TOLERANCE:
+                sys.exit(f"Generation {index}, with {fault!r}, gave a video that differs by {difference}.")
+            held.append(holdings(pipe.vae.resident.pool))
+        mark.unlink(missing_ok=True)
+        counts[fault] += 1
+
+    print(f"{generations} generations, seed {seed}. The largest difference from stock was {worst:.0e}.\n")
+    print("| Fault | Times | Outcome | Longest wait for the error |\n|---|---|---|---|")
+    for fault in FAULTS:
+        outcome = f"named error | {max(delays[fault]):.1f} s" if delays[fault] else "right video |"
+        print(f"| {fault} | {counts[fault]} | {outcome} |")
+    print("\n| Median after the videos of the | first quarter | last quarter |\n|---|---|---|")
+    quarter, grown = max(1, len(held) // 4), []
+    for name in held[0]:
+        early, late = (statistics.median(x[name] for x in part) for part in (held[:quarter], held[-quarter:]))
+        print(f"| {name} | {early:.0f} | {late:.0f} |")
+        grown += [name] * (late > early * (1.1 if "memory" in name else 1))
+    if grown:
+        sys.exit(f"These grew: {grown}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--generations", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    os.environ["WAN_SP_TIMEOUT"] = str(DEADLINE)
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(args.generations, args.seed, Path(temporary))
+    print(f"\nIt took {time.monotonic() - start:.0f} s.")

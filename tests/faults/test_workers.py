@@ -1,0 +1,137 @@
+"""Workers that die, stop, raise or wait for the wrong thing. The next call must give the right video."""
+
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from support.faults import seconds_since
+from support.models import assert_same, request
+from support.processes import children, eventually, is_alive
+from wan_sp import WanSPError
+from wan_sp.sp_backend.pool.results import polling
+
+slow = pytest.mark.exhaustive
+KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of memory"
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "place", "seconds", "message"),
+    [
+        ("kill", 1, "attention", 5, KILLED.format(1)),
+        pytest.param("kill", 0, "vae", 5, KILLED.format(0), marks=slow),
+        pytest.param("raise", 1, "attention", 5, "rank 1 raised ValueError: the first cause", marks=slow),
+        pytest.param("exhaust", 0, "vae", 5, "Rank 0 ran out of GPU memory; try", marks=slow),
+        pytest.param(
+            *("stop", 1, "attention", 30),
+            r"(?s)rank 1 is stopped.*Rank 0 was last seen waiting for other ranks.*attention\.py.*Rank 1",
+            marks=slow,
+        ),
+    ],
+    ids=lambda x: str(x)[:9],
+)
+def test_a_fault_in_a_generation(pipe, pool, plant, right_video, fault, rank, place, seconds, message):
+    mark, pids = plant(fault, rank, place), pool.pids
+    with pytest.raises(WanSPError, match=message):
+        pipe(**request())
+    assert seconds_since(mark) < seconds
+    assert not any(map(is_alive, pids))
+    assert_same(pipe(**request()).frames, right_video)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [("stray", "waiting for other ranks in .*barrier"), ("sleep", "asleep in .*faults.py")],
+)
+def test_a_deadlock_ends_at_the_deadline(pipe, plant, right_video, monkeypatch, fault, where):
+    mark = plant(fault)
+    with monkeypatch.context() as patch:
+        patch.setenv("WAN_SP_TIMEOUT", "3")
+        with pytest.raises(WanSPError, match=r"No rank has made progress for 3 s.*WAN_SP_TIMEOUT") as raised:
+            pipe(**request())
+    assert 3 <= seconds_since(mark) < 10
+    assert raised.match(rf"Rank 0 was last seen waiting for other ranks in .*\nRank 1 was last seen {where}")
+    assert_same(pipe(**request()).frames, right_video)
+
+
+@slow
+def test_a_slow_rank_and_an_idle_pool_outlast_the_deadline(pipe, pool, plant, right_video, monkeypatch):
+    plant("toil")
+    pids = pool.pids
+    monkeypatch.setenv("WAN_SP_TIMEOUT", "2")
+    assert_same(pipe(**request()).frames, right_video)
+
+    def used():
+        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+    before = used()
+    time.sleep(6)
+    assert used() - before < 0.05 * 6 * len(pids)
+    assert_same(pipe(**request()).frames, right_video)
+    assert pool.pids == pids
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "nan", "1e99"])
+def test_a_deadline_that_makes_no_sense_is_refused(pool, monkeypatch, text):
+    monkeypatch.setenv("WAN_SP_TIMEOUT", text)
+    with pytest.raises(WanSPError, match=f"WAN_SP_TIMEOUT='{text}' is not valid"):
+        pool.submit(print)
+
+
+@slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=lambda x: x.name)
+def test_a_fault_just_before_a_generation_heals(pipe, pool, right_video, ending):
+    os.kill(pool.pids[1], ending)
+    assert_same(pipe(**request()).frames, right_video)
+
+
+@slow
+def test_a_death_between_two_forwards_does_not_heal_nor_one_at_the_start(pipe, pool, right_video):
+    def kill(*_):
+        os.kill(pool.pids[0], signal.SIGKILL)
+        assert eventually(lambda: not pool.pids)
+        return {}
+
+    with pytest.raises(WanSPError, match=KILLED.format(0)):
+        pipe(**request(callback_on_step_end=kill))
+
+    before, killed = children(), []
+
+    def kill_a_newcomer():
+        assert eventually(lambda: len(pool.pids) == 2)
+        os.kill(pool.pids[1], signal.SIGKILL)
+        killed.append(time.monotonic())
+
+    threading.Thread(target=kill_a_newcomer).start()
+    with pytest.raises(WanSPError, match=KILLED.format(1)):
+        pipe(**request())
+    assert time.monotonic() - killed[0] < 5
+    assert children() <= before
+    assert_same(pipe(**request()).frames, right_video)
+
+
+@slow
+def test_a_death_while_loading_fails_that_load_alone(pipe, load, plant, right_video, video):
+    mark = plant("kill", 1, "loading")
+    with pytest.raises(WanSPError, match=KILLED.format(1)):
+        load("a14b")
+    assert seconds_since(mark) < 5
+    assert_same(pipe(**request()).frames, right_video)
+    assert_same(load("a14b")(**request("a14b")).frames, video("a14b"))
+
+
+@slow
+def test_a_change_that_was_refused_after_its_caller_left_is_not_replayed(pipe, pool, right_video):
+    def cancel():
+        raise KeyboardInterrupt
+
+    with polling(cancel), pytest.raises(KeyboardInterrupt):
+        pipe.load_lora_weights({"no such key": torch.zeros(1)})
+    assert pipe.get_active_adapters() == ["fast"]
+    os.kill(pool.pids[0], signal.SIGKILL)
+    assert_same(pipe(**request()).frames, right_video)
