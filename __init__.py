@@ -10,16 +10,25 @@ if TYPE_CHECKING:
     from wan_sp.pipelines.custom import custom_pipeline
     from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
     from wan_sp.pipelines.vae.parallelize import parallelize_vae, stream_decode, stream_encode
-    from wan_sp.pipelines.wan import WanSPImageToVideoPipeline, WanSPPipeline
+    from wan_sp.pipelines.wan import (
+        WanSPAnimatePipeline,
+        WanSPImageToVideoPipeline,
+        WanSPPipeline,
+        WanSPVACEPipeline,
+        WanSPVideoToVideoPipeline,
+    )
     from wan_sp.sp_backend.errors import WanSPError
     from wan_sp.sp_backend.mesh import init_mesh
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "WanSPAnimatePipeline",
     "WanSPError",
     "WanSPImageToVideoPipeline",
     "WanSPPipeline",
+    "WanSPVACEPipeline",
+    "WanSPVideoToVideoPipeline",
     "custom_pipeline",
     "init_mesh",
     "parallelize_transformer",
@@ -30,8 +39,7 @@ __all__ = [
 
 _HOMES = {
     "WanSPError": "sp_backend.errors",
-    "WanSPImageToVideoPipeline": "pipelines.wan",
-    "WanSPPipeline": "pipelines.wan",
+    **{name: "pipelines.wan" for name in __all__ if name.endswith("Pipeline")},
     "custom_pipeline": "pipelines.custom",
     "init_mesh": "sp_backend.mesh",
     "parallelize_transformer": "pipelines.transformer.parallelize",

@@ -20,7 +20,8 @@ from wan_sp.sp_backend.lockstep import check_same, together
 
 T = TypeVar("T")
 
-_INPUTS = ("prompt", "negative_prompt", "image", "last_image", "latents", "generator")
+_INPUTS = ("prompt", "negative_prompt", "latents", "generator", "image", "last_image", "reference_images")
+_VIDEOS = ("video", "mask", "pose_video", "face_video", "background_video", "mask_video")
 _EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds", "image_embeds")
 _CALLBACK, _CALLBACK_INPUTS = "callback_on_step_end", "callback_on_step_end_tensor_inputs"
 _MODEL_SETTINGS = ("boundary_ratio", "expand_timesteps")
@@ -34,10 +35,11 @@ def agreed_call(pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group
     if group.size == 1:
         yield arguments
         return
-    inputs = {name: arguments[name] for name in (*_INPUTS, *_EMBEDDINGS) if name in arguments}
+    inputs = {name: arguments[name] for name in (*_INPUTS, *_VIDEOS, *_EMBEDDINGS) if name in arguments}
     settings = {
         name: x for name, x in arguments.items() if name not in (*inputs, _CALLBACK, _CALLBACK_INPUTS)
     }
+    settings |= {name: x.tolist() for name, x in settings.items() if hasattr(x, "tolist")}
     settings["scheduler"] = type(pipe.scheduler).__name__
     settings |= {f"the scheduler's {name}": x for name, x in pipe.scheduler.config.items() if name[0] != "_"}
     own = ("devices", "sp_degree")  # Each host names its devices, and the mesh has checked the degree.

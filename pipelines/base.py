@@ -5,18 +5,19 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import accelerate
 import torch
-from diffusers import DiffusionPipeline, ModelMixin
+from diffusers import AutoencoderKLWan, DiffusionPipeline, ModelMixin, WanTransformer3DModel
 from torch import nn
 
-from wan_sp.pipelines.drivers import STAND_INS, Driver, open_driver
+from wan_sp.pipelines.drivers import Driver, open_driver, stand_in_class
 from wan_sp.pipelines.folders import EXPERTS, PARALLEL_MODELS, read_index
+from wan_sp.pipelines.kinds import TASKS, kind_of
 from wan_sp.pipelines.limits import check_request
 from wan_sp.pipelines.lora import LoraMethods
 from wan_sp.pipelines.memory import ENCODERS, bytes_of, memory_advice
@@ -32,6 +33,26 @@ from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.room import SPARE
 
 P = TypeVar("P", bound="ParallelPipeline")
+
+
+def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
+    """A stock `__init__` that takes our options too. diffusers reads them from its signature."""
+    stock = inspect.signature(stock_init)
+    ours = [x.replace(kind=x.KEYWORD_ONLY) for x in inspect.signature(Options).parameters.values()]
+
+    @functools.wraps(stock_init)
+    def init(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> None:
+        options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
+        self._driver = open_driver(options)
+        try:
+            stock_init(self, *args, **kwargs)  # Each model is adopted as it is assigned.
+        except BaseException:
+            self.close()
+            raise
+        self.register_to_config(**options.as_config())
+
+    vars(init)["__signature__"] = stock.replace(parameters=[*stock.parameters.values(), *ours])
+    return init
 
 
 def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,12 +72,14 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             memory_advice(driver.options.weight_placement),
         ):
             for name, model in models.items():  # Another pipeline may share them, with other options.
-                driver.adopt(name, model)
+                driver.adopt(name, model, self._kinds()[name])
             if self.vae is not None and driver.is_leader:
                 coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
             with driver.generation(self, bound.arguments) as arguments:
                 for name in models.keys() & EXPERTS:
                     check_request(arguments, models[name].config, self.vae_scale_factor_spatial)
+                    if models[name].is_cache_enabled:  # A call that failed has left its steps there.
+                        models[name]._reset_stateful_cache()
                 return stock_call(self, **arguments)
 
     return call
@@ -74,28 +97,29 @@ def once(stock_method: Callable[..., Any]) -> Callable[..., Any]:
 
 class ParallelPipeline(LoraMethods, DiffusionPipeline):
     stock: ClassVar[type[DiffusionPipeline]]
+    transformer_kind: ClassVar[type[ModelMixin]] = WanTransformer3DModel
     _driver: Driver | None = None
 
-    @contextmanager
-    def _starting(self, options: Options) -> Iterator[None]:
-        """Surrounds the stock `__init__`. Each model is adopted as it is assigned."""
-        self._driver = open_driver(options)
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
-        self.register_to_config(**options.as_config())
+    @classmethod
+    def _kinds(cls) -> dict[str, type[ModelMixin]]:
+        """The stock class of each model that runs over ranks."""
+        kinds = dict.fromkeys(EXPERTS, cls.transformer_kind) | {"vae": AutoencoderKLWan}
+        return {name: kind for name, kind in kinds.items() if name in cls._keywords()}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in PARALLEL_MODELS and value is not None:
-            value = self._open_driver().adopt(name, value)
+        if name in PARALLEL_MODELS and value is not None and (kind := self._kinds().get(name)):
+            if name in EXPERTS and (found := kind_of(value) or kind) is not kind:
+                raise InputError(
+                    f"The {name} is for {TASKS[found]}, but {type(self).__name__} is for {TASKS[kind]}; "
+                    "use the pipeline that suits it."
+                )
+            value = self._open_driver().adopt(name, value, kind)
         elif name in ENCODERS and isinstance(value, nn.Module) and value is not vars(self).get(name):
             self._open_driver().host(value)
         super().__setattr__(name, value)
 
     def _parallel_models(self) -> list[tuple[str, ModelMixin]]:
-        return [(name, model) for name in PARALLEL_MODELS if (model := vars(self).get(name)) is not None]
+        return [(name, model) for name in self._kinds() if (model := vars(self).get(name)) is not None]
 
     def _encoders(self) -> list[nn.Module]:
         return [model for name in ENCODERS if (model := vars(self).get(name)) is not None]
@@ -144,13 +168,13 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
                 "transformer, or start the script with `wan-sp run`."
             )
         files = given_files(kwargs)
-        sources = find_sources(folder, index, kwargs)
+        sources = find_sources(folder, index, kwargs, cls._kinds())
 
         # As one generation, or after a death the later models would start fresh workers, to no purpose.
         with Pool.shared(devices).generation() if devices else nullcontext(), ExitStack() as on_failure:
             for name, source in sources.items():
                 if devices:
-                    kwargs[name] = STAND_INS[name].load(Pool.shared(devices), source)
+                    kwargs[name] = stand_in_class(source.kind).load(Pool.shared(devices), source)
                     on_failure.callback(kwargs[name].resident.close)
                 elif name in files or not is_quantising:
                     kwargs[name] = source.load(own_device(options.devices))
@@ -200,7 +224,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
             name: x for name, x in json.loads(super().to_json_string()).items() if name not in OPTION_NAMES
         }
         index["_class_name"] = self.stock.__name__
-        index |= {name: ["diffusers", PARALLEL_MODELS[name]] for name, _ in self._parallel_models()}
+        index |= {name: ["diffusers", self._kinds()[name].__name__] for name, _ in self._parallel_models()}
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
     # Devices.

@@ -1,10 +1,21 @@
-"""`pipe.transformer = torch.compile(pipe.transformer, ...)`, as the diffusers docs write it."""
+"""`torch.compile`, in the two ways in which the diffusers docs write it."""
 
 import warnings
 from typing import Any
 
 from diffusers.utils.torch_utils import is_compiled_module
 from torch import nn
+
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def compile_blocks(transformer: Any, *args: Any, **options: Any) -> None:
+    """`compile_repeated_blocks`. A block holds an exchange between ranks, so is no one graph of any kind."""
+    options["fullgraph"] = False
+    mode = options.get("mode")
+    if mode in _WITHOUT_CUDA_GRAPHS:
+        options["mode"] = _WITHOUT_CUDA_GRAPHS[mode]
+    type(transformer).compile_repeated_blocks(transformer, *args, **options)
 
 
 def compile_by_block(transformer: nn.Module) -> nn.Module:

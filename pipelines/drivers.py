@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
 from wan_sp.pipelines.agreement import agreed_call, leaders_result
@@ -17,7 +17,7 @@ from wan_sp.pipelines.memory import Guest
 from wan_sp.pipelines.options import Options
 from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.stand_in import StandIn
-from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.pipelines.remote.transformer import AnyTransformerStandIn, stand_in_for
 from wan_sp.pipelines.remote.vae import VAEStandIn
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer, restore_transformer
 from wan_sp.pipelines.transformer.placement import placement_of
@@ -33,11 +33,9 @@ from wan_sp.sp_backend.room import Room
 T = TypeVar("T")
 Arguments = dict[str, Any]
 
-STAND_INS: dict[str, type[StandIn]] = {
-    "transformer": TransformerStandIn,
-    "transformer_2": TransformerStandIn,
-    "vae": VAEStandIn,
-}
+
+def stand_in_class(kind: type[ModelMixin]) -> type[StandIn]:
+    return VAEStandIn if kind is VAEStandIn.stock else stand_in_for(kind)
 
 
 class Driver(ABC):
@@ -51,8 +49,8 @@ class Driver(ABC):
     """Whether this process may use no GPU but its own."""
 
     @abstractmethod
-    def adopt(self, name: str, model: nn.Module) -> nn.Module:
-        """The component that serves for `model`. Adopting a component again changes nothing."""
+    def adopt(self, name: str, model: nn.Module, kind: type[ModelMixin]) -> nn.Module:
+        """The component that serves for `model`, a `kind`. Adopting a component again changes nothing."""
 
     @abstractmethod
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
@@ -103,7 +101,7 @@ class RankDriver(Driver):
         self.is_leader = self._mesh.sp.is_leader
         self.is_pinned = self._mesh.sp.size * self._mesh.dp.size > 1
 
-    def adopt(self, name: str, model: nn.Module) -> nn.Module:
+    def adopt(self, name: str, model: nn.Module, kind: type[ModelMixin]) -> nn.Module:
         if isinstance(model, StandIn):
             raise _elsewhere(name)
         if name == "vae":
@@ -159,15 +157,15 @@ class PoolDriver(Driver):
         self.device = pool.devices[0]
         self.room = Room(self.device)
 
-    def adopt(self, name: str, model: nn.Module) -> nn.Module:
+    def adopt(self, name: str, model: nn.Module, kind: type[ModelMixin]) -> nn.Module:
         model = model if name == "vae" else compile_by_block(model)
-        stand_in = model if isinstance(model, StandIn) else STAND_INS[name].hand_over(self._pool, model)
+        stand_in = model if isinstance(model, StandIn) else stand_in_class(kind).hand_over(self._pool, model)
         if stand_in.resident.pool is not self._pool:
             raise _elsewhere(name)
         stand_in.users.add(self)
         stand_in.neighbours = {self.device: self.room.tenants}
         stand_in.wait_until_loaded()
-        if isinstance(stand_in, TransformerStandIn):
+        if isinstance(stand_in, AnyTransformerStandIn):
             stand_in.set_up(self.options.weights)
         else:
             coder_of(stand_in).options = self.options.vae

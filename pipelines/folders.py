@@ -8,15 +8,12 @@ from typing import Any
 
 from diffusers import DiffusionPipeline
 
+from wan_sp.pipelines.kinds import TRANSFORMERS
 from wan_sp.sp_backend.errors import InputError
 
-PARALLEL_MODELS = {
-    "transformer": "WanTransformer3DModel",
-    "transformer_2": "WanTransformer3DModel",
-    "vae": "AutoencoderKLWan",
-}
-"""The components that run over ranks, and their stock classes."""
 EXPERTS = ("transformer", "transformer_2")
+PARALLEL_MODELS = (*EXPERTS, "vae")
+"""The components that run over ranks."""
 
 HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
 
@@ -47,12 +44,11 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
             ) from error
 
     present = components_in(index)
-    wanted = {component: kind for component, kind in PARALLEL_MODELS.items() if component not in options}
-    found = {component: index[component][1] for component in wanted if component in present}
-    is_wan = all(kind == wanted[component] for component, kind in found.items())
-    if not is_wan or not (present & PARALLEL_MODELS.keys() or "Wan" in str(index.get("_class_name"))):
+    found = {each: index[each][1] for each in PARALLEL_MODELS if each in present and each not in options}
+    is_wan = all(kind in (("AutoencoderKLWan",) if x == "vae" else TRANSFORMERS) for x, kind in found.items())
+    if not is_wan or not (present.intersection(PARALLEL_MODELS) or "Wan" in str(index.get("_class_name"))):
         raise InputError(
-            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not Wan text- or image-to-video; "
+            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not a Wan that we run; "
             f"give {_EXAMPLE}."
         )
     if folder.is_dir():

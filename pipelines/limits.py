@@ -24,7 +24,10 @@ def check_request(arguments: Mapping[str, Any], transformer: Any, cell: int) -> 
         _check(name, given.get(name, 0), most, "lower it")
     prompts = arguments.get("prompt") or arguments.get("prompt_embeds")
     videos: Any = len(prompts) if isinstance(prompts, (list, Tensor)) else 1
-    size: list[Any] = [given.get(name, 1) for name in ("num_frames", "height", "width")]
+    source = arguments.get("video")
+    frames = given.get("num_frames") or given.get("segment_frame_length")
+    size: list[Any] = [frames or (len(source) if isinstance(source, list) else 1)]
+    size += [given.get(name, 1) for name in ("height", "width")]
     check_video(videos * given.get("num_videos_per_prompt", 1), *size)
     check_latents(transformer, ((size[0] - 1) // 4 + 1, size[1] // cell, size[2] // cell))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from wan_sp.pipelines.checkpoints.adapters import Names, adapters_of, among, listed
 from wan_sp.pipelines.folders import EXPERTS, HUB_OPTIONS
 from wan_sp.pipelines.options import check_names
-from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.pipelines.remote.transformer import AnyTransformerStandIn
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")
@@ -81,7 +81,7 @@ class LoraMethods:
 
 
 def _names_in(model: nn.Module) -> list[str]:
-    if isinstance(model, TransformerStandIn):
+    if isinstance(model, AnyTransformerStandIn):
         model.wait_until_loaded()
         return model.facts.adapters if model.facts else []
     return list(getattr(model, "peft_config", None) or adapters_of(model).names)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 TEXT_WIDTH = 32
 
 
-def transformer(**config: Any) -> WanTransformer3DModel:
+def transformer(kind: Any = WanTransformer3DModel, **config: Any) -> Any:
     small = {
         "num_attention_heads": 4,
         "attention_head_dim": 12,
@@ -18,7 +18,7 @@ def transformer(**config: Any) -> WanTransformer3DModel:
         "num_layers": 2,
         "freq_dim": 32,
     }
-    return WanTransformer3DModel(**{**small, "text_dim": TEXT_WIDTH, **config}).eval()
+    return kind(**{**small, "text_dim": TEXT_WIDTH, **config}).eval()
 
 
 def vae(**config: Any) -> AutoencoderKLWan:

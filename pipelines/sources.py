@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import diffusers
 import torch
-from diffusers import ModelMixin, WanTransformer3DModel
+from diffusers import ModelMixin
 
 from wan_sp.pipelines.checkpoints.models import Checkpoint, build, read_model
 from wan_sp.pipelines.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
+from wan_sp.pipelines.kinds import TASKS, TRANSFORMERS, kind_of
 from wan_sp.pipelines.transformer.placement import Placement
 from wan_sp.sp_backend.errors import InputError
 
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 def assemble(checkpoint: Checkpoint, dtype: torch.dtype | None) -> ModelMixin:
     """A transformer's blocks stay in their file until they are placed."""
     model, sources = build(checkpoint, dtype)
-    if isinstance(model, WanTransformer3DModel):
+    if kind_of(model):
         Placement(model, sources, checkpoint.stored)
     return model
 
@@ -66,8 +66,10 @@ def given_files(given: Mapping[str, Any]) -> dict[str, Path]:
     }
 
 
-def find_sources(folder: Path, index: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Source]:
-    """For each model that is not passed as an object. Their headers are checked."""
+def find_sources(
+    folder: Path, index: Mapping[str, Any], given: Mapping[str, Any], kinds: Mapping[str, type[ModelMixin]]
+) -> dict[str, Source]:
+    """For each of `kinds` that is not passed as an object. Their headers are checked."""
     files = given_files(given)
     if "transformer_2" in files and given.get("boundary_ratio", index.get("boundary_ratio")) is None:
         raise InputError(
@@ -75,12 +77,10 @@ def find_sources(folder: Path, index: Mapping[str, Any], given: Mapping[str, Any
             "take the rest from a Wan 2.2 A14B model."
         )
     sources = {}
-    for name in sorted((components_in(index) & PARALLEL_MODELS.keys()) - given.keys() | files.keys()):
+    for name in sorted((components_in(index) & kinds.keys()) - given.keys() | files.keys()):
         own = folder / name
         config = read_json(own / "config.json") if (own / "config.json").exists() else {}
-        source = Source(
-            getattr(diffusers, PARALLEL_MODELS[name]), files.get(name, own), _dtype(name, given), config
-        )
+        source = Source(kinds[name], files.get(name, own), _dtype(name, given), config)
         if name not in files:
             variant = given.get("variant")
             source = source._replace(variant=variant if any(own.glob(f"*.{variant}[.-]*")) else None)
@@ -88,8 +88,13 @@ def find_sources(folder: Path, index: Mapping[str, Any], given: Mapping[str, Any
                 source = source._replace(
                     stock_options={key: given[key] for key in _FOR_STOCK if key in given}
                 )
-        if source.stock_options is None:
-            source.read()
+        is_ours = source.stock_options is None
+        found = source.read().kind if is_ours else TRANSFORMERS.get(index[name][1], source.kind)
+        if found is not source.kind:
+            raise InputError(
+                f"{str(source.path)!r} is for {TASKS[found]}, not {TASKS[source.kind]}; "
+                "use the pipeline that suits it."
+            )
         sources[name] = source
     return sources
 

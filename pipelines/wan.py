@@ -1,17 +1,16 @@
-"""The pipelines. diffusers reads their components and options from the signature of `__init__`."""
+"""The pipelines. Each is its stock twin, with our options added."""
 
 from diffusers import (
-    AutoencoderKLWan,
-    FlowMatchEulerDiscreteScheduler,
+    WanAnimatePipeline,
+    WanAnimateTransformer3DModel,
     WanImageToVideoPipeline,
     WanPipeline,
-    WanTransformer3DModel,
+    WanVACEPipeline,
+    WanVACETransformer3DModel,
+    WanVideoToVideoPipeline,
 )
-from transformers import AutoTokenizer, BaseImageProcessor, CLIPVisionModel, UMT5EncoderModel
 
-from wan_sp.pipelines.base import ParallelPipeline, generation, once
-from wan_sp.pipelines.options import Options
-from wan_sp.sp_backend.devices import Devices
+from wan_sp.pipelines.base import ParallelPipeline, generation, once, with_options
 
 
 class WanSPPipeline(ParallelPipeline, WanPipeline):
@@ -29,90 +28,44 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
     """
 
     stock = WanPipeline
-
-    def __init__(
-        self,
-        tokenizer: AutoTokenizer,
-        text_encoder: UMT5EncoderModel,
-        vae: AutoencoderKLWan,
-        scheduler: FlowMatchEulerDiscreteScheduler,
-        transformer: WanTransformer3DModel | None = None,
-        transformer_2: WanTransformer3DModel | None = None,
-        boundary_ratio: float | None = None,
-        expand_timesteps: bool = False,
-        *,
-        sp_degree: int | None = None,
-        devices: Devices | None = None,
-        cfg_parallel: bool | str = "auto",
-        vae_split: str = "auto",
-        vae_halo_latents: int | None = None,
-        weight_placement: str = "auto",
-        fp8_matmul: bool = False,
-    ) -> None:
-        with self._starting(
-            Options(
-                sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement, fp8_matmul
-            )
-        ):
-            super().__init__(
-                tokenizer,
-                text_encoder,
-                vae,
-                scheduler,
-                transformer,
-                transformer_2,
-                boundary_ratio,
-                expand_timesteps,
-            )
-
-    __call__ = generation(WanPipeline.__call__)
-    encode_prompt = once(WanPipeline.encode_prompt)
+    __init__ = with_options(stock.__init__)
+    __call__ = generation(stock.__call__)
+    encode_prompt = once(stock.encode_prompt)
 
 
 class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
     """`WanImageToVideoPipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
 
     stock = WanImageToVideoPipeline
+    __init__ = with_options(stock.__init__)
+    __call__ = generation(stock.__call__)
+    encode_prompt = once(stock.encode_prompt)
+    encode_image = once(stock.encode_image)
 
-    def __init__(
-        self,
-        tokenizer: AutoTokenizer,
-        text_encoder: UMT5EncoderModel,
-        vae: AutoencoderKLWan,
-        scheduler: FlowMatchEulerDiscreteScheduler,
-        image_processor: BaseImageProcessor | None = None,
-        image_encoder: CLIPVisionModel | None = None,
-        transformer: WanTransformer3DModel | None = None,
-        transformer_2: WanTransformer3DModel | None = None,
-        boundary_ratio: float | None = None,
-        expand_timesteps: bool = False,
-        *,
-        sp_degree: int | None = None,
-        devices: Devices | None = None,
-        cfg_parallel: bool | str = "auto",
-        vae_split: str = "auto",
-        vae_halo_latents: int | None = None,
-        weight_placement: str = "auto",
-        fp8_matmul: bool = False,
-    ) -> None:
-        with self._starting(
-            Options(
-                sp_degree, devices, cfg_parallel, vae_split, vae_halo_latents, weight_placement, fp8_matmul
-            )
-        ):
-            super().__init__(
-                tokenizer,
-                text_encoder,
-                vae,
-                scheduler,
-                image_processor,
-                image_encoder,
-                transformer,
-                transformer_2,
-                boundary_ratio,
-                expand_timesteps,
-            )
 
-    __call__ = generation(WanImageToVideoPipeline.__call__)
-    encode_prompt = once(WanImageToVideoPipeline.encode_prompt)
-    encode_image = once(WanImageToVideoPipeline.encode_image)
+class WanSPVideoToVideoPipeline(ParallelPipeline, WanVideoToVideoPipeline):
+    """`WanVideoToVideoPipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
+
+    stock = WanVideoToVideoPipeline
+    __init__ = with_options(stock.__init__)
+    __call__ = generation(stock.__call__)
+    encode_prompt = once(stock.encode_prompt)
+
+
+class WanSPVACEPipeline(ParallelPipeline, WanVACEPipeline):
+    """`WanVACEPipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
+
+    stock, transformer_kind = WanVACEPipeline, WanVACETransformer3DModel
+    __init__ = with_options(stock.__init__)
+    __call__ = generation(stock.__call__)
+    encode_prompt = once(stock.encode_prompt)
+
+
+class WanSPAnimatePipeline(ParallelPipeline, WanAnimatePipeline):
+    """`WanAnimatePipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
+
+    stock, transformer_kind = WanAnimatePipeline, WanAnimateTransformer3DModel
+    __init__ = with_options(stock.__init__)
+    __call__ = generation(stock.__call__)
+    encode_prompt = once(stock.encode_prompt)
+    encode_image = once(stock.encode_image)

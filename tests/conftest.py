@@ -102,7 +102,6 @@ def video(stock):
 @pytest.fixture
 def load(folder, ranks):
     """`load(kind, degree)`: our pipeline on the shared workers, closed after the test."""
-    import wan_sp
     from support import models
 
     opened = []
@@ -110,7 +109,7 @@ def load(folder, ranks):
     def load(kind="t2v", degree=2, devices="cpu", **options):
         if degree > 1:
             ranks(degree, devices)
-        ours = wan_sp.WanSPImageToVideoPipeline if models.takes_image(kind) else wan_sp.WanSPPipeline
+        ours = models.our_class(kind)
         opened.append(ours.from_pretrained(folder(kind), sp_degree=degree, devices=devices, **options))
         return opened[-1]
 

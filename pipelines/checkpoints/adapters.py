@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import Change, Changes, match_lora
 from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear
+from wan_sp.pipelines.kinds import blocks_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
@@ -186,7 +187,7 @@ class Adapters:
     # Applying them.
 
     def _check_unfused(self) -> None:
-        if any(block.attn1.fused_projections for block in self._model.blocks):
+        if any(block.attn1.fused_projections for block in blocks_of(self._model)):
             raise UnsupportedError("A LoRA cannot reach fused projections; call unfuse_qkv_projections().")
 
     def _is_fused(self, name: str) -> bool:

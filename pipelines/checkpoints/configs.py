@@ -1,7 +1,7 @@
 """A model's config from the shapes of its tensors, under diffusers' names.
 
-Shapes cannot tell the number of heads, or the statistics of the latents. Those come from the first
-of the `hints` that fits, or else are those of the real models.
+Shapes cannot tell the number of heads, the layers that VACE adds to, or the statistics of the latents.
+Those come from the first of the `hints` that fits, or else are those of the real models.
 """
 
 import re
@@ -31,7 +31,7 @@ _LATENTS_OF_2_2 = {
 # fmt: on
 
 
-def transformer_config(shapes: Shapes, hints: Iterable[Config]) -> Config:
+def transformer_config(shapes: Shapes, hints: Sequence[Config]) -> Config:
     width, channels, *patch = shapes["patch_embedding.weight"]
     heads = next(filter(None, (_heads(hint, width) for hint in hints)), max(1, width // _HEAD_SIZE))
     config = {
@@ -50,6 +50,17 @@ def transformer_config(shapes: Shapes, hints: Iterable[Config]) -> Config:
         config |= {"image_dim": image[0], "added_kv_proj_dim": width}
     if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
         config["pos_embed_seq_len"] = positions[-2]
+    if control := shapes.get("vace_patch_embedding.weight"):
+        count, layers = _count(shapes, r"vace_blocks\.(\d+)\."), config["num_layers"]
+        named = (hint["vace_layers"] for hint in hints if len(hint.get("vace_layers") or ()) == count)
+        evenly = list(range(0, layers, layers // count))[:count]
+        fitting = next((each for each in named if max(each) < layers), evenly)
+        config |= {"vace_in_channels": control[1], "vace_layers": fitting}
+    if "pose_patch_embedding.weight" in shapes:
+        own = ("motion_", "face_", "inject_face_")
+        hint = next((each for each in hints if "motion_encoder_size" in each), {})
+        config |= {name: x for name, x in hint.items() if name.startswith(own)}
+        config["latent_channels"] = shapes["pose_patch_embedding.weight"][1]
     return config
 
 

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
+from diffusers import (
+    AutoencoderKLWan,
+    ModelMixin,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
 from torch import Tensor, nn
 
 from wan_sp.pipelines.checkpoints import configs, names
@@ -16,11 +22,16 @@ from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import is_lora
 from wan_sp.pipelines.checkpoints.quantised import FP8, Format, QuantisedLinear, split_formats
 from wan_sp.pipelines.folders import read_json
-from wan_sp.sp_backend.errors import InputError
+from wan_sp.pipelines.kinds import is_in_block
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
 _DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.gamma"
 _NOUNS = {WanTransformer3DModel: "transformer", AutoencoderKLWan: "VAE"}
+_VARIANTS = {
+    "vace_patch_embedding.weight": WanVACETransformer3DModel,
+    "pose_patch_embedding.weight": WanAnimateTransformer3DModel,
+}
 _UNUSED = ".norm_added_q."  # Early conversions to diffusers hold it.
 
 
@@ -59,12 +70,12 @@ class Checkpoint:
         for name, data in self.tensors.items():
             layer, _, leaf = name.rpartition(".")
             stored_as = self.formats.get(name)
-            is_spared = layer == "patch_embedding" or (has_scales and layer in linear)
+            is_spared = layer.endswith("patch_embedding") or (has_scales and layer in linear)
             is_other_fp8 = stored_as and stored_as.is_cast and stored_as.kind != dtype and dtype.itemsize == 1
             if is_spared or (stored_as and not is_other_fp8):
                 continue
             data = data.view(stored_as.kind) if stored_as else data
-            is_late = name.startswith("blocks.") and layer in linear and leaf == "weight"
+            is_late = is_in_block(name) and layer in linear and leaf == "weight"
             self.tensors[name] = data if is_late else data.to(dtype)
             self.formats[name] = Format(dtype, allows_fp8_matmul=dtype == FP8)
 
@@ -78,8 +89,9 @@ def skeleton(kind: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
 def read_model(
     kind: type[ModelMixin], path: Path, hint: Mapping[str, Any] | None = None, variant: str | None = None
 ) -> Checkpoint:
-    """`hint` is the config of the model that this one replaces."""
+    """`hint` is the config of the model that this one replaces. A transformer is of the kind that it is."""
     stored = open_weights(path, variant)
+    kind = family = kind if kind is AutoencoderKLWan else WanTransformer3DModel
     prefix = _prefix(stored, kind)
     if prefix is None:
         other = next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None)
@@ -96,6 +108,13 @@ def read_model(
     formats = {name: formats[prefix + key] for key, name in renamed.items() if prefix + key in formats}
     shapes = {name: formats[name].shape(x) if name in formats else x.shape for name, x in tensors.items()}
 
+    kind = next((each for landmark, each in _VARIANTS.items() if landmark in shapes), kind)
+    if any(name.startswith("face_adapter.fuser_blocks.") for name in shapes):
+        raise UnsupportedError(
+            f"{stored.name} holds Wan Animate under its original names, which wan-sp does not read; "
+            "use its diffusers folder in Python, or the stock loader in ComfyUI."
+        )
+
     beside = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     try:
         infer = configs.vae_config if is_vae else configs.transformer_config
@@ -103,12 +122,12 @@ def read_model(
         config = beside if beside.get("_class_name") == kind.__name__ else infer(shapes, hints)
         wanted = skeleton(kind, config).state_dict()
     except (KeyError, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
-        raise _not_whole(stored, kind, f"no config fits its shapes ({error!r})") from error
+        raise _not_whole(stored, family, f"no config fits its shapes ({error!r})") from error
     if extra := shapes.keys() - wanted.keys():
-        raise _not_whole(stored, kind, f"it has {len(extra)} other tensors, such as {min(extra)!r}")
+        raise _not_whole(stored, family, f"it has {len(extra)} other tensors, such as {min(extra)!r}")
     for name, x in wanted.items():
         if name not in shapes or _without_ones(shapes[name]) != _without_ones(x.shape):
-            raise _not_whole(stored, kind, f"its {name!r} is missing or has the wrong shape")
+            raise _not_whole(stored, family, f"its {name!r} is missing or has the wrong shape")
         if name not in formats:
             tensors[name] = tensors[name].view(x.shape)
     return Checkpoint(stored, kind, config, tensors, formats)
@@ -129,7 +148,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
         is_sensitive = not in_fp32.isdisjoint(name.split("."))
         used = data.dtype if dtype is None else torch.float32 if is_sensitive else dtype
         owner = model.get_submodule(layer)
-        in_block = name.startswith("blocks.")
+        in_block = is_in_block(name)
         if stored_as and isinstance(owner, nn.Linear) and leaf == "weight" and not is_sensitive:
             kept_as: Any = stored_as.kind if data.is_floating_point() else data.dtype
             kept = torch.empty_like(data, device="meta", dtype=kept_as) if in_block else data.clone()
@@ -166,6 +185,6 @@ def _without_ones(shape: Any) -> list[int]:
 
 def _not_whole(stored: Stored, kind: type[ModelMixin], why: str) -> InputError:
     return InputError(
-        f"{stored.name} is not a Wan text- or image-to-video {_NOUNS[kind]} that we can run, since {why}; "
-        "check that it is whole, and not a variant such as VACE."
+        f"{stored.name} is not a Wan {_NOUNS[kind]} that we can run, since {why}; "
+        "check that it is whole, and not a variant such as S2V."
     )

@@ -35,6 +35,8 @@ _IN_BLOCKS = {
     "ffn.2": "ffn.net.2",
     "norm3": "norm2",
     "modulation": "scale_shift_table",
+    "before_proj": "proj_in",
+    "after_proj": "proj_out",
 }
 _IN_RESIDUAL = {"residual.0": "norm1", "residual.2": "conv1", "residual.3": "norm2", "residual.6": "conv2"}
 _IN_RESIDUAL["shortcut"] = "conv_shortcut"
@@ -51,7 +53,7 @@ def prefix_of(keys: Iterable[str], landmark: str) -> str | None:
 
 def transformer_name(key: str, original: bool = False) -> str:
     """A transformer's key or layer in diffusers' spelling, or else in the original one."""
-    block = re.match(r"blocks\.\d+\.|", key)
+    block = re.match(r"(vace_)?blocks\.\d+\.|", key)
     assert block is not None
     table = _IN_BLOCKS if block[0] else _OUTSIDE_BLOCKS
     return block[0] + _renamed(key[block.end() :], {b: a for a, b in table.items()} if original else table)

@@ -1,6 +1,7 @@
 """The workers' side: building a model, moving it, and calling it."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from wan_sp.pipelines.ambient import Ambient
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.checkpoints.files import open_weights
 from wan_sp.pipelines.checkpoints.models import Checkpoint
+from wan_sp.pipelines.compiling import compile_blocks
+from wan_sp.pipelines.kinds import blocks_of, kind_of
+from wan_sp.pipelines.remote.caching import CacheStep
 from wan_sp.pipelines.sources import Source, assemble
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
 from wan_sp.pipelines.transformer.placement import placement_of
@@ -59,13 +63,13 @@ def _abandonable(model: ModelMixin, worker: Worker) -> ModelMixin:
     def check_in(*_: object) -> None:
         worker.check_in()
 
-    for block in getattr(model, "blocks", ())[1:]:
+    for block in blocks_of(model)[1:]:
         block.register_forward_pre_hook(check_in, prepend=True)
     return model
 
 
 def describe(worker: Worker, model: ModelMixin) -> Facts:
-    if not isinstance(model, WanTransformer3DModel):
+    if not kind_of(model):
         return Facts(dict(model.config), model.dtype, [], [], [])
     adapters = adapters_of(model)
     return Facts(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
@@ -85,7 +89,10 @@ def call(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict
         # Each rank loads onto its own device, and only a GPU has streams.
         streams = {} if worker.mesh.device.type == "cuda" else {"use_stream": False, "record_stream": False}
         kwargs = {**kwargs, "onload_device": worker.mesh.device, **streams}
-    getattr(model, method)(*args, **kwargs)
+    if method == "compile_repeated_blocks":
+        compile_blocks(model, *args, **kwargs)
+    else:
+        getattr(model, method)(*args, **kwargs)
 
 
 def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions) -> None:
@@ -142,11 +149,12 @@ def forward(
     arguments: dict[str, Any],
     ambient: Ambient,
     variation: Variation,
+    cache: CacheStep | None = None,
 ) -> Tensor | None:
     device = _wake(worker, model)
     parallelize_transformer(model, worker.mesh)  # Each call chooses its ranks.
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    with ambient.applied(device), variation.applied(model):
+    with ambient.applied(device), variation.applied(model), cache.applied(model) if cache else nullcontext():
         (sample,) = model(**arguments, return_dict=False)
     return sample if worker.mesh.sp.is_leader else None
 

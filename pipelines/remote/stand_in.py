@@ -46,10 +46,11 @@ class StandIn(ModelMixin):
     ) -> None:
         """`kept` methods work as they are on a model without layers. `forwarded` ones run in the workers."""
         super().__init_subclass__()
-        for name in dir(cls.stock):
+        ours = {name for base in cls.__mro__ if issubclass(base, StandIn) for name in vars(base)}
+        for name in dir(cls.stock) if "stock" in vars(cls) else ():
             is_method = inspect.isfunction(inspect.getattr_static(cls.stock, name))
             is_torchs = hasattr(nn.Module, name) and name not in _REFUSED_FROM_TORCH
-            is_served = name in vars(cls) or name in vars(StandIn) or name in kept | _KEPT
+            is_served = name in ours | kept | _KEPT
             if is_method and not (name.startswith("_") or is_torchs or is_served):
                 setattr(cls, name, _forwarder(name) if name in forwarded | _FORWARDED else _refuser(name))
 

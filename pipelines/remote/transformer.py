@@ -1,58 +1,54 @@
-"""The stand-in for a transformer."""
+"""The stand-ins for transformers."""
 
+import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from diffusers import WanTransformer3DModel
+from diffusers import (
+    ModelMixin,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from wan_sp.pipelines.ambient import Ambient, output_dtype
 from wan_sp.pipelines.checkpoints.adapters import METHODS as LORA_METHODS
 from wan_sp.pipelines.remote import jobs
+from wan_sp.pipelines.remote.caching import CacheStep, Context, portable
 from wan_sp.pipelines.remote.pending import PendingTensor
 from wan_sp.pipelines.remote.stand_in import StandIn
-from wan_sp.pipelines.transformer.parallelize import check_inputs
+from wan_sp.pipelines.transformer.inputs import channels_of, check_inputs
 from wan_sp.pipelines.transformer.placement import activation_bytes
 from wan_sp.pipelines.transformer.variation import Variation
 from wan_sp.pipelines.transformer.weights import WeightOptions
+from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
 
 _KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections unfuse_qkv_projections"
+_FORWARDED = frozenset({*LORA_METHODS, *_KERNELS.split()})
 
 
-class TransformerStandIn(
-    StandIn,
-    WanTransformer3DModel,
-    kept=frozenset({"cache_context"}),
-    forwarded=frozenset({*LORA_METHODS, *_KERNELS.split()}),
-):
-    stock = WanTransformer3DModel
+class AnyTransformerStandIn(StandIn):
     _has_claimed = False
     _options: WeightOptions | None = None
+    _cache_config: Any = None
+    _cache_context: Context | None = None
+    _cache_holders: list[int] | None = None  # The workers whose step caches are not empty.
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        timestep: Tensor,
-        encoder_hidden_states: Tensor,
-        encoder_hidden_states_image: Tensor | None = None,
-        return_dict: bool = True,
-        attention_kwargs: dict[str, Any] | None = None,
-    ) -> Transformer2DModelOutput | tuple[Tensor]:
-        """Start a forward in the workers, and return without waiting for it."""
-        arguments = {
-            "hidden_states": hidden_states,
-            "timestep": timestep,
-            "encoder_hidden_states": encoder_hidden_states,
-            "encoder_hidden_states_image": encoder_hidden_states_image,
-            "attention_kwargs": attention_kwargs,
-        }
-        sample = self.start(arguments, Ambient.capture(hidden_states.device), Variation())
+    def forward(self, *args: Any, **kwargs: Any) -> Transformer2DModelOutput | tuple[Tensor]:
+        """Start the stock forward in the workers, and return without waiting for it."""
+        arguments = inspect.signature(self.stock.forward).bind(self, *args, **kwargs).arguments
+        del arguments["self"]
+        return_dict = arguments.pop("return_dict", True)
+        sample = self.start(arguments, Ambient.capture(arguments["hidden_states"].device), Variation())
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
     def start(self, arguments: dict[str, Any], ambient: Ambient, variation: Variation) -> PendingTensor:
         config, hidden_states, timestep = self.config, arguments["hidden_states"], arguments["timestep"]
-        check_inputs(config, hidden_states)
+        check_inputs(config, arguments)
         self._check_call(*(x for x in arguments.values() if isinstance(x, Tensor)))
         if not self._has_claimed:  # Only once, since it waits for the workers.
             self._has_claimed = True
@@ -60,17 +56,19 @@ class TransformerStandIn(
                 hidden_states[:, 0].numel() // math.prod(config.patch_size) // len(self.resident.pool.devices)
             )
             self.claim_room(activation_bytes(config, tokens, hidden_states.dtype, timestep.ndim == 2))
-        results = self.resident.submit(jobs.forward, arguments, ambient, variation)
+        step = self._cache_config and CacheStep.of(self._cache_config, self._cache_context)
+        results = self.resident.submit(jobs.forward, arguments, ambient, variation, step)
+        if step:
+            self._check_cache_holders()
 
         sizes = (
             size - size % side for size, side in zip(hidden_states.shape[2:], config.patch_size, strict=True)
         )
-        shape = (len(hidden_states), config.out_channels or config.in_channels, *sizes)
+        shape = (len(hidden_states), channels_of(config)[1], *sizes)
         return PendingTensor(results, shape, output_dtype(hidden_states), hidden_states.device)
 
     def compile_repeated_blocks(self, **options: Any) -> None:
-        """The exchange between ranks is never compiled, so a block cannot be one graph."""
-        self._change("compile_repeated_blocks", **{**options, "fullgraph": False})
+        self._change("compile_repeated_blocks", **options)
 
     compile = compile_repeated_blocks
 
@@ -85,3 +83,64 @@ class TransformerStandIn(
     def active_adapters(self) -> list[str]:
         self.wait_until_loaded()
         return self.facts.active_adapters if self.facts else []
+
+    # Step caches.
+
+    def enable_cache(self, config: Any) -> None:
+        if self._cache_config is not None:
+            raise InputError(f"{type(self._cache_config).__name__} is enabled; call disable_cache() first.")
+        self._switch_cache(config, "enable_cache", portable(config))
+
+    def disable_cache(self) -> None:
+        self._switch_cache(None, "disable_cache")
+
+    def _switch_cache(self, config: Any, method: str, *args: Any) -> None:
+        self.wait_until_loaded()
+        before, self._cache_config, self._cache_holders = self._cache_config, config, None
+        try:
+            self._change(method, *args)
+        except WanSPError:
+            self._cache_config = before
+            raise
+
+    @contextmanager
+    def cache_context(self, name: str, **kwargs: Any) -> Iterator[None]:
+        self._cache_context = name, kwargs
+        try:
+            yield
+        finally:
+            self._cache_context = None
+
+    def _reset_stateful_cache(self, recurse: bool = True) -> None:
+        self._cache_holders = None
+        if self._cache_config is not None:
+            self.resident.submit(jobs.call, "_reset_stateful_cache", (recurse,), {}, local=True)
+
+    def _check_cache_holders(self) -> None:
+        """A pipeline's call fails by itself if a worker dies. A script's own loop would not."""
+        workers = self.resident.pool.pids
+        if workers and self._cache_holders not in (None, workers):
+            self._reset_stateful_cache()
+            raise WorkerError("A worker died and its step cache was lost; start the loop again.")
+        self._cache_holders = workers or None
+
+    def _copy_settings(self, model: ModelMixin) -> None:
+        super()._copy_settings(model)
+        if model.is_cache_enabled:
+            self.enable_cache(model._cache_config)
+
+
+class TransformerStandIn(AnyTransformerStandIn, WanTransformer3DModel, forwarded=_FORWARDED):
+    stock = WanTransformer3DModel
+
+
+class VACEStandIn(AnyTransformerStandIn, WanVACETransformer3DModel, forwarded=_FORWARDED):
+    stock = WanVACETransformer3DModel
+
+
+class AnimateStandIn(AnyTransformerStandIn, WanAnimateTransformer3DModel, forwarded=_FORWARDED):
+    stock = WanAnimateTransformer3DModel
+
+
+def stand_in_for(kind: type[ModelMixin]) -> type[AnyTransformerStandIn]:
+    return next(each for each in (TransformerStandIn, VACEStandIn, AnimateStandIn) if each.stock is kind)

@@ -17,6 +17,7 @@ from wan_sp.pipelines.checkpoints.adapters import Adapters
 from wan_sp.pipelines.checkpoints.files import Stored
 from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear
 from wan_sp.pipelines.hooks import is_offloaded_by_others
+from wan_sp.pipelines.kinds import STACKS, named_blocks
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.room import SPARE, Room
@@ -34,6 +35,8 @@ def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_
     """What a forward on this many of a rank's tokens needs. `benchmarks/card_memory.py` checks it."""
     width = config.num_attention_heads * config.attention_head_dim
     per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
+    if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.
+        per_value += (hints + 2) * dtype.itemsize
     return tokens * width * per_value + 2 * width * config.ffn_dim * dtype.itemsize + SPARE
 
 
@@ -49,6 +52,8 @@ class Placement:
         self.room = Room(model.device)
         self._group = Group(model.device)
         self._model = model
+        self._blocks = list(named_blocks(model).items())
+        self._is_prepared = False  # For the forward in hand.
         self._sources = sources
         self._stored = stored
         self._streamer: Streamer | None = None
@@ -57,13 +62,15 @@ class Placement:
         self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._empty()
 
-        for index, block in enumerate(model.blocks):
+        model.patch_embedding.register_forward_pre_hook(self._begin)
+        for index, (_, block) in enumerate(self._blocks):
             block.register_forward_pre_hook(partial(self._enter, index), prepend=True)
             # Self-attention is under way by now, and its exchange is over.
             block.attn2.register_forward_pre_hook(partial(self._prefetch, index + 1))
             block.register_forward_hook(self._leave, always_call=True)
         model._register_state_dict_hook(self._fill_state)
-        vars(model.blocks)["_apply"] = self._apply
+        for stack in (getattr(model, name) for name in STACKS if hasattr(model, name)):
+            vars(stack)["_apply"] = partial(self._apply, stack)
         vars(model).update(_wan_sp_placement=self, enable_group_offload=self._enable_group_offload)
 
     def join(self, group: Group, room: Room, wanted: str | None = None) -> None:
@@ -84,7 +91,7 @@ class Placement:
         return self._sizes()[placement]
 
     def _sizes(self) -> dict[str, int]:
-        sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for block in self._model.blocks]
+        sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for _, block in self._blocks]
         shares = {"replicate": sum(sizes), "shard": sum(sizes) // self._group.size, "offload": 0}
         loras = self._adapters.size() if self._adapters else 0
         return {
@@ -170,7 +177,7 @@ class Placement:
     @torch.no_grad()
     def _place(self, placement: str) -> None:
         self._stored.check_unchanged()
-        device, blocks = self._group.device, range(len(self._model.blocks))
+        device, blocks = self._group.device, range(len(self._blocks))
         weights = [
             [Weight(self._source(name), x.dtype) for name, _, _, x in self._parameters(n)] for n in blocks
         ]
@@ -198,10 +205,10 @@ class Placement:
 
     def _parameters(self, index: int | None = None) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
         """Of one block, or of all: the full name, the layer, the name there, and the parameter."""
-        top = "blocks" if index is None else f"blocks.{index}"
-        for name, layer in self._model.get_submodule(top).named_modules(prefix=top):
-            for leaf, parameter in list(layer.named_parameters(recurse=False)):
-                yield f"{name}.{leaf}", layer, leaf, parameter
+        for top, block in self._blocks if index is None else [self._blocks[index]]:
+            for name, layer in block.named_modules(prefix=top):
+                for leaf, parameter in list(layer.named_parameters(recurse=False)):
+                    yield f"{name}.{leaf}", layer, leaf, parameter
 
     def _survey(self) -> dict[str, object]:
         return {name: _mark(x) for name, _, _, x in self._parameters()}
@@ -221,9 +228,14 @@ class Placement:
     # Hooks, and stock methods.
 
     @torch.compiler.disable
+    def _begin(self, *_: object) -> None:
+        self._is_prepared = False
+
+    @torch.compiler.disable
     def _enter(self, index: int, block: nn.Module, args: tuple[Any, ...]) -> None:
-        if index == 0:  # Not sooner: an offloading hook on the model has now put the one before it away.
-            hidden_states, _, timestep = args[:3]
+        if not self._is_prepared:  # Not sooner: an offloading hook has now put the model before it away.
+            self._is_prepared = True
+            hidden_states, *_, timestep, _ = args
             tokens = hidden_states.shape[:2].numel()
             self._prepare(
                 activation_bytes(self._model.config, tokens, hidden_states.dtype, timestep.ndim == 4)
@@ -233,7 +245,7 @@ class Placement:
 
     @torch.compiler.disable
     def _prefetch(self, index: int, *_: object) -> None:
-        if self._streamer and index < len(self._model.blocks):
+        if self._streamer and index < len(self._blocks):
             self._streamer.prefetch(index)
 
     @torch.compiler.disable
@@ -242,7 +254,9 @@ class Placement:
             layer, leaf, resting = self._resting.pop()
             layer._parameters[leaf] = resting
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    def _apply(
+        self, blocks: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
+    ) -> nn.Module:
         """`to` another device means: leave this one. The weights come back at the next forward."""
 
         def probe(dtype: torch.dtype) -> Tensor:
@@ -255,7 +269,6 @@ class Placement:
             for name, _, _, x in self._parameters()
             if not x.is_meta and self._marks.get(name) == _mark(x) and self._sources[name].dtype == x.dtype
         ]
-        blocks = self._model.blocks
         nn.Module._apply(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
         marks = self._survey()
         self._marks |= {name: marks[name] for name in exact}  # A cast of its source gives the same again.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend.collectives import gather
+from wan_sp.sp_backend.collectives import all_to_all, gather
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split, within
@@ -52,10 +52,22 @@ class TokenLayout:
 
     def split_video(self, video: Tensor) -> Tensor:
         """(B, C, F, H, W) -> (B, C, F, ph, k x pw)"""
-        (_, rows, columns), (_, ph, pw) = self.grid, self.patch
+        return self._patches(video)[..., self._carried, :].flatten(4)
+
+    def split_control(self, control: Tensor) -> Tensor:
+        """VACE's may be smaller than the video. Stock lays its tokens on the first ones, in order."""
+        if control.shape[3:] == self.video[3:]:
+            return self.split_video(control)
+        patches = self._patches(control).transpose(2, 3).flatten(3, 4)  # (B, C, ph, all patches, pw)
+        own = self.split_sequence(torch.arange(sum(self.tokens), device="cpu")[None])[0]
+        return patches[:, :, None, :, own[own < patches.shape[3]].to(control.device)].flatten(4)
+
+    def _patches(self, video: Tensor) -> Tensor:
+        """(B, C, F, H, W) -> (B, C, F, ph, P, pw)"""
+        _, ph, pw = self.patch
+        rows, columns = video.shape[3] // ph, video.shape[4] // pw
         video = video[..., : rows * ph, : columns * pw]
-        patches = video.unflatten(4, (columns, pw)).unflatten(3, (rows, ph)).transpose(3, 4).flatten(4, 5)
-        return patches[..., self._carried, :].flatten(4)
+        return video.unflatten(4, (columns, pw)).unflatten(3, (rows, ph)).transpose(3, 4).flatten(4, 5)
 
     def gather_video(self, thin: Tensor) -> Tensor:
         """(B, C, F, ph, k x pw) -> (B, C, F, H, W), on every rank."""
@@ -67,6 +79,17 @@ class TokenLayout:
     def split_sequence(self, sequence: Tensor) -> Tensor:
         """(B, F x P, ...) -> (B, F x k, ...)"""
         return sequence.unflatten(1, (self.grid[0], -1))[:, :, self._carried].flatten(1, 2)
+
+    def split_faces(self, faces: Tensor) -> Tensor:
+        """(B, C, frames, H, W). Animate encodes each frame alone, so here ranks own frames."""
+        return faces[:, :, within(split(range(faces.shape[2]), self.group.size)[self.group.rank] or range(1))]
+
+    def gather_motion(self, own: Tensor, frames: int) -> Tensor:
+        """(B, this rank's frames, D) -> (B, frames, D). Backward: the sum, since every rank uses them all."""
+        shapes = [(len(own), len(share), own.shape[2]) for share in split(range(frames), self.group.size)]
+        return torch.cat(
+            all_to_all([own[:, : shapes[self.group.rank][1]]] * len(shapes), shapes, self.group), 1
+        )
 
     def split_timestep(self, timestep: Tensor) -> Tensor:
         """One timestep for a whole video stays as it is. The 5B model has one for each token."""

@@ -1,6 +1,7 @@
 """Set a transformer up to keep and multiply its weights as a pipeline's options ask."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from diffusers import WanTransformer3DModel
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.checkpoints.files import Stored
 from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear, has_fp8_matmul
+from wan_sp.pipelines.compiling import compile_blocks
 from wan_sp.pipelines.hooks import is_offloaded_by_others
+from wan_sp.pipelines.kinds import is_in_block
 from wan_sp.pipelines.memory import bytes_of
 from wan_sp.pipelines.transformer.placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
@@ -29,6 +32,7 @@ def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: 
     if placement_of(model) is None:
         _take_over(model, options.placement, room)
     if placement := placement_of(model):
+        vars(model)["compile_repeated_blocks"] = partial(compile_blocks, model)
         placement.join(group, room, None if options.placement == before.placement else options.placement)
         if "_wan_sp_weights" not in vars(model):
             placement.preload()
@@ -52,13 +56,15 @@ def _take_over(model: WanTransformer3DModel, placement: str, room: Room) -> None
             f"weight_placement={placement!r} cannot stream a model that diffusers quantised or offloads; "
             "pass the path of an fp8 or GGUF file as the transformer."
         )
-    sources = {name: x.detach().cpu() for name, x in model.blocks.named_parameters(prefix="blocks")}
+    sources = {name: x.detach().cpu() for name, x in model.named_parameters() if is_in_block(name)}
     Placement(model, sources, Stored(Path()))
 
 
 def _set_fp8_matmul(model: WanTransformer3DModel, wanted: bool, group: Group) -> None:
     layers = [
-        x for x in model.blocks.modules() if isinstance(x, QuantisedLinear) and x.format.allows_fp8_matmul
+        x
+        for name, x in model.named_modules()
+        if is_in_block(name) and isinstance(x, QuantisedLinear) and x.format.allows_fp8_matmul
     ]
     for layer in layers:
         layer.fp8_matmul = wanted and has_fp8_matmul(group.device)

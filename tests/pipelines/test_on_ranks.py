@@ -9,8 +9,7 @@ from support.models import assert_same, request
 
 
 def open_pipeline(kind, folder, **options):
-    ours = wan_sp.WanSPImageToVideoPipeline if models.takes_image(kind) else wan_sp.WanSPPipeline
-    return ours.from_pretrained(folder, devices="cpu", **options)
+    return models.our_class(kind).from_pretrained(folder, devices="cpu", **options)
 
 
 def generate(mesh, kind, folder):
@@ -24,7 +23,16 @@ def generate(mesh, kind, folder):
 
 @pytest.mark.parametrize(
     ("kind", "degree", "encodings"),
-    [("t2v", 4, 2), ("i2v", 2, 3), ("flf2v", 3, 3), ("a14b-i2v", 3, 2), ("5b-i2v", 4, 2)],
+    [
+        ("t2v", 4, 2),
+        ("i2v", 2, 3),
+        ("flf2v", 3, 3),
+        ("a14b-i2v", 3, 2),
+        ("5b-i2v", 4, 2),
+        ("v2v", 2, 2),
+        ("vace", 3, 2),
+        ("animate", 4, 3),
+    ],
 )
 def test_every_rank_gets_the_stock_video_and_one_encodes(ranks, folder, video, kind, degree, encodings):
     videos, runs = zip(*ranks(degree).run(generate, kind, folder(kind)), strict=True)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
-import wan_sp
 from support import models
 from support.models import assert_same, distance, request
 from support.ranks import DEGREES
@@ -28,6 +27,17 @@ def test_the_video_is_the_stock_one(load, video, kind, degree):
         pytest.param("t2v", 4, {"num_frames": 1}, id="a single frame"),
         pytest.param("5b-i2v", 8, {"height": 32, "width": 64, "num_frames": 5}, id="4 tokens on 8"),
         pytest.param("t2v", 2, {"guidance_scale": 1.0, "num_frames": 8}, id="unguided, and 8 frames"),
+        pytest.param("vace", 3, {"video": models.clip(9, size=(48, 32))}, id="a control of another size"),
+        pytest.param("vace", 2, {"video": None, "mask": None, "reference_images": None}, id="no control"),
+        pytest.param(
+            "vace", 4, {"conditioning_scale": torch.tensor([0.0, 2.0])}, id="a scale for each layer"
+        ),
+        pytest.param(
+            "animate",
+            3,
+            {"mode": "replace", "background_video": models.clip(9, 3), "mask_video": models.masks(9)},
+            id="replace",
+        ),
     ],
 )
 def test_any_request_gives_the_stock_video(load, video, kind, degree, changes):
@@ -42,8 +52,9 @@ def test_bf16_is_as_near_to_fp32_as_stock(load, stock, video, kind):
     assert distance(ours, video(kind)) <= 2 * distance(theirs, video(kind))
 
 
-@pytest.mark.parametrize("ours", [wan_sp.WanSPPipeline, wan_sp.WanSPImageToVideoPipeline])
-def test_the_signature_is_the_stock_one(ours):
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "v2v", "vace", "animate"])
+def test_the_signature_is_the_stock_one(kind):
+    ours = models.our_class(kind)
     assert inspect.signature(ours.__call__) == inspect.signature(ours.stock.__call__)
     assert issubclass(ours, ours.stock)
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig
-from diffusers.hooks import apply_group_offloading
+from diffusers.hooks import apply_first_block_cache, apply_group_offloading
 from tqdm import tqdm
 
 import wan_sp
@@ -132,7 +132,6 @@ def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock
 @pytest.mark.parametrize(
     ("use", "named"),
     [
-        (lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig()), "enable_cache"),
         (lambda pipe: pipe.transformer.set_attn_processor(object()), "set_attn_processor"),
         (lambda pipe: pipe.transformer.state_dict(), "state_dict"),
         (lambda pipe: pipe.transformer.blocks, "'blocks'"),
@@ -152,7 +151,7 @@ def test_what_cannot_reach_the_workers_is_refused_by_name(load, use, named):
     [
         (lambda model: model.blocks[0].register_forward_hook(print), "a forward hook at 'blocks.0'"),
         (lambda model: model.load_lora_adapter(lora(0)), "a LoRA"),
-        (lambda model: model.enable_cache(FirstBlockCacheConfig()), "the hook"),
+        (lambda model: apply_first_block_cache(model, FirstBlockCacheConfig()), "the hook"),
         (lambda model: model.to("meta"), "never loaded"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
@@ -27,7 +26,7 @@ def forward(mesh, kind, size, config, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("degree", DEGREES)
-@pytest.mark.parametrize("kind", ["t2v", "i2v", "flf2v", "a14b-i2v", "5b"])
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "flf2v", "a14b-i2v", "5b", "vace", "animate"])
 def test_every_rank_gets_the_stock_output(ranks, kind, degree):
     case = (kind, (2, 3, 6, 10), {})  # Batch 2, of 45 tokens.
     for output in ranks(degree).run(forward, *case):
@@ -46,6 +45,8 @@ def test_every_rank_gets_the_stock_output(ranks, kind, degree):
         pytest.param(3, "5b", (1, 1, 2, 2), 4, id="one token"),
         pytest.param(4, "t2v", (1, 1, 6, 10), 4, id="a single frame"),
         pytest.param(2, "t2v", (1, 2, 7, 5), 4, id="odd latent size"),
+        pytest.param(4, "vace", (1, 2, 3, 7), 3, id="VACE, 3 patches on 4"),
+        pytest.param(3, "animate", (2, 2, 2, 5), 2, id="Animate, 1 face and 2 patches on 3"),
     ],
 )
 def test_sizes_need_not_divide(ranks, degree, kind, size, heads):
@@ -64,33 +65,37 @@ def test_bf16_is_as_near_to_fp32_as_stock(ranks, kind, degree):
     assert distance(ours, exact) <= 2 * distance(stock, exact)
 
 
-def flops(mesh, heads):
-    return count_flops(lambda: forward(mesh, "t2v", (1, 5, 34, 46), {"num_attention_heads": heads}))
+def flops(mesh, kind, heads):
+    return count_flops(lambda: forward(mesh, kind, (1, 5, 34, 46), {"num_attention_heads": heads}))
 
 
 @pytest.mark.parametrize("degree", DEGREES[1:])
-@pytest.mark.parametrize("heads", [2, 5])
-def test_the_busiest_rank_does_its_share_of_the_work(ranks, heads, degree):
-    shares, whole = ranks(degree).run(flops, heads), flops(None, heads)
+@pytest.mark.parametrize(("kind", "heads"), [("t2v", 2), ("t2v", 5), ("vace", 2), ("animate", 4)])
+def test_the_busiest_rank_does_its_share_of_the_work(ranks, kind, heads, degree):
+    shares, whole = ranks(degree).run(flops, kind, heads), flops(None, kind, heads)
     assert whole <= sum(shares)
     assert max(shares) <= 1.1 * whole / degree
 
 
-def gradients(mesh, size):
+def gradients(mesh, kind, size):
     """Two forwards of different sizes come before the backward, which runs the blocks again."""
-    model = models.transformer("5b", num_attention_heads=2)
+    model = models.transformer(kind, num_attention_heads=2)
     model.enable_gradient_checkpointing()
     if mesh:
         wan_sp.parallelize_transformer(model, mesh)
-    outputs = [model(**models.transformer_inputs("5b", *each)).sample for each in (size, (1, 2, 4, 4))]
+    outputs = [model(**models.transformer_inputs(kind, *each)).sample for each in (size, (1, 2, 4, 4))]
     sum(output.square().mean() for output in outputs).backward()
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("size", [(1, 3, 6, 10), (1, 1, 2, 2)], ids=["45 tokens", "one token"])
-def test_the_ranks_gradients_add_up_to_the_stock_ones(ranks, size):
-    summed = [sum(shares) for shares in zip(*ranks(3).run(gradients, size), strict=True)]
-    torch.testing.assert_close(summed, gradients(None, size), rtol=1e-4, atol=1e-6)
+@pytest.mark.parametrize(
+    "case",
+    [("5b", (1, 3, 6, 10)), ("5b", (1, 1, 2, 2)), ("vace", (1, 3, 6, 10)), ("animate", (1, 3, 6, 10))],
+    ids=["45 tokens", "one token", "VACE", "Animate"],
+)
+def test_the_ranks_gradients_add_up_to_the_stock_ones(ranks, case):
+    summed = [sum(shares) for shares in zip(*ranks(3).run(gradients, *case), strict=True)]
+    torch.testing.assert_close(summed, gradients(None, *case), rtol=1e-4, atol=1e-6)
 
 
 @torch.no_grad()
@@ -149,9 +154,11 @@ def refusals(mesh):
         model(**{**inputs, "timestep": torch.zeros(1, 3)})
     with pytest.raises(wan_sp.WanSPError, match=r"\(batch, 48, frames"):
         model(**{**inputs, "hidden_states": torch.zeros(1, 16, 3, 6, 10)})
-    model.enable_cache(FirstBlockCacheConfig())
-    with pytest.raises(wan_sp.WanSPError, match="Step caches"):
-        model(**inputs)
+    for kind, name in (("vace", "control_hidden_states"), ("animate", "pose_hidden_states")):
+        model, inputs = models.transformer(kind), models.transformer_inputs(kind, 1, 3, 6, 10)
+        wan_sp.parallelize_transformer(model, mesh)
+        with pytest.raises(wan_sp.WanSPError, match=f"{name} must have the shape"):
+            model(**{**inputs, name: inputs[name].repeat(1, 1, 1, 2, 1)})
     model = models.transformer()
     model.set_attn_processor(OwnProcessor())
     with pytest.raises(wan_sp.WanSPError, match="OwnProcessor"):

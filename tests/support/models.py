@@ -4,10 +4,10 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from diffusers import WanImageToVideoPipeline, WanPipeline
 from packaging.version import Version
 from PIL import Image
 
+import wan_sp
 from wan_sp.pipelines import miniature
 
 needs_group_offload = pytest.mark.skipif(
@@ -18,6 +18,7 @@ needs_group_offload = pytest.mark.skipif(
 TOLERANCE = 1e-4
 IMAGE_WIDTH = 16
 IMAGE_TOKENS = 5
+FACE_SIZE = 16
 
 _SEES_IMAGES = {"in_channels": 36, "image_dim": IMAGE_WIDTH, "added_kv_proj_dim": 48}
 TRANSFORMERS = {
@@ -28,7 +29,22 @@ TRANSFORMERS = {
     "a14b-i2v": {"in_channels": 36},
     "5b": {"in_channels": 48, "out_channels": 48},
     "5b-i2v": {"in_channels": 48, "out_channels": 48},
+    "v2v": {},
+    "vace": {"kind": diffusers.WanVACETransformer3DModel, "num_layers": 3, "vace_layers": [0, 2]},
+    "animate": {
+        "kind": diffusers.WanAnimateTransformer3DModel,
+        **_SEES_IMAGES,
+        "motion_encoder_channel_sizes": {"4": 8, "8": 8, "16": 8},
+        "motion_encoder_size": FACE_SIZE,
+        "motion_style_dim": 8,
+        "motion_dim": 4,
+        "motion_encoder_dim": 16,
+        "face_encoder_hidden_dim": 16,
+        "face_encoder_num_heads": 2,
+        "inject_face_latents_blocks": 1,
+    },
 }
+_PIPELINES = {"i2v": "ImageToVideo", "v2v": "VideoToVideo", "vace": "VACE", "animate": "Animate", "t2v": ""}
 VAES = {
     "2.1": {},
     "2.2": {
@@ -74,6 +90,12 @@ def transformer_inputs(kind, batch, frames, height, width):
     if "image_dim" in config:
         pictures = batch * (2 if kind == "flf2v" else 1)
         inputs["encoder_hidden_states_image"] = randn(pictures, IMAGE_TOKENS, IMAGE_WIDTH, seed=2)
+    if kind == "vace":
+        inputs["control_hidden_states"] = randn(batch, 96, frames, height, width, seed=4)
+        inputs["control_hidden_states_scale"] = torch.tensor([0.7, 1.3])
+    if kind == "animate":
+        inputs["pose_hidden_states"] = randn(batch, 16, frames - 1, height, width, seed=4)
+        inputs["face_pixel_values"] = randn(batch, 3, 4 * frames - 7, FACE_SIZE, FACE_SIZE, seed=5)
     if kind.startswith("5b"):  # A clean first frame, and a different timestep for every other token.
         timestep = 500 + 100 * randn(batch, frames, (height // 2) * (width // 2), seed=3)
         timestep[:, 0] = 0
@@ -90,8 +112,17 @@ def takes_image(kind):
     return kind.endswith(("i2v", "flf2v"))
 
 
+def task(kind):
+    """As `custom_pipeline` names it."""
+    return "i2v" if takes_image(kind) else kind if kind in _PIPELINES else "t2v"
+
+
 def stock_class(kind):
-    return WanImageToVideoPipeline if takes_image(kind) else WanPipeline
+    return getattr(diffusers, f"Wan{_PIPELINES[task(kind)]}Pipeline")
+
+
+def our_class(kind):
+    return getattr(wan_sp, f"WanSP{_PIPELINES[task(kind)]}Pipeline")
 
 
 def build_pipeline(kind):
@@ -106,11 +137,24 @@ def build_pipeline(kind):
         config = CLIPVisionConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
         parts["image_encoder"] = CLIPVisionModel(config).eval()
         parts["image_processor"] = CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
-    return stock_class(kind)(**parts, expand_timesteps=kind.startswith("5b"))
+    if kind.startswith("5b"):
+        parts["expand_timesteps"] = True
+    return stock_class(kind)(**parts)
 
 
 def picture(seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (40, 60, 3), dtype=np.uint8))
+
+
+def clip(frames, seed=0, size=(80, 48)):
+    return [picture(100 * seed + frame).resize(size) for frame in range(frames)]
+
+
+def masks(frames):
+    """The first frame and a corner of the others are kept."""
+    kept = np.full((frames, 48, 80), 255, np.uint8)
+    kept[0], kept[:, :17, :23] = 0, 0
+    return [Image.fromarray(frame) for frame in kept]
 
 
 def request(kind="t2v", **changes):
@@ -126,4 +170,12 @@ def request(kind="t2v", **changes):
         arguments["image"] = picture()
     if kind == "flf2v":
         arguments["last_image"] = picture(1)
+    if kind == "v2v":
+        arguments |= {"video": clip(arguments.pop("num_frames")), "num_inference_steps": 3, "strength": 0.7}
+    if kind == "vace":
+        arguments |= {"video": clip(9), "mask": masks(9), "reference_images": [picture(1)]}
+    if kind == "animate":  # In two segments.
+        frames = arguments.pop("num_frames")
+        arguments |= {"image": picture(), "pose_video": clip(frames, 1), "face_video": clip(frames, 2)}
+        arguments |= {"segment_frame_length": 5, "guidance_scale": 2.0}
     return arguments | changes

@@ -1,0 +1,5 @@
+"""Animate, for `custom_pipeline`."""
+
+from wan_sp import WanSPAnimatePipeline
+
+__all__ = ["WanSPAnimatePipeline"]

@@ -1,0 +1,5 @@
+"""Video-to-video, for `custom_pipeline`."""
+
+from wan_sp import WanSPVideoToVideoPipeline
+
+__all__ = ["WanSPVideoToVideoPipeline"]

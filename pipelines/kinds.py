@@ -1,0 +1,41 @@
+"""The kinds of Wan transformer, and where each keeps its blocks."""
+
+from typing import Any
+
+from diffusers import (
+    ModelMixin,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
+from torch import nn
+
+TRANSFORMERS: dict[str, type[ModelMixin]] = {
+    kind.__name__: kind
+    for kind in (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
+}
+TASKS = {
+    WanTransformer3DModel: "text-, image- or video-to-video",
+    WanVACETransformer3DModel: "VACE",
+    WanAnimateTransformer3DModel: "Animate",
+}
+STACKS = ("vace_blocks", "blocks")
+"""The lists of blocks, in the order in which they run."""
+
+
+def kind_of(model: object) -> type[ModelMixin] | None:
+    """The stock class of a transformer, or of its stand-in."""
+    return next((kind for kind in TRANSFORMERS.values() if isinstance(model, kind)), None)
+
+
+def named_blocks(model: nn.Module) -> dict[str, Any]:
+    stacks = ((name, getattr(model, name, ())) for name in STACKS)
+    return {f"{name}.{index}": block for name, stack in stacks for index, block in enumerate(stack)}
+
+
+def blocks_of(model: nn.Module) -> list[Any]:
+    return list(named_blocks(model).values())
+
+
+def is_in_block(parameter: str) -> bool:
+    return parameter.partition(".")[0] in STACKS
