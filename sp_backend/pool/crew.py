@@ -43,6 +43,8 @@ Jobs = Mapping[int, Sequence[Buffer]]
 """A packed job for each of some ranks."""
 
 _JOIN_SECONDS = 60.0
+_JOIN_SHARE = 0.2
+"""Of a deadline that was raised, since a start can be slow and yet sound."""
 _EXIT_SECONDS = 2.0
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
@@ -183,7 +185,8 @@ class Crew:
             self._run_own(worker.wake, [(size, device) for device in self._devices], math.inf)
             try:
                 seats = [(str(self._store), rank, size) for rank in range(size)]
-                self._run_own(worker.join, seats, min(_JOIN_SECONDS, self.deadline))
+                seconds = min(self.deadline, max(_JOIN_SECONDS, _JOIN_SHARE * self.deadline))
+                self._run_own(worker.join, seats, seconds)
                 break
             except WorkerError as error:
                 if not (remedy := remedy_for(error, self._remedies)):
@@ -200,11 +203,12 @@ class Crew:
     def _run_own(self, job: Callable[..., None], args_by_rank: Sequence[Any], seconds: float) -> None:
         call = _Call(Header(number=-1), list(range(len(args_by_rank))), Results())
         self._post(call, {rank: pack((job, args)) for rank, args in enumerate(args_by_rank)})
+        waited = 0.0
         while not call.results.done():
-            seconds -= TICK_SECONDS * self._step()
-            if seconds < 0:
+            waited += TICK_SECONDS * self._step()
+            if waited > seconds:
                 raise WorkerError(
-                    f"The workers {SILENCE} in {min(_JOIN_SECONDS, self.deadline):g} s; "
+                    f"The workers {SILENCE} in {seconds:g} s; "
                     "see the page on troubleshooting, or use sp_degree=1.",
                     traceback=self._watchdog.whereabouts(call.ranks),
                 )

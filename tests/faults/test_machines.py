@@ -40,6 +40,16 @@ def test_a_start_that_fails_as_nccl_does_is_tried_another_way(monkeypatch, caplo
     assert said in message
 
 
+@slow
+def test_a_longer_deadline_gives_a_slow_start_more_time(monkeypatch, caplog):
+    monkeypatch.setattr("wan_sp.sp_backend.pool.crew._JOIN_SECONDS", 1.0)
+    monkeypatch.setenv("BROKEN_LINK", "hang")
+    monkeypatch.setenv("WAN_SP_TIMEOUT", "20")
+    with contextlib.closing(Pool([CPU] * 2)) as pool, caplog.at_level(logging.WARNING):
+        pool.submit(worker.measure_links, 64).result()
+    assert "did not reach each other in 4 s" in caplog.text
+
+
 def test_the_doctor_tries_the_links(capsys):
     assert main(["doctor", "--sp-degree", "2", "--devices", "cpu"]) == 0
     report = capsys.readouterr().out
