@@ -11,13 +11,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE, watch_parent
-
 
 def main() -> None:
     is_module = sys.argv[1] == "-m"
     sys.argv = sys.argv[1 + is_module :]
     sys.path[0] = str(Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent)
+
+    runpy.run_path(str(Path(__file__).parents[1] / "sp_backend/pool/boot.py"))["import_this_copy"]()
+
+    from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE, watch_parent
 
     launcher, _, scratch = os.environ[LAUNCHER_VARIABLE].partition(" ")
 
@@ -30,15 +32,19 @@ def main() -> None:
     import torch
 
     from wan_sp.sp_backend.mesh import own_device
-    from wan_sp.sp_backend.watch.launched import send_pulses
+    from wan_sp.sp_backend.watch.launched import note_error, send_pulses
 
     if (device := own_device()).type == "cuda":
         torch.cuda.set_device(device)
     send_pulses(str(device))
-    if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        if is_module:
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except Exception as error:
+        note_error(Path(scratch), error)
+        raise
 
 
 if __name__ == "__main__":

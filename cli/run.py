@@ -2,30 +2,30 @@
 
 import argparse
 import os
-import socket
+import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from wan_sp.cli.arguments import Parser, add_rank_arguments
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.scratch import Scratch
 from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
 
-_LOOPBACK = "127.0.0.1"
+if TYPE_CHECKING:
+    from wan_sp.sp_backend.watch.launched import Ending
+
+_STATIC_PORT, _C10D_PORT, _MEETING_SECONDS = 29500, 29400, 600  # As in torchrun.
 
 
 def main(words: Sequence[str]) -> int:
     import torch
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from wan_sp.sp_backend.devices import resolve_devices
     from wan_sp.sp_backend.mesh import DEVICES_VARIABLE
-    from wan_sp.sp_backend.watch.launched import Overseer
-    from wan_sp.sp_backend.watch.watchdog import cause_of_death
 
     parser = Parser(
         prog="wan-sp run",
@@ -34,7 +34,8 @@ def main(words: Sequence[str]) -> int:
         add_help=False,
     )
     add_rank_arguments(parser)
-    parser.set_defaults(nproc_per_node=None)
+    # torchrun's defaults would look like choices: one rank, and in older releases a fixed port.
+    parser.set_defaults(**{x: os.environ.get(f"PET_{x.upper()}") for x in ("nproc_per_node", "master_port")})
     args = parser.parse_args(words)
     if not (args.module or args.no_python or Path(args.training_script).exists()):
         raise InputError(f"The script {args.training_script!r} does not exist; check the path.")
@@ -44,58 +45,111 @@ def main(words: Sequence[str]) -> int:
     if args.devices:
         os.environ[DEVICES_VARIABLE] = args.devices
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    if not (args.no_python or args.run_path):
-        args.training_script_args[:0] = ["-m"] * args.module + [args.training_script]
-        args.module, args.training_script = False, str(Path(__file__).with_name("rank.py"))
 
-    overseer = Overseer()
     try:
-        with ExitStack() as stack:
-            if args.nnodes in ("1", "1:1"):
-                stack.callback(lambda store: None, _meet_on_loopback(args))  # It serves while it is held.
-            scratch = stack.enter_context(Scratch.temporary())
-            os.environ[LAUNCHER_VARIABLE] = f"{os.getpid()} {scratch}"
+        with Scratch.temporary() as scratch:
+            if not (args.no_python or args.run_path):
+                args.training_script_args[:0] = ["-m"] * args.module + [args.training_script]
+                args.module, args.training_script = False, str(Path(__file__).with_name("rank.py"))
+                os.environ[LAUNCHER_VARIABLE] = f"{os.getpid()} {scratch}"
             if not args.log_dir and args.redirects == args.tee == "0":  # torchrun never removes its own.
                 args.log_dir = str(scratch)
-            with overseer:
-                torchrun.run(args)
-    except ChildFailedError as error:
-        if overseer.verdict:
-            raise overseer.verdict from None
-        rank, failure = error.get_first_failure()
-        print(f"wan-sp: rank {rank} {cause_of_death(failure.exitcode)}.", file=sys.stderr)
-        return failure.exitcode if failure.exitcode > 0 else 1
+            run = _run_on_one_host if args.nnodes in ("1", "1:1") else _run_on_several_hosts
+            ending = run(args, scratch)
     except SignalException as stopped:
         return 128 + stopped.sigval
-    return 0
+    if ending.cause:
+        _report(ending.cause)
+    return ending.status
 
 
-def _meet_on_loopback(args: argparse.Namespace) -> object:
-    """Open the store that torchrun will share. Its own would listen on every interface."""
-    from torch.distributed import TCPStore
+def _report(cause: str) -> None:
+    print(f"wan-sp: {cause}", file=sys.stderr, flush=True)
 
+
+def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "Ending":
+    from wan_sp.sp_backend.meeting import LOOPBACK, serve_on_loopback
     from wan_sp.sp_backend.mesh import loopback_variables
 
     named = args.rdzv_endpoint.rpartition(":")[2]
     port = int(named) if named.isdecimal() else args.master_port or 0
-    try:
-        listener = socket.create_server((_LOOPBACK, port))
-    except (OSError, OverflowError) as error:
-        raise InputError(
-            f"The port {port} cannot be used ({error}); name none, to get a free one."
-        ) from error
-    args.master_addr = args.local_addr = _LOOPBACK
-    args.master_port = listener.getsockname()[1]
+    store = serve_on_loopback(0 if args.standalone else port)  # It serves while it is held.
+    args.master_addr, args.local_addr, args.master_port = LOOPBACK, LOOPBACK, store.port
     args.standalone, args.rdzv_backend, args.rdzv_endpoint, args.node_rank = False, "static", "", 0
     os.environ.update(loopback_variables())
-    return TCPStore(
-        _LOOPBACK,
-        args.master_port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    return _launch(args, scratch)
+
+
+def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
+    from torch.distributed.elastic.rendezvous import RendezvousParameters
+    from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config, parse_rendezvous_endpoint
+    from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
+
+    from wan_sp.sp_backend.meeting import interface_variables, meet
+    from wan_sp.sp_backend.watch.hosts import Hosts
+
+    fewest, most = parse_min_max_nnodes(args.nnodes)
+    is_static = args.rdzv_backend == "static"
+    args.master_port = args.master_port or _STATIC_PORT
+    usual_port = args.master_port if is_static else _C10D_PORT
+    try:
+        options = _parse_rendezvous_config(args.rdzv_conf)
+        given = RendezvousParameters(args.rdzv_backend, "", args.rdzv_id, fewest, most, **options)
+        seconds = given.get_as_int("timeout" if is_static else "join_timeout") or _MEETING_SECONDS
+        is_first = args.node_rank == 0 if is_static else given.get_as_bool("is_host")
+        first, port = parse_rendezvous_endpoint(get_rdzv_endpoint(args), usual_port)
+    except ValueError as error:
+        raise InputError(
+            f"The flags for several hosts are not valid ({error}); see `wan-sp run -h`."
+        ) from error
+    if args.standalone or args.rdzv_backend not in ("static", "c10d") or options.get("store_type") == "file":
+        return _launch(args, scratch)
+    if is_static and args.node_rank not in range(most):
+        raise InputError(f"--node-rank {args.node_rank} is not valid; number the hosts from 0 to {most - 1}.")
+
+    if fewest > 1:
+        _report(f"Waiting for {fewest} hosts to meet at {first}, port {port}.")
+    meeting = meet(first, port, is_first, fewest, args.rdzv_id, seconds)
+    args.rdzv_endpoint, args.local_addr = f"{first}:{port}", args.local_addr or meeting.address
+    for name, value in (interface_variables(args.local_addr) or interface_variables(meeting.address)).items():
+        os.environ.setdefault(name, value)
+    if not is_static:  # torchrun would go by this host's name.
+        args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf.strip(), f"is_host={meeting.is_first}"]))
+    if fewest != most or args.max_restarts:  # Hosts may come and go.
+        return _launch(args, scratch)
+
+    def abort(verdict: str) -> None:
+        _report(verdict)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+    hosts = Hosts(meeting, first, abort)
+    return hosts.leave(_launch(args, scratch))
+
+
+def _launch(args: argparse.Namespace, scratch: Path) -> "Ending":
+    from torch.distributed import DistError
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    from wan_sp.sp_backend.watch.launched import Ending, Overseer, first_cause
+
+    overseer = Overseer()
+    try:
+        with overseer:
+            torchrun.run(args)
+    except ChildFailedError as error:
+        return Ending(str(overseer.verdict), 1) if overseer.verdict else first_cause(scratch, error.failures)
+    except SignalException as stopped:
+        return Ending(f"The run was interrupted by {stopped.sigval.name}.", 128 + stopped.sigval)
+    except (DistError, RendezvousError) as error:
+        cause = str(error).partition("\n")[0]
+        return Ending(
+            f"torchrun lost touch with the run ({cause}); check each host and the network.", 1, True
+        )
+    return Ending()
 
 
 def _ranks_on_this_host(args: argparse.Namespace) -> int | None:
@@ -108,9 +162,11 @@ def _ranks_on_this_host(args: argparse.Namespace) -> int | None:
         raise InputError(
             f"--nnodes or --nproc-per-node is not valid ({error}); give whole numbers."
         ) from error
+    if not 1 <= fewest <= hosts:
+        raise InputError(f"--nnodes {args.nnodes} is not valid; give a number from 1, or FEWEST:MOST.")
     if args.sp_degree is None:
         return ranks
-    if fewest != hosts or hosts < 1 or args.sp_degree != hosts * (ranks or args.sp_degree // hosts):
+    if fewest != hosts or args.sp_degree != hosts * (ranks or args.sp_degree // hosts):
         raise InputError(
             f"--sp-degree {args.sp_degree} is the number of ranks on all hosts together, and does not fit "
             f"--nnodes {args.nnodes} with {ranks or 'equally many'} on each; change it, or leave it out."

@@ -102,7 +102,7 @@ def init_mesh(sp_degree: int | None = None, *, devices: Devices | None = None) -
     if world == 1:
         return Mesh.solo(device)
     if not dist.is_initialized():
-        dist.init_process_group("gloo")
+        _enter_world()
         atexit.register(_leave_world)
     return build_mesh([range(first, first + degree) for first in range(0, world, degree)], device)
 
@@ -193,6 +193,16 @@ def own_device(devices: Devices | None = None) -> torch.device:
     choices = resolve_devices(None, devices)
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if world > 1 else 0
     return choices[int(os.environ.get("LOCAL_RANK", rank)) % len(choices)]
+
+
+def _enter_world() -> None:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":  # Each host counts its own attempts.
+        dist.init_process_group("gloo")
+    else:  # torchrun's store still holds the addresses of the ranks that these replace.
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(f"wan_sp/attempt/{attempt}", store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
 def _leave_world() -> None:

@@ -5,16 +5,61 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.watch.pulse import Pulse, Sampler
-from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog, read_deadline
+from wan_sp.sp_backend.watch.pulse import EXCHANGES, Pulse, Sampler
+from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_deadline
+
+_STORE_SECONDS = 5
+
+
+class Ending(NamedTuple):
+    """Of a run, on one host."""
+
+    cause: str = ""
+    status: int = 0
+    is_knock_on: bool = False
+    """Whether it is what a fault elsewhere would bring about, such as a lost connection."""
+
+
+def note_error(scratch: Path, error: Exception) -> None:
+    """For the launcher, from a rank that is ending with it."""
+    files = (Path(frame.f_code.co_filename).as_posix() for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_knock_on = isinstance(error, RuntimeError) and any(file.endswith(EXCHANGES) for file in files)
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    with contextlib.suppress(OSError):
+        (scratch / f"error-{os.getpid()}").write_text(json.dumps([cause, is_knock_on]))
+
+
+def first_cause(scratch: Path, failures: Mapping[int, ProcessFailure]) -> Ending:
+    """The rank that exits first need not have failed first. torchrun ends the rest with SIGTERM."""
+    endings = []
+    for rank, failure in sorted(failures.items(), key=lambda item: item[1].timestamp):
+        try:
+            error, is_knock_on = json.loads((scratch / f"error-{failure.pid}").read_text())
+            how = f"raised {error}"
+        except (OSError, ValueError):
+            how, is_knock_on = f"{cause_of_death(failure.exitcode)}.", failure.exitcode == -signal.SIGTERM
+        endings.append(Ending(f"rank {rank} {how}", max(failure.exitcode, 1), is_knock_on))
+    return min(endings, key=lambda ending: ending.is_knock_on)
+
+
+def kill_ranks() -> None:
+    """Those that this process started."""
+    for child in _ranks_started_here():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def send_pulses(device: str) -> None:
@@ -69,9 +114,7 @@ class Overseer:
                 self._watchdog.tick(pids, self._deadline)
             except WorkerError as verdict:
                 self.verdict = verdict
-                for child in children:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        child.kill()
+                kill_ranks()
                 self._forget()  # torchrun may have been told to start them again.
 
     def _read_pulses(self, environment: Mapping[str, str]) -> list[Pulse]:
@@ -98,7 +141,7 @@ def _in_background(loop: Callable[[threading.Event], None]) -> Callable[[], None
 
     def stop() -> None:
         is_over.set()
-        thread.join()
+        thread.join(2 * _STORE_SECONDS)  # A call to a host that is cut off never returns.
 
     return stop
 
@@ -115,5 +158,5 @@ def _ranks_started_here() -> dict[psutil.Process, dict[str, str]]:
 
 def _connect(environment: Mapping[str, str]) -> dist.Store:
     address = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
-    store = dist.TCPStore(*address, timeout=timedelta(seconds=5))
+    store = dist.TCPStore(*address, timeout=timedelta(seconds=_STORE_SECONDS))
     return dist.PrefixStore(f"wan_sp/pulse/{environment['TORCHELASTIC_RESTART_COUNT']}", store)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-_EXCHANGES = ("sp_backend/group.py", "torch/distributed/distributed_c10d.py")
+EXCHANGES = ("sp_backend/group.py", "torch/distributed/distributed_c10d.py")
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/distributed/", "/contextlib.py")
 _PLACES_SHOWN = 7
 _BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
@@ -47,7 +47,7 @@ class Sampler:
         moved = is_elsewhere or has_caught_up or (has_run and not is_behind) or self._have_children_run()
 
         files = [Path(code.co_filename).as_posix() for code, _ in stack]
-        is_exchanging = any(file.endswith(_EXCHANGES) for file in files)
+        is_exchanging = any(file.endswith(EXCHANGES) for file in files)
         doing = "running" if moved else "waiting for its GPU" if is_behind else "asleep"
         places = [
             f"{code.co_name} ({Path(file).name}:{line})"

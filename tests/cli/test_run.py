@@ -1,3 +1,5 @@
+import os
+import shutil
 import socket
 
 import pytest
@@ -35,17 +37,62 @@ def test_flags_for_several_hosts_pass_through_and_a_failure_comes_back(tmp_path,
     assert "rank 0 ended with status 7" in done.stderr
 
 
+@pytest.mark.exhaustive
+def test_the_fixed_port_of_an_older_torchrun_is_not_taken_for_a_choice(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        program = f"""
+from torch.distributed import run
+from wan_sp.cli.main import main
+parser = run.get_args_parser()
+parser.set_defaults(master_port={taken.getsockname()[1]})
+run.get_args_parser = lambda: parser
+exit(main(["run", "--devices", "cpu", "--no-python", "true"]))
+"""
+        python("-c", program, cwd=tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_clone_that_is_not_installed_gives_its_ranks_its_own_code(tmp_path):
+    root, clone = PROGRAMS.parents[1], tmp_path / "wan-sp"
+    for name in ("cli", "pipelines", "sp_backend"):
+        shutil.copytree(root / name, clone / name)
+    for file in root.glob("__*__.py"):
+        shutil.copy(file, clone)
+    (tmp_path / "script.py").write_text("import wan_sp; print(wan_sp.__file__)")
+    done = python(clone, "run", "--devices", "cpu", "script.py", cwd=tmp_path)
+    assert done.stdout.strip() == str(clone / "__init__.py")
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_were_started_again_find_each_other(tmp_path):
+    script = """
+import os, time, wan_sp
+attempt, rank = (int(os.environ[name]) for name in ("TORCHELASTIC_RESTART_COUNT", "RANK"))
+time.sleep(2 * (attempt == rank + 1))  # Each in turn is late, and its old address is in the store.
+wan_sp.init_mesh().sp.barrier()
+print(attempt, end="", flush=True)
+exit(attempt < 2)
+"""
+    (tmp_path / "script.py").write_text(script)
+    flags = ["--sp-degree", 2, "--devices", "cpu", "--max-restarts", 2]
+    assert python("-m", "wan_sp", "run", *flags, "script.py", cwd=tmp_path).stdout.endswith("22")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("--sp-degree 2 missing.py", "'missing.py' does not exist"),
         (f"--sp-degre 2 {__file__}", "did you mean '--sp-degree'"),
         (f"--sp-degree 3 --nnodes 2 {__file__}", "does not fit --nnodes 2"),
+        (f"--nnodes 2 --node-rank 2 {__file__}", "number the hosts from 0 to 1"),
+        (f"--nnodes 2 --rdzv-endpoint anna:port {__file__}", "flags for several hosts are not valid"),
+        (f"--nnodes 0 {__file__}", "--nnodes 0 is not valid"),
         (f"--sp-degree 99 --devices cuda {__file__}", "PyTorch sees"),
     ],
     ids=lambda text: text[:20],
 )
-def test_bad_input_gets_one_sentence(capsys, words, message):
+def test_bad_input_gets_one_sentence(capsys, monkeypatch, words, message):
+    monkeypatch.setattr("os.environ", dict(os.environ))
     assert main(["run", *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -138,7 +138,7 @@ def launched(tmp_path, *trouble, flags=()):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-m", "wan_sp", *words], env=environment, **pipes) as launcher:
         try:
-            pids = [int(launcher.stdout.readline()) for _ in range(2)]
+            pids = [next(int(x[4:]) for x in launcher.stdout if x.startswith("pid ")) for _ in range(2)]
             yield launcher, pids
         finally:
             launcher.kill()
@@ -151,6 +151,7 @@ def launched(tmp_path, *trouble, flags=()):
     ("trouble", "seconds", "said"),
     [
         ("SIGKILL", 5, ["rank 1 was killed by SIGKILL, most likely by the system for lack of memory"]),
+        ("raise", 15, ["rank 1 raised ValueError: the first cause"]),
         ("SIGSTOP", 30, ["rank 1 is stopped", "Rank 0 was last seen waiting for other ranks"]),
         (
             "stray",

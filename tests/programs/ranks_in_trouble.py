@@ -1,5 +1,6 @@
 """For `wan-sp run`: each rank prints its id, and then gets into the trouble that is named."""
 
+import atexit
 import os
 import signal
 import sys
@@ -9,14 +10,19 @@ import torch
 
 import wan_sp
 from wan_sp.sp_backend.collectives import gather
+from wan_sp.sp_backend.lockstep import together
 
 trouble, group = sys.argv[1], wan_sp.init_mesh().sp
-os.write(1, f"{os.getpid()}\n".encode())
+os.write(1, f"\npid {os.getpid()}\n".encode())  # Older releases of gloo print there too.
 if group.rank == 1:
     if trouble == "stray":
         group.barrier()
     elif trouble == "rest":
         time.sleep(float(sys.argv[2]))
+    elif trouble == "raise":
+        atexit.register(time.sleep, 60)  # So the other is the first to exit.
+        with together(group):
+            raise ValueError("the first cause")
     else:
         os.kill(os.getpid(), getattr(signal, trouble))
 gather(torch.zeros(1), [1, 1], 0, group)

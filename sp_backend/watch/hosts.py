@@ -1,0 +1,104 @@
+"""The watch that launchers keep on each other, so that a run ends on every host, for one stated cause.
+
+Each beats in the store of the first host. That host listens for the beats, and is the last to leave.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from wan_sp.sp_backend.meeting import Meeting
+from wan_sp.sp_backend.watch.launched import Ending, kill_ranks
+from wan_sp.sp_backend.watch.watchdog import read_deadline
+
+_BEAT_SECONDS = 0.25
+_PATIENCE_SECONDS = 5.0
+"""For word of a better cause, for the others to read it, and for torchrun to return."""
+
+
+class Hosts:
+    def __init__(self, meeting: Meeting, first: str, abort: Callable[[str], None]) -> None:
+        """`abort` gets the verdict, in another thread, if torchrun is caught waiting for a lost host."""
+        self._meeting, self._first, self._abort = meeting, first, abort
+        self._name = meeting.name_of(meeting.number)
+        self._longest_silence = max(_PATIENCE_SECONDS, read_deadline() / 10)
+        self._verdict = self._proposal = ""
+        self._is_done = False
+        self._unanswered = 0.0  # Both are counted in beats, which leaves out a pause of this process.
+        self._beats: dict[int, tuple[int, float]] = {}  # Each host's latest, and its silence since.
+        self._is_judged, self._is_leaving = threading.Event(), threading.Event()
+        # A call to a store that is out of reach never returns, so another thread times it.
+        self._talker = threading.Thread(target=self._talk, daemon=True)
+        self._talker.start()
+        threading.Thread(target=self._enforce, daemon=True).start()
+
+    def leave(self, ending: Ending) -> Ending:
+        """Tell how the run ended here, and learn how it ended as a whole."""
+        self._is_leaving.set()
+        if ending.cause:
+            self._is_judged.wait(_PATIENCE_SECONDS * ending.is_knock_on)
+            self._proposal = self._proposal or f"On {self._name}: {ending.cause}"
+        self._is_done = True
+        while self._talker.is_alive() and not self._is_judged.is_set():
+            self._talker.join(_BEAT_SECONDS)
+        self._talker.join(_PATIENCE_SECONDS if self._unanswered < _PATIENCE_SECONDS else 0)
+        cause = self._verdict or self._proposal
+        return Ending(cause, ending.status or int(bool(cause)))
+
+    def _judge(self, verdict: str) -> None:
+        self._verdict = self._verdict or verdict
+        self._is_judged.set()
+
+    def _talk(self) -> None:
+        store, number = self._meeting.store, self._meeting.number
+        try:
+            while True:
+                is_done = self._is_done
+                if self._proposal:
+                    store.compare_set("verdict", "", self._proposal)
+                if store.check(["verdict"]):
+                    self._judge(store.get("verdict").decode())
+                store.add(f"beats/{number}", 1)
+                self._unanswered = 0.0
+                are_others_here = self._meeting.is_first and self._listen()
+                if not are_others_here and (self._verdict or (is_done and not self._proposal)):
+                    store.add(f"left/{number}", 1)
+                    return
+                time.sleep(_BEAT_SECONDS)
+        except dist.DistError:
+            if not self._is_done:
+                self._judge(f"The run has gone from the first host, {self._first}; see what it printed.")
+
+    def _listen(self) -> bool:
+        """Whether any other host is still there."""
+        store, are_here = self._meeting.store, False
+        for number in range(1, store.add("count", 0) + 1):
+            if number == self._meeting.number or store.check([f"left/{number}"]):
+                continue
+            beat, (before, silence) = store.add(f"beats/{number}", 0), self._beats.get(number, (0, 0.0))
+            silence = silence + _BEAT_SECONDS if beat == before else 0.0
+            self._beats[number] = beat, silence
+            if silence < self._longest_silence:
+                are_here = True
+            elif not self._proposal:
+                self._proposal = self._lost(f"The host {self._meeting.name_of(number)}")
+        return are_here
+
+    def _enforce(self) -> None:
+        while not self._is_judged.wait(_BEAT_SECONDS):
+            if not self._talker.is_alive() and self._is_done:
+                return
+            self._unanswered += _BEAT_SECONDS
+            if self._unanswered > self._longest_silence:
+                self._judge(self._lost(f"The first host, {self._first},"))
+        kill_ranks()
+        if not self._is_leaving.wait(_PATIENCE_SECONDS):
+            self._abort(self._verdict)
+
+    def _lost(self, host: str) -> str:
+        return (
+            f"{host} has not answered for {self._longest_silence:g} s, so the run was ended; "
+            "check that host and the network."
+        )
