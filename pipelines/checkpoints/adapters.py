@@ -235,6 +235,9 @@ class Adapters:
         self._check_unfused()
         self._scale = (kwargs.get("attention_kwargs") or {}).get("scale", 1.0)
 
+    # Compiled, these hooks would be so anew for each block and strength, until torch gave up.
+
+    @torch.compiler.disable
     def _branch(self, name: str, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
         (x,) = args
         for (up, down, scale), strength in self._in_force(name, x.device):
@@ -244,6 +247,7 @@ class Adapters:
             output = output.add_(extra, alpha=scale * strength)
         return output
 
+    @torch.compiler.disable
     def _substitute(self, name: str, layer: nn.Module, args: object) -> None:
         parameters: Any = layer._parameters
         leaf = name.rpartition(".")[2]
@@ -252,6 +256,7 @@ class Adapters:
             changed = changed + strength * change.dense().view_as(original)
         parameters[leaf] = changed.to(original.dtype)
 
+    @torch.compiler.disable
     def _restore(self, name: str, layer: nn.Module, args: object, output: object) -> None:
         if name in self._originals:
             layer._parameters[name.rpartition(".")[2]] = self._originals.pop(name)

@@ -52,7 +52,8 @@ def transformer_config(shapes: Shapes, hints: Sequence[Config]) -> Config:
         config["pos_embed_seq_len"] = positions[-2]
     if control := shapes.get("vace_patch_embedding.weight"):
         count, layers = _count(shapes, r"vace_blocks\.(\d+)\."), config["num_layers"]
-        named = (hint["vace_layers"] for hint in hints if len(hint.get("vace_layers") or ()) == count)
+        given = (hint.get("vace_layers") for hint in hints)  # ComfyUI's is their number.
+        named = (each for each in given if isinstance(each, Sequence) and len(each) == count)
         evenly = list(range(0, layers, layers // count))[:count]
         fitting = next((each for each in named if max(each) < layers), evenly)
         config |= {"vace_in_channels": control[1], "vace_layers": fitting}

@@ -31,6 +31,7 @@ S = TypeVar("S", bound="StandIn")
 _KEPT = {"register_to_config", "save_config", "to_json_file"}
 _FORWARDED = {"enable_layerwise_casting"}
 _REFUSED_FROM_TORCH = {"state_dict", "load_state_dict", "type", "to_empty", "compile"}
+_REFUSED_FROM_TORCH |= {"apply", "smart_apply", "add_module", "register_module", "set_submodule"}
 _REMEDY = "start the script with `wan-sp run` to hold real models, or use sp_degree=1"
 
 

@@ -80,6 +80,11 @@ class AnyTransformerStandIn(StandIn):
             self._run_change(jobs.set_up, options)
             self._options = options
 
+    @property
+    def attn_processors(self) -> Any:
+        """Stock would find none, and say so."""
+        return self.__getattr__("attn_processors")
+
     def active_adapters(self) -> list[str]:
         self.wait_until_loaded()
         return self.facts.active_adapters if self.facts else []

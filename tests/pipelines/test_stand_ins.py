@@ -134,6 +134,7 @@ def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock
     [
         (lambda pipe: pipe.transformer.set_attn_processor(object()), "set_attn_processor"),
         (lambda pipe: pipe.transformer.state_dict(), "state_dict"),
+        (lambda pipe: pipe.vae.apply(print), "apply"),
         (lambda pipe: pipe.transformer.blocks, "'blocks'"),
         (lambda pipe: pipe.vae.decoder, "'decoder'"),
         (lambda pipe: copy.deepcopy(pipe.transformer), "cannot be copied"),

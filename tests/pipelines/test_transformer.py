@@ -46,7 +46,7 @@ def test_every_rank_gets_the_stock_output(ranks, kind, degree):
         pytest.param(4, "t2v", (1, 1, 6, 10), 4, id="a single frame"),
         pytest.param(2, "t2v", (1, 2, 7, 5), 4, id="odd latent size"),
         pytest.param(4, "vace", (1, 2, 3, 7), 3, id="VACE, 3 patches on 4"),
-        pytest.param(3, "animate", (2, 2, 2, 5), 2, id="Animate, 1 face and 2 patches on 3"),
+        pytest.param(3, "animate", (2, 2, 2, 5), 4, id="Animate, 1 face and 2 patches on 3"),
     ],
 )
 def test_sizes_need_not_divide(ranks, degree, kind, size, heads):
@@ -79,7 +79,9 @@ def test_the_busiest_rank_does_its_share_of_the_work(ranks, kind, heads, degree)
 
 def gradients(mesh, kind, size):
     """Two forwards of different sizes come before the backward, which runs the blocks again."""
-    model = models.transformer(kind, num_attention_heads=2)
+    model = models.transformer(
+        kind, num_attention_heads=2, attention_head_dim=24 if kind == "animate" else 12
+    )
     model.enable_gradient_checkpointing()
     if mesh:
         wan_sp.parallelize_transformer(model, mesh)

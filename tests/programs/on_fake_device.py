@@ -54,6 +54,7 @@ def forward(mesh, model, kind):
 def run_rank(rank, staged, split):
     dist.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
     transformers = {kind: models.transformer(kind, num_layers=1) for kind in ("flf2v", "5b")}
+    transformers |= {kind: models.transformer(kind) for kind in ("vace", "animate") if rank == 1}
     vae = models.vae("2.2" if rank else "2.1")
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         mesh = build_mesh([range(3)], DEVICE)

@@ -37,6 +37,8 @@ _VAE = (
 
 
 def original(name, table=_TRANSFORMER):
+    if name.startswith("vace_blocks"):
+        name = name.replace("proj_in", "before_proj").replace("proj_out", "after_proj")
     for ours, theirs in table:
         name = name.replace(ours, theirs)
     return name
