@@ -1,4 +1,4 @@
-"""Pictures in, and videos out."""
+"""The output file: an mp4 that every player takes, which is there whole or not at all."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,29 +7,12 @@ from pathlib import Path
 import av
 import numpy as np
 from av.video.reformatter import Colorspace
-from PIL import Image, ImageOps
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.scratch import Scratch
 
 _CRF = 16
 _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
-
-
-def read_picture(file: Path) -> Image.Image:
-    """The picture upright, in 8-bit RGB."""
-    try:
-        with Image.open(file) as stored:
-            picture = ImageOps.exif_transpose(stored)
-    except FileNotFoundError:
-        raise InputError(f"The picture {str(file)!r} does not exist; check the path.") from None
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{str(file)!r} cannot be read as a picture ({error}); give a PNG or JPEG."
-        ) from error
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale.
-        picture = Image.fromarray(np.round(np.asarray(picture) / 257).astype(np.uint8))
-    return picture.convert("RGB")
 
 
 def check_writable(file: Path) -> None:

@@ -1,4 +1,4 @@
-"""Make a video from a prompt, and perhaps a picture."""
+"""Make a video from a prompt, and perhaps from pictures and videos."""
 
 import argparse
 import secrets
@@ -7,7 +7,7 @@ from typing import Any
 
 from wan_sp.cli.arguments import add_rank_arguments, file_and_strength, number, whole_number
 from wan_sp.cli.console import quiet_imports, say, stage
-from wan_sp.cli.files import check_writable, read_picture, write_video
+from wan_sp.cli.files import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError
 
 
@@ -16,17 +16,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="DIR_OR_ID", help="a Wan model in the diffusers layout")
     add("--prompt", required=True, metavar="TEXT")
     add("--negative-prompt", default="", metavar="TEXT")
-    add("--image", type=Path, metavar="FILE", help="the first frame, for image-to-video models")
-    add("--last-image", type=Path, metavar="FILE", help="the last frame, for first-and-last-frame models")
     add("--output", type=Path, default=Path("out.mp4"), metavar="FILE", help="default: %(default)s")
+
+    add = parser.add_argument_group("pictures and videos, for the models that take them").add_argument
+    file: Any = {"type": Path, "metavar": "FILE"}
+    add("--image", **file, help="the first frame; for Animate, the character")
+    add("--last-image", **file, help="the last frame")
+    add("--video", **file, help="the video to rework; for VACE, the control; for Animate, the background")
+    add(
+        "--strength",
+        type=number,
+        metavar="X",
+        help="video-to-video: how much changes, up to 1 (default: 0.8)",
+    )
+    add("--mask", **file, help="VACE, Animate: a picture or video, white where --video is generated anew")
+    add("--reference", **file, action="append", help="VACE: a picture of a subject; may be repeated")
+    add("--control-scale", type=number, metavar="X", help="VACE: the weight of its inputs (default: 1)")
+    add("--pose-video", **file, help="Animate: the skeleton to follow")
+    add("--face-video", **file, help="Animate: the face to follow")
+    add(
+        "--segment-frames",
+        type=whole_number(5),
+        metavar="F",
+        help="Animate: frames made at once (default: 77)",
+    )
 
     add = parser.add_argument_group("the video (default: the model's own size, length and rate)").add_argument
     add("--height", type=positive, metavar="H")
     add("--width", type=positive, metavar="W")
-    add("--frames", type=positive, metavar="F", help="one more than a multiple of 4")
-    add("--fps", type=whole_number(1, 1000), metavar="RATE")
-    add("--steps", type=positive, default=50, metavar="S", help="default: %(default)s")
-    add("--guidance", type=number, default=5.0, metavar="SCALE", help="default: %(default)s; 1 turns it off")
+    add("--frames", type=positive, metavar="F", help="one more than a multiple of 4, except for Animate")
+    add("--fps", type=whole_number(1, 1000), metavar="RATE", help="input videos are resampled to it")
+    add("--steps", type=positive, metavar="S", help="default: 50, or 20 for Animate")
+    add("--guidance", type=number, metavar="SCALE", help="default: 5, or 1 for Animate; 1 turns it off")
     add("--seed", type=whole_number(0), metavar="K", help="default: a random one, which is printed")
 
     add = parser.add_argument_group("single files, which replace parts of --model").add_argument
@@ -50,16 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     check_writable(args.output)
-    if args.last_image and not args.image:
-        raise InputError("--last-image needs a first frame too; add --image.")
-    pictures = {name: read_picture(file) for name in ("image", "last_image") if (file := getattr(args, name))}
 
     with quiet_imports():
         import torch
         from tqdm import tqdm
 
+        from wan_sp.cli.inputs import read_request
         from wan_sp.pipelines import staged
-        from wan_sp.pipelines.limits import check_request
         from wan_sp.pipelines.memory import memory_advice
         from wan_sp.pipelines.model_card import ModelCard
         from wan_sp.pipelines.options import OPTION_NAMES, Options
@@ -77,36 +95,33 @@ def main(args: argparse.Namespace) -> None:
     loras = [staged.Lora(file, x, expert) for file, x in args.lora for expert in card.experts]
     loras += [staged.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
     loras += [staged.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
-    staged.check_loras(loras, card.transformer, card.experts)
-    card.check_pictures(len(pictures))
-    height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
-    frames = card.length(args.frames, len(pictures))
-    request = {"num_frames": frames, "height": height, "width": width, "num_inference_steps": args.steps}
-    check_request(request, card.transformer, card.cell // card.transformer["patch_size"][1])
+    staged.check_loras(loras, card)
+    for name in ("fps", "steps", "guidance"):
+        if getattr(args, name) is None:
+            setattr(args, name, getattr(card, name))
+    task, frames, request = read_request(args, card)
+    size = "{width}x{height}".format(**request)
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
     names = ", ".join(map(str, devices))
-    say(f"{width}x{height}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
+    say(f"{size}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
 
     folder = staged.download(args.model, files)
     with stage("total"), memory_advice(args.weight_placement):
         with stage("encode the prompt"):
             embeddings = staged.encode_prompt(folder, args.prompt, args.negative_prompt, devices[0], dtype)
         with stage("load the models"):
-            pipe = staged.load_pipeline(folder, files, bool(pictures), options, dtype)
+            pipe = staged.load_pipeline(folder, files, task, options, dtype)
         with pipe:
             staged.apply_loras(pipe, loras)
             with stage("denoise"):
-                latents = pipe.to(devices[0])(
+                video = staged.denoise(
+                    pipe.to(devices[0]),
                     **embeddings,
-                    **pictures,
                     **request,
+                    num_inference_steps=args.steps,
                     guidance_scale=args.guidance,
                     generator=torch.Generator().manual_seed(seed),
-                    output_type="latent",
-                ).frames.cpu()
-            with stage("decode and write"):
-                video = tqdm(
-                    staged.decode_frames(pipe.vae, latents.to(devices[0])), total=frames, unit="frame"
                 )
-                write_video(args.output, video, args.fps or card.fps)
+            with stage("decode and write"):
+                write_video(args.output, tqdm(video, total=frames, unit="frame"), args.fps)
     say(f"Wrote {args.output}")

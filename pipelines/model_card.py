@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
+from diffusers import (
+    AutoencoderKLWan,
+    ModelMixin,
+    UniPCMultistepScheduler,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
 
 from wan_sp.pipelines.checkpoints.models import read_model
 from wan_sp.pipelines.folders import EXPERTS, components_in, read_index
+from wan_sp.pipelines.kinds import TASKS, TRANSFORMERS
+from wan_sp.pipelines.limits import check_request, check_video
 from wan_sp.sp_backend.errors import InputError
 
 _WIDTH_OF_14B = 5120
@@ -18,37 +27,54 @@ _PICTURES = ("no picture", "a first frame (--image)", "a first and a last frame 
 
 @dataclass(frozen=True)
 class ModelCard:
-    height: int
-    width: int
-    frames: int
-    fps: int
-    cell: int
-    """Heights and widths are multiples of this."""
-    pictures: tuple[int, ...]
-    """How many pictures it may be given."""
+    kind: type[ModelMixin]
     experts: tuple[str, ...]
     transformer: dict[str, Any]
     """The config of the first."""
+    cell: int
+    """Heights and widths are multiples of this."""
+    height: int = 720
+    width: int = 1280
+    frames: int = 81
+    fps: int = 16
+    steps: int = 50
+    guidance: float = 5.0
+    pictures: tuple[int, ...] = (0,)
+    """How many pictures a text- or image-to-video model may be given."""
 
     @classmethod
     def read(cls, model: str, files: Mapping[str, Path]) -> "ModelCard":
         """`files` replace parts of the model, and are checked."""
         index = read_index(model, files)
-        experts = tuple(name for name in EXPERTS if name in components_in(index))
+        present = components_in(index)
+        experts = tuple(name for name in EXPERTS if name in present)
+        kinds = {name: TRANSFORMERS.get(index[name][1], WanTransformer3DModel) for name in experts}
         configs = {}
-        for name in (*experts, "vae"):
-            kind = AutoencoderKLWan if name == "vae" else WanTransformer3DModel
+        for name, kind in {**kinds, "vae": AutoencoderKLWan}.items():
             configs[name] = _config(kind, model, name, is_optional=name in files)
             if name in files:
-                configs[name] = read_model(kind, files[name], configs[name]).config
+                checkpoint = read_model(kind, files[name], configs[name])
+                kinds[name], configs[name] = checkpoint.kind, checkpoint.config
         if extra := files.keys() - configs.keys():
             raise InputError(
                 f"This model has no {min(extra)} to replace; leave that out, or use an A14B model."
             )
-        transformer, vae = configs[experts[0]], configs["vae"]
+        kind, transformer, vae = kinds[experts[0]], configs[experts[0]], configs["vae"]
+        if (other := kinds[experts[-1]]) is not kind:
+            raise InputError(
+                f"One expert is for {TASKS[kind]} and the other for {TASKS[other]}; "
+                "give --transformer and --transformer-2 of one kind."
+            )
         cell = (vae.get("scale_factor_spatial") or 8) * transformer["patch_size"][1]
+        card = cls(kind, experts, transformer, cell)
+        if kind is WanAnimateTransformer3DModel:
+            if "image_encoder" not in present:
+                raise InputError(f"{model!r} has no image encoder for Animate; give an Animate --model.")
+            return replace(card, frames=77, fps=30, steps=20, guidance=1.0)
         if index.get("expand_timesteps"):  # 2.2 5B
-            return cls(704, 1280, 121, 24, cell, (0, 1), experts, transformer)
+            if kind is not WanTransformer3DModel:
+                raise InputError(f"The VAE of a 5B model does not suit {TASKS[kind]}; give another --model.")
+            return replace(card, height=704, frames=121, fps=24, pictures=(0, 1))
 
         is_large = transformer["num_attention_heads"] * transformer["attention_head_dim"] >= _WIDTH_OF_14B
         pictures: tuple[int, ...]
@@ -62,14 +88,35 @@ class ModelCard:
             is_large = "720p" in name or ("480p" not in name and shift > 3.0)
         else:
             pictures = (0,) if transformer["in_channels"] == vae["z_dim"] else (1, 2)
-        return cls(*((720, 1280) if is_large else (480, 832)), 81, 16, cell, pictures, experts, transformer)
+        return replace(card if is_large else replace(card, height=480, width=832), pictures=pictures)
+
+    def task(self, has_picture: bool, has_video: bool) -> str:
+        """As `custom_pipeline` names it. diffusers' video-to-video knows neither two experts nor 5B."""
+        if self.kind is not WanTransformer3DModel:
+            return "vace" if self.kind is WanVACETransformer3DModel else "animate"
+        if has_video and self.pictures == (0,) and self.experts == ("transformer",):
+            return "v2v"
+        return "i2v" if has_picture else "t2v"
+
+    def check_limits(self, frames: int, height: int, width: int, steps: int, at_once: int = 0) -> None:
+        """`at_once` frames are denoised together, if not all."""
+        request = {
+            "num_frames": at_once or frames,
+            "height": height,
+            "width": width,
+            "num_inference_steps": steps,
+        }
+        check_request(request, self.transformer, self.cell // self.transformer["patch_size"][1])
+        check_video(1, frames, height, width)
 
     def check_pictures(self, given: int) -> None:
         if given not in self.pictures:
             takes = " or ".join(_PICTURES[count] for count in self.pictures)
             raise InputError(f"This model takes {takes}, but got {given}; change that, or use another model.")
 
-    def size(self, height: int | None, width: int | None, picture: tuple[int, int] | None) -> tuple[int, int]:
+    def size(
+        self, height: int | None, width: int | None, picture: tuple[float, float] | None
+    ) -> tuple[int, int]:
         """Height and width. What is not given keeps the model's area, and the shape of the picture."""
         for name, side in (("height", height), ("width", width)):
             if side and side % self.cell:

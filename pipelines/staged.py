@@ -1,7 +1,7 @@
 """A generation in stages, for the command: the prompt first, and the frames as they are decoded."""
 
 import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +10,27 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline, WanTransformer3DModel
+from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
+from wan_sp.pipelines import wan
 from wan_sp.pipelines.checkpoints.files import open_weights
 from wan_sp.pipelines.checkpoints.lora import match_lora
 from wan_sp.pipelines.checkpoints.models import skeleton
+from wan_sp.pipelines.model_card import ModelCard
 from wan_sp.pipelines.options import Options
 from wan_sp.pipelines.vae.parallelize import stream_decode
-from wan_sp.pipelines.wan import WanSPImageToVideoPipeline, WanSPPipeline
 from wan_sp.sp_backend.errors import InputError, WanSPError
 
 _TEXT_TOKENS = 512
+_PIPELINES: dict[str, Any] = {
+    "t2v": wan.WanSPPipeline,
+    "i2v": wan.WanSPImageToVideoPipeline,
+    "v2v": wan.WanSPVideoToVideoPipeline,
+    "vace": wan.WanSPVACEPipeline,
+    "animate": wan.WanSPAnimatePipeline,
+}
 
 
 def download(model: str, files: Mapping[str, Path]) -> str:
@@ -47,13 +55,12 @@ def encode_prompt(
 
 
 def load_pipeline(
-    model: str, files: Mapping[str, Path], from_picture: bool, options: Options, dtype: torch.dtype
+    model: str, files: Mapping[str, Path], task: str, options: Options, dtype: torch.dtype
 ) -> Any:
     """All but the text encoder. As Wan's model cards advise, the VAE and image encoder stay in fp32."""
-    kind = WanSPImageToVideoPipeline if from_picture else WanSPPipeline
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
     with quiet_loading():
-        return kind.from_pretrained(
+        return _PIPELINES[task].from_pretrained(
             model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **files, **vars(options)
         )
 
@@ -64,11 +71,11 @@ class Lora(NamedTuple):
     expert: str
 
 
-def check_loras(loras: Sequence[Lora], config: Mapping[str, Any], experts: Collection[str]) -> None:
+def check_loras(loras: Sequence[Lora], card: ModelCard) -> None:
     """Find out now, not after the models are loaded."""
-    shapes = {name: x.shape for name, x in skeleton(WanTransformer3DModel, config).named_parameters()}
+    shapes = {name: x.shape for name, x in skeleton(card.kind, card.transformer).named_parameters()}
     for file, _, expert in loras:
-        if expert not in experts:
+        if expert not in card.experts:
             raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
         stored = open_weights(file)
         match_lora(stored.name, stored.tensors, stored.metadata, shapes)
@@ -81,10 +88,22 @@ def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:
     pipe.set_adapters(names, [lora.strength for lora in loras])
 
 
-def decode_frames(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
-    """The frames of one video, from a pipeline's `output_type="latent"`."""
-    if not latents.isfinite().all():
+def denoise(pipe: Any, **arguments: Any) -> Iterator[np.ndarray]:
+    """Denoise now, and return frames that are decoded as they are taken."""
+    if isinstance(pipe, wan.WanSPAnimatePipeline):  # It decodes as it goes: each segment starts the next.
+        video = _finite(pipe(**arguments, output_type="pt").frames[0])
+        return (as_pixels(frame[None])[0] for frame in video)
+    latents = _finite(pipe(**arguments, output_type="latent").frames)
+    return _decode(pipe.vae, latents[:, :, len(arguments.get("reference_images") or ()) :])
+
+
+def _finite(x: Tensor) -> Tensor:
+    if not x.isfinite().all():
         raise WanSPError("The model gave NaN or infinity; use bfloat16 or float32, or a lower guidance.")
+    return x
+
+
+def _decode(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
     mean, deviation = (
         latents.new_tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std")
     )

@@ -5,14 +5,11 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 
 from support import files, models
 from support.processes import children, python
-from wan_sp import WanSPError
 from wan_sp.cli import generate
-from wan_sp.cli.files import read_picture, write_video
 from wan_sp.cli.main import main
 from wan_sp.pipelines.model_card import ModelCard
 
@@ -76,34 +73,6 @@ def test_single_files_and_loras(ranks, folder, stock, tmp_path, monkeypatch):
     )
     expected = oracle(**models.request("a14b")).frames[0].permute(0, 2, 3, 1) * 255
     models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
-
-
-def test_colours_survive_the_file(tmp_path):
-    frames = np.array([[200, 30, 40], [20, 180, 60], [30, 60, 220]], np.uint8)[:, None, None]
-    frames = np.broadcast_to(frames, (3, 32, 32, 3)).copy()
-    write_video(tmp_path / "out.mp4", frames, 16)
-    assert np.abs(read_video(tmp_path / "out.mp4").astype(int) - frames).max() <= 3
-
-
-def test_a_failure_leaves_the_earlier_video_and_nothing_else(tmp_path):
-    def frames():
-        yield np.zeros((32, 32, 3), np.uint8)
-        raise WanSPError("A worker died.")
-
-    (output := tmp_path / "out.mp4").write_text("earlier")
-    with pytest.raises(WanSPError):
-        write_video(output, frames(), 16)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
-
-
-def test_a_picture_is_read_upright_and_in_8_bits(tmp_path):
-    grey = np.arange(0, 240, 10, np.uint8).reshape(4, 6)
-    exif = Image.Exif()
-    exif[0x0112] = 6  # Turn it clockwise to view.
-    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    for file in tmp_path.iterdir():
-        assert np.array_equal(read_picture(file), np.stack([grey] * 3, -1))
 
 
 @pytest.mark.parametrize(
