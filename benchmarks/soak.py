@@ -91,12 +91,14 @@ def main(generations: int, seed: int, folder: Path) -> None:
         each.set_progress_bar_config(disable=True)
 
     dice, mark = random.Random(seed), folder / "mark"
+    # Stock goes first, or the kernels that it keeps for each new size would count as our growth.
+    sizes = [{name: 16 * dice.randint(1, 6) for name in ("height", "width")} for _ in range(generations)]
+    sizes = [size | {"num_frames": dice.choice([1, 5, 9, 13])} for size in sizes]
+    videos = [stock(**models.request(**size)).frames for size in sizes]
     counts, delays, held, worst = Counter[str](), defaultdict(list), [], 0.0
-    for index in range(generations):
+    for index, (size, expected) in enumerate(zip(sizes, videos, strict=True)):
         (fault,) = dice.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()])
         rank, place = dice.randrange(2), dice.choice(list(faults.LAYERS))
-        size = {name: 16 * dice.randint(1, 6) for name in ("height", "width")}
-        size["num_frames"] = dice.choice([1, 5, 9, 13])
         words = FAULTS[fault][1]
         try:
             ours = attempt(pipe, fault, rank, place, models.request(**size), mark)
@@ -105,7 +107,7 @@ def main(generations: int, seed: int, folder: Path) -> None:
                 raise
             delays[fault].append(faults.seconds_since(mark))
         else:
-            worst = max(worst, difference := models.distance(ours, stock(**models.request(**size)).frames))
+            worst = max(worst, difference := models.distance(ours, expected))
             if words or not difference <= models.TOLERANCE:
                 sys.exit(f"Generation {index}, with {fault!r}, gave a video that differs by {difference}.")
             held.append(holdings(pipe.vae.resident.pool))

@@ -170,8 +170,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
         files = given_files(kwargs)
         sources = find_sources(folder, index, kwargs, cls._kinds())
 
-        # As one generation, or after a death the later models would start fresh workers, to no purpose.
-        with Pool.shared(devices).generation() if devices else nullcontext(), ExitStack() as on_failure:
+        with Pool.shared(devices).moving_in() if devices else nullcontext(), ExitStack() as on_failure:
             for name, source in sources.items():
                 if devices:
                     kwargs[name] = stand_in_class(source.kind).load(Pool.shared(devices), source)
@@ -215,7 +214,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """As in stock, but no file there changes until all are written."""
-        with drafting(save_directory) as draft:
+        with drafting(save_directory, kwargs) as draft:
             super().save_pretrained(str(draft), *args, **kwargs)
 
     def to_json_string(self) -> str:

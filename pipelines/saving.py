@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -15,15 +15,18 @@ _SHARD_OR_INDEX = re.compile(r"-\d{5}-of-\d{5}|\.index(?=\.)|\.json$")
 
 
 @contextlib.contextmanager
-def drafting(folder: str | os.PathLike[str]) -> Iterator[Path]:
+def drafting(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
     """A folder to write to. If all goes well, its files then take their places in `folder`."""
     folder = Path(folder).absolute()
     if folder.is_file():
         raise InputError(f"{str(folder)!r} is a file; name a folder to save to.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if options.get("push_to_hub"):  # It uploads the folder, and the files must stay if that fails.
+            yield folder
+            return
         with Scratch(folder) as scratch:
-            draft = scratch / (folder.name or "model")  # push_to_hub names the repository after it.
+            draft = scratch / "draft"
             draft.mkdir()
             yield draft
             _move_in(draft, folder)

@@ -51,7 +51,7 @@ def transformer_config(shapes: Shapes, hints: Sequence[Config]) -> Config:
     if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
         config["pos_embed_seq_len"] = positions[-2]
     if control := shapes.get("vace_patch_embedding.weight"):
-        count, layers = _count(shapes, r"vace_blocks\.(\d+)\."), config["num_layers"]
+        count, layers = (_count(shapes, rf"{stack}\.(\d+)\.") for stack in ("vace_blocks", "blocks"))
         given = (hint.get("vace_layers") for hint in hints)  # ComfyUI's is their number.
         named = (each for each in given if isinstance(each, Sequence) and len(each) == count)
         evenly = list(range(0, layers, layers // count))[:count]

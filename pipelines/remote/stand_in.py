@@ -180,7 +180,7 @@ class StandIn(ModelMixin):
             "variant": variant,
             "max_shard_size": max_shard_size,
         }
-        with drafting(save_directory) as draft:
+        with drafting(save_directory, kwargs) as draft:
             if problem := self.resident.submit(jobs.save, draft, kwargs).result()[0]:
                 raise OSError(problem)
 

@@ -99,6 +99,12 @@ class Pool:
     def generation(self) -> "Generation":
         return Generation(self)
 
+    @contextlib.contextmanager
+    def moving_in(self) -> Iterator[None]:
+        """For making several residents. A death fails them all, and no other's leaving ends the pool."""
+        with contextlib.closing(Resident(self, worker.nothing)), self.generation():
+            yield
+
     def close(self) -> None:
         """End the workers, and forget what lived in them."""
         with self._lock:

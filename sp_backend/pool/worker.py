@@ -147,6 +147,10 @@ def measure_links(worker: Worker, size: int) -> tuple[str, dict[str, float]]:
     return backend + " through host memory" * group.staged, try_links(group, size, repeats=3)
 
 
+def nothing(worker: Worker) -> None:
+    pass
+
+
 def create(worker: Worker, key: int, build: Callable[..., Any], args: Sequence[Any]) -> None:
     worker.residents[key] = build(worker, *args)
 

@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import psutil
@@ -25,6 +25,12 @@ class Pulse(NamedTuple):
     where: str
 
 
+def _was_seen(frame: FrameType) -> bool:
+    """Whether an earlier pulse met this very call. Holding it would hold its tensors, so it is marked."""
+    was_seen, frame.f_trace_lines = not frame.f_trace_lines, False  # Only a debugger reads this.
+    return was_seen
+
+
 class Sampler:
     def __init__(self, device: str) -> None:
         self._device = device
@@ -36,18 +42,22 @@ class Sampler:
 
     def take(self) -> Pulse:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = [(each.f_code, line) for each, line in traceback.walk_stack(frame)] if frame else []
+        frames = list(traceback.walk_stack(frame)) if frame else []
+        stack = [(each.f_code, line) for each, line in frames]
+        files = [Path(code.co_filename).as_posix() for code, _ in stack]
+        exchanges = [each for (each, _), file in zip(frames, files, strict=True) if file.endswith(EXCHANGES)]
         seconds = self._thread_seconds()
         is_elsewhere, has_run = stack != self._stack, seconds != self._seconds
         self._stack, self._seconds = stack, seconds
 
-        # A thread that waits for its GPU spins, so there the use of a core shows nothing.
+        # A thread that waits for its GPU spins, as may one within NCCL, so there a busy core shows nothing.
+        if exchanges:
+            is_elsewhere, has_run = not _was_seen(exchanges[0]), False
         is_behind = not is_elsewhere and self._is_gpu_behind()
         has_caught_up, self._was_behind = self._was_behind and not is_behind, is_behind
         moved = is_elsewhere or has_caught_up or (has_run and not is_behind) or self._have_children_run()
 
-        files = [Path(code.co_filename).as_posix() for code, _ in stack]
-        is_exchanging = any(file.endswith(EXCHANGES) for file in files)
+        is_exchanging = bool(exchanges)
         doing = "running" if moved else "waiting for its GPU" if is_behind else "asleep"
         places = [
             f"{code.co_name} ({Path(file).name}:{line})"

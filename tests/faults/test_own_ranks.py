@@ -152,6 +152,7 @@ def launched(tmp_path, *trouble, flags=()):
     [
         ("SIGKILL", 5, ["rank 1 was killed by SIGKILL, most likely by the system for lack of memory"]),
         ("raise", 15, ["rank 1 raised ValueError: the first cause"]),
+        ("spin", 12, ["No rank has made progress for 3 s"]),
         ("SIGSTOP", 30, ["rank 1 is stopped", "Rank 0 was last seen waiting for other ranks"]),
         (
             "stray",

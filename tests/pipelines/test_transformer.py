@@ -56,7 +56,7 @@ def test_sizes_need_not_divide(ranks, degree, kind, size, heads):
 
 
 @pytest.mark.parametrize("degree", [2, 3, 8])
-@pytest.mark.parametrize("kind", ["t2v", "i2v", "5b"])
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "5b", "vace", "animate"])
 def test_bf16_is_as_near_to_fp32_as_stock(ranks, kind, degree):
     case = (kind, (1, 3, 6, 10), {})
     exact, stock = forward(None, *case), forward(None, *case, torch.bfloat16)

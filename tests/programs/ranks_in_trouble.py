@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from unittest import mock
 
 import torch
 
@@ -17,6 +18,9 @@ os.write(1, f"\npid {os.getpid()}\n".encode())  # Older releases of gloo print t
 if group.rank == 1:
     if trouble == "stray":
         group.barrier()
+    elif trouble == "spin":  # As NCCL does.
+        with mock.patch("torch.distributed.barrier", lambda _: sum(1 for _ in iter(int, 1))):
+            group.barrier()
     elif trouble == "rest":
         time.sleep(float(sys.argv[2]))
     elif trouble == "raise":

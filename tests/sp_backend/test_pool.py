@@ -154,6 +154,17 @@ def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_l
     assert eventually(lambda: not any(map(is_alive, pids)))
 
 
+def test_the_last_resident_may_leave_while_others_move_in():
+    pool = Pool([CPU])
+    first = Resident(pool, *job(new_list))
+    with pool.moving_in():
+        first.close()
+        second = Resident(pool, *job(new_list))
+    assert second.built.result(TIMEOUT) == [None]
+    second.close()
+    assert pool.pids == []
+
+
 @pytest.mark.parametrize("ending", ["exit", "kill"])
 def test_a_program_with_no_file_or_guard_takes_its_workers_with_it(tmp_path, ending):
     """As in a notebook, `__main__` has no file that a worker could import."""

@@ -5,13 +5,10 @@ import inspect
 import runpy
 
 from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.worker import nothing
 
 DEGREES = (1, 2, 3, 4, 8)
 TIMEOUT = 240
-
-
-def nothing(worker):
-    return None
 
 
 def spin(worker):
