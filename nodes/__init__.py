@@ -6,6 +6,7 @@ settings    the options, and ComfyUI's own choices where they are left open
 lodger      a model's life in the workers: start, Cancel, making room, unloading
 patcher     what other nodes may do to a model
 loras       ComfyUI's weight patches, as changes for the workers
+variants    which Wan models we run
 model       the MODEL, and its forward
 requests    what a forward is asked for, and which of that is refused
 vae         the VAE

@@ -15,6 +15,7 @@ import comfy.weight_adapter
 import folder_paths
 import torch
 from comfy.cli_args import PerformanceFeature, args
+from comfy_api.torch_helpers import torch_compile
 from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
@@ -23,7 +24,8 @@ from wan_sp.sp_backend.errors import InputError
 ModelPatcher: Any = comfy.model_patcher.ModelPatcher
 LoRAAdapter: Any = comfy.weight_adapter.LoRAAdapter
 
-_PLAIN_WAN = ("WAN21", "WAN22")  # The classes of ComfyUI whose layers are those of diffusers' model.
+COMPILE_WRAPPER: str = torch_compile.COMPILE_KEY
+COMPILE_OPTION: str = torch_compile.TORCH_COMPILE_KWARGS
 
 
 # Files.
@@ -120,7 +122,7 @@ def model_shell(
     compute_dtype: torch.dtype | None,
     has_scales: bool,
 ) -> Shell | None:
-    """For meta tensors under the original names, if it is a plain Wan. Dtypes left open are as in stock."""
+    """For meta tensors under the original names, if ComfyUI knows them. Dtypes left open are as in stock."""
     config = comfy.model_detection.model_config_from_unet(header, "", metadata=metadata)
     if config is None:
         return None
@@ -136,8 +138,7 @@ def model_shell(
     model = config.get_model(header, "")
     # By this ComfyUI would evict models, and split batches, for memory that only the workers use.
     model.memory_required = lambda *_, **__: 0
-    shell = Shell(model, config.unet_config, weight_dtype, compute_dtype or cast or weight_dtype)
-    return shell if type(model).__name__ in _PLAIN_WAN else None
+    return Shell(model, config.unet_config, weight_dtype, compute_dtype or cast or weight_dtype)
 
 
 class _Header(dict[str, Tensor]):

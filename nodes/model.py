@@ -1,6 +1,6 @@
 """The MODEL: ComfyUI's own wrapper of a Wan transformer, around a forward that runs in the workers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
 
-from wan_sp.nodes import host, loras, requests
+from wan_sp.nodes import host, loras, requests, variants
 from wan_sp.nodes.lodger import Lodger
 from wan_sp.nodes.patcher import Absent, Patcher, refuse
 from wan_sp.nodes.settings import COMPUTE_DTYPES, FP8_MATMUL, Settings, home_device
@@ -19,8 +19,9 @@ from wan_sp.pipelines.checkpoints.lora import Changes
 from wan_sp.pipelines.checkpoints.models import Checkpoint
 from wan_sp.pipelines.checkpoints.names import transformer_name
 from wan_sp.pipelines.remote.patches import Patches
-from wan_sp.pipelines.remote.transformer import TransformerStandIn
+from wan_sp.pipelines.remote.transformer import AnyTransformerStandIn, stand_in_for
 from wan_sp.pipelines.sources import Source
+from wan_sp.pipelines.transformer.variation import Compiler
 from wan_sp.pipelines.transformer.weights import WeightOptions
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Generation
@@ -36,21 +37,21 @@ _WEIGHT_DTYPES = {
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatcher":
     """Only the file's header is read. The workers start, and load it, at the first forward."""
     devices = settings.pool_devices(host.model_device())
+    variants.check_file(path)
     checkpoint = Source(WanTransformer3DModel, path).read()
     header = _header_of(checkpoint)
     dtypes = _WEIGHT_DTYPES[weight_dtype], COMPUTE_DTYPES[settings.compute_dtype]
     shell = host.model_shell(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
-    if shell is None or not _agree(shell.config, checkpoint.config):
-        raise UnsupportedError(
-            f"{path.name!r} is a variant of Wan that wan-sp does not run; use the stock loader."
-        )
+    if shell is None or not variants.agree(shell, checkpoint):
+        variants.refuse_file(path)
 
     rounded_to = shell.weight_dtype if shell.weight_dtype.itemsize < shell.compute_dtype.itemsize else None
     fp8_matmul = if_cast = FP8_MATMUL[settings.fp8_matmul]
     if fp8_matmul is None:
         fp8_matmul = _stock_uses_fp8_matmul(checkpoint, rounded_to, weight_dtype)
         if_cast = fp8_matmul and not checkpoint.has_scales
-    lodger = Lodger(TransformerStandIn, Source(WanTransformer3DModel, path, rounded_to=rounded_to), devices)
+    source = Source(checkpoint.kind, path, rounded_to=rounded_to)
+    lodger = Lodger(stand_in_for(checkpoint.kind), source, devices)
     kernels = _Kernels(_attention(settings), settings.weight_placement, fp8_matmul, bool(if_cast))
     shell.model.diffusion_model = Transformer(lodger, header, shell.weight_dtype, kernels)
     return ModelPatcher.around(shell.model, home_device(devices, host.model_device()))
@@ -66,12 +67,6 @@ def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
             checkpoint.shape(name), dtype=dtype, device="meta"
         )
     return header
-
-
-def _agree(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
-    """A file's header can override any of ComfyUI's config, and of ours only the heads."""
-    read = theirs["num_heads"], theirs["num_layers"], theirs["eps"], theirs["qk_norm"]
-    return read == (ours["num_attention_heads"], ours["num_layers"], 1e-6, True)
 
 
 def _stock_uses_fp8_matmul(checkpoint: Checkpoint, rounded_to: torch.dtype | None, weight_dtype: str) -> bool:
@@ -109,7 +104,7 @@ class Transformer(Absent):
 
     def __init__(
         self,
-        lodger: Lodger[TransformerStandIn],
+        lodger: Lodger[AnyTransformerStandIn],
         header: Mapping[str, Tensor],
         dtype: torch.dtype,
         kernels: _Kernels,
@@ -118,23 +113,26 @@ class Transformer(Absent):
         self.header = header
         self.dtype = dtype
         self.patch_embedding = SimpleNamespace(weight=header["patch_embedding.weight"])
+        self.dim = len(self.patch_embedding.weight)  # By this, nodes tell that it is a Wan model.
         self._kernels = kernels
+        self._compiler: Compiler | None = None
         self._weights = kernels.weights(is_cast=False)
         self._patches = Patches()
         self._changes: Changes = {}
-        self._run: tuple[TransformerStandIn, Generation] | None = None
+        self._run: tuple[AnyTransformerStandIn, Generation] | None = None
         self._leaves_after_run = False
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The LoRA loaders read the names."""
         destination.update((prefix + name, x) for name, x in self.header.items())
 
-    def use(self, patches: Mapping[str, Any], is_cast: bool) -> None:
-        """These weight patches, from the next forward on."""
+    def use(self, patches: Mapping[str, Any], is_cast: bool, compiler: Compiler | None) -> None:
+        """These weight patches and this compiler, from the next forward on."""
         self._leaves_after_run = False
         self.end_run()
         self._changes = loras.changes_of(patches, self.header)
         self._weights = self._kernels.weights(is_cast)
+        self._compiler = compiler
 
     def unload(self) -> None:
         """Not in a run: a preview's decoder may ask for room at each step, and we would load at each."""
@@ -172,6 +170,8 @@ class Transformer(Absent):
         clip_fea: Tensor | None,
         time_dim_concat: Tensor | None,
         transformer_options: Mapping[str, Any],
+        vace_context: Tensor | None = None,
+        vace_strength: Sequence[float] = (),
         **extras: Any,
     ) -> Tensor:
         requests.check_call(transformer_options, extras)
@@ -191,12 +191,18 @@ class Transformer(Absent):
                 one = slice(row, row + 1)
                 inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
                 arguments, variation = requests.translate(stand_in.config, *inputs, transformer_options)
+                if vace_context is not None:
+                    controls = requests.padded(vace_context[row], patch)
+                    arguments, variation = requests.with_controls(
+                        arguments, variation, controls, vace_strength
+                    )
+                variation = variation._replace(compiler=self._compiler)
                 outputs.append(stand_in.start(arguments, ambient, variation))
             output = torch.cat([each.resolve() for each in outputs])
         frames, rows, columns = x.shape[2:]
         return output[:, :, :frames, :rows, :columns]
 
-    def _generation(self, stand_in: TransformerStandIn) -> Generation:
+    def _generation(self, stand_in: AnyTransformerStandIn) -> Generation:
         """It fails if a worker dies, whose successor would not have the LoRAs."""
         if self._run is None or self._run[0] is not stand_in:
             self.end_run()
@@ -224,13 +230,19 @@ class ModelPatcher(Patcher):
             refuse(f"Replacing {name!r}")
         super().add_object_patch(name, obj)
 
+    def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
+        """TorchCompileModel's would compile our forward, which only sends. The workers compile instead."""
+        if key != host.COMPILE_WRAPPER:
+            super().add_wrapper_with_key(wrapper_type, key, wrapper)
+
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI calls this before each use, on the clone whose patches are to hold."""
         try:
             if self.load_device != home_device(self.lodger.pool.devices, host.model_device()):
                 refuse(f"Moving the model to {self.load_device}", "and set devices in Wan SP Settings")
             requests.check_model_options(self.model_options)
-            self.model.diffusion_model.use(self.patches, self.force_cast_weights)
+            compiler = requests.compiler_of(self.model_options)
+            self.model.diffusion_model.use(self.patches, self.force_cast_weights, compiler)
         except UnsupportedError:
             self.unload()  # ComfyUI has taken the clone before off its list, and will not list this one.
             raise

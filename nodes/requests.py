@@ -1,18 +1,19 @@
 """What ComfyUI asks of a Wan forward, as the workers take it. What they cannot do is refused by name.
 
-Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns    D features
+Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns    K controls
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from wan_sp.nodes import host
 from wan_sp.nodes.patcher import refuse
-from wan_sp.pipelines.transformer.variation import Axis, ContextParts, Variation
-from wan_sp.sp_backend.errors import InputError
+from wan_sp.pipelines.transformer.variation import Axis, Compiler, ContextParts, Variation
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _UNREAD = {"denoise_mask", "reference_latent"}
 """Arguments that ComfyUI passes to the models that we run, and that its own forward does not read."""
@@ -23,13 +24,27 @@ _KNOWN_OPTIONS = {"patches", "patches_replace", "rope_options", "wrappers", "cal
 
 def check_model_options(options: Mapping[str, Any]) -> None:
     """Those that nodes have set on the model. A sampler adds its own bookkeeping only later."""
-    if "torch_compile_kwargs" in options:
-        refuse("TorchCompileModel")
     for name, value in options["transformer_options"].items():
         if name == _ATTENTION and value is not None:
             _refuse_attention(value)
         if name not in _KNOWN_OPTIONS and value is not None:
             refuse(f"The model option {name!r}")
+
+
+def compiler_of(options: Mapping[str, Any]) -> Compiler | None:
+    """What TorchCompileModel asks for. Its filter of guards is for arguments that our blocks do not take."""
+    if (asked := options.get(host.COMPILE_OPTION)) is None:
+        return None
+    compiler = Compiler(asked["backend"], asked.get("mode"), asked.get("dynamic"))
+    if compiler.backend == "cudagraphs" or compiler.mode in ("reduce-overhead", "max-autotune"):
+        raise UnsupportedError(
+            f"TorchCompileModel's {compiler.mode or compiler.backend!r} needs CUDA graphs, which cannot span "
+            "the exchange between GPUs in each block; choose the backend 'inductor', in its default mode."
+        )
+    for name, value in {"fullgraph": asked.get("fullgraph"), **(asked.get("options") or {})}.items():
+        if value and name != "guard_filter_fn":
+            refuse(f"The compiler option {name!r}", "or use TorchCompileModel")
+    return compiler
 
 
 def check_call(options: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
@@ -51,6 +66,20 @@ def padded(x: Tensor, patch: tuple[int, ...]) -> Tensor:
     """To whole patches, by wrapping around."""
     extra = [-size % side for size, side in zip(x.shape[2:], patch, strict=True)]
     return F.pad(x, [n for size in reversed(extra) for n in (0, size)], mode="circular") if any(extra) else x
+
+
+def with_controls(
+    arguments: dict[str, Any], variation: Variation, controls: Tensor, strengths: Sequence[float]
+) -> tuple[dict[str, Any], Variation]:
+    """Add VACE's controls (K, C, F, H, W). ComfyUI makes a blank one if the graph has none."""
+    wanted, given = tuple(arguments["hidden_states"].shape[2:]), tuple(controls.shape[2:])
+    if given != wanted:
+        raise InputError(
+            f"VACE's control has {given} latent frames, rows and columns, and the video {wanted}; "
+            "sample the latent that WanVaceToVideo gives, and trim it only afterwards."
+        )
+    arguments = {**arguments, "control_hidden_states": controls}
+    return arguments, variation._replace(control_strengths=tuple(strengths[: len(controls)]))
 
 
 def translate(

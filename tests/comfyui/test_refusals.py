@@ -6,10 +6,13 @@ from support.comfyui.graphs import (
     Ours,
     Stock,
     assert_same,
+    conditioned,
+    controlled,
     decode,
     latent,
     lora,
     patched,
+    picture,
     sample,
     t2v,
     text,
@@ -18,6 +21,7 @@ from support.comfyui.server import Node, NodeError
 
 OURS = Ours(2)
 MODEL, SETTINGS, VAE = "WanSPModelLoader", "WanSPSettings", "WanSPVAELoader"
+VARIANTS = ("Animate", "S2V", "HuMo", "Fun Camera", "SCAIL", "WanDancer", "Fun Control")
 
 
 def meddled(how):
@@ -35,11 +39,45 @@ def hooked():
     return t2v(OURS, positive=Node("ConditioningSetProperties", cond_NEW=text(1), hooks=hooks, **area))
 
 
+def with_camera():
+    inputs = {"model_patch": Node("ProbeCameraPatch"), "vae": OURS.vae(), "render_video": picture(frames=9)}
+    return patched("WanUni3CControlnetApply", **inputs, strength=1.0, start_percent=0.0, end_percent=1.0)(
+        OURS
+    )
+
+
+def talking():
+    speech = Node("ProbeSpeech")
+    inputs = {"model": OURS.model("i2v"), "model_patch": speech[0], "audio_encoder_output_1": speech[1]}
+    inputs |= {
+        "mode": "single_speaker",
+        "start_image": picture(),
+        "motion_frame_count": 9,
+        "audio_scale": 1.0,
+    }
+    inputs |= {"positive": text(1), "negative": text(2), "width": 80, "height": 48, "length": 9}
+    node = Node("WanInfiniteTalkToVideo", vae=OURS.vae(), **inputs)
+    return sample(node[0], positive=node[1], negative=node[2], latent_image=node[3])
+
+
 CASES = {
     "a VAE as the model": (sample(OURS.model("a vae")), MODEL, "holds a Wan VAE, not a Wan transformer"),
     "a LoRA as the model": (sample(OURS.model("a lora")), MODEL, "holds a LoRA"),
     "a file cut short": (sample(OURS.model("cut short")), MODEL, "download it again"),
-    "VACE": (sample(OURS.model("vace")), MODEL, "such as VACE"),
+    **{name: (sample(OURS.model(name)), MODEL, f"a variant of Wan ({name}") for name in VARIANTS},
+    "VACE that its header denies": (sample(OURS.model("vace, said to be plain")), MODEL, "a variant of Wan"),
+    "VACE that its header cuts": (sample(OURS.model("vace, said to be short")), MODEL, "a variant of Wan"),
+    "a header that denies CLIP vision": (
+        sample(OURS.model("i2v, said to be t2v")),
+        MODEL,
+        "a variant of Wan",
+    ),
+    "a control of another length": (
+        sample(OURS.model("vace"), **controlled(OURS, {}) | {"latent_image": latent(4)}),
+        "KSampler",
+        "control has (3, 6, 10) latent frames, rows and columns, and the video (4, 6, 10)",
+    ),
+    "FlowRVS": (sample(OURS.model("flow rvs")), MODEL, "a variant of Wan"),
     "a causal model": (sample(OURS.model("causal")), MODEL, "a variant of Wan"),
     "a header that changes the model": (sample(OURS.model("other eps")), MODEL, "a variant of Wan"),
     "a model as the VAE": (decode(OURS.vae("a model"), latent()), VAE, "not a Wan VAE"),
@@ -64,16 +102,24 @@ CASES = {
     "merging from ours": (merged(Stock(), OURS), "ModelMergeSimple", "Merging models"),
     "ModelSave": (Node("ModelSave", model=OURS.model("t2v"), filename_prefix="a"), "ModelSave", "Saving"),
     "VAESave": (Node("VAESave", vae=OURS.vae(), filename_prefix="a"), "VAESave", "Saving"),
-    "TorchCompileModel": (patched("TorchCompileModel", backend="inductor")(OURS), "KSampler", "TorchCompile"),
+    "CUDA graphs": (patched("TorchCompileModel", backend="cudagraphs")(OURS), "KSampler", "'cudagraphs'"),
+    "one graph for a block": (meddled("fullgraph"), "KSampler", "'fullgraph'"),
+    "Uni3C": (with_camera(), "KSampler", "WanUni3CCnetPatch"),
+    "InfiniteTalk": (talking(), "KSampler", "'audio_embeds'"),
+    "NAGuidance": (
+        patched("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5)(OURS),
+        "KSampler",
+        "NAGuidance",
+    ),
+    "Bernini": (
+        t2v(OURS, **conditioned("BerniniConditioning", OURS.vae(), source_video=picture(frames=9))),
+        "KSampler",
+        "'context_latents'",
+    ),
     "a patch for other models": (
         patched("PerturbedAttentionGuidance", scale=2.0)(OURS),
         "KSampler",
         "PerturbedAttentionGuidance",
-    ),
-    "conditioning that we do not pass on": (
-        t2v(OURS, positive=Node("ProbeContextLatents", conditioning=text(1), latent=latent())),
-        "KSampler",
-        "'context_latents'",
     ),
     "a patch inside the blocks": (meddled("patch"), "KSampler", "'attn2_patch' (Guide)"),
     "a replaced block": (meddled("block"), "KSampler", "('double_block', 1) (Guide)"),

@@ -1,10 +1,16 @@
 """The same graph, on the stock loaders and on ours, in one real ComfyUI."""
 
+import json
+
 import pytest
 
 from support.comfyui.graphs import (
+    EASY,
+    ROPE,
+    SLG,
     Ours,
     Stock,
+    assert_differ,
     assert_same,
     conditioned,
     decode,
@@ -66,9 +72,25 @@ def phantom(loaders):
     return t2v(loaders, positive=node[0], negative=node[2], latent_image=node[3])
 
 
-SLG = {"double_layers": "0, 2, 9", "single_layers": "1", "start_percent": 0.0, "end_percent": 1.0}
-ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": 0.0, "scale_t": 2.0, "shift_t": -1.0}
-EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
+def fun_control(loaders):
+    inputs = {"start_image": picture(), "control_video": picture(3, 9), "clip_vision_output": vision(1)}
+    return sample(
+        loaders.model("fun control"), **conditioned("WanFunControlToVideo", loaders.vae(), **inputs)
+    )
+
+
+def from_image(kind, **inputs):
+    def graph(loaders):
+        return sample(
+            loaders.model("i2v"), **conditioned(kind, loaders.vae(), start_image=picture(), **inputs)
+        )
+
+    return graph
+
+
+TRACK = json.dumps([{"x": 10 + n / 2, "y": 20} for n in range(121)])
+TRACKS = Node("WanMoveTracksFromCoords", track_coords=f"[{TRACK}]")
+MASKED = Node("SetLatentNoiseMask", samples=latent(), mask=Node("ProbeMask", seed=0, frames=1))
 
 CHANGES_TO_T2V = {
     "ModelSamplingSD3": patched("ModelSamplingSD3", shift=2.0),
@@ -76,6 +98,15 @@ CHANGES_TO_T2V = {
     "SkipLayerGuidanceDiTSimple": patched("SkipLayerGuidanceDiTSimple", **SLG),
     "ScaleROPE": patched("ScaleROPE", **ROPE),
     "EasyCache": patched("EasyCache", **EASY),
+    "LazyCache": patched("LazyCache", **EASY),
+    "CFGZeroStar": patched("CFGZeroStar"),
+    "CFGNorm": patched("CFGNorm", strength=0.9),
+    "APG": patched("APG", eta=0.5, norm_threshold=5.0, momentum=0.2),
+    "TCFG": patched("TCFG"),
+    "RescaleCFG": patched("RescaleCFG", multiplier=0.7),
+    "FreSca": patched("FreSca", scale_low=1.0, scale_high=1.25, freq_cutoff=1),
+    "TemporalScoreRescaling": patched("TemporalScoreRescaling", tsr_k=0.5, tsr_sigma=1.0),
+    "a noise mask": lambda x: t2v(x, latent_image=MASKED),
     "a wrapper of the forward": patched("ProbeMeddle", how="wrapper"),
     "a LoRA": lambda x: t2v(x, lora),
     "stacked LoRAs from both loaders": lambda x: t2v(x, stacked_loras),
@@ -102,6 +133,10 @@ CASES = {
     "first and last frame, one CLIP image": lambda x: flf2v(x, clip_vision_end_image=None),
     "first and last frame on an image-to-video model": lambda x: flf2v(x, "i2v"),
     "first and last frame on 2.2": lambda x: flf2v(x, "high"),
+    "Fun Control": fun_control,
+    "Fun Inpaint": from_image("WanFunInpaintToVideo", end_image=picture(2)),
+    "WanTrackToVideo": from_image("WanTrackToVideo", tracks=TRACK, temperature=220.0, topk=2, length=81),
+    "WanMoveTrackToVideo": from_image("WanMoveTrackToVideo", tracks=TRACKS, strength=1.0),
     "two experts": two_experts,
     "the older scaled fp8": lambda x: i2v(x, "high"),
     "the newer scaled fp8": lambda x: i2v(x, "low"),
@@ -127,11 +162,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def degree(request):
-    return request.param
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_our_loaders_give_the_stock_result(server, stock, degree, case):
     assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
@@ -140,7 +170,20 @@ def test_our_loaders_give_the_stock_result(server, stock, degree, case):
 
 @pytest.mark.parametrize("case", CHANGES_TO_T2V)
 def test_ignoring_a_change_would_be_noticed(stock, case):
-    assert (stock(CASES[case]) - stock(t2v)).abs().max() > 0.01
+    assert_differ(stock(CASES[case]), stock(t2v))
+
+
+@pytest.mark.parametrize(
+    ("case", "attentions"),
+    [("EasyCache", 4), ("LazyCache", 4), ("a skipped block", 3), ("ModelSamplingSD3", 6)],
+)
+def test_what_is_skipped_costs_the_workers_nothing(server, case, attentions):
+    """Three steps of two passes. The caches need two steps to learn from."""
+    skipping = patched("SkipLayerGuidanceDiTSimple", **SLG | {"double_layers": "1"})
+    server.run(t2v(Ours(2), seed=1))
+    server.ask_workers("count_attentions")
+    server.run(CASES.get(case, skipping)(Ours(2)))
+    assert server.ask_workers("count_attentions") == [attentions] * 2
 
 
 @pytest.mark.parametrize("placement", ["shard", "offload"])

@@ -9,13 +9,15 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from support.comfyui.server import ROOT
+from support.comfyui.graphs import picture
+from support.comfyui.server import ROOT, Node
 
 WORKFLOWS = sorted(file.stem for file in (ROOT / "workflows").glob("*.json"))
 
 # The usual name of each file, and the tiny one that stands for it.
 FILES = {
     "diffusion_models/wan2.1_t2v_1.3B_fp16": "t2v",
+    "diffusion_models/wan2.1_vace_14B_fp16": "vace",
     "diffusion_models/wan2.2_ti2v_5B_fp16": "5b",
     **{f"diffusion_models/wan2.2_t2v_{x}_noise_14B_fp8_scaled": "plain fp8" for x in ("high", "low")},
     **{f"diffusion_models/wan2.2_i2v_{x}_noise_14B_fp8_scaled": x for x in ("high", "low")},
@@ -37,6 +39,10 @@ def page(server):
     (models / "text_encoders").mkdir(exist_ok=True)
     (models / "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors").touch()
     Image.radial_gradient("L").convert("RGB").save(server.base / "input/example.png")
+    clip = Node("CreateVideo", images=picture(frames=9), fps=16.0)
+    saving = Node("SaveVideo", video=clip, filename_prefix="control", format="mp4", codec="auto")
+    server.wait(server.queue(saving.prompt()))
+    shutil.copy(next(server.base.glob("output/control*.mp4")), server.base / "input/control.mp4")
 
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     assert chromium, "These tests need Chromium or Chrome on the PATH."
@@ -51,8 +57,8 @@ def page(server):
         yield page
 
 
-def test_the_template_browser_is_offered_all_four(server):
-    assert len(WORKFLOWS) == 4
+def test_the_template_browser_is_offered_them_all(server):
+    assert len(WORKFLOWS) == 5
     assert sorted(server.get("/api/workflow_templates")["wan-sp"]) == WORKFLOWS
 
 

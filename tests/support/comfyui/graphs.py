@@ -4,6 +4,10 @@ import torch
 
 from support.comfyui.server import Node
 
+SLG = {"double_layers": "0, 2, 9", "single_layers": "1", "start_percent": 0.0, "end_percent": 1.0}
+ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": 0.0, "scale_t": 2.0, "shift_t": -1.0}
+EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
+
 
 class Stock:
     def model(self, name, weight_dtype="default", dequantised=False):
@@ -51,9 +55,9 @@ def lora(model, name="distilled", strength=1.0):
     return Node("LoraLoaderModelOnly", model=model, lora_name=_file(name), strength_model=strength)
 
 
-def conditioned(kind, vae, tokens=512, batch_size=1, **inputs):
+def conditioned(kind, vae, tokens=512, batch_size=1, length=9, **inputs):
     """The three inputs of a sampler, from a Wan conditioning node. 45 tokens, at the usual size."""
-    size = {"width": 80, "height": 48, "length": 9, "batch_size": batch_size}
+    size = {"width": 80, "height": 48, "length": length, "batch_size": batch_size}
     node = Node(kind, positive=text(1, tokens), negative=text(2), vae=vae, **size, **inputs)
     return {"positive": node[0], "negative": node[1], "latent_image": node[2]}
 
@@ -92,8 +96,31 @@ def t2v(loaders, change=lambda model: model, **inputs):
     return sample(change(loaders.model("t2v")), **inputs)
 
 
+def controlled(loaders, *controls, length=9, batch_size=1):
+    """A sampler's inputs from a chain of WanVaceToVideo nodes, each with its own inputs."""
+    vae, pair = loaders.vae(), (text(1), text(2))
+    for control in controls:
+        inputs = {"width": 80, "height": 48, "length": length, "batch_size": batch_size, "strength": 1.0}
+        node = Node("WanVaceToVideo", positive=pair[0], negative=pair[1], vae=vae, **inputs | control)
+        pair = node[0], node[1]
+    return {"positive": node[0], "negative": node[1], "latent_image": node[2]}
+
+
+def windowed(model, **inputs):
+    """Windows of three latent frames."""
+    usual = {"context_length": 9, "context_overlap": 4, "context_schedule": "standard_uniform"}
+    usual |= {"context_stride": 1, "closed_loop": False, "fuse_method": "pyramid", "freenoise": False}
+    usual |= {"retain_first_frame": False, "split_conds_to_windows": False}
+    return Node("WanContextWindowsManual", model=model, **usual | inputs)
+
+
 def patched(kind, **inputs):
     return lambda loaders: t2v(loaders, lambda model: Node(kind, model=model, **inputs))
+
+
+def assert_differ(one, other):
+    """By far more than `assert_same` allows."""
+    assert (one - other).abs().max() > 0.01
 
 
 def assert_same(ours, stock):

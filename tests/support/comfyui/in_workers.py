@@ -2,6 +2,9 @@
 
 import sys
 
+import torch
+from torch._dynamo.utils import counters
+
 from support.faults import count_attentions, plant  # noqa: F401
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.transformer.placement import placement_of
@@ -59,6 +62,28 @@ def count_loads(worker, _):
 
     placement._place = place
     return loads
+
+
+def count_graphs(worker, _):
+    """How many graphs were compiled since the call before, and how many of them by inductor."""
+    by_inductor = sum(counters["inductor"][f"fxgraph_cache_{x}"] for x in ("hit", "miss", "bypass"))
+    counts = {"graphs": counters["stats"]["unique_graphs"], "by inductor": by_inductor}
+    counters.clear()
+    return counts
+
+
+def forget_graphs(worker, _):
+    torch.compiler.reset()
+    counters.clear()
+
+
+def mark_compiled(worker, _):
+    """From now on, compiled code alone gives NaN, in the last block."""
+
+    def spoil(layer, args, output):
+        return output * torch.nan if torch.compiler.is_compiling() else output
+
+    _transformers(worker)[-1].blocks[-1].ffn.register_forward_hook(spoil)
 
 
 def set_free(worker, size):

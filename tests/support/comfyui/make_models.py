@@ -16,6 +16,15 @@ from comfy.ldm.wan import model, vae, vae2_2  # noqa: E402
 
 FOLDER = Path(sys.argv[1])
 FP8 = torch.float8_e4m3fn
+VARIANTS = {  # The tensor by which ComfyUI tells each.
+    "Animate": "face_adapter.fuser_blocks.0.k_norm.weight",
+    "S2V": "casual_audio_encoder.encoder.final_linear.weight",
+    "HuMo": "audio_proj.audio_proj_glob_1.layer.bias",
+    "Fun Camera": "control_adapter.conv.weight",
+    "SCAIL": "patch_embedding_pose.weight",
+    "WanDancer": "patch_embedding_global.weight",
+    "Fun Control": "ref_conv.weight",
+}
 torch.manual_seed(0)
 
 
@@ -101,7 +110,18 @@ def for_tests():
     save_model("i2v", transformer(model_type="i2v", in_dim=36))
     save_model("flf2v", transformer(model_type="i2v", in_dim=36, flf_pos_embed_token_number=514))
     save_model("5b", transformer(in_dim=48, out_dim=48))
-    save_model("vace", transformer(model.VaceWanModel, vace_layers=1, vace_in_dim=96))
+    save_model("fun control", transformer(model_type="i2v", in_dim=48))
+    vace = {"kind": model.VaceWanModel, "num_layers": 4, "vace_layers": 2, "vace_in_dim": 96}
+    controlled = transformer(**vace)
+    save_model("vace", controlled)
+    save_fp8("vace fp8", transformer(**vace), is_older=False)
+    save_gguf("vace q8", transformer(**vace, dim=256, num_heads=2))
+    save_model("vace, said to be plain", controlled, model_type="t2v")
+    save_model("vace, said to be short", controlled, vace_layers=1)
+    save_model("i2v, said to be t2v", transformer(model_type="i2v", in_dim=36), model_type="t2v")
+    for name, key in VARIANTS.items():
+        save_model(name, {**t2v, key: torch.ones(96, 16)})
+    save_model("flow rvs", t2v, model_type="flow_rvs")
     save_model("causal", t2v, causal_ar=True)
     save_model("other eps", t2v, eps=0.1)
     save_fp8("high", expert, is_older=True)
@@ -112,6 +132,10 @@ def for_tests():
 
     for name, tensors in (("distilled", t2v), ("distilled high", expert), ("distilled low", expert)):
         save("loras", name, lora(tensors))
+    deep = transformer(num_layers=6)
+    save_model("deep", deep)
+    for name, tensors in (("vace", controlled), ("deep", deep)):
+        save("loras", f"distilled {name}", lora(tensors))
     style = lora(t2v, "lora_B", "lora_A", whole=False)
     save("loras", "style", style)
     save("loras", "dora", {**style, "diffusion_model.blocks.0.self_attn.q.dora_scale": torch.ones(96, 1)})

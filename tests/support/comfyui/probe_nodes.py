@@ -7,12 +7,16 @@ import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
+import comfy.ldm.wan.uni3c
 import comfy.ldm.wan.vae2_2
 import comfy.model_management
+import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import folder_paths
 import torch
 from aiohttp import web
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 from safetensors.torch import save_file
 from server import PromptServer
 
@@ -58,11 +62,6 @@ def probe_text(seed, tokens, width):
     return ([[randn(1, tokens, width, seed=seed), {}]],)
 
 
-@node("CONDITIONING", conditioning=("CONDITIONING",), latent=("LATENT",))
-def probe_context_latents(conditioning, latent):
-    return ([[x, {**extras, "context_latents": [latent["samples"]]}] for x, extras in conditioning],)
-
-
 @node("CLIP")
 def probe_no_clip():
     return (None,)
@@ -76,6 +75,34 @@ def probe_vision(seed):
 @node("IMAGE", seed=NUMBER, frames=NUMBER, height=NUMBER, width=NUMBER)
 def probe_picture(seed, frames, height, width):
     return (randn(frames, height, width, 3, seed=seed).sigmoid(),)
+
+
+@node("MASK", seed=NUMBER, frames=NUMBER)
+def probe_mask(seed, frames):
+    return ((randn(frames, 6, 10, seed=seed) > 0).float(),)
+
+
+def as_patch(net):
+    return comfy.model_patcher.ModelPatcher(net, torch.device("cpu"), torch.device("cpu"))
+
+
+@node("MODEL_PATCH")
+def probe_camera_patch():
+    sizes = dict.fromkeys(("conv_out_dim", "dim", "ffn_dim", "time_embed_dim", "out_proj_dim"), 96)
+    net = comfy.ldm.wan.uni3c.WanUni3CControlnet(
+        **sizes, num_heads=4, num_layers=1, operations=comfy.ops.manual_cast
+    )
+    return (as_patch(net),)
+
+
+@node("MODEL_PATCH", "AUDIO_ENCODER_OUTPUT")
+def probe_speech():
+    def project(first, later):
+        return torch.zeros(1, 3, 32, 768)
+
+    net = torch.nn.Module()
+    net.audio_proj, project.seq_len = project, 5
+    return as_patch(net), {"encoded_audio_all_layers": [randn(1, 40, 8, seed=0)] * 3}
 
 
 @node("LATENT", batch=NUMBER, channels=NUMBER, frames=NUMBER, height=NUMBER, width=NUMBER)
@@ -104,6 +131,8 @@ async def probe(request):
         before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
         return web.json_response(before)
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
+    if job == "journal":
+        return web.json_response([len(journal) for journal in pool._journals.values()])
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
 
@@ -142,6 +171,8 @@ MEDDLING = {
     "layer": lambda m: m.get_model_object("diffusion_model").blocks,
     "method": lambda m: setattr(m.model.diffusion_model, "forward_orig", halved),
     "weight": lambda m: m.add_weight_wrapper("diffusion_model.head.head.weight", halved),
+    "trace": lambda m: set_torch_compile_wrapper(m, "eager"),
+    "fullgraph": lambda m: set_torch_compile_wrapper(m, "inductor", fullgraph=True),
     "injection": lambda m: m.set_injections("theirs", []),
 }
 

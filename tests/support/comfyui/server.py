@@ -45,12 +45,12 @@ def install(base, *model_arguments):
 
 
 class Server:
-    def __init__(self, base, *flags, libraries=""):
+    def __init__(self, base, *flags, libraries="", scratch=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.base, self.url = base, f"http://127.0.0.1:{port}"
         self._log = base / f"{port}.log"
-        self.scratch = base / "scratch" / str(port)
+        self.scratch = (scratch or base / "scratch") / str(port)
         self.scratch.mkdir()
         command = [sys.executable, Path(os.environ["COMFYUI_DIR"], "main.py"), "--cpu", "--disable-api-nodes"]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]

@@ -1,0 +1,61 @@
+"""Which of ComfyUI's Wan models we run. The others are refused at the loader."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
+
+from wan_sp.nodes import host
+from wan_sp.pipelines.checkpoints.files import open_weights
+from wan_sp.pipelines.checkpoints.models import Checkpoint
+from wan_sp.sp_backend.errors import UnsupportedError
+
+_KINDS = {
+    "WAN21": WanTransformer3DModel,
+    "WAN22": WanTransformer3DModel,
+    "WAN21_Vace": WanVACETransformer3DModel,
+}
+"""ComfyUI's classes that we run, and the models of diffusers that have their layers."""
+
+_OTHERS = {
+    "face_adapter": "Animate",
+    "casual_audio_encoder": "S2V",
+    "audio_proj": "HuMo",
+    "control_adapter": "Fun Camera",
+    "patch_embedding_pose": "SCAIL",
+    "patch_embedding_global": "WanDancer",
+    "ref_conv": "Fun Control with a reference image",
+}
+"""By a layer that gives each away."""
+
+
+def refuse_file(path: Path, name: str | None = None) -> NoReturn:
+    variant = f"a variant of Wan ({name})" if name else "a variant of Wan"
+    raise UnsupportedError(
+        f"{path.name!r} is {variant} that wan-sp's nodes do not run; use the stock loader."
+    )
+
+
+def check_file(path: Path) -> None:
+    layers = {
+        key.removeprefix("model.diffusion_model.").partition(".")[0] for key in open_weights(path).tensors
+    }
+    for layer, name in _OTHERS.items():
+        if layer in layers and "patch_embedding" in layers:
+            refuse_file(path, name)
+
+
+def agree(shell: host.Shell, checkpoint: Checkpoint) -> bool:
+    """A file's header can override any of ComfyUI's config, and of ours only the heads."""
+    theirs, ours = shell.config, checkpoint.config
+    if _KINDS.get(type(shell.model).__name__) is not checkpoint.kind:
+        return False
+    layers, controlled = theirs["num_layers"], theirs.get("vace_layers")
+    pairs = (
+        (theirs["num_heads"], ours["num_attention_heads"]),
+        (layers, ours["num_layers"]),
+        (theirs["model_type"] == "i2v", ours.get("image_dim") is not None),
+        ([*range(0, layers, layers // controlled)] if controlled else [], [*ours.get("vace_layers", ())]),
+        ((theirs["eps"], theirs["qk_norm"]), (1e-6, True)),
+    )
+    return all(a == b for a, b in pairs)

@@ -1,0 +1,111 @@
+"""TorchCompileModel. Inductor is slow, so most of these ask in its way for a backend that only traces."""
+
+import psutil
+import pytest
+
+from support.comfyui.graphs import (
+    SLG,
+    Ours,
+    Stock,
+    assert_same,
+    conditioned,
+    controlled,
+    lora,
+    patched,
+    picture,
+    sample,
+    t2v,
+    windowed,
+)
+from support.comfyui.server import Node, Server
+
+OURS = Ours(2)
+
+
+def traced(loaders, model):
+    """The oracle is not compiled."""
+    return Node("ProbeMeddle", model=model, how="trace") if isinstance(loaders, Ours) else model
+
+
+def plain(loaders, seed=7, change=lambda model: model):
+    return sample(traced(loaders, change(loaders.model("t2v"))), seed=seed)
+
+
+def graphs(server):
+    return [each["graphs"] for each in server.ask_workers("count_graphs")]
+
+
+@pytest.fixture(scope="module")
+def builder(base, tmp_path_factory):
+    """On CPUs, torch cannot compile in a temporary folder with a space in its name, as `server` has."""
+    with Server(base, scratch=tmp_path_factory.mktemp("inductor")) as server:
+        yield server
+
+
+def test_inductor_compiles_in_the_workers_and_gives_the_stock_result(builder, degree):
+    expected = builder.run(t2v(Stock()))
+    assert_same(builder.run(patched("TorchCompileModel", backend="inductor")(Ours(degree))), expected)
+    assert all(each["by inductor"] for each in builder.ask_workers("count_graphs"))
+
+
+def test_a_clone_without_the_node_is_not_compiled(server, stock):
+    expected = stock(lambda loaders: sample(loaders.model("deep")))
+    model = OURS.model("deep")
+    server.run(sample(model, seed=1))
+    server.ask_workers("mark_compiled")
+    assert server.run(sample(traced(OURS, model))).isnan().all()
+    assert_same(server.run(sample(model)), expected)
+
+
+def test_fresh_workers_compile_too(server, stock):
+    expected = stock(plain)
+    server.run(plain(OURS, 1))
+    psutil.Process(min(server.workers)).kill()
+    assert_same(server.run(plain(OURS)), expected)
+    assert all(graphs(server))
+
+
+def test_loras_come_and_go_and_later_prompts_compile_and_journal_nothing(server, stock):
+    changes = (lambda model: model, lora, lambda model: lora(model, "style"))
+    expected = [stock(lambda x, change=change: plain(x, 7, change)) for change in changes]
+    for change in changes:
+        server.run(plain(OURS, 1, change))
+    journal = server.ask_workers("journal")
+    assert all(graphs(server))
+    for change, result in zip(changes, expected, strict=True):
+        assert_same(server.run(plain(OURS, 7, change)), result)
+    server.run(plain(OURS, 7, lambda model: lora(model, strength=0.3)))
+    assert graphs(server) == [0, 0]
+    assert server.ask_workers("journal") == journal
+
+
+def test_all_blocks_share_their_code_even_with_a_lora(server):
+    """Were it compiled for each, a real model's forty would pass torch's limit, and run uncompiled."""
+    counts = []
+    for name, its_lora in (("t2v", "distilled"), ("deep", "distilled deep")):
+        server.run(sample(model := lora(OURS.model(name), its_lora), seed=1))
+        server.ask_workers("forget_graphs")
+        server.run(sample(traced(OURS, model)))
+        counts.append(graphs(server))
+    assert counts[0] == counts[1] != [0, 0]
+
+
+def test_it_serves_streamed_fp8_vace_with_a_lora_skipped_blocks_and_windows(server, stock):
+    def graph(loaders):
+        model = lora(loaders.model("vace fp8", dequantised=True), "distilled vace")
+        model = windowed(Node("SkipLayerGuidanceDiTSimple", model=model, **SLG))
+        controls = ({"control_video": picture(seed, 17), "strength": 1 / seed} for seed in (1, 2))
+        return sample(traced(loaders, model), **controlled(loaders, *controls, length=17))
+
+    assert_same(server.run(graph(Ours(3, weight_placement="shard"))), stock(graph))
+
+
+def test_it_serves_gguf_and_then_image_to_video_on_one_device(server, stock):
+    def graph(loaders):
+        first = sample(traced(loaders, loaders.model("q8.gguf", dequantised=True)))
+        inputs = conditioned("WanImageToVideo", loaders.vae(), start_image=picture()) | {
+            "latent_image": first
+        }
+        return sample(traced(loaders, loaders.model("i2v")), **inputs, denoise=0.5)
+
+    assert_same(server.run(graph(Ours(1))), stock(graph))
