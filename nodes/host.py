@@ -15,7 +15,6 @@ import comfy.weight_adapter
 import folder_paths
 import torch
 from comfy.cli_args import PerformanceFeature, args
-from comfy_api.torch_helpers import torch_compile
 from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
@@ -23,9 +22,6 @@ from wan_sp.sp_backend.errors import InputError
 
 ModelPatcher: Any = comfy.model_patcher.ModelPatcher
 LoRAAdapter: Any = comfy.weight_adapter.LoRAAdapter
-
-COMPILE_WRAPPER: str = torch_compile.COMPILE_KEY
-COMPILE_OPTION: str = torch_compile.TORCH_COMPILE_KWARGS
 
 
 # Files.
@@ -67,6 +63,13 @@ def run_wrapped(model: nn.Module, forward: Callable[..., Tensor], *inputs: Any, 
     extension = comfy.patcher_extension
     wrappers = extension.get_all_wrappers(extension.WrappersMP.DIFFUSION_MODEL, inputs[-1])
     return extension.WrapperExecutor.new_class_executor(forward, model, wrappers).execute(*inputs, **extras)
+
+
+def compile_keys() -> tuple[str, str]:
+    """Those under which TorchCompileModel leaves its wrapper, and its arguments in the model's options."""
+    from comfy_api.torch_helpers import torch_compile  # Loading the plugin imports nothing new.
+
+    return torch_compile.COMPILE_KEY, torch_compile.TORCH_COMPILE_KWARGS
 
 
 # ComfyUI's own choices.

@@ -232,7 +232,8 @@ class ModelPatcher(Patcher):
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
         """TorchCompileModel's would compile our forward, which only sends. The workers compile instead."""
-        if key != host.COMPILE_WRAPPER:
+        compiling, _ = host.compile_keys()
+        if key != compiling:
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,8 @@ def check_model_options(options: Mapping[str, Any]) -> None:
 
 def compiler_of(options: Mapping[str, Any]) -> Compiler | None:
     """What TorchCompileModel asks for. Its filter of guards is for arguments that our blocks do not take."""
-    if (asked := options.get(host.COMPILE_OPTION)) is None:
+    _, key = host.compile_keys()
+    if (asked := options.get(key)) is None:
         return None
     compiler = Compiler(asked["backend"], asked.get("mode"), asked.get("dynamic"))
     if compiler.backend == "cudagraphs" or compiler.mode in ("reduce-overhead", "max-autotune"):

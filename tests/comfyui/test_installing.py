@@ -80,4 +80,4 @@ def test_the_model_loader_offers_what_the_stock_one_does_and_gguf(server):
         for name in ("UNETLoader", "WanSPModelLoader")
     )
     assert ours["weight_dtype"][1]["options"] == stock["weight_dtype"][0]
-    assert ours["unet_name"][1]["options"] == sorted([*stock["unet_name"][0], "q8.gguf"])
+    assert ours["unet_name"][1]["options"] == sorted([*stock["unet_name"][0], "q8.gguf", "vace q8.gguf"])
