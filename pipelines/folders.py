@@ -48,8 +48,7 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
     is_wan = all(kind in (("AutoencoderKLWan",) if x == "vae" else TRANSFORMERS) for x, kind in found.items())
     if not is_wan or not (present.intersection(PARALLEL_MODELS) or "Wan" in str(index.get("_class_name"))):
         raise InputError(
-            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not Wan as we run it; "
-            f"give {_EXAMPLE}."
+            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not Wan as we run it; give {_EXAMPLE}."
         )
     if folder.is_dir():
         _check_complete(folder, present - options.keys())
