@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 # The ranks need the cores, and the models are tiny.
 torch.set_num_threads(1)
 gc.set_threshold(200_000)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore Ctrl-C.
 
 TESTS = Path(__file__).parent
 
