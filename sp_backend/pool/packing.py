@@ -31,7 +31,9 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         copy = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
         copy.view(value.shape).copy_(value.detach())
-        return _tensor, (pickle.PickleBuffer(copy.view(torch.uint8).numpy().data), value.dtype, value.shape)
+        # Not its memoryview: the collector cannot clear one that has been lent out, in a failure's traceback.
+        array: Any = copy.view(torch.uint8).numpy()
+        return _tensor, (pickle.PickleBuffer(array), value.dtype, value.shape)
 
 
 def _tensor(buffer: Buffer, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The launcher, with real processes."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from wan_sp import WanSPError
 from wan_sp.sp_backend.collectives import gather
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.pool.packing import pack
 from wan_sp.sp_backend.pool.pool import Pool, Resident
 from wan_sp.sp_backend.pool.results import polling
 
@@ -41,6 +43,14 @@ def test_values_arrive_as_they_were_when_submitted(ranks):
     results = ranks(2).pool.submit(*job(echo), value)
     value["large"].zero_()
     torch.testing.assert_close(results.result(TIMEOUT), [expected] * 2)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_packed_value_in_a_cycle_is_collected_cleanly():
+    cycle = pack(torch.ones(3))
+    cycle.append(cycle)
+    del cycle
+    assert gc.collect() > 0
 
 
 def wait_for(worker, file, signal_file=None):
