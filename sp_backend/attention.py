@@ -6,8 +6,9 @@ Shapes:  B batch    H heads    D head size
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +17,11 @@ from wan_sp.sp_backend import fp8
 from wan_sp.sp_backend.collectives import Exchange
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.messages import Chunk, MessageFormat
 from wan_sp.sp_backend.partition import Tile, attention_stages, overlap, spans, split, within
 
 Role = Literal["value", "key", "query"]
+ROLES: tuple[Role, ...] = ("value", "key", "query")
 Attend = Callable[[Tensor, Tensor, Tensor, Tile], Tensor]
 """Attention for one tile: queries (B, r, h, D), keys and values (B, S, h, D) -> (B, r, h, D)."""
 Stage = Sequence[Tile]
@@ -34,14 +37,24 @@ PIECE_TOKENS = 512
 """The least for which a projection is worth a kernel and a message of its own."""
 
 
+class Message(NamedTuple):
+    """An exchange in flight, and the tile that it brings from each peer."""
+
+    exchange: Exchange
+    tiles: Sequence[Tile]
+
+
+Arriving = dict[tuple[Role, ...], list[Message]]
+"""The inputs of one stage, by the roles that travel together: a message for each piece of the tokens."""
+
+
 class Ulysses:
     """One attention from this rank's tokens to every rank's.
 
     Give it the values and the keys, (B, s, H, D), each as soon as it is projected: its first group
     of heads then travels while the next is being projected. The queries come last, so they are given
     piece by piece, and `attend` yields its result in the same pieces.
-
-    Tokens come first on the wire, so that the ranks' parts, end to end, are the whole sequence.
+    Each later group of heads travels as one message.
     """
 
     def __init__(
@@ -61,11 +74,13 @@ class Ulysses:
         groups = 1 if is_alone else HEAD_GROUPS
         stages, self._lead = attention_stages(heads, sum(tokens) // grain, group.speeds, groups)
         self._stages = [[Tile(h, range(r.start * grain, r.stop * grain)) for h, r in x] for x in stages]
-        # The backward hides nothing, so there pieces would only be more messages to wait for.
+        # With gradients there are no pieces, since each would get a gradient of the whole size.
         count = 1 if is_alone or torch.is_grad_enabled() else max(1, min(PIECES, max(tokens) // PIECE_TOKENS))
         self._pieces: list[Held] = list(zip(*(split(own, count) for own in self._owned), strict=True))
-        self._given: dict[Role, Tensor] = {}
-        self._first: dict[Role, list[Exchange]] = {}
+        in_use = {tile.heads for stage in self._stages for tile in stage if tile.heads}
+        self._head_groups = sorted(in_use, key=lambda heads: heads.start)
+        self._given: dict[Role, list[Chunk]] = {}
+        self._first: Arriving = {}
 
     @property
     def pieces(self) -> list[slice]:
@@ -74,85 +89,98 @@ class Ulysses:
         return [within(piece[rank], self._owned[rank].start) for piece in self._pieces]
 
     def give(self, role: Literal["value", "key"], x: Tensor) -> None:
-        self._dtype = x.dtype
-        self._given[role] = self._encode(x)
-        self._first[role] = [self._fetch(role, self._given[role], self._stages[0], self._owned)]
+        if not self._given:
+            self._format = MessageFormat(len(x), x.shape[3], x.dtype, self._in_fp8)
+        self._give(role, x, self._owned)
 
     def give_queries(self, pieces: Iterable[Tensor]) -> None:
         """Each is (B, p, H, D), and is on its way before the next is asked for."""
-        given, self._first["query"] = [], []
         for x, held in zip(pieces, self._pieces, strict=True):
-            given.append(self._encode(x))
-            self._first["query"].append(self._fetch("query", given[-1], self._stages[0], held))
-        self._given["query"] = join(given, dim=0)
+            self._give("query", x, held)
 
     def attend(self, kernel: Attend) -> Iterator[Tensor]:
         """Each piece, (B, p, H, D), while the next ones are still arriving. Take them all."""
         *earlier, last = self._stages
-        _, batch, heads, size = self._given["value"].shape
-        shape = batch, len(self._owned[self._group.rank]), heads, size - self._in_fp8
         results = self._results(kernel)
         leaving = deque(self._give_back(next(results), stage, self._owned) for stage in earlier)
         (result,) = results
         leaving.extend(self._give_back(result, last, held) for held in self._pieces)
 
-        output = result.new_empty(shape, dtype=self._dtype)
-        for stage in earlier:
-            self._land(leaving.popleft(), stage, self._owned, output)
-        for piece, held in zip(self.pieces, self._pieces, strict=True):
-            self._land(leaving.popleft(), last, held, output)
+        mine, (batch, _, _, size) = self._owned[self._group.rank], result.values.shape
+        output = result.values.new_empty(batch, len(mine), self._head_groups[-1].stop, size)
+        del result
+        for piece, count in zip(self.pieces, chain([len(self._stages)], repeat(1)), strict=False):
+            output = self._land([leaving.popleft() for _ in range(count)], output)
             yield output[:, piece]
 
-    def _results(self, kernel: Attend) -> Iterator[Tensor]:
+    def _give(self, role: Role, x: Tensor, held: Held) -> None:
+        chunks = self._format.chunks(x, held[self._group.rank], self._head_groups)
+        self._given.setdefault(role, []).extend(chunks)
+        self._first.setdefault((role,), []).append(self._fetch({role: chunks}, self._stages[0], held))
+
+    def _results(self, kernel: Attend) -> Iterator[Chunk]:
         """This rank's tile of each stage, ready to send."""
         unsent, arriving = deque(self._stages[1:]), deque([self._first])
         self._first = {}
         for tile in (stage[self._group.rank] for stage in self._stages):
             while unsent and len(arriving) <= self._lead:
-                stage = unsent.popleft()
-                given = self._given.items()
-                arriving.append({role: [self._fetch(role, x, stage, self._owned)] for role, x in given})
+                arriving.append(self._fetch_stage(unsent.popleft()))
             if not unsent:
                 self._given = {}
-            value, key, query = self._receive(arriving.popleft())
+            value, key, query = map(self._receive(arriving.popleft()).pop, ROLES)
             # With no work, the empty sum still keeps this rank in the backward of all three.
             result = kernel(query, key, value, tile) if query.numel() else query + key + value
             del value, key, query
-            yield self._encode(result.to(self._dtype))
+            result = result.to(self._format.dtype)
+            yield Chunk(tile, result, fp8.scales_of(result) if self._in_fp8 else None)
 
-    def _receive(self, arriving: dict[Role, list[Exchange]]) -> list[Tensor]:
-        def whole(pieces: list[Exchange]) -> Tensor:
-            if len(pieces) == 1:
-                return pieces[0].wait_joined()
-            by_rank = zip(*(piece.wait() for piece in pieces), strict=True)
-            return torch.cat([part for parts in by_rank for part in parts])
+    def _fetch_stage(self, stage: Stage) -> Arriving:
+        """One message, or two where a rank needs fewer rows of the queries than of the keys."""
+        is_whole = all(len(rows) in (0, self._owned[-1].stop) for _, rows in stage)
+        messages = [ROLES] if is_whole else [ROLES[:2], ROLES[2:]]
+        return {
+            roles: [self._fetch({role: self._given[role] for role in roles}, stage, self._owned)]
+            for roles in messages
+        }
 
-        roles: tuple[Role, ...] = ("value", "key", "query")
-        return [self._decode(whole(arriving[role])) for role in roles]
-
-    def _fetch(self, role: Role, x: Tensor, stage: Stage, held: Held) -> Exchange:
+    def _fetch(self, chunks: Mapping[Role, Sequence[Chunk]], stage: Stage, held: Held) -> Message:
         """Each rank gets its tile's queries, and every token's keys and values for its heads."""
-        if role != "query":
+        if "query" not in chunks:
             stage = [Tile(heads, range(self._owned[-1].stop) if rows else rows) for heads, rows in stage]
-        mine = held[self._group.rank]
-        parts = [x[within(overlap(rows, mine), mine.start), :, within(heads)] for heads, rows in stage]
-        return Exchange(parts, [_shape(stage[self._group.rank], theirs, x) for theirs in held], self._group)
+        sent = [_part(tile, held[self._group.rank]) for tile in stage]
+        received = [_part(stage[self._group.rank], theirs) for theirs in held]
+        return self._post(self._format.pack(list(chunks.values()), sent), sent, received, len(chunks))
 
-    def _give_back(self, result: Tensor, stage: Stage, held: Held) -> Exchange:
-        rows, mine = stage[self._group.rank].rows, held[self._group.rank]
-        parts = [result[within(overlap(rows, theirs), rows.start)] for theirs in held]
-        return Exchange(parts, [_shape(tile, mine, result) for tile in stage], self._group)
+    def _receive(self, arriving: Arriving) -> dict[Role, Tensor]:
+        tensors: dict[Role, Tensor] = {}
+        for roles, pieces in arriving.items():
+            by_piece = [exchange.wait() for exchange, _ in pieces]
+            if len(pieces) > 1:  # Each holds some rows of every rank. Put them in the ranks' order.
+                parts = (x.split(self._format.sizes(m.tiles)) for x, m in zip(by_piece, pieces, strict=True))
+                by_piece = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
+            rows = sum(len(tile.rows) for piece in pieces for tile in piece.tiles)
+            whole = Tile(pieces[0].tiles[0].heads, range(rows))
+            tensors.update(zip(roles, self._format.unpack(join(by_piece, 0), whole, len(roles)), strict=True))
+        return tensors
 
-    def _land(self, exchange: Exchange, stage: Stage, held: Held, output: Tensor) -> None:
-        mine, first = held[self._group.rank], self._owned[self._group.rank].start
-        for (heads, rows), part in zip(stage, exchange.wait(), strict=True):
-            output[:, within(overlap(rows, mine), first), within(heads)] = self._decode(part)
+    def _give_back(self, result: Chunk, stage: Stage, held: Held) -> Message:
+        sent = [_part(result.tile, theirs) for theirs in held]
+        received = [_part(tile, held[self._group.rank]) for tile in stage]
+        if self._in_fp8 or held != self._owned:
+            return self._post(self._format.pack([[result]], sent), sent, received)
+        # Its rows are in the ranks' order. For one video, the kernel's own output is the message.
+        return self._post(result.values.transpose(0, 1).contiguous().view(-1), sent, received)
 
-    def _encode(self, x: Tensor) -> Tensor:
-        return (fp8.encode(x) if self._in_fp8 else x).transpose(0, 1)
+    def _post(self, send: Tensor, sent: Stage, received: Stage, roles: int = 1) -> Message:
+        send_sizes, receive_sizes = (self._format.sizes(tiles, roles) for tiles in (sent, received))
+        return Message(Exchange(send, send_sizes, receive_sizes, self._group), received)
 
-    def _decode(self, x: Tensor) -> Tensor:
-        return (fp8.decode(x, self._dtype) if self._in_fp8 else x).transpose(0, 1)
+    def _land(self, messages: Sequence[Message], output: Tensor) -> Tensor:
+        """Write returned tiles into `output`, each as soon as it is here."""
+        first = self._owned[self._group.rank].start
+        places = [(within(rows, first), within(heads)) for each in messages for heads, rows in each.tiles]
+        parts = (part for exchange, tiles in messages for part in self._format.parts(exchange.wait(), tiles))
+        return self._format.unpack_into(output, places, parts)
 
 
 def join(pieces: Sequence[Tensor], dim: int = 1) -> Tensor:
@@ -160,6 +188,6 @@ def join(pieces: Sequence[Tensor], dim: int = 1) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
-def _shape(tile: Tile, tokens: range, like: Tensor) -> tuple[int, ...]:
-    """Of the part of a tile that lies in `tokens`, on the wire."""
-    return len(overlap(tile.rows, tokens)), like.shape[1], len(tile.heads), like.shape[3]
+def _part(tile: Tile, tokens: range) -> Tile:
+    """The rows of a tile that lie in `tokens`."""
+    return Tile(tile.heads, overlap(tile.rows, tokens))

@@ -6,7 +6,8 @@ so each must use what it received, even if that is empty.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,58 +16,72 @@ from torch import Tensor
 from wan_sp.sp_backend.group import Group, Transfer
 
 Shape = Sequence[int]
+Views = Callable[[Tensor], Sequence[Tensor]]
+Backward = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Exchange:
-    """An all-to-all in flight: `parts[p]` goes to peer p, and a tensor of `shapes[p]` comes from it."""
+    """An all-to-all in flight. In its flat buffers, the peers' parts lie end to end.
 
-    def __init__(self, parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> None:
-        self._parts = parts if torch.is_grad_enabled() else ()
-        self._sent_shapes = [part.shape for part in parts]
-        self._shapes = shapes
-        self._group = group
-        with torch.no_grad():
-            send = parts[0].new_empty(sum(_sizes(self._sent_shapes)))
-            for slot, part in zip(_unflatten(send, self._sent_shapes), parts, strict=True):
-                slot.copy_(part)
-            self._received = send.new_empty(sum(_sizes(shapes)))
-            self._transfer = self._start(send, self._received)
+    Backward: the reverse exchange. It is posted where this one was awaited, and awaited where this one
+    was posted, so the work that hid the one hides the other.
+    """
 
-    def wait(self) -> list[Tensor]:
-        """What each peer sent."""
-        return _unflatten(self._wait_flat(), self._shapes)
+    def __init__(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int], group: Group
+    ) -> None:
+        kind, reverse = type(self), list[Exchange]()
 
-    def wait_joined(self) -> Tensor:
-        """What the peers sent, joined along the first dimension, without a copy."""
-        return self._wait_flat().view(sum(shape[0] for shape in self._shapes), *self._shapes[0][1:])
+        def post_reverse(grad: Tensor) -> list[Tensor]:
+            reverse.append(kind(grad.contiguous(), receive_sizes, send_sizes, group))
+            return [grad.new_empty(0)]
 
-    def _wait_flat(self) -> Tensor:
+        self._post_reverse = post_reverse
+        self._posted = _with_backward(send.new_empty(0), lambda _: [reverse.pop().wait()], [send])
+        send = send.detach()
+        if group.size == 1:
+            self._received, self._transfer = send, Transfer(group)
+        else:
+            self._received = send.new_empty(sum(receive_sizes))
+            self._transfer = self._start(send, send_sizes, self._received, receive_sizes, group)
+
+    def wait(self) -> Tensor:
+        """What the peers sent."""
         self._transfer.wait()
-        route = (type(self), self._shapes, self._sent_shapes, self._group)
+        return _with_backward(self._received, self._post_reverse, [self._posted])
 
-        def backward(grad: Tensor) -> list[Tensor]:
-            kind, shapes, sent_shapes, group = route
-            return kind(_unflatten(grad.contiguous(), shapes), sent_shapes, group).wait()
-
-        return _with_backward(self._received, backward, self._parts)
-
-    def _start(self, send: Tensor, receive: Tensor) -> Transfer:
-        return self._group.start_all_to_all(send, _sizes(self._sent_shapes), receive, _sizes(self._shapes))
+    @staticmethod
+    def _start(
+        send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int], group: Group
+    ) -> Transfer:
+        return group.start_all_to_all(send, send_sizes, receive, receive_sizes)
 
 
 class _NeighbourExchange(Exchange):
     """The same exchange point to point, so that ranks with nothing to say need not be there."""
 
-    def _start(self, send: Tensor, receive: Tensor) -> Transfer:
-        outgoing = dict(enumerate(send.split(_sizes(self._sent_shapes))))
-        incoming = dict(enumerate(receive.split(_sizes(self._shapes))))
-        incoming.pop(self._group.rank).copy_(outgoing.pop(self._group.rank))
-        return self._group.start_swap(outgoing, incoming)
+    @staticmethod
+    def _start(
+        send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int], group: Group
+    ) -> Transfer:
+        outgoing = dict(enumerate(send.split(list(send_sizes))))
+        incoming = dict(enumerate(receive.split(list(receive_sizes))))
+        incoming.pop(group.rank).copy_(outgoing.pop(group.rank))
+        return group.start_swap(outgoing, incoming)
+
+
+def fill(buffer: Tensor, views: Views, parts: Iterable[Tensor]) -> Tensor:
+    """Copy each part into its view of `buffer`. Backward: the same views of the gradient, with no copy."""
+    copied = []
+    for view, part in zip(views(buffer), parts, strict=True):
+        view.copy_(part.detach())
+        copied.append(part)
+    return _with_backward(buffer, views, copied)
 
 
 def all_to_all(parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> list[Tensor]:
     """Send `parts[p]` to peer p, and get a tensor of `shapes[p]` from it. Backward: the reverse."""
-    return Exchange(parts, shapes, group).wait()
+    return _exchange_parts(Exchange, parts, shapes, group)
 
 
 def neighbour_exchange(
@@ -76,11 +91,17 @@ def neighbour_exchange(
 
     `like` gives the dtype and device. Backward: the reverse.
     """
-    nothing = like.narrow(0, 0, 0)
-    peers = range(group.size)
-    return _NeighbourExchange(
-        [parts.get(peer, nothing) for peer in peers], [shapes.get(peer, (0,)) for peer in peers], group
-    ).wait()
+    nothing, peers = like.narrow(0, 0, 0), range(group.size)
+    sent, wanted = [parts.get(peer, nothing) for peer in peers], [shapes.get(peer, (0,)) for peer in peers]
+    return _exchange_parts(_NeighbourExchange, sent, wanted, group)
+
+
+def _exchange_parts(
+    kind: type[Exchange], parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group
+) -> list[Tensor]:
+    sent = [part.shape for part in parts]
+    send = fill(parts[0].new_empty(sum(sizes_of(sent))), partial(unflatten, shapes=sent), parts)
+    return unflatten(kind(send, sizes_of(sent), sizes_of(shapes), group).wait(), shapes)
 
 
 def gather(shard: Tensor, sizes: Sequence[int], dim: int, group: Group) -> Tensor:
@@ -132,15 +153,12 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
     return sizes
 
 
-def _sizes(shapes: Sequence[Shape]) -> list[int]:
+def sizes_of(shapes: Sequence[Shape]) -> list[int]:
     return [math.prod(shape) for shape in shapes]
 
 
-def _unflatten(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-    return [part.view(tuple(shape)) for part, shape in zip(flat.split(_sizes(shapes)), shapes, strict=True)]
-
-
-Backward = Callable[[Tensor], Sequence[Tensor]]
+def unflatten(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    return [part.view(tuple(shape)) for part, shape in zip(flat.split(sizes_of(shapes)), shapes, strict=True)]
 
 
 def _with_backward(result: Tensor, backward: Backward, inputs: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Vectors as fp8 (e4m3) on the wire. Each has a power of two of its own, in one more byte.
+"""Vectors as fp8 (e4m3) on the wire: D values, and one more byte for the vector's own power of two.
 
 A value keeps four significant bits, so it is off by at most 1/16, unless it is under 1/8192 of the
 largest in its vector.
@@ -9,17 +9,24 @@ from torch import Tensor
 
 _TOP = 8
 """A vector's largest value is scaled to below 2 to this power. e4m3 ends at 448."""
-_BIAS = 112
+_LEAST_POWER = -112
+"""Keeps the scale within fp32."""
+_MANTISSA_BITS = 23
 
 
-def encode(x: Tensor) -> Tensor:
-    """(..., D) -> (..., D + 1) bytes"""
-    _, power = torch.frexp(x.abs().amax(-1, keepdim=True).float())
-    power = power.clamp(min=-_BIAS)
-    scaled = (x * torch.exp2((_TOP - power).float())).to(torch.float8_e4m3fn)
-    return torch.cat([scaled.view(torch.uint8), (power + _BIAS).to(torch.uint8)], dim=-1)
+def scales_of(x: Tensor) -> Tensor:
+    """(..., D) -> (..., 1): the power of two, in fp32, that brings each vector into range."""
+    _, power = torch.frexp(torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True).float())
+    return torch.exp2((_TOP - power.clamp(min=_LEAST_POWER)).float())
 
 
-def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
-    scale = torch.exp2(data[..., -1:].float() - (_BIAS + _TOP))
-    return (data[..., :-1].view(torch.float8_e4m3fn).float() * scale).to(dtype)
+def encode(x: Tensor, scales: Tensor, out: Tensor) -> None:
+    """Write (..., D) as (..., D + 1) bytes. One kernel scales, rounds and packs it."""
+    torch.mul(x, scales, out=out[..., :-1].view(torch.float8_e4m3fn))
+    torch.bitwise_right_shift(scales.view(torch.int32), _MANTISSA_BITS, out=out[..., -1:])
+
+
+def decode(data: Tensor, out: Tensor) -> Tensor:
+    """The reverse, into `out`. torch has no arithmetic on fp8, so the cast is a pass of its own."""
+    scales = (data[..., -1:].int() << _MANTISSA_BITS).view(torch.float32)
+    return out.copy_(data[..., :-1].view(torch.float8_e4m3fn)).div_(scales)

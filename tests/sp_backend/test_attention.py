@@ -77,7 +77,7 @@ def count_transfers_in_flight(mesh):
 
 
 def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_leave(ranks):
-    arriving, leaving = [3, 3, 3, 0], [0, 1, 2, 3]
+    arriving, leaving = [1, 1, 1, 0], [0, 1, 2, 3]
     assert ranks(2).run(count_transfers_in_flight)[0] == [
         a + b for a, b in zip(arriving, leaving, strict=True)
     ]

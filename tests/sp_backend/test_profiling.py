@@ -129,10 +129,10 @@ def test_no_code_of_the_profiler_runs_while_it_is_off(ranks):
 
 
 def overlap_transfers(mesh):
-    group, parts = mesh.sp, [torch.zeros(4, device=mesh.device)] * 2
+    group, send = mesh.sp, torch.zeros(8, device=mesh.device)
     with wan_sp.profile(mesh) as profile:
         for _ in range(2):
-            exchanges = [Exchange(parts, [(4,)] * 2, group) for _ in range(3)]
+            exchanges = [Exchange(send, [4, 4], [4, 4], group) for _ in range(3)]
             for exchange in exchanges:
                 exchange.wait()
     return profile.read()
