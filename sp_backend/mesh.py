@@ -2,12 +2,11 @@
 
 import atexit
 import os
-import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.speeds import Wanted, find_speeds, read_speeds
+from wan_sp.sp_backend.transport import nccl_card, nccl_options, prepare_nccl, read_transport
 from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.watch.watchdog import link_timeout
 
@@ -172,13 +172,14 @@ def build_mesh(
 
     middle, is_odd = divmod(len(rows[0]), 2)
     halved = [half for row in rows for half in (row[:middle], row[middle:])] if halves and not is_odd else []
-    seats = _collect_seats(_Seat(rows + halved, device.type, _nccl_card(device)))
-    if any((seat.layout, seat.kind) != (rows + halved, device.type) for seat in seats):
+    transport = read_transport(device)
+    seats = _collect_seats(_Seat(rows + halved, device.type, transport, nccl_card(device)))
+    if any(seat[:3] != (rows + halved, device.type, transport) for seat in seats):
         raise InputError(
-            "The ranks differ in sp_degree, cfg_parallel or kind of device; give all the same options."
+            "The ranks differ in sp_degree, cfg_parallel, transport or kind of device; "
+            "give all the same options."
         )
-    cards = {seat.card for seat in seats}
-    nccl = None not in cards and len(cards) == world
+    nccl = prepare_nccl([seat.card for seat in seats], dist.get_rank(), transport)
     columns = [tuple(sorted(column)) for column in zip(*rows, strict=True)]
     join = partial(_join, device=device, nccl=nccl, is_supervised=is_supervised)
     return Mesh(join(rows), join(columns), join(halved) if halved else None)
@@ -187,14 +188,8 @@ def build_mesh(
 class _Seat(NamedTuple):
     layout: list[tuple[int, ...]]
     kind: str
+    transport: str
     card: str | None
-
-
-def _nccl_card(device: torch.device) -> str | None:
-    """A name for this rank's GPU that is unique in the world, or None if NCCL cannot use it."""
-    if device.type != "cuda" or not dist.is_nccl_available():
-        return None
-    return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def _host_backend() -> str:
@@ -218,14 +213,14 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
     mine = next(ranks for ranks in groups if me in ranks)
     if len(mine) == 1:
         return Group(device, mine)
-    backend, bound = ("nccl", device) if nccl else (_host_backend(), None)
     # Where nobody watches for deadlocks, torch's own timeouts must end them.
     timeout = link_timeout() if is_supervised or LAUNCHER_VARIABLE in os.environ else None
     new_group = partial(dist.new_group, timeout=timeout)
+    on_host: dict[str, Any] = {"backend": _host_backend()}
     links = {
         ranks: (
-            new_group(list(ranks), backend=backend, device_id=bound, group_desc="wan_sp_data"),
-            new_group(list(ranks), backend=_host_backend(), group_desc="wan_sp_control"),
+            new_group(list(ranks), **(nccl_options(device) if nccl else on_host), group_desc="wan_sp_data"),
+            new_group(list(ranks), **on_host, group_desc="wan_sp_control"),
         )
         for ranks in groups
     }
@@ -233,9 +228,11 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
     group = Group(device, mine, mine.index(me), *links[mine], staged, is_supervised)
 
     # NCCL needs every rank in a group's first call, and later calls may be between two of them.
-    ones = [1] * group.size
-    send, receive = torch.zeros(2, group.size, device=device)
-    group.start_all_to_all(send, ones, receive, ones).wait()
+    # A pool makes that call in its trial of the links, which has a time limit of its own.
+    if not is_supervised:
+        ones = [1] * group.size
+        send, receive = torch.zeros(2, group.size, device=device)
+        group.start_all_to_all(send, ones, receive, ones).wait()
     return group
 
 

@@ -42,9 +42,9 @@ logger = logging.getLogger(__name__)
 Jobs = Mapping[int, Sequence[Buffer]]
 """A packed job for each of some ranks."""
 
-_JOIN_SECONDS = 60.0
-_JOIN_SHARE = 0.2
-"""Of a deadline that was raised, since a start can be slow and yet sound."""
+_TRIAL_SECONDS = 60.0
+_TRIAL_SHARE = 0.2
+"""Of a deadline that was raised, since the first transfers also make the connections."""
 _EXIT_SECONDS = 2.0
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
@@ -185,8 +185,9 @@ class Crew:
             self._run_own(worker.wake, [(size, device) for device in self._devices], math.inf)
             try:
                 seats = [(str(self._store), rank, size) for rank in range(size)]
-                seconds = min(self.deadline, max(_JOIN_SECONDS, _JOIN_SHARE * self.deadline))
-                self._run_own(worker.join, seats, seconds)
+                self._run_own(worker.join, seats, self.deadline)  # NCCL can be slow to start, and yet sound.
+                seconds = min(self.deadline, max(_TRIAL_SECONDS, _TRIAL_SHARE * self.deadline))
+                self._run_own(worker.try_groups, [()] * size, seconds)
                 break
             except WorkerError as error:
                 if not (remedy := remedy_for(error, self._remedies)):

@@ -27,6 +27,7 @@ from wan_sp.sp_backend.pool.results import Results
 from wan_sp.sp_backend.pool.worker import Header
 from wan_sp.sp_backend.scratch import Scratch
 from wan_sp.sp_backend.speeds import Wanted, read_speeds
+from wan_sp.sp_backend.transport import read_transport
 from wan_sp.sp_backend.watch.watchdog import read_deadline
 
 Job = Callable[..., Any]
@@ -131,6 +132,7 @@ class Pool:
         with self._lock:
             crew = self._premises.crew
             if crew is None or crew.failure:
+                read_transport(self.devices[0])
                 if crew:
                     crew.stop()  # By its end, all that it was asked has failed.
                 for journal in self._journals.values():

@@ -19,13 +19,24 @@ from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.watch.watchdog import cause_of_death
 
+_ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+
 
 def environment_for(ranks: int) -> dict[str, str]:
     """The caller's environment, with a share of its threads, and with the ranks' sockets on loopback."""
     launchers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", LAUNCHER_VARIABLE)
     environment = {name: value for name, value in os.environ.items() if name not in launchers}
+    for name in environment.keys() & _ALLOCATOR_VARIABLES:
+        environment[name] = _with_native_allocator(environment[name])
     threads = str(max(1, torch.get_num_threads() // ranks))
     return {**environment, **loopback_variables(), "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+
+
+def _with_native_allocator(settings: str) -> str:
+    """ComfyUI chooses cudaMallocAsync, whose pool keeps memory that NCCL then cannot get."""
+    return ",".join(
+        each for each in settings.split(",") if each.replace(" ", "") != "backend:cudaMallocAsync"
+    )
 
 
 class Process:

@@ -140,13 +140,17 @@ def wake(worker: Worker, size: int, device: torch.device) -> None:
 
 
 def join(worker: Worker, store: str, rank: int, size: int) -> None:
-    """Meet the other workers, and make and try the groups of every layout that a call may ask for."""
+    """Meet the other workers, and make the groups of every layout that a call may ask for."""
     device = worker.room.device
     if size == 1:
         worker.whole = Mesh.solo(device)
         return
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
     worker.whole = build_mesh([range(size)], device, is_supervised=True, halves=True)
+
+
+def try_groups(worker: Worker) -> None:
+    assert worker.whole is not None
     for group in worker.whole.groups:
         try_links(group, _TRIAL_BYTES)
 

@@ -42,7 +42,7 @@ def test_a_start_that_fails_as_nccl_does_is_tried_another_way(monkeypatch, caplo
 
 @slow
 def test_a_longer_deadline_gives_a_slow_start_more_time(monkeypatch, caplog):
-    monkeypatch.setattr("wan_sp.sp_backend.pool.crew._JOIN_SECONDS", 1.0)
+    monkeypatch.setattr("wan_sp.sp_backend.pool.crew._TRIAL_SECONDS", 1.0)
     monkeypatch.setenv("BROKEN_LINK", "hang")
     monkeypatch.setenv("WAN_SP_TIMEOUT", "20")
     with contextlib.closing(Pool([CPU] * 2)) as pool, caplog.at_level(logging.WARNING):

@@ -1,0 +1,59 @@
+"""What carries tensors between ranks on GPUs: NCCL, or gloo through host memory."""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from wan_sp.sp_backend.errors import InputError, check_choice
+
+TRANSPORT_VARIABLE = "WAN_SP_TRANSPORT"
+
+_AS_SEPARATE_HOSTS = {"NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "NCCL_IB_DISABLE": "1"}
+
+
+def read_transport(device: torch.device) -> str:
+    """The one that is asked for, if this device can have it."""
+    wanted = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
+    check_choice(TRANSPORT_VARIABLE, wanted, ("auto", "nccl", "gloo"))
+    if wanted == "nccl" and not has_nccl(device):
+        raise InputError(
+            f"{TRANSPORT_VARIABLE}=nccl needs ranks on GPUs and a PyTorch with NCCL, which Windows lacks; "
+            "unset it."
+        )
+    return wanted
+
+
+def has_nccl(device: torch.device) -> bool:
+    return device.type == "cuda" and dist.is_nccl_available()
+
+
+def nccl_card(device: torch.device) -> str | None:
+    """A name for this rank's GPU that is unique in the world, or None if NCCL is not to use it."""
+    if read_transport(device) == "gloo" or not has_nccl(device):
+        return None
+    return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+def prepare_nccl(cards: Sequence[str | None], rank: int, transport: str) -> bool:
+    """Whether ranks on these cards use NCCL. Call it before NCCL starts.
+
+    NCCL refuses two ranks on one card, unless it takes them for two hosts. They then talk over sockets,
+    which exercises its streams and its order of calls, but is slow. So that is done only when asked for.
+    """
+    if None in cards:
+        return False
+    if len(set(cards)) == len(cards):
+        return True
+    if transport == "nccl":
+        os.environ.update(_AS_SEPARATE_HOSTS, NCCL_HOSTID=f"wan-sp-rank-{rank}")
+    return transport == "nccl"
+
+
+def nccl_options(device: torch.device) -> dict[str, Any]:
+    """For `new_group`. At normal priority, an exchange would wait behind the attention that is to hide it."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    return {"backend": "nccl", "device_id": device, "pg_options": options}
