@@ -23,7 +23,7 @@ def on_ranks(cases: list[str], repeats: int) -> None:
     torch.manual_seed(0)
     stock = AutoencoderKLWan().eval()
     latents = torch.randn(1, 16, 4, 40, 4)
-    condition = torch.zeros(1, 3, 81, 320, 32)
+    condition = torch.zeros(1, 3, 81, 320, 16)
     condition[:, :, 0].uniform_(-1, 1)
 
     vaes = {name: copy.deepcopy(stock) for name in ("DistVAE", "wan-sp, rows", "wan-sp, cache")}
@@ -35,7 +35,7 @@ def on_ranks(cases: list[str], repeats: int) -> None:
     works = {
         "decode": ("Decode 4 x 40 x 4 latents", lambda vae: lambda: vae.decode(latents).sample),
         "condition": (
-            "Encode an image-to-video condition of 81 x 320 x 32",
+            "Encode an image-to-video condition of 81 x 320 x 16",
             lambda vae: lambda: vae.encode(condition).latent_dist.mode(),
         ),
     }

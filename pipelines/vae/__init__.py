@@ -7,6 +7,7 @@ round reaches the ranks.
 geometry     what the layers imply: frame rates, sizes, receptive fields
 schedule     pure arithmetic: the pieces of each round, for each split
 runner       one rank's side: runs a piece, and exchanges what its convolutions need
+cpu_conv     convolutions on a CPU, with weights that are laid out once
 stream       the driver: takes chunks of a clip, and yields the result as it comes
 coder        `encode` and `decode` on top of streams, with tiling and progress
 parallelize  the public functions

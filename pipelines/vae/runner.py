@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from wan_sp.pipelines.ambient import output_dtype
+from wan_sp.pipelines.vae import cpu_conv
 from wan_sp.pipelines.vae.geometry import Geometry, Stage, frames_of, stages
 from wan_sp.pipelines.vae.stillness import Stillness
 from wan_sp.pipelines.vae.stream import Task
 from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
-from wan_sp.sp_backend.devices import holds_data
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans
 from wan_sp.sp_backend.room import Room
@@ -46,6 +46,7 @@ class Runner:
             for conv in stage.convs
         }
         self._settled: dict[nn.Module, Tensor] = {}
+        self._on_cpu = cpu_conv.CpuConvolutions()
 
         # The round in hand.
         self._time_group = group  # The ranks that exchange caches: this one alone, unless split by "cache".
@@ -121,8 +122,8 @@ class Runner:
             return window.new_empty(len(window), conv.out_channels, 0, *window.shape[3:])
         if owned[self._time_group.rank] == range(1):  # All that the first frame sees before it is zeros.
             window, weight = window[:, :, -1:], weight[:, :, -1:]
-        if _is_slow_on_cpu(window):
-            return torch.mkldnn_convolution(window, weight, bias, (0, 0, 0), conv.stride, conv.dilation, 1)
+        if cpu_conv.suits(window):
+            return self._on_cpu.run(conv, window, weight, bias)
         return stock(window, weight, bias)
 
     def _spatial(self, conv: nn.Conv2d, stock: Forward, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -194,13 +195,3 @@ def _wrapped(module: nn.Module, name: str, wrapper: Forward) -> Iterator[None]:
             del vars(owner)[name]
         else:
             vars(owner)[name] = earlier
-
-
-def _is_slow_on_cpu(x: Tensor) -> bool:
-    """Whether torch would take a kernel that is three to four times slower than oneDNN's.
-
-    It does so for inputs that it takes for small, and it leaves out their width: thin bands qualify.
-    """
-    small = len(x) == 1 and x.shape[1:4].numel() <= 20_480
-    plain = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return small and plain and torch.backends.mkldnn.is_available() and holds_data(x)

@@ -1,0 +1,34 @@
+"""The VAE's 3D convolutions on a CPU: by oneDNN, with each weight laid out once for a whole clip.
+
+Left to itself, torch lays a weight out again at each call, which on a thin band takes longer than the
+convolution. It also takes a kernel that is three to four times slower for inputs that it judges small,
+and it leaves out their width, so bands qualify. A GPU needs neither, and has no memory for the copies.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.sp_backend.devices import holds_data
+
+_NO_PADDING = (0, 0, 0)
+
+
+def suits(x: Tensor) -> bool:
+    is_plain = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain and torch.backends.mkldnn.is_available() and holds_data(x)
+
+
+class CpuConvolutions:
+    def __init__(self) -> None:
+        self._packed: dict[nn.Conv3d, Tensor] = {}
+
+    def run(self, conv: nn.Conv3d, padded: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """`weight` is that of `conv`, or the part that a clip's first frame meets, which is used once."""
+        geometry = _NO_PADDING, conv.stride, conv.dilation, conv.groups
+        if weight is not conv.weight:
+            return torch.mkldnn_convolution(padded, weight, bias, *geometry)
+        if conv not in self._packed:
+            self._packed[conv] = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, padded.shape)
+        return torch.ops.mkldnn._convolution_pointwise(
+            padded, self._packed[conv], bias, *geometry, "none", [], ""
+        )
