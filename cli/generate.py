@@ -101,6 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, or float32 on CPUs")
     add("--weight-placement", default="auto", metavar="HOW", help="auto, replicate, shard or offload")
     add("--fp8-matmul", action="store_true", help="for fp8 weights: faster, and approximate")
+    add("--low-bit-matmul", action="store_true", help="the same for int8, mxfp8 and nvfp4 weights")
     add("--vae-split", default="auto", metavar="SPLIT", help="auto (the default), rows, cache, halo or off")
     add("--vae-halo-latents", type=whole_number(0), metavar="N", help="for halo; the default is exact")
 

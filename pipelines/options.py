@@ -26,6 +26,7 @@ class Options:
     fp8_matmul: bool = False
     device_speeds: Wanted = "auto"
     fp8_exchange: bool = False
+    low_bit_matmul: bool = False
 
     def __post_init__(self) -> None:
         if self.sp_degree is not None:
@@ -34,6 +35,7 @@ class Options:
         check_choice("weight_placement", self.weight_placement, ("auto", *PLACEMENTS))
         check_choice("fp8_matmul", self.fp8_matmul, (True, False))
         check_choice("fp8_exchange", self.fp8_exchange, (True, False))
+        check_choice("low_bit_matmul", self.low_bit_matmul, (True, False))
         read_speeds(self.device_speeds)
         _ = self.vae  # It checks itself.
 
@@ -47,7 +49,7 @@ class Options:
 
     @property
     def weights(self) -> WeightOptions:
-        return WeightOptions(self.weight_placement, self.fp8_matmul)
+        return WeightOptions(self.weight_placement, self.fp8_matmul, self.low_bit_matmul)
 
     def pool_devices(self) -> tuple[torch.device, ...] | None:
         """The workers' devices, or None if this process is itself a rank, or the only one."""

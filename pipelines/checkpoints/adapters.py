@@ -1,7 +1,8 @@
 """LoRAs on a transformer, behind diffusers' methods. The base weights are never changed.
 
-A linear layer gets its changes as a side branch, so its weight may be quantised, or be streamed.
-Any other parameter is replaced by a changed copy for the length of its layer's forward.
+Each layer that they change carries them, combined into one delta for each parameter. The lean block and
+quantised layers merge that into a passing copy of the weight. For any other caller, hooks apply it: to a
+linear layer as a side branch, and to other layers as a changed copy for the length of their forward.
 """
 
 import itertools
@@ -16,15 +17,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import Change, Changes, match_lora
-from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear
-from wan_sp.pipelines.kinds import blocks_of
+from wan_sp.pipelines.kinds import blocks_of, is_in_block, named_blocks
+from wan_sp.pipelines.layers.deltas import ATTRIBUTE, Delta, LayerLoras, adapted, deltas_of
+from wan_sp.pipelines.layers.linear import QuantisedLinear
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
@@ -70,7 +71,9 @@ class Adapters:
         self._is_enabled = True
         self._scale = 1.0  # That of `attention_kwargs`, for one forward.
         self._hooks: list[RemovableHandle] = []
-        self._originals: dict[str, Any] = {}
+        self._layers: dict[str, LayerLoras] = {}
+        self._originals: dict[nn.Module, dict[str, Any]] = {}
+        self._like: tuple[torch.device, torch.dtype] | None = None  # Of the input of the latest forward.
 
     @property
     def names(self) -> list[str]:
@@ -84,12 +87,11 @@ class Adapters:
 
     def size(self, device: torch.device | None = None) -> int:
         """In bytes: all, or those that are on `device`."""
-        changes = (change for changes in self._all_changes() for change in changes)
-        return sum(change.size for change in changes if device in (None, change.up.device))
+        is_there = device in (None, CPU) or any(loras.is_made for loras in self._layers.values())
+        return sum(change.size for changes in self._all_changes() for change in changes) * is_there
 
     def leave_device(self) -> None:
-        for changes in self._all_changes():
-            changes[:] = [change.to(CPU) for change in changes]
+        self._forget()
 
     def put(self, name: str, changes: Changes) -> None:
         """Add or replace a LoRA that is already matched to the model."""
@@ -148,6 +150,7 @@ class Adapters:
             adapter.is_active = name in names
         for name, strength in zip(names, strengths, strict=True):
             self._loaded[name].strength = 1.0 if strength is None else strength
+        self._forget()
 
     def active_adapters(self) -> list[str]:
         return [name for name, adapter in self._loaded.items() if adapter.is_active]
@@ -163,14 +166,16 @@ class Adapters:
 
     def enable_lora(self) -> None:
         self._is_enabled = True
+        self._forget()
 
     def disable_lora(self) -> None:
         self._is_enabled = False
+        self._forget()
 
     def fuse_lora(
         self, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Names | None = None
     ) -> None:
-        """The result is that of fused weights, and so is `state_dict`, but the side branches stay."""
+        """The result is that of fused weights, and so is `state_dict`, but the weights stay as they are."""
         for name in self.active_adapters() if adapter_names is None else among(adapter_names, self.names):
             adapter = self._loaded[name]
             dense = (change.dense() for changes in adapter.changes.values() for change in changes)
@@ -178,11 +183,13 @@ class Adapters:
                 raise InputError(f"The LoRA {name!r} holds NaN or infinity; download it again.")
             if not self._is_fused(name):
                 self._fused.append((name, replace(adapter, strength=adapter.strength * lora_scale)))
+                self._forget()
 
     def unfuse_lora(self) -> None:
         """As in stock, one that was unloaded since it was fused stays."""
         loaded = [adapter.changes for adapter in self._loaded.values()]
         self._fused = [entry for entry in self._fused if not any(entry[1].changes is x for x in loaded)]
+        self._forget()
 
     # Applying them.
 
@@ -203,63 +210,80 @@ class Adapters:
     def _hook(self) -> None:
         for handle in self._hooks:
             handle.remove()
+        for name in self._layers:
+            vars(self._model.get_submodule(name)).pop(ATTRIBUTE, None)
         adapters = self._all()
-        self._hooks = []
+        self._hooks, self._layers = [], {}
         if adapters:
-            self._hooks.append(self._model.register_forward_pre_hook(self._read_scale, with_kwargs=True))
+            self._hooks.append(self._model.register_forward_pre_hook(self._read_arguments, with_kwargs=True))
             self._hooks.append(self._model._register_state_dict_hook(self._add_fused))
-        for name in sorted({name for adapter in adapters for name in adapter.changes}):
-            layer = self._model.get_submodule(name.rpartition(".")[0])
-            if isinstance(layer, (nn.Linear, QuantisedLinear)):
-                self._hooks.append(layer.register_forward_hook(partial(self._branch, name)))
-            else:
-                restore = partial(self._restore, name)
-                self._hooks.append(layer.register_forward_pre_hook(partial(self._substitute, name)))
-                self._hooks.append(layer.register_forward_hook(restore, prepend=True, always_call=True))
+        parameters = sorted({name.rpartition(".")[::2] for adapter in adapters for name in adapter.changes})
+        for name, of_layer in itertools.groupby(parameters, lambda parameter: parameter[0]):
+            layer, leaves = self._model.get_submodule(name), [leaf for _, leaf in of_layer]
+            loras = vars(layer)[ATTRIBUTE] = self._layers[name] = LayerLoras(
+                partial(self._combine, name, leaves)
+            )
+            hooks = self._hook_layer(layer)
+            loras.hooks = len(hooks)
+            self._hooks += hooks
+        for name, block in named_blocks(self._model).items() if adapters else ():
+            own = [loras for layer, loras in self._layers.items() if layer.startswith(f"{name}.")]
+            self._hooks.append(block.register_forward_pre_hook(partial(_make_deltas, own)))
         if any(block._compiled_call_impl for block in self._model.blocks):
             torch.compiler.reset()  # Compiled code does not notice new hooks.
 
-    def _in_force(self, name: str, device: torch.device) -> Iterator[tuple[Change, float]]:
-        """The changes to one parameter, and their strengths. They move to the device at first use."""
-        adapters = [(adapter, adapter.strength) for _, adapter in self._fused]
+    def _hook_layer(self, layer: nn.Module) -> list[RemovableHandle]:
+        if isinstance(layer, QuantisedLinear):
+            return []
+        if isinstance(layer, nn.Linear):
+            return [layer.register_forward_hook(_add_branch)]
+        return [
+            layer.register_forward_pre_hook(self._substitute),
+            layer.register_forward_hook(self._restore, prepend=True, always_call=True),
+        ]
+
+    def _forget(self) -> None:
+        """Have the deltas made again, from what is then in force."""
+        for loras in self._layers.values():
+            loras.forget()
+
+    def _combine(self, layer: str, leaves: Sequence[str]) -> dict[str, Delta]:
+        """The LoRAs stay in host memory, and only this is on the device."""
+        in_force = [(adapter, adapter.strength) for _, adapter in self._fused]
         for key, adapter in self._loaded.items():
             if self._is_enabled and adapter.is_active and not self._is_fused(key):
-                adapters.append((adapter, adapter.strength * self._scale))
-        for adapter, strength in adapters:
-            changes = adapter.changes.get(name, [])
-            if any(change.up.device != device for change in changes):
-                changes[:] = [change.to(device) for change in changes]
-            yield from ((change, strength) for change in changes)
+                in_force.append((adapter, adapter.strength * self._scale))
+        device, dtype = self._like or (CPU, torch.float32)
+        deltas = {}
+        for leaf in leaves:
+            name = f"{layer}.{leaf}".removeprefix(".")
+            if terms := [
+                (x, strength) for adapter, strength in in_force for x in adapter.changes.get(name, ())
+            ]:
+                deltas[leaf] = Delta.of(terms, device, dtype if is_in_block(name) else torch.float32)
+        return deltas
 
-    def _read_scale(self, model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    @torch.compiler.disable
+    def _read_arguments(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_unfused()
-        self._scale = (kwargs.get("attention_kwargs") or {}).get("scale", 1.0)
+        x = args[0] if args else kwargs["hidden_states"]
+        wanted = (x.device, x.dtype), (kwargs.get("attention_kwargs") or {}).get("scale", 1.0)
+        if wanted != (self._like, self._scale):
+            self._like, self._scale = wanted
+            self._forget()
 
-    # Compiled, these hooks would be so anew for each block and strength, until torch gave up.
-
-    @torch.compiler.disable
-    def _branch(self, name: str, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        (x,) = args
-        for (up, down, scale), strength in self._in_force(name, x.device):
-            extra = up.to(x.dtype)
-            if not name.endswith(".bias"):
-                extra = F.linear(x if down is None else F.linear(x, down.to(x.dtype)), extra)
-            output = output.add_(extra, alpha=scale * strength)
-        return output
+    # Not compiled: they change the layer, which would be compiled anew for each block.
 
     @torch.compiler.disable
-    def _substitute(self, name: str, layer: nn.Module, args: object) -> None:
+    def _substitute(self, layer: nn.Module, args: object) -> None:
         parameters: Any = layer._parameters
-        leaf = name.rpartition(".")[2]
-        self._originals[name] = changed = original = parameters[leaf]
-        for change, strength in self._in_force(name, original.device):
-            changed = changed + strength * change.dense().view_as(original)
-        parameters[leaf] = changed.to(original.dtype)
+        changed = {leaf: adapted(layer, leaf) for leaf in deltas_of(layer)}
+        self._originals[layer] = {leaf: parameters[leaf] for leaf in changed}
+        parameters.update(changed)
 
     @torch.compiler.disable
-    def _restore(self, name: str, layer: nn.Module, args: object, output: object) -> None:
-        if name in self._originals:
-            layer._parameters[name.rpartition(".")[2]] = self._originals.pop(name)
+    def _restore(self, layer: nn.Module, args: object, output: object) -> None:
+        layer._parameters.update(self._originals.pop(layer, {}))
 
     def _add_fused(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
         for _, adapter in self._fused:
@@ -267,3 +291,19 @@ class Adapters:
                 weight = state[prefix + name]
                 extra = sum(change.dense().to(weight.device).view_as(weight) for change in changes)
                 state[prefix + name] = (weight + adapter.strength * extra).to(weight.dtype)
+
+
+@torch.compiler.disable
+def _make_deltas(layers: Sequence[LayerLoras], *hook_args: object) -> None:
+    """Before a block. Compiled, it must find its deltas made, or it would be compiled twice."""
+    for loras in layers:
+        _ = loras.deltas
+
+
+def _add_branch(layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    deltas, output = deltas_of(layer), output.contiguous()
+    if "weight" in deltas:
+        deltas["weight"].add_product(output, args[0])
+    if "bias" in deltas and (difference := deltas["bias"].dense) is not None:
+        output.add_(difference.to(output.device))
+    return output

@@ -20,9 +20,12 @@ from torch import Tensor, nn
 from wan_sp.pipelines.checkpoints import configs, names
 from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import is_lora
-from wan_sp.pipelines.checkpoints.quantised import FP8, Format, QuantisedLinear, split_formats
+from wan_sp.pipelines.checkpoints.quantised import split_formats
 from wan_sp.pipelines.folders import read_json
 from wan_sp.pipelines.kinds import is_in_block
+from wan_sp.pipelines.layers.formats import Format
+from wan_sp.pipelines.layers.fused import FP8
+from wan_sp.pipelines.layers.linear import BLOCK_SCALES, QuantisedLinear
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
@@ -48,7 +51,7 @@ class Checkpoint:
     def dense(self, name: str, dtype: torch.dtype) -> Tensor:
         """A copy in `dtype`, dequantised if need be."""
         if stored_as := self.formats.get(name):
-            return stored_as.dequantise(self.tensors[name], torch.float32, stored_as.scale).to(dtype)
+            return stored_as.dequantise(self.tensors[name], torch.float32, stored_as.scales).to(dtype)
         return self.tensors[name].to(dtype, copy=True)
 
     def shape(self, name: str) -> torch.Size:
@@ -77,7 +80,7 @@ class Checkpoint:
             data = data.view(stored_as.kind) if stored_as else data
             is_late = is_in_block(name) and layer in linear and leaf == "weight"
             self.tensors[name] = data if is_late else data.to(dtype)
-            self.formats[name] = Format(dtype, allows_fp8_matmul=dtype == FP8)
+            self.formats[name] = Format(dtype, allows_matmul=dtype == FP8)
 
 
 def skeleton(kind: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
@@ -153,7 +156,10 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
             kept_as: Any = stored_as.kind if data.is_floating_point() else data.dtype
             kept = torch.empty_like(data, device="meta", dtype=kept_as) if in_block else data.clone()
             model.set_submodule(layer, QuantisedLinear(owner, kept, stored_as))
-            sources |= {name: data} if in_block else {}
+            if in_block:
+                sources[name] = data
+                if (blocks := stored_as.scales.blocks) is not None:
+                    sources[f"{layer}.{BLOCK_SCALES}"] = blocks
         elif not in_block:
             setattr(owner, leaf, nn.Parameter(checkpoint.dense(name, used).view(parameter.shape)))
         else:

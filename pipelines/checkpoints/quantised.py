@@ -1,54 +1,29 @@
-"""The quantised formats, and the linear layer that keeps its weight in one of them."""
+"""The marks by which a file says how its weights are quantised."""
 
 import json
-from dataclasses import dataclass
+import math
 from typing import Any
 
-import gguf
 import torch
-import torch.nn.functional as F
-from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES, GGUFParameter, dequantize_gguf_tensor
-from torch import Tensor, nn
+from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
+from torch import Tensor
 
 from wan_sp.pipelines.checkpoints.files import Stored
+from wan_sp.pipelines.layers import kitchen
+from wan_sp.pipelines.layers.formats import GGUF, MXFP8, NVFP4, Format, Int8, Scales
+from wan_sp.pipelines.layers.fused import FP8
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
-FP8 = torch.float8_e4m3fn
-_FORMATS = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
+_PLAIN = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
+_BY_BLOCK = ("mxfp8", "nvfp4")
 _SCALES, _INPUT_SCALES = ("weight_scale", "scale_weight"), ("input_scale", "scale_input")
 _MARK = "scaled_fp8"
-
-
-@dataclass(frozen=True)
-class Format:
-    """How the bytes of one tensor are to be read."""
-
-    kind: torch.dtype | gguf.GGMLQuantizationType
-    scale: Tensor | None = None
-    """One for the tensor, or one for each row. Never 0-d, which would be rounded to the weight's dtype."""
-    input_scale: float = 1.0
-    allows_fp8_matmul: bool = False
-
-    @property
-    def is_cast(self) -> bool:
-        return isinstance(self.kind, torch.dtype) and self.scale is None
-
-    def shape(self, data: Tensor) -> tuple[int, ...]:
-        if isinstance(self.kind, torch.dtype):
-            return tuple(data.shape)
-        return gguf.quant_shape_from_byte_shape(data.shape, self.kind)
-
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
-        """`scale` is this format's, on the device of `data`."""
-        if not isinstance(self.kind, torch.dtype):
-            return dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind)).to(dtype)
-        weight = data.view(self.kind).to(dtype)
-        return weight if scale is None else weight.mul_(scale)
+_CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
 def split_formats(stored: Stored) -> tuple[dict[str, Tensor], dict[str, Format]]:
     """The tensors without the marks of quantisation, and the format of each that is quantised."""
-    tensors, formats = dict(stored.tensors), {}
+    tensors, formats = dict(stored.tensors), dict[str, Format]()
     marks = [tensors.pop(key) for key in list(tensors) if key.endswith(_MARK)]
     exact_only = any(mark.numel() == 2 for mark in marks)  # ComfyUI's way to say: no fp8 matmul.
     described = _parse(stored, stored.metadata.get("_quantization_metadata", "{}")).get("layers", {})
@@ -57,44 +32,104 @@ def split_formats(stored: Stored) -> tuple[dict[str, Tensor], dict[str, Format]]
         if ggml_type := stored.ggml_types.get(key):
             if ggml_type not in SUPPORTED_GGUF_QUANT_TYPES:
                 raise _unread(stored, ggml_type.name)
-            formats[key] = Format(ggml_type)
+            formats[key] = GGUF(ggml_type)
         elif leaf == "weight":
             notes = described.get(layer) or described.get(layer.removeprefix("model.diffusion_model."), {})
             if (note := tensors.pop(f"{layer}.comfy_quant", None)) is not None:
                 notes = _parse(stored, note.numpy().tobytes())
-            scale, input_scale = (_pop(tensors, layer, leaves) for leaves in (_SCALES, _INPUT_SCALES))
-            if kind := _kind(stored, key, data, scale, notes):
-                is_plain = scale is None or scale.numel() == 1
-                formats[key] = Format(
-                    kind,
-                    None if scale is None else scale.float().reshape(-1, *[1] * (data.ndim - 1)).clone(),
-                    1.0 if input_scale is None else input_scale.float().item(),
-                    kind == FP8 and is_plain and not (exact_only or notes.get("full_precision_matrix_mult")),
-                )
-                tensors[key] = data.view(torch.uint8)
-            elif scale is not None and scale.float().ne(1).any():
-                tensors[key] = data * scale
+            marked = _Layer(stored, tensors, layer, notes)
+            if stored_as := marked.format(not (exact_only or notes.get("full_precision_matrix_mult"))):
+                tensors[key], formats[key] = data.view(torch.uint8), stored_as
+            elif marked.scale is not None and marked.scale.float().ne(1).any():
+                tensors[key] = data * marked.scale
     return tensors, formats
 
 
-def _kind(stored: Stored, key: str, data: Tensor, scale: Tensor | None, notes: Any) -> torch.dtype | None:
-    if notes.get("convrot") or (notes.get("params") or {}).get("convrot"):
-        raise _unread(stored, "convrot")
-    if notes and notes.get("format") not in _FORMATS:
-        raise _unread(stored, notes.get("format"))
-    if data.itemsize > 1 and data.is_floating_point():
-        return None
-    kind = _FORMATS[notes["format"]] if notes and data.dtype == torch.uint8 else data.dtype
-    if kind not in _FORMATS.values() or (kind == torch.int8 and scale is None):
-        raise _unread(stored, f"{data.dtype} weights of an unknown kind (at {key!r})")
-    if scale is not None and scale.numel() > 1 and tuple(scale.shape) not in ((len(data),), (len(data), 1)):
-        raise _unread(stored, "scales for blocks of a weight")
-    return kind
+class _Layer:
+    """One layer of a file. Its scales are taken out of `tensors`."""
+
+    def __init__(self, stored: Stored, tensors: dict[str, Tensor], name: str, notes: dict[str, Any]) -> None:
+        self._stored, self._tensors, self._name = stored, tensors, name
+        self._notes = {**params, **notes} if isinstance(params := notes.get("params"), dict) else notes
+        self._data = tensors[f"{name}.weight"]
+        self.scale = self._pop(*_SCALES)
+        self._input_scale = _in_fp32(self._pop(*_INPUT_SCALES), ())
+
+    def format(self, allows_matmul: bool) -> Format | None:
+        """None if the weight is not quantised."""
+        data, scale, named = self._data, self.scale, self._notes.get("format")
+        if self._notes and named not in (*_PLAIN, *_BY_BLOCK):
+            raise _unread(self._stored, named)
+        if named in _BY_BLOCK:
+            return self._by_block(named, allows_matmul)
+        if data.itemsize > 1 and data.is_floating_point():
+            return None
+        kind = _PLAIN[named] if named and data.dtype == torch.uint8 else data.dtype
+        if kind not in _PLAIN.values() or (kind == torch.int8 and scale is None):
+            raise _unread(self._stored, f"{data.dtype} weights of an unknown kind (at {self._name!r})")
+        is_by_row = scale is not None and scale.numel() > 1
+        if scale is not None and is_by_row and tuple(scale.shape) not in ((len(data),), (len(data), 1)):
+            raise _unread(self._stored, "scales for blocks of a weight")
+        scale = _in_fp32(scale, (-1, *[1] * (data.ndim - 1)))
+        if kind == torch.int8:
+            return Int8(kind, Scales(scale), allows_matmul, self._convrot_size())
+        if self._notes.get("convrot"):
+            raise _unread(self._stored, f"convrot on {kind}")
+        allows_matmul = allows_matmul and kind == FP8 and not is_by_row
+        return Format(kind, Scales(scale, input=self._input_scale), allows_matmul)
+
+    def _convrot_size(self) -> int:
+        if not self._notes.get("convrot"):
+            return 0
+        self._need_kitchen("convrot")
+        size = self._notes.get("convrot_groupsize", 256)
+        if size not in _CONVROT_SIZES or self._data.ndim != 2 or self._data.shape[1] % size:
+            raise self._misfit("convrot")
+        return int(size)
+
+    def _by_block(self, named: str, allows_matmul: bool) -> Format:
+        self._need_kitchen(named)
+        data, blocks, is_fp4 = self._data, self.scale, named == "nvfp4"
+        bytes_in_block, dtypes = (8, [torch.uint8]) if is_fp4 else (32, [torch.uint8, FP8])
+        if data.ndim != 2 or data.shape[1] % bytes_in_block or data.dtype not in dtypes:
+            raise self._misfit(named)
+        # cuBLAS takes the scales in tiles of 128 x 4.
+        shape = 128 * math.ceil(len(data) / 128), 4 * math.ceil(data.shape[1] / bytes_in_block / 4)
+        if blocks is None or blocks.itemsize != 1 or blocks.numel() != math.prod(shape):
+            raise self._misfit(named)
+        blocks = blocks.view(torch.uint8).view(shape)
+        if not is_fp4:
+            return MXFP8(FP8, Scales(blocks=blocks), allows_matmul)
+        whole, smoothing = self._pop("weight_scale_2"), self._pop("pre_quant_scale")
+        smoothing_fits = smoothing is None or smoothing.numel() == 2 * data.shape[1]
+        if whole is None or whole.numel() != 1 or not smoothing_fits:
+            raise self._misfit(named)
+        scales = Scales(_in_fp32(whole, (1, 1)), blocks, self._input_scale, _in_fp32(smoothing, (-1,)))
+        return NVFP4(torch.uint8, scales, allows_matmul)
+
+    def _pop(self, *leaves: str) -> Tensor | None:
+        found = [
+            self._tensors.pop(key) for leaf in leaves if (key := f"{self._name}.{leaf}") in self._tensors
+        ]
+        return found[0] if found else None
+
+    def _need_kitchen(self, what: str) -> None:
+        if not kitchen.is_installed():
+            raise UnsupportedError(
+                f"{self._stored.name} is quantised with {what}, which needs comfy-kitchen; "
+                "run `pip install comfy-kitchen`."
+            )
+
+    def _misfit(self, what: str) -> InputError:
+        return InputError(
+            f"{self._stored.name} says that {self._name!r} is quantised with {what}, but its weight or "
+            "scales do not fit that; download it again, or use an fp8 file."
+        )
 
 
-def _pop(tensors: dict[str, Tensor], layer: str, leaves: tuple[str, ...]) -> Tensor | None:
-    found = [tensors.pop(key) for leaf in leaves if (key := f"{layer}.{leaf}") in tensors]
-    return found[0] if found else None
+def _in_fp32(scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """A copy, which does not keep the file mapped."""
+    return None if scale is None else scale.float().reshape(shape).clone()
 
 
 def _parse(stored: Stored, text: str | bytes) -> Any:
@@ -109,44 +144,5 @@ def _parse(stored: Stored, text: str | bytes) -> Any:
 def _unread(stored: Stored, what: object) -> UnsupportedError:
     return UnsupportedError(
         f"{stored.name} is quantised with {what}, which we do not read; "
-        "use an fp8, scaled fp8, tensor-wise int8 or GGUF (Q2_K to Q8_0) file."
+        "use an fp8, int8, mxfp8, nvfp4 or GGUF (Q2_K to Q8_0) file."
     )
-
-
-def has_fp8_matmul(device: torch.device) -> bool:
-    """torch emulates it on CPUs."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-class QuantisedLinear(nn.Module):
-    """Dequantises its weight for each call. A file's bytes are kept as integers, which no cast touches."""
-
-    scale_bits: Tensor | None
-
-    def __init__(self, linear: nn.Linear, data: Tensor, stored_as: Format) -> None:
-        super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.format = stored_as
-        self.fp8_matmul = False
-        self.weight = nn.Parameter(data, requires_grad=False)
-        self.bias = linear.bias
-        scale = stored_as.scale
-        self.register_buffer(
-            "scale_bits", None if scale is None else scale.view(torch.int32), persistent=False
-        )
-
-    @property
-    def scale(self) -> Tensor | None:
-        return None if self.scale_bits is None else self.scale_bits.view(torch.float32)
-
-    def forward(self, x: Tensor) -> Tensor:
-        scale = self.scale
-        is_whole_tiles = self.in_features % 16 == self.out_features % 16 == 0
-        if not (self.fp8_matmul and self.format.allows_fp8_matmul and is_whole_tiles):
-            return F.linear(x, self.format.dequantise(self.weight, x.dtype, scale), self.bias)
-        # The input's scale is the file's, not taken from the data, so that it is the same on every rank.
-        largest, one = torch.finfo(FP8).max, x.new_ones((), dtype=torch.float32)
-        rows = (x.flatten(0, -2) / self.format.input_scale).clamp_(-largest, largest).to(FP8)
-        scales = one * self.format.input_scale, one if scale is None else scale.view(())
-        product = torch._scaled_mm(rows, self.weight.view(FP8).t(), *scales, out_dtype=x.dtype)
-        return product.add_(self.bias).unflatten(0, x.shape[:-1])

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from wan_sp.pipelines.checkpoints.files import Stored
 from wan_sp.pipelines.checkpoints.models import Checkpoint, skeleton
-from wan_sp.pipelines.checkpoints.quantised import FP8, Format
 from wan_sp.pipelines.folders import read_index
+from wan_sp.pipelines.layers.formats import GGUF, Format, Scales
+from wan_sp.pipelines.layers.fused import FP8
 from wan_sp.pipelines.model_card import ModelCard
 from wan_sp.pipelines.sizes import SIZES
 from wan_sp.sp_backend.errors import InputError, suggest
@@ -28,11 +29,10 @@ FORMATS: Mapping[str, torch.dtype | gguf.GGMLQuantizationType] = {
 """How quantised linear layers may be stored."""
 
 
-class _TraceableGGUF(Format):
+class _TraceableGGUF(GGUF):
     """The same arithmetic without diffusers' tensor subclass, which cannot wrap a fake tensor."""
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
-        assert not isinstance(self.kind, torch.dtype)
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = dequantize_functions[self.kind](data.reshape(-1, size), values, size)
         return blocks.reshape(self.shape(data)).to(dtype)

@@ -11,8 +11,12 @@ from torch import nn
 
 from wan_sp.pipelines.checkpoints.models import skeleton
 from wan_sp.pipelines.hooks import diffusers_hooks, group_offloads
+from wan_sp.pipelines.transformer.block import is_lean
 from wan_sp.pipelines.transformer.caches import is_cache_hook
+from wan_sp.pipelines.transformer.cross_attention import CrossProcessor
 from wan_sp.pipelines.transformer.parallelize import own_hooks
+from wan_sp.pipelines.transformer.processor import UlyssesProcessor
+from wan_sp.pipelines.transformer.prompts import PromptsProcessor
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 
 _OFFLOAD_HOOKS = {"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"}
@@ -87,10 +91,11 @@ def _obstacle(model: ModelMixin) -> str | None:
             return f"compiled code {where}"
         forward = vars(module).get("forward")
         is_stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
-        if not (is_stock or diffusers_hooks(module) or hasattr(module, "_hf_hook")):
+        if not (is_stock or is_lean(module) or diffusers_hooks(module) or hasattr(module, "_hf_hook")):
             return f"a replaced forward {where}"
-        if hasattr(module, "processor") and type(module.processor) is not type(stock[name].processor):
-            return f"a {type(module.processor).__name__} {where}"
+        processor, default = (type(getattr(x, "processor", None)) for x in (module, stock[name]))
+        if processor not in (default, UlyssesProcessor, CrossProcessor, PromptsProcessor):
+            return f"a {processor.__name__} {where}"
     if any(hook.config.offload_to_disk_path for hook in group_offloads(model)):
         return "weights offloaded to disk"
     if any(parameter.is_meta for parameter in model.parameters()):

@@ -16,11 +16,13 @@ from wan_sp.pipelines.ambient import output_dtype
 from wan_sp.pipelines.compiling import compile_blocks
 from wan_sp.pipelines.hooks import is_watched
 from wan_sp.pipelines.kinds import blocks_of, kind_of
+from wan_sp.pipelines.transformer.block import make_lean, make_stock
 from wan_sp.pipelines.transformer.caches import Split, cache_settings, check_cache, share_decisions
+from wan_sp.pipelines.transformer.cross_attention import CrossProcessor
 from wan_sp.pipelines.transformer.frames import Folding
 from wan_sp.pipelines.transformer.inputs import check_inputs
 from wan_sp.pipelines.transformer.placement import placement_of
-from wan_sp.pipelines.transformer.processor import Positions, UlyssesProcessor
+from wan_sp.pipelines.transformer.processor import LeanProcessor, Positions, UlyssesProcessor
 from wan_sp.pipelines.transformer.prompts import allow_prompts
 from wan_sp.pipelines.transformer.rotary import own_table, rope_input
 from wan_sp.pipelines.transformer.timeline import Timeline
@@ -52,7 +54,8 @@ def parallelize_transformer(
     """Make a Wan, VACE or Animate `transformer` share each forward among the ranks of `mesh.sp`.
 
     It is changed in place. Every rank passes the whole input and gets the whole output. Calling this again
-    moves the model to another mesh. On a mesh of one rank it exchanges nothing, and refuses nothing.
+    moves the model to another mesh. On a mesh of one rank it exchanges nothing and refuses nothing, and
+    the model still gets the lean block.
 
     Args:
         fp8_exchange: Send attention's tensors in fp8. Half the bytes of bf16, and approximate.
@@ -66,9 +69,11 @@ def parallelize_transformer(
     check_choice("fp8_exchange", fp8_exchange, (True, False))
     if mesh.sp.size > 1:
         check_splittable(transformer)
-        _swap_processors(transformer, UlyssesProcessor)
         vars(transformer)["compile_repeated_blocks"] = partial(compile_blocks, transformer)
+    _install_processors(transformer)
     if _ATTRIBUTE not in vars(transformer):
+        for block in blocks_of(transformer):
+            make_lean(block)
         vars(transformer)[_ATTRIBUTE] = _Hooks(transformer, plan, mesh)
     hooks: _Hooks = vars(transformer)[_ATTRIBUTE]
     hooks.mesh, hooks.fp8_exchange = mesh, fp8_exchange
@@ -96,8 +101,11 @@ def restore_transformer(transformer: WanTransformer3DModel) -> None:
     if hooks := vars(transformer).pop(_ATTRIBUTE, None):
         for handle in hooks.handles:
             handle.remove()
-        if all(type(block.attn1.processor) is UlyssesProcessor for block in blocks_of(transformer)):
-            _swap_processors(transformer, transformer.blocks[0].attn1._default_processor_cls)
+        for block in blocks_of(transformer):
+            make_stock(block)
+            for attn in (block.attn1, block.attn2):
+                if isinstance(attn.processor, LeanProcessor):
+                    _swap_processor(attn, attn._default_processor_cls)
         if not placement_of(transformer):
             vars(transformer).pop("compile_repeated_blocks", None)
 
@@ -143,12 +151,18 @@ def _is_anothers(transformer: WanTransformer3DModel) -> bool:
     return is_watched(transformer) or getattr(transformer, "_parallel_config", None) is not None
 
 
-def _swap_processors(transformer: WanTransformer3DModel, kind: type) -> None:
+def _install_processors(transformer: WanTransformer3DModel) -> None:
+    """Ours, in place of the stock ones. A script's own stay."""
     for block in blocks_of(transformer):
-        if type(block.attn1.processor) is not kind:
-            processor = kind()
-            processor._attention_backend = block.attn1.processor._attention_backend
-            block.attn1.set_processor(processor)
+        for attn, kind in ((block.attn1, UlyssesProcessor), (block.attn2, CrossProcessor)):
+            if type(attn.processor) is attn._default_processor_cls:
+                _swap_processor(attn, kind)
+
+
+def _swap_processor(attn: Any, kind: type) -> None:
+    processor = kind()
+    vars(processor).update(vars(attn.processor))  # The attention backend, and diffusers' parallel config.
+    attn.set_processor(processor)
 
 
 class _Hooks:
@@ -203,7 +217,7 @@ class _Hooks:
             check_same("the transformer", settings_of(transformer, arguments), self.mesh.sp)
         check_inputs(transformer.config, arguments)
         check_splittable(transformer)
-        _swap_processors(transformer, UlyssesProcessor)  # set_attn_processor may have put stock ones back.
+        _install_processors(transformer)  # set_attn_processor may have put stock ones back.
         share_decisions(transformer, self)
 
     def _show_video(self, rope: nn.Module, args: tuple[Tensor]) -> Tensor | None:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from wan_sp.pipelines.checkpoints.adapters import Adapters
 from wan_sp.pipelines.checkpoints.files import Stored
-from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear
 from wan_sp.pipelines.hooks import is_offloaded_by_others
 from wan_sp.pipelines.kinds import STACKS, named_blocks
+from wan_sp.pipelines.layers.linear import BLOCK_SCALES, QuantisedLinear
 from wan_sp.pipelines.transformer.processor import Positions
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
@@ -314,8 +314,9 @@ class Placement:
         for name, layer in model.named_modules():
             if isinstance(layer, QuantisedLinear):
                 key = f"{prefix}{name}.weight"
-                dense = layer.format.dequantise(state[key].cpu(), torch.float32, layer.format.scale)
+                dense = layer.format.dequantise(state[key].cpu(), torch.float32, layer.format.scales)
                 state[key] = dense.to(layer.bias.dtype)
+                state.pop(f"{prefix}{name}.{BLOCK_SCALES}", None)
 
 
 def _mark(parameter: Tensor) -> object:

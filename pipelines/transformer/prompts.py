@@ -8,6 +8,7 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from wan_sp.pipelines.transformer.cross_attention import CrossProcessor
 from wan_sp.pipelines.transformer.processor import Positions
 from wan_sp.sp_backend.attention import join
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -21,23 +22,23 @@ class _Prompts(NamedTuple):
     of_frames: tuple[int, ...]
 
 
-class PromptsProcessor(WanAttnProcessor):
+class PromptsProcessor(CrossProcessor):
     def __call__(self, attn: WanAttention, hidden_states: Tensor, text: Any = None, *rest: Any) -> Tensor:
-        stock = super().__call__
+        attend = super().__call__
         if not isinstance(text, _Prompts):
-            return stock(attn, hidden_states, text, *rest)
+            return attend(attn, hidden_states, text, *rest)
         texts = text.texts.unflatten(0, (len(hidden_states), -1)).unbind(1)
         size = hidden_states.shape[1] // len(text.of_frames)
         runs = [(prompt, size * len(list(frames))) for prompt, frames in groupby(text.of_frames)]
         parts = zip(hidden_states.split([tokens for _, tokens in runs], dim=1), runs, strict=True)
-        return join([stock(attn, x, texts[prompt], *rest) for x, (prompt, _) in parts])
+        return join([attend(attn, x, texts[prompt], *rest) for x, (prompt, _) in parts])
 
 
 def allow_prompts(transformer: WanTransformer3DModel) -> list[RemovableHandle]:
     """Prepare the blocks that are not prepared yet."""
     handles = []
     for block in transformer.blocks:
-        if (kind := type(block.attn2.processor)) is WanAttnProcessor:
+        if (kind := type(block.attn2.processor)) in (WanAttnProcessor, CrossProcessor):
             processor = PromptsProcessor()
             processor._attention_backend = block.attn2.processor._attention_backend
             block.attn2.set_processor(processor)

@@ -2,7 +2,7 @@
 
 All of it lasts for that forward alone, so the workers keep nothing that their successors would lack.
 
-Shapes:  B batch    s this rank's tokens    L tokens of the context    H heads    D head size
+Shapes:  B batch    s this rank's tokens    H heads    D head size
          K controls of a VACE model
 """
 
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from diffusers import WanTransformer3DModel
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanAttention, WanRotaryPosEmbed
 from torch import Tensor, nn
 
 from wan_sp.pipelines.kinds import blocks_of
+from wan_sp.pipelines.transformer.block import lean_forward_of
+from wan_sp.pipelines.transformer.cross_attention import cross_attend
 
 _DYNAMO = {"skip_nnmodule_hook_guards": False, "recompile_limit": 64}
 """All models in a worker share the compiled code, with their various sizes, formats and LoRAs' hooks."""
@@ -69,7 +70,7 @@ class Variation(NamedTuple):
             if self.compiler:
                 changes.enter_context(torch._dynamo.config.patch(_DYNAMO))
                 for block in blocks_of(model):
-                    replace_forward(block, partial(_compiled(type(block).forward, self.compiler), block))
+                    replace_forward(block, partial(_compiled(lean_forward_of(block), self.compiler), block))
             if self.control_strengths:
                 embedding = model.vace_patch_embedding
                 replace_forward(embedding, partial(_embed_controls, embedding.forward))
@@ -142,13 +143,5 @@ class _CrossAttention:
         self._parts = parts
 
     def __call__(self, attn: WanAttention, hidden_states: Tensor, context: Tensor, *_: None) -> Tensor:
-        def attend(key: Tensor, value: Tensor) -> Tensor:
-            """(B, L, H x D) -> (B, s, H x D)"""
-            by_head = (x.unflatten(2, (attn.heads, -1)) for x in (query, key, value))
-            return dispatch_attention_fn(*by_head).flatten(2).type_as(query)
-
         image, text = (context[:, part] for part in self._parts)
-        query = attn.norm_q(attn.to_q(hidden_states))
-        attended = attend(attn.norm_k(attn.to_k(text)), attn.to_v(text))
-        attended += attend(attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image))
-        return attn.to_out[0](attended)
+        return cross_attend(attn, hidden_states, text, image, None)

@@ -5,14 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from diffusers import WanTransformer3DModel
 
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.checkpoints.files import Stored
-from wan_sp.pipelines.checkpoints.quantised import QuantisedLinear, has_fp8_matmul
 from wan_sp.pipelines.compiling import compile_blocks
 from wan_sp.pipelines.hooks import is_offloaded_by_others
-from wan_sp.pipelines.kinds import is_in_block
+from wan_sp.pipelines.kinds import blocks_of, is_in_block
+from wan_sp.pipelines.layers.formats import matmul_obstacle
+from wan_sp.pipelines.layers.linear import QuantisedLinear
 from wan_sp.pipelines.memory import bytes_of
 from wan_sp.pipelines.transformer.placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
@@ -20,10 +22,14 @@ from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.room import Room
 
+_MATMULS = {"fp8_matmul": "fp8 (e4m3)", "low_bit_matmul": "int8, mxfp8 or nvfp4"}
+"""The options that ask for a matmul in the weights' own precision, and the weights that each is for."""
+
 
 class WeightOptions(NamedTuple):
     placement: str = "auto"
     fp8_matmul: bool = False
+    low_bit_matmul: bool = False
 
 
 def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: Group, room: Room) -> None:
@@ -36,8 +42,9 @@ def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: 
         placement.join(group, room, None if options.placement == before.placement else options.placement)
         if "_wan_sp_weights" not in vars(model):
             placement.preload()
-    if options.fp8_matmul != before.fp8_matmul:
-        _set_fp8_matmul(model, options.fp8_matmul, group)
+    for option in _MATMULS:
+        if (wanted := getattr(options, option)) != getattr(before, option):
+            _set_matmul(model, option, wanted, group.device)
     if not hasattr(model, "peft_config"):  # LoRAs that peft has put there stay peft's.
         adapters_of(model)
     vars(model)["_wan_sp_weights"] = options
@@ -60,16 +67,14 @@ def _take_over(model: WanTransformer3DModel, placement: str, room: Room) -> None
     Placement(model, sources, Stored(Path()))
 
 
-def _set_fp8_matmul(model: WanTransformer3DModel, wanted: bool, group: Group) -> None:
-    layers = [
-        x
-        for name, x in model.named_modules()
-        if is_in_block(name) and isinstance(x, QuantisedLinear) and x.format.allows_fp8_matmul
-    ]
+def _set_matmul(model: WanTransformer3DModel, option: str, wanted: bool, device: torch.device) -> None:
+    quantised = (x for block in blocks_of(model) for x in block.modules() if isinstance(x, QuantisedLinear))
+    layers = [x for x in quantised if x.format.option == option and x.suits_low_bit_matmul]
+    obstacles = set() if layers else {f"no weight is {_MATMULS[option]} that allows it"}
     for layer in layers:
-        layer.fp8_matmul = wanted and has_fp8_matmul(group.device)
-    if wanted and not any(layer.fp8_matmul for layer in layers):
-        why = (
-            "the card has none (RTX 40 and later do)" if layers else "no weight is fp8 (e4m3) that allows it"
-        )
-        warnings.warn(f"fp8_matmul is not used, since {why}.", stacklevel=1)
+        obstacle = matmul_obstacle(type(layer.format), device, layer.bias.dtype) if wanted else None
+        layer.low_bit_matmul = wanted and not obstacle
+        obstacles |= {obstacle} if obstacle else set()
+    if wanted and obstacles:
+        where = " on some layers" if any(layer.low_bit_matmul for layer in layers) else ""
+        warnings.warn(f"{option} is not used{where}, since {' and '.join(sorted(obstacles))}.", stacklevel=1)

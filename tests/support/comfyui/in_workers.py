@@ -42,7 +42,7 @@ def watch(worker, _):
         worker.seen = {
             "dtype": str(args[0].dtype),
             "weight": str(layer.weight.dtype),
-            "fp8 matmul": getattr(layer, "fp8_matmul", False),
+            "fp8 matmul": getattr(layer, "low_bit_matmul", False),
             "placement": placement_of(model).current,
         }
 

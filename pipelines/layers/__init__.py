@@ -1,0 +1,8 @@
+"""The operations of a Wan block, each in as few passes over memory as a GPU allows.
+
+kitchen   comfy-kitchen's kernels, and whether each works on this card
+fused     norms, gates, the rotation and fp8 casts: one kernel each, or plain torch
+formats   the quantised formats: how each is dequantised, and multiplied in low precision
+deltas    all the LoRAs on one layer, combined into one
+linear    the quantised linear layer, and any linear layer made ready for several calls
+"""

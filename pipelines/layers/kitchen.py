@@ -1,0 +1,119 @@
+"""comfy-kitchen's kernels, and whether each works on this card.
+
+It is imported at first use, since that takes a second and may initialise CUDA. ComfyUI pins its own
+version, so nothing here depends on which one is installed.
+"""
+
+import importlib
+import importlib.util
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+Kernel = Callable[..., Tensor]
+
+_TOLERANCE = 0.02
+"""Of a kernel's relative error against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
+
+_library: Any = None
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("comfy_kitchen") is not None
+
+
+def library() -> Any:
+    """Compiled code may call this, once it has been called outside."""
+    return _library if _library is not None else _import()
+
+
+@torch.compiler.disable
+def _import() -> Any:
+    global _library
+    _library = importlib.import_module("comfy_kitchen")
+    if int((torch.version.cuda or "0").partition(".")[0]) < 13:  # Its CUDA kernels are built for 13.
+        _library.disable_backend("cuda")
+    return _library
+
+
+def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:
+    """The kernel of that name for 16-bit activations, or None if plain torch must do the work.
+
+    Under torch.compile plain torch is better, since it gets fused. The kernels have no backward.
+    """
+    if dtype.itemsize != 2 or torch.compiler.is_compiling() or not inputs[0].numel():
+        return None
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        return None
+    return _kernel(name, inputs[0].device, dtype)
+
+
+def on_own_device(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Call a kernel. They launch on the current GPU, which need not be that of `x`."""
+    with nullcontext() if torch.compiler.is_compiling() else torch.cuda.device_of(x):
+        return function(x, *args, **kwargs)
+
+
+def trial(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
+    """What is wrong with a kernel, if anything. `run` gives its result and the right one."""
+    try:
+        with torch.no_grad():
+            result, expected = (x.float() for x in run())
+        error = float((result - expected).norm() / expected.norm())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # noqa: BLE001 - CUDA, Triton and their compilers share no type of error
+        return f"{type(failure).__name__}: {failure}".strip().splitlines()[0]
+    return None if error <= tolerance else f"its result is off by {error:.0%}"
+
+
+def sample(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Values for a trial, which leave the script's random state alone."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
+    return values.to(device, dtype)
+
+
+@cache
+def _kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel | None:
+    """On CPUs its eager version stands in, so that tests and counts follow a GPU's path."""
+    if device.type == "cuda":
+        if obstacle := obstacle_to(name, device, dtype):
+            logger.warning("wan-sp: %s runs in plain torch, which is slower, since %s.", name, obstacle)
+            return None
+    elif device.type != "cpu" or not is_installed():
+        return None
+    return lambda *args: on_own_device(getattr(library(), name), *args)
+
+
+def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a kernel cannot be used. One that claims to suit the card is tried first."""
+    if not is_installed():
+        return "comfy-kitchen is not installed"
+    registry, arguments = library().registry, _samples(device, dtype)[name]
+    if registry.get_capable_backend(name, arguments) == "eager":
+        return "comfy-kitchen has no kernel for this card (it needs PyTorch for CUDA 13, or Triton)"
+    versions = getattr(library(), name), registry.get_implementation(name, "eager")
+    failure = trial(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
+    return failure and f"comfy-kitchen's kernel failed on this card ({failure})"
+
+
+def _samples(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
+    """Each kernel's arguments, under its own names and in its order."""
+    x, scale = sample(device, dtype, 2, 24, 256), torch.full((), 0.5, device=device)
+    fp8 = torch.float8_e4m3fn
+    return {
+        "adaln": {"x": x, "scale": x[:, :1].clone(), "shift": x[:, 1:2].clone(), "eps": 1e-6},
+        "apply_rope1": {
+            "x": x.unflatten(2, (2, -1)),
+            "freqs_cis": sample(device, torch.float32, 1, 24, 1, 64, 2, 2),
+        },
+        "quantize_per_tensor_fp8": {"x": x, "scale": scale, "output_type": fp8},
+        "dequantize_per_tensor_fp8": {"x": x.to(fp8), "scale": scale, "output_type": dtype},
+    }
