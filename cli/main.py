@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import wan_sp
-from wan_sp.cli import benchmark, demo, doctor, generate, plan, run, train
+from wan_sp.cli import benchmark, demo, doctor, generate, plan, run, selftest, train
 from wan_sp.cli.arguments import Parser
 from wan_sp.sp_backend.errors import InputError, WanSPError
 
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="wan-sp", description="Make one Wan video on all of your GPUs.")
     parser.add_argument("--version", action="version", version=f"wan-sp {wan_sp.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, generate, doctor, plan, benchmark, train):
+    for module in (demo, generate, doctor, selftest, plan, benchmark, train):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -44,9 +44,9 @@ def _describe(rank: worker.Worker) -> Rank:
     return Rank(device, rank.mesh.sp.staged, link, rates)
 
 
-def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
+def describe_machine(ranks: Sequence[Rank]) -> Iterator[str]:
     devices = Counter(rank.device for rank in ranks)
-    yield "- Ranks: " + ", ".join(f"{count} x {device}" for device, count in devices.items())
+    yield "- Ranks: " + (", ".join(f"{count} x {device}" for device, count in devices.items()) or "not known")
     if len(ranks) > 1:
         slowest = min(rank.rates["all to all"] for rank in ranks)
         yield f"- Link: {ranks[0].link}, all-to-all at {slowest / 1e9:.2f} GB/s into the slowest rank"
@@ -54,6 +54,10 @@ def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
     versions += [f"CUDA {torch.version.cuda}"] if torch.version.cuda else []
     python = f"Python {platform.python_version()} on {platform.system()}"
     yield f"- Software: wan-sp {wan_sp.__version__}, {', '.join(versions)}, {python}"
+
+
+def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
+    yield from describe_machine(ranks)
     yield (
         f"- Transformer: Wan {case.name}, {case.transformer['num_layers']} of its {case.all_blocks} blocks, "
         f"{str(case.dtype).removeprefix('torch.')}, {case.width}x{case.height}, {case.frames} frames "
@@ -62,18 +66,18 @@ def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
     yield f"- VAE: float32, {case.decoded_frames} frames of that size"
     yield f"- Random weights; medians of {TURNS} turns"
     yield ""
-    yield _line(_COLUMNS)
+    yield line(_COLUMNS)
     yield "|" + "---|" * len(_COLUMNS)
 
 
 def row(outcome: Outcome) -> str:
     names = outcome.event, outcome.contender.name
     if outcome.failure:
-        return _line((*names, f"did not run: {outcome.failure}", "", "", "", ""))
+        return line((*names, f"did not run: {outcome.failure}", "", "", "", ""))
     ratios = [stock / own for stock, own in zip(outcome.stock_seconds, outcome.seconds, strict=False)]
     is_stock = outcome.seconds is outcome.stock_seconds
     error = "not checked" if outcome.error is None else f"{outcome.error:.0e}" + ", WRONG" * outcome.is_wrong
-    return _line(
+    return line(
         (
             *names,
             f"{statistics.median(outcome.seconds):.3f}",
@@ -85,5 +89,5 @@ def row(outcome: Outcome) -> str:
     )
 
 
-def _line(cells: Sequence[str]) -> str:
+def line(cells: Sequence[str]) -> str:
     return "| " + " | ".join(cell.replace("|", "/") for cell in cells) + " |"

@@ -16,19 +16,14 @@ Kind = Literal["matmul", "attention", "convolution", "elementwise"]
 Work = Counter[Kind]
 """FLOPs, except for element-wise work, which is the bytes read and written."""
 
-
-def _conv_flops(x: list[int], weight: list[int], *_: Any, out_shape: list[int], **__: Any) -> int:
-    return conv_flop_count(x, weight, out_shape)
-
-
 _CPU_FORMULAS = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda query, key, value, *_, **__: (
         sdpa_flop_count(query, key, value)
     ),
-    torch.ops.aten.mkldnn_convolution: _conv_flops,
+    torch.ops.aten.mkldnn_convolution: lambda x, weight, *_, out_shape, **__: conv_flop_count(
+        x, weight, out_shape
+    ),
 }
-if torch.backends.mkldnn.is_available():
-    _CPU_FORMULAS[torch.ops.mkldnn._convolution_pointwise] = _conv_flops
 """The kernels that torch's counter leaves out."""
 
 
@@ -88,7 +83,7 @@ def storages(values: Any) -> set[torch.UntypedStorage]:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor) and not x.is_mkldnn]
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _distinct_bytes(x: Tensor) -> int:

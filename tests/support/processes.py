@@ -11,7 +11,7 @@ import psutil
 PROGRAMS = Path(__file__).parents[1] / "programs"
 
 
-def python(*args, cwd, env=None, stdin=None, check=True):
+def python(*args, cwd, env=None, stdin=None, check=True, timeout=300):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
@@ -19,7 +19,7 @@ def python(*args, cwd, env=None, stdin=None, check=True):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         check=False,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr

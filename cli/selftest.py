@@ -1,0 +1,75 @@
+"""Check and time wan-sp against stock on this machine, in eight minutes at most. It needs no download."""
+
+import argparse
+import os
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+
+from wan_sp.cli.arguments import add_rank_arguments
+from wan_sp.cli.console import quiet_imports, say
+from wan_sp.sp_backend.errors import InputError, WanSPError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_rank_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    with quiet_imports():
+        from wan_sp.pipelines.benchmark.table import describe_ranks
+        from wan_sp.pipelines.selftest.checks import checks
+        from wan_sp.pipelines.selftest.report import Report, verdict
+        from wan_sp.pipelines.selftest.runner import Outcome, Runner, survey_kernels
+        from wan_sp.pipelines.selftest.subject import Subject
+        from wan_sp.pipelines.staged import quiet_loading
+        from wan_sp.sp_backend.devices import resolve_devices
+        from wan_sp.sp_backend.mesh import launched_world_size
+        from wan_sp.sp_backend.pool.pool import Pool
+        from wan_sp.sp_backend.scratch import Scratch
+        from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
+
+    if (launched_world_size() or 1) > 1:
+        raise InputError("wan-sp selftest starts its own ranks; run it without torchrun.")
+    available = resolve_devices(None, args.devices)
+    if len(available) > 1:
+        devices = resolve_devices(args.sp_degree, args.devices)
+    elif available[0].type == "cpu":
+        devices = resolve_devices(args.sp_degree or 2, "cpu")
+    else:
+        devices = available * (args.sp_degree or 2)
+    if len(devices) == 1:
+        raise InputError(
+            "wan-sp selftest needs two ranks or more, which may share a card; leave --sp-degree out."
+        )
+    is_shared = len(set(devices)) < len(devices)
+
+    with ExitStack() as stack:
+        stack.enter_context(quiet_loading())
+        stack.enter_context(quiet_imports())  # What matters of the logs is in the report.
+        report = Report(subject := Subject(devices, stack.enter_context(Scratch.temporary())))
+        runner = stack.enter_context(closing(Runner(pool := Pool.shared(devices))))
+        stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
+
+        # Real NCCL ranks on a shared card. If they cannot start, the checks run through host memory.
+        tries_nccl = read_transport(devices[0]) == "auto" and is_shared and has_nccl(devices[0])
+        if tries_nccl:
+            os.environ[TRANSPORT_VARIABLE] = "nccl"
+            stack.callback(os.environ.pop, TRANSPORT_VARIABLE, None)
+        links = runner.run(partial(describe_ranks, pool))
+        if tries_nccl and links.failure:
+            del os.environ[TRANSPORT_VARIABLE]
+        kernels = runner.run(lambda: pool.submit(survey_kernels).result())
+        report.ranks, report.kernels = links.value or (), kernels.value or ()
+        report.remedies = pool.remedies
+        for name, outcome in (("links", links), ("kernels", kernels)):
+            if outcome.failure:
+                report.outcomes[name] = Outcome(failure=outcome.failure, details=outcome.details)
+
+        for name, run, obstacle in checks(subject):
+            report.outcomes[name] = (
+                Outcome(skipped=obstacle) if obstacle else runner.run(partial(run, subject, pool))
+            )
+            print(f"{name}: {verdict(report.outcomes[name])}", file=sys.stderr, flush=True)
+    if report.failed:
+        raise WanSPError(f"{len(report.failed)} check(s) failed; please report this table as a bug.")

@@ -1,0 +1,58 @@
+"""Random delays and poisoned buffers, which turn a race between streams into a wrong result.
+
+Without them the order in which a GPU's streams happen to run is nearly always the right one, and a buffer
+that is read too early often still holds the right values, from the run before.
+"""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.pool.worker import Worker
+
+_CHANCE = 0.1
+_LONGEST_SECONDS = {"cuda": 0.01, "cpu": 0.0005}
+_CYCLES_A_SECOND = 1.5e9
+_ALLOCATIONS = {"empty", "empty_like", "new_empty"}
+
+
+class Delays(TorchDispatchMode):
+    """Holds up some operators, each on the stream that it is given to."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        super().__init__()
+        self._device, self._random = device, random.Random(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and self._random.random() < _CHANCE:
+            seconds = self._random.random() * _LONGEST_SECONDS[self._device.type]
+            if self._device.type == "cuda":
+                torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+            else:
+                time.sleep(seconds)
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in _ALLOCATIONS and result.device == self._device:
+            result.untyped_storage().fill_(255)  # NaN, in every floating-point format.
+        return result
+
+
+@contextmanager
+def delayed(pool: Pool) -> Iterator[None]:
+    """For all the jobs of its workers. After a failure nothing is undone: the next check gets fresh ones."""
+    pool.submit(_start, local=True).result()
+    yield
+    pool.submit(_stop, local=True).result()
+
+
+def _start(worker: Worker) -> None:
+    vars(worker)["delays"] = Delays(worker.mesh.device, worker.mesh.sp.rank).__enter__()
+
+
+def _stop(worker: Worker) -> None:
+    vars(worker).pop("delays").__exit__(None, None, None)
