@@ -1,6 +1,8 @@
 """Run the demo, the tests or the linters, after setting up all that they need.
 
 python scripts/dev.py demo|test|test-comfyui|benchmark-comfyui|lint [arguments for it, or for pytest]
+
+`test-gpu` installs nothing. It uses the Python that runs it, with that Python's own torch.
 """
 
 import hashlib
@@ -10,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import venv
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import comfyui_env
@@ -49,6 +53,15 @@ def set_up() -> None:
     stamp.write_text(wanted)
 
 
+@contextmanager
+def _as_package() -> Iterator[Path]:
+    """A folder with a copy of the source. A package is named after its folder, and a clone's may be any."""
+    with tempfile.TemporaryDirectory() as folder:
+        others = shutil.ignore_patterns(".*", "__pycache__", "benchmarks", "build", "scripts", "tests")
+        shutil.copytree(ROOT, Path(folder, "wan_sp"), ignore=others)
+        yield Path(folder)
+
+
 def demo(*arguments: str) -> None:
     set_up()
     run("python", "-m", "wan_sp", "demo", *arguments, cwd=Path.cwd())
@@ -57,6 +70,12 @@ def demo(*arguments: str) -> None:
 def test(*arguments: str) -> None:
     set_up()
     run("python", "-m", "pytest", *arguments)
+
+
+def test_gpu(*arguments: str) -> None:
+    with _as_package() as folder:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        run(sys.executable, "-m", "pytest", "-m", "gpu", "tests/test_gpu.py", *arguments)
 
 
 def test_comfyui(*arguments: str) -> None:
@@ -74,17 +93,16 @@ def lint() -> None:
     set_up()
     run("ruff", "check")
     run("ruff", "format", "--check")
-    # The other two take a package's name from its folder, and a clone's folder may have any.
-    with tempfile.TemporaryDirectory() as folder:
-        others = shutil.ignore_patterns(".*", "__pycache__", "benchmarks", "build", "scripts", "tests")
-        shutil.copytree(ROOT, Path(folder, "wan_sp"), ignore=others)
+    with _as_package() as folder:
         config = ROOT / "pyproject.toml"
-        run("mypy", "--config-file", config, "--cache-dir", ROOT / ".mypy_cache", "wan_sp", cwd=Path(folder))
-        run("lint-imports", "--no-cache", config, cwd=Path(folder))
+        run("mypy", "--config-file", config, "--cache-dir", ROOT / ".mypy_cache", "wan_sp", cwd=folder)
+        run("lint-imports", "--no-cache", config, cwd=folder)
 
 
 if __name__ == "__main__":
-    commands = {x.__name__.replace("_", "-"): x for x in (demo, test, test_comfyui, benchmark_comfyui, lint)}
+    commands = {
+        x.__name__.replace("_", "-"): x for x in (demo, test, test_gpu, test_comfyui, benchmark_comfyui, lint)
+    }
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036 - this script meets whatever Python the machine has

@@ -5,7 +5,7 @@ A block is a flat run of bytes, so every dtype and quantised format travels alik
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,8 @@ def _places(block: Block) -> tuple[range, ...]:
 class Streamer(ABC):
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
         self._blocks = blocks
-        self._slots = torch.empty(SLOTS, max(map(size_of, blocks)), dtype=torch.uint8, device=device)
+        size = max(map(size_of, blocks))
+        self._slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
         self._spare = 0  # The slot that is not in use.
         self._coming: tuple[int, Callable[[], None]] | None = None
 
@@ -82,7 +83,8 @@ class FromHost(Streamer):
 
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
         super().__init__(blocks, device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
         self._spare_is_free = self._mark()
 
     def take(self, index: int) -> list[Tensor]:
@@ -90,18 +92,19 @@ class FromHost(Streamer):
         self._spare_is_free = self._mark()
         return weights
 
-    def _mark(self) -> torch.cuda.Event | None:
-        """The point at which the GPU has done what it was given so far."""
-        return torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
+    def _mark(self) -> Any:
+        """An event, at which the GPU has done what it was given so far."""
+        return self._current_stream().record_event()
+
+    def _current_stream(self) -> Any:
+        return torch.get_device_module(self._device).current_stream(self._device)
 
     def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
-        stream = self._stream
-        if stream and self._spare_is_free:
-            stream.wait_event(self._spare_is_free)
-        with torch.cuda.stream(stream):
+        self._stream.wait_event(self._spare_is_free)
+        with torch.get_device_module(self._device).stream(self._stream):
             for view, weight in zip(self._views(index, slot), self._blocks[index], strict=True):
                 view.copy_(weight.source, non_blocking=True)
-        return lambda: torch.cuda.current_stream(slot.device).wait_stream(stream) if stream else None
+        return lambda: self._current_stream().wait_stream(self._stream)
 
 
 class FromRanks(Streamer):

@@ -1,19 +1,22 @@
 import functools
 import gc
+import importlib.util
 import os
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 from support import nccl_rules
 from support.ranks import Ranks
 from wan_sp.sp_backend.devices import resolve_devices
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # The `gpu` tests do without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 # The ranks need the cores, and the models are tiny.
 torch.set_num_threads(1)

@@ -1,4 +1,6 @@
-"""Tensors stay on their rank's device: on a fake one anywhere, and on real GPUs where there are some."""
+"""On real GPUs: `python scripts/dev.py test-gpu`. One card is enough, since NCCL ranks can share it."""
+
+import functools
 
 import pytest
 import torch
@@ -7,23 +9,51 @@ import torch.distributed as dist
 import wan_sp
 from support import files, models
 from support.models import assert_same, distance, request
-from support.processes import PROGRAMS, python
+from support.processes import python
+from support.ranks import Ranks
 from support.training import curve, write_clips, write_config
+from wan_sp.pipelines.selftest.delays import delayed
 from wan_sp.pipelines.training import loop
 from wan_sp.pipelines.training.config import read_config
 from wan_sp.pipelines.training.job import Job
-from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.devices import CPU, resolve_devices
+from wan_sp.sp_backend.mesh import Mesh
 
-gpu = pytest.mark.gpu
+pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs NCCL")
 LINKS = [
-    pytest.param("cuda:0,cuda:0", id="one shared card", marks=gpu),
-    pytest.param("cuda:0,cuda:1", id="NCCL", marks=[gpu, several]),
+    pytest.param(("cuda:0,cuda:0", "gloo"), id="one card through host memory"),
+    pytest.param(("cuda:0,cuda:0", "nccl"), id="one card over NCCL", marks=nccl),
+    pytest.param(("cuda:0,cuda:1", "auto"), id="two cards", marks=several),
 ]
 
 
-def test_no_tensor_is_left_on_the_cpu_of_a_fake_device(tmp_path):
-    assert python(PROGRAMS / "on_fake_device.py", cwd=tmp_path).stdout.split()[-1] == "passed"
+@pytest.fixture(scope="module", params=LINKS)
+def link(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WAN_SP_TRANSPORT", request.param[1])
+        yield request.param
+
+
+@pytest.fixture
+def devices(link):
+    return link[0]
+
+
+@pytest.fixture(scope="module")
+def ranks(traces, link):
+    """Workers keep the transport that they started with, so each link has its own."""
+    started = []
+
+    @functools.cache
+    def start(devices):
+        started.append(Ranks(devices))
+        return started[-1]
+
+    yield lambda degree, devices="cpu": start(resolve_devices(degree, devices))
+    for each in started:
+        each.pool.close()
 
 
 @pytest.fixture(autouse=True)
@@ -33,38 +63,63 @@ def _full_fp32(monkeypatch):
 
 
 def link_of(mesh):
-    return dist.get_backend(mesh.sp.data), mesh.sp.staged
+    if dist.get_backend(mesh.sp.data) == "gloo":
+        return "staged" if mesh.sp.staged else "gloo"
+    return "urgent nccl" if mesh.sp.data._get_backend(mesh.device).options.is_high_priority_stream else "nccl"
 
 
-@pytest.mark.parametrize("devices", LINKS)
-def test_ranks_use_nccl_unless_they_share_a_card(ranks, devices):
-    expected = ("gloo", True) if devices == "cuda:0,cuda:0" else ("nccl", False)
-    assert ranks(2, devices).run(link_of) == [expected] * 2
+def test_ranks_use_nccl_on_a_stream_of_high_priority(ranks, link):
+    expected = "urgent nccl" if link[1] != "gloo" and dist.is_nccl_available() else "staged"
+    assert ranks(2, link[0]).run(link_of) == [expected] * 2
 
 
-def exchange_with_itself_over_nccl(mesh):
-    """NCCL takes one rank for each card, so all that one card can try is a group of one."""
-    alone, _ = dist.new_subgroups(1, backend="nccl")
-    sent = torch.arange(5, device=mesh.device, dtype=torch.bfloat16)
-    received = torch.empty_like(sent)
-    Group(mesh.device, data=alone).start_all_to_all(sent, [5], received, [5]).wait()
-    return received.tolist()
+@pytest.mark.parametrize("degree", [2, 4])
+def test_the_selftest_passes(devices, degree, tmp_path):
+    """It has real widths, fp16, fp8_matmul, fp8_exchange, CFG parallel, compiled blocks and training."""
+    words = "-m", "wan_sp", "selftest", "--devices", ",".join([devices] * (degree // 2))
+    report = python(*words, cwd=tmp_path, timeout=480).stdout
+    print(report)
+    assert "the time was up" not in report
 
 
-@gpu
-def test_nccl_takes_our_exchange(ranks):
-    assert ranks(2, "cuda:0,cuda:0").run(exchange_with_itself_over_nccl) == [[0, 1, 2, 3, 4]] * 2
+@pytest.mark.parametrize(("degree", "placement"), [(2, "offload"), (4, "shard")])
+def test_a_video_long_enough_for_pieces_survives_delays(ranks, load, stock, devices, degree, placement):
+    devices, call = ",".join([devices] * (degree // 2)), request(height=464, width=848, output_type="latent")
+    config = {"num_attention_heads": 6, "attention_head_dim": 128, "num_layers": 3}
+    options = {"weight_placement": placement, "cfg_parallel": False}
+    ours = load("t2v", degree, devices, transformer=models.transformer(**config), **options).to("cuda")
+    with delayed(ranks(degree, devices).pool):
+        latents = ours(**call).frames.cpu()
+    call["generator"].manual_seed(7)
+    assert_same(latents, stock(transformer=models.transformer(**config)).to("cuda")(**call).frames.cpu())
 
 
-@pytest.mark.parametrize("split", ["rows", "cache"])
+SCRIPT = """
+import os, sys, torch, wan_sp
+from support.models import request
+torch.backends.cudnn.allow_tf32 = False
+pipe = wan_sp.WanSPPipeline.from_pretrained(sys.argv[1], cfg_parallel=False).to("cuda")
+torch.save(pipe(**request()).frames, os.environ["RANK"] + ".pt")
+"""
+
+
+def test_a_script_under_wan_sp_run_makes_the_stock_video(folder, stock, devices, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    script = "script.py", folder()
+    python("-m", "wan_sp", "run", "--sp-degree", 2, "--devices", devices, *script, cwd=tmp_path)
+    expected = stock().to("cuda")(**request()).frames.cpu()
+    for rank in (0, 1):
+        assert_same(torch.load(tmp_path / f"{rank}.pt", "cpu"), expected)
+
+
+@pytest.mark.parametrize(("split", "cfg_parallel"), [("rows", False), ("cache", "auto")])
 @pytest.mark.parametrize("kind", models.TRANSFORMERS)
-@pytest.mark.parametrize("devices", LINKS)
-def test_the_video_is_the_stock_one(load, stock, devices, kind, split):
-    ours, theirs = load(kind, 2, devices, vae_split=split).to("cuda"), stock(kind).to("cuda")
+def test_the_video_is_the_stock_one(load, stock, devices, kind, split, cfg_parallel):
+    ours = load(kind, 2, devices, vae_split=split, cfg_parallel=cfg_parallel).to("cuda")
+    theirs = stock(kind).to("cuda")
     assert_same(ours(**request(kind)).frames, theirs(**request(kind)).frames)
 
 
-@pytest.mark.parametrize("devices", LINKS)
 def test_bf16_with_offloading_is_as_near_to_fp32_as_stock(load, stock, devices):
     exact = stock("a14b").to("cuda")(**request("a14b")).frames
     pipes = load("a14b", 2, devices, torch_dtype=torch.bfloat16), stock("a14b", torch_dtype=torch.bfloat16)
@@ -75,22 +130,22 @@ def test_bf16_with_offloading_is_as_near_to_fp32_as_stock(load, stock, devices):
 
 
 @pytest.mark.parametrize("placement", ["replicate", "shard", "offload"])
-@pytest.mark.parametrize("form", ["scaled fp8", "gguf"])
-@pytest.mark.parametrize("devices", LINKS)
+@pytest.mark.parametrize("form", ["scaled fp8", "gguf", *files.LOW_BIT_FORMATS])
 def test_quantised_weights_with_a_lora_under_each_placement(load, stock, tmp_path, devices, form, placement):
     model = models.transformer(**files.REAL_HEADS)
     path = files.write_transformer(tmp_path / "wan", model, form)
     lora, added = files.distillation_lora(model)
-    ours = load("t2v", 2, devices, transformer=path, weight_placement=placement).to("cuda")
+    ours = load("t2v", 2, devices, transformer=path, weight_placement=placement, cfg_parallel=False)
+    ours.to("cuda")
     ours.load_lora_weights(lora)
     theirs = stock(transformer=files.changed(model, (1, added))).to("cuda")
     assert_same(ours(**request()).frames, theirs(**request()).frames)
 
 
 @pytest.mark.parametrize("how", ["step aside", "enable_sequential_cpu_offload"])
-@pytest.mark.parametrize("devices", [pytest.param("cuda:0", marks=gpu), *LINKS])
-def test_encoders_that_leave_the_card_come_back(load, stock, devices, how):
-    pipe = load("i2v", devices.count("cuda"), devices).to("cuda")
+@pytest.mark.parametrize("degree", [1, 2])
+def test_encoders_that_leave_the_card_come_back(load, stock, devices, degree, how):
+    pipe = load("i2v", degree, devices if degree == 2 else "cuda:0").to("cuda")
     if how == "step aside":
         pipe._driver.room.make(2**50)
         assert pipe.text_encoder.device.type == "cpu"
@@ -101,12 +156,11 @@ def test_encoders_that_leave_the_card_come_back(load, stock, devices, how):
 
 def generate(mesh, folder, devices):
     torch.backends.cudnn.allow_tf32 = False
-    with wan_sp.WanSPPipeline.from_pretrained(folder, devices=devices).to("cuda") as pipe:
+    with wan_sp.WanSPPipeline.from_pretrained(folder, devices=devices, cfg_parallel=False).to("cuda") as pipe:
         generator = torch.Generator("cuda").manual_seed(mesh.sp.rank)
         return pipe(**request(generator=generator)).frames
 
 
-@pytest.mark.parametrize("devices", LINKS)
 def test_ranks_that_run_the_script_follow_the_leaders_gpu_generator(ranks, folder, stock, devices):
     expected = stock().to("cuda")(**request(generator=torch.Generator("cuda").manual_seed(0))).frames
     for ours in ranks(2, devices).run(generate, folder(), devices):
@@ -118,18 +172,16 @@ def train(mesh, config):
 
 
 @pytest.mark.parametrize("settings", [{}, {"causal": True, "block_frames": 1}], ids=["whole", "causal"])
-@pytest.mark.parametrize("devices", LINKS)
 def test_training_in_bf16_follows_the_curve_of_fp32_on_a_cpu(ranks, folder, tmp_path, devices, settings):
     write_clips(tmp_path / "clips")
     base = files.write_transformer(tmp_path / "wan", models.transformer(**files.REAL_HEADS), "bf16")
     settings = {**settings, "transformer": str(base), "steps": 4, "batch_size": 2, "learning_rate": 1e-3}
     settings |= {"sharding": "none" if devices == "cuda:0,cuda:0" else "full", "sample_prompts": "a heron"}
-    for name, on in (("ours", ranks(2, devices)), ("exact", ranks(1))):
-        on.run(train, write_config(tmp_path, folder(), name, **settings))
+    ranks(2, devices).run(train, write_config(tmp_path, folder(), "ours", **settings))
+    train(Mesh.solo(CPU), write_config(tmp_path, folder(), "exact", **settings))
     assert dict(curve(tmp_path / "ours")) == pytest.approx(dict(curve(tmp_path / "exact")), rel=2e-2)
 
 
-@pytest.mark.parametrize("devices", LINKS)
 def test_a_stream_is_that_of_the_cpu(folder, devices):
     def video(on):
         with wan_sp.WanSPCausalPipeline.from_pretrained(folder(), devices=on).to(on[:4]) as pipe:

@@ -65,16 +65,21 @@ class Checker:
         """Run `launch(reads, writes)` on private copies, and release the results only at the wait."""
         for tensor in (*reads, *writes):
             self.require(tensor.is_contiguous(), "a tensor is not contiguous")
-        copies, landings = [x.clone() for x in reads], [torch.empty_like(x) for x in writes]
-        for tensor in writes:
-            tensor.view(torch.uint8).fill_(255)
+        if any(
+            x.is_cuda for x in (*reads, *writes)
+        ):  # Real NCCL. Copying and comparing would hide its races.
+            return Handle(self, launch(reads, writes), lambda: None)
+        with _disable_current_modes():  # A test that watches operators is not to see these.
+            copies, landings = [x.clone() for x in reads], [torch.empty_like(x) for x in writes]
+            for tensor in writes:
+                tensor.view(torch.uint8).fill_(255)
 
         def finish():
-            with _disable_current_modes():  # A test that watches operators is not to see this one.
+            with _disable_current_modes():
                 unchanged = all(torch.equal(x, copy) for x, copy in zip(reads, copies, strict=True))
-            self.require(unchanged, "a buffer changed while it was being sent")
-            for tensor, landing in zip(writes, landings, strict=True):
-                tensor.copy_(landing)
+                self.require(unchanged, "a buffer changed while it was being sent")
+                for tensor, landing in zip(writes, landings, strict=True):
+                    tensor.copy_(landing)
 
         return Handle(self, launch(copies, landings), finish)
 

@@ -1,0 +1,73 @@
+"""What only a GPU would show, as far as it can be had without one: devices, streams, and memory traffic."""
+
+import pytest
+import torch
+
+import wan_sp
+from support import models, streams, traffic
+from support.processes import PROGRAMS, python
+from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.sp_backend import attention
+from wan_sp.sp_backend.room import Room
+
+FAULTS = {
+    "a collective is not awaited": (streams.Work, "wait", lambda work: [each.wait() for each in work.works]),
+    "a block's weights are not awaited": (streams.Stream, "wait_stream", lambda *_: None),
+}
+
+
+def test_no_tensor_is_left_on_the_cpu_of_a_fake_device(tmp_path):
+    assert python(PROGRAMS / "on_fake_device.py", cwd=tmp_path).stdout.split()[-1] == "passed"
+
+
+def races(mesh, work, fault=None):
+    model, inputs = (
+        models.transformer(num_attention_heads=5, num_layers=3),
+        models.transformer_inputs("t2v", 2, 3, 6, 10),
+    )
+    wan_sp.parallelize_transformer(model, mesh, fp8_exchange=work == "shard")
+    with pytest.MonkeyPatch.context() as patch, streams.StreamOrder().watching() as order:
+        patch.setattr(attention, "PIECE_TOKENS", 5)
+        if fault:
+            patch.setattr(*FAULTS[fault])
+        if work == "training":
+            model(**inputs).sample.sum().backward()
+            wan_sp.reduce_gradients(model, mesh)
+        elif work == "vae":
+            wan_sp.parallelize_vae(vae := models.vae(), mesh, "rows")
+            vae.decode(models.randn(1, 16, 2, 3, 1))
+        else:
+            set_up_weights(model, WeightOptions(work), mesh.sp, Room(mesh.device))
+            with torch.no_grad():
+                for _ in range(2):
+                    model(**inputs)
+    return order.races
+
+
+@pytest.mark.parametrize("work", ["shard", "offload", "training", "vae"])
+def test_no_two_streams_touch_a_buffer_in_no_fixed_order(ranks, work):
+    assert ranks(2).run(races, work) == [[], []]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_missing_wait_would_be_found(ranks, fault):
+    assert all(ranks(2).run(races, "offload", fault))
+
+
+@pytest.mark.parametrize(
+    ("case", "most"),
+    [
+        ("bf16", 80),
+        ("scaled fp8, two LoRAs", 105),
+        ("the same with fp8_matmul", 115),
+        ("bf16, fp8_exchange", 95),
+    ],
+)
+def test_a_block_moves_few_bytes(ranks, tmp_path, case, most):
+    """No block can do with less than 50, so that much shows that the count sees it."""
+    assert 50 < sum(traffic.of_forward(ranks(2), tmp_path, traffic.CASES[case]).values()) <= most
+
+
+def test_splitting_adds_little_to_the_bytes_of_a_backward(ranks):
+    whole, split = (sum(traffic.of_backward(ranks(degree)).values()) for degree in (1, 2))
+    assert 100 < whole < split <= 1.25 * whole
