@@ -30,8 +30,8 @@ class Delta(NamedTuple):
             else:
                 ups.append(scaled.to(dtype))
                 downs.append(down.to(device, dtype))
-        factors = (torch.cat(ups, 1), torch.cat(downs)) if ups else (None, None)
-        return cls(*factors, torch.stack(differences).sum(0).to(dtype) if differences else None)
+        dense = torch.stack(differences).sum(0).to(dtype) if differences else None
+        return cls(torch.cat(ups, 1), torch.cat(downs), dense) if ups else cls(None, None, dense)
 
     def add_to(self, copy: Tensor) -> Tensor:
         """Merge it into a contiguous copy of the parameter."""

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 Kernel = Callable[..., Tensor]
 
+KERNELS = ("adaln", "apply_rope1", "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8")
 _TOLERANCE = 0.02
 """Of a kernel's relative error against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
 
@@ -85,11 +86,18 @@ def _kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel | Non
     """On CPUs its eager version stands in, so that tests and counts follow a GPU's path."""
     if device.type == "cuda":
         if obstacle := obstacle_to(name, device, dtype):
-            logger.warning("wan-sp: %s runs in plain torch, which is slower, since %s.", name, obstacle)
+            _say_once(device, obstacle)
             return None
     elif device.type != "cpu" or not is_installed():
         return None
     return lambda *args: on_own_device(getattr(library(), name), *args)
+
+
+@cache
+def _say_once(device: torch.device, obstacle: str) -> None:
+    logger.warning(
+        "wan-sp: on %s, plain torch stands in for fused kernels, and is slower: %s.", device, obstacle
+    )
 
 
 def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -101,7 +109,7 @@ def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | No
         return "comfy-kitchen has no kernel for this card (it needs PyTorch for CUDA 13, or Triton)"
     versions = getattr(library(), name), registry.get_implementation(name, "eager")
     failure = trial(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
-    return failure and f"comfy-kitchen's kernel failed on this card ({failure})"
+    return failure and f"comfy-kitchen's {name} failed on this card ({failure})"
 
 
 def _samples(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Any]]:

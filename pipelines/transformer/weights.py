@@ -72,7 +72,8 @@ def _set_matmul(model: WanTransformer3DModel, option: str, wanted: bool, device:
     layers = [x for x in quantised if x.format.option == option and x.suits_low_bit_matmul]
     obstacles = set() if layers else {f"no weight is {_MATMULS[option]} that allows it"}
     for layer in layers:
-        obstacle = matmul_obstacle(type(layer.format), device, layer.bias.dtype) if wanted else None
+        kind: type = type(layer.format)
+        obstacle = matmul_obstacle(kind, device, layer.bias.dtype) if wanted else None
         layer.low_bit_matmul = wanted and not obstacle
         obstacles |= {obstacle} if obstacle else set()
     if wanted and obstacles:

@@ -7,6 +7,7 @@ and it leaves out their width, so bands qualify. A GPU needs neither, and has no
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from wan_sp.sp_backend.devices import holds_data
 
@@ -25,7 +26,8 @@ class CpuConvolutions:
     def run(self, conv: nn.Conv3d, padded: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """`weight` is that of `conv`, or the part that a clip's first frame meets, which is used once."""
         geometry = _NO_PADDING, conv.stride, conv.dilation, conv.groups
-        if weight is not conv.weight:
+        # A packed weight has no storage, which tools that count memory or FLOPs would look for.
+        if weight is not conv.weight or is_in_torch_dispatch_mode():
             return torch.mkldnn_convolution(padded, weight, bias, *geometry)
         if conv not in self._packed:
             self._packed[conv] = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, padded.shape)

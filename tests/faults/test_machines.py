@@ -50,6 +50,16 @@ def test_a_longer_deadline_gives_a_slow_start_more_time(monkeypatch, caplog):
     assert "did not reach each other in 4 s" in caplog.text
 
 
+@slow
+def test_a_slow_start_does_not_use_up_the_time_of_the_trial(monkeypatch, caplog):
+    monkeypatch.setattr("wan_sp.sp_backend.pool.crew._TRIAL_SECONDS", 4.0)
+    monkeypatch.setattr("wan_sp.sp_backend.pool.crew._TRIAL_SHARE", 0.0)
+    monkeypatch.setenv("BROKEN_LINK", "slow start")  # Three groups take six seconds.
+    with contextlib.closing(Pool([CPU] * 2)) as pool, caplog.at_level(logging.WARNING):
+        pool.submit(worker.measure_links, 64).result()
+    assert caplog.messages == []
+
+
 def test_the_doctor_tries_the_links(capsys):
     assert main(["doctor", "--sp-degree", "2", "--devices", "cpu"]) == 0
     report = capsys.readouterr().out

@@ -9,6 +9,10 @@ CURES = {"hang": "NCCL_P2P_DISABLE", "corrupt": "NCCL_P2P_DISABLE", "shm": "NCCL
 
 
 def install(fault):
+    if fault == "slow start":
+        new_group = dist.new_group
+        dist.new_group = lambda *args, **kwargs: time.sleep(2) or new_group(*args, **kwargs)
+        return
     sound = dist.all_to_all_single
 
     def all_to_all_single(output, source, *args, **kwargs):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from support import models
 
 FORMATS = ("fp32", "fp16", "bf16", "fp8", "scaled fp8", "comfy fp8", "int8", "gguf")
+LOW_BIT_FORMATS = ("int8 convrot", "mxfp8", "nvfp4")
 REAL_HEADS = {"num_attention_heads": 2, "attention_head_dim": 128, "num_layers": 3}
 FP8 = torch.float8_e4m3fn
 
@@ -64,6 +65,8 @@ def write_transformer(path, model, form):
     """Afterwards `model` holds the file's weights, dequantised."""
     if form == "gguf":
         return _write_gguf(path, model)
+    if form in LOW_BIT_FORMATS:
+        return _write_low_bit(path, model, form)
     prefix = "model.diffusion_model." if form in ("fp16", "comfy fp8") else ""
     tensors, layers = {}, {}
     for name, x in model.state_dict().items():
@@ -87,6 +90,34 @@ def write_transformer(path, model, form):
             tensors[key] = x.to(dtype, copy=True)
             x.copy_(tensors[key])
     save_file(tensors, path, {"_quantization_metadata": json.dumps({"layers": layers})} if layers else None)
+    return path
+
+
+def quantised(weight, form):
+    """As ComfyUI holds it, and its note for the file."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    if form != "int8 convrot":
+        return QuantizedTensor.from_float(weight, f"TensorCore{form.upper()}Layout"), {"format": form}
+    rotation = {"convrot": True, "convrot_groupsize": 16 if weight.shape[1] % 256 else 256}
+    held = QuantizedTensor.from_float(weight, "TensorWiseINT8Layout", per_channel=True, **rotation)
+    return held, {"format": "int8_tensorwise", **rotation}
+
+
+def _write_low_bit(path, model, form):
+    tensors = {}
+    for name, x in model.state_dict().items():
+        key = original(name)
+        if x.ndim == 2:
+            held, note = quantised(x, form)
+            tensors |= held.state_dict(key)
+            tensors[key.replace("weight", "comfy_quant")] = torch.tensor(
+                list(json.dumps(note).encode())
+            ).byte()
+            x.copy_(held.dequantize())
+        else:
+            tensors[key] = x
+    save_file(tensors, path)
     return path
 
 

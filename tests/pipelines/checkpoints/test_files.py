@@ -1,5 +1,6 @@
 """Single files and original folders, against the stock model with the same weights."""
 
+import itertools
 import json
 import os
 
@@ -14,11 +15,21 @@ from support.models import assert_same, distance, request
 from support.processes import children
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.pipelines.checkpoints.models import read_model
+from wan_sp.pipelines.transformer.placement import PLACEMENTS
 
 
-@pytest.mark.parametrize("degree", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
-@pytest.mark.parametrize("placement", ["replicate", "shard", "offload"])
-@pytest.mark.parametrize("form", files.FORMATS)
+@pytest.mark.parametrize(
+    ("form", "placement", "degree"),
+    [
+        *itertools.product(files.FORMATS, PLACEMENTS, [3]),
+        *zip(files.LOW_BIT_FORMATS, PLACEMENTS[::-1], [3] * 3, strict=True),
+        ("nvfp4", "shard", 2),
+        *(
+            pytest.param(*x, 2, marks=pytest.mark.exhaustive)
+            for x in itertools.product(files.FORMATS, PLACEMENTS)
+        ),
+    ],
+)
 def test_each_format_and_placement_equals_stock_with_and_without_a_lora(
     single_file, load_only, forward, form, placement, degree
 ):
@@ -134,10 +145,13 @@ def test_fp8_matmul_says_when_it_cannot_be_used(single_file, load_only):
     assert len(caught) == 1
 
 
-def test_what_is_saved_is_dequantised_and_opens_in_stock(single_file, load, forward, tmp_path):
-    path, stock = single_file("scaled fp8")
+@pytest.mark.parametrize("form", ["scaled fp8", "nvfp4"])
+def test_what_is_saved_is_dequantised_and_opens_in_stock(single_file, load, forward, tmp_path, form):
+    path, stock = single_file(form)
     load(transformer=path, weight_placement="shard").save_pretrained(tmp_path)
     assert_same(forward(WanPipeline.from_pretrained(tmp_path).transformer), forward(stock), 1e-6)
+    (saved,) = tmp_path.glob("transformer/*.safetensors")
+    assert load_file(saved).keys() == stock.state_dict().keys()
 
 
 class Trap:
@@ -165,8 +179,10 @@ BAD_FILES = {
     "such as 'vace_blocks": edited(lambda good: good | {"vace_blocks.0.modulation": torch.zeros(1)}),
     "is missing": edited(lambda good: {key: x for key, x in good.items() if key != "blocks.1.ffn.2.bias"}),
     "scales for blocks": edited(lambda good: good | {"blocks.0.ffn.0.scale_weight": torch.ones(2, 16)}),
-    "quantised with nvfp4": noted(format="nvfp4"),
-    "quantised with convrot": noted(format="int8_tensorwise", convrot=True),
+    "quantised with convrot_w4a4, which we do not read": noted(format="convrot_w4a4"),
+    "quantised with nvfp4, but its weight or scales do not fit": noted(format="nvfp4"),
+    "quantised with mxfp8, but its weight or scales do not fit": noted(format="mxfp8"),
+    "quantised with convrot on": noted(format="float8_e4m3fn", convrot=True),
     "could run code": lambda good, bad: torch.save({"weights": Trap()}, bad),
 }
 

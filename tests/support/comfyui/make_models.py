@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 comfy.cli_args.args.cpu = True
 
 import comfy.ops  # noqa: E402 - it looks for a GPU as it is imported
+import comfy.quant_ops  # noqa: E402
 from comfy.ldm.wan import model, vae, vae2_2  # noqa: E402
 
 FOLDER = Path(sys.argv[1])
@@ -67,6 +68,25 @@ def save_fp8(name, tensors, is_older):
     prefix = "" if is_older else "model.diffusion_model."
     save_model(name, {prefix + key: x for key, x in stored.items()})
     save_model(f"{name} dequantised", dequantised)
+
+
+def save_low_bit(name, tensors, form, **rotation):
+    """By ComfyUI's own quantiser. Its loader is told to dequantise, as it does unasked on older cards."""
+    stored, layout = dict(tensors), comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
+    note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
+    for key, x in tensors.items():
+        if x.ndim == 2 and key.startswith("blocks."):
+            layer, options = (
+                key.removesuffix(".weight"),
+                {**rotation, "per_channel": True} if rotation else {},
+            )
+            stored |= comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options).state_dict(key)
+            stored[f"{layer}.comfy_quant"] = torch.tensor(list(note), dtype=torch.uint8)
+            if form == "mxfp8":
+                stored[f"{key}_scale"] = stored[f"{key}_scale"].view(torch.uint8)
+            if form == "nvfp4" and ".ffn." in key:
+                stored[f"{layer}.pre_quant_scale"] = 0.5 + torch.rand(x.shape[1])
+    save_model(name, stored)
 
 
 def save_gguf(name, tensors):
@@ -151,6 +171,10 @@ def for_tests():
     save("vae", "wan2.2_vae", random_weights(vae2_2.WanVAE(dim=8, dec_dim=8, z_dim=48, **in_time)))
     save("vae", "a model", t2v)
     save_model("a vae", older)
+
+    save_low_bit("int8 convrot", t2v, "int8_tensorwise", convrot=True, convrot_groupsize=16)
+    for form in ("mxfp8", "nvfp4"):
+        save_low_bit(form, t2v, form)
 
 
 if sys.argv[2:]:
