@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import threading
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -20,7 +21,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.pipelines.benchmark.table import describe_ranks
         from wan_sp.pipelines.selftest.checks import checks
         from wan_sp.pipelines.selftest.report import Report, verdict
-        from wan_sp.pipelines.selftest.runner import Outcome, Runner, survey_kernels
+        from wan_sp.pipelines.selftest.runner import LAST_SECOND, Outcome, Runner, survey_kernels
         from wan_sp.pipelines.selftest.subject import Subject
         from wan_sp.pipelines.staged import quiet_loading
         from wan_sp.sp_backend.devices import resolve_devices
@@ -47,9 +48,20 @@ def main(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         stack.enter_context(quiet_loading())
         stack.enter_context(quiet_imports())  # What matters of the logs is in the report.
-        report = Report(subject := Subject(devices, stack.enter_context(Scratch.temporary())))
+        scratch = Scratch.temporary()
+        report = Report(subject := Subject(devices, stack.enter_context(scratch)))
         runner = stack.enter_context(closing(Runner(pool := Pool.shared(devices))))
         stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
+
+        def give_up() -> None:
+            """Stock runs in this process, where nothing can stop it. The workers end with their parent."""
+            say(f"{report}\n\nThe time was up in the middle of the next check.")
+            scratch.close()
+            os._exit(1)
+
+        last_resort = threading.Timer(LAST_SECOND, give_up)
+        last_resort.start()
+        stack.callback(last_resort.cancel)
 
         # Real NCCL ranks on a shared card. If they cannot start, the checks run through host memory.
         tries_nccl = read_transport(devices[0]) == "auto" and is_shared and has_nccl(devices[0])

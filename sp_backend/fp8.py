@@ -25,7 +25,8 @@ def scales_of(x: Tensor) -> Tensor:
 def encode(x: Tensor, scales: Tensor, out: Tensor) -> None:
     """Write (..., D) as (..., D + 1) bytes. One kernel scales, rounds and packs it."""
     torch.mul(x, scales, out=out[..., :-1].view(torch.float8_e4m3fn))
-    torch.bitwise_right_shift(scales.view(torch.int32), _MANTISSA_BITS, out=out[..., -1:])
+    # Not with `out=`: on a GPU, a shift is done in the dtype of its output.
+    out[..., -1:].copy_(scales.view(torch.int32) >> _MANTISSA_BITS)
 
 
 def decode(data: Tensor, out: Tensor) -> Tensor:

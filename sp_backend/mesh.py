@@ -219,7 +219,9 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
     on_host: dict[str, Any] = {"backend": _host_backend()}
     links = {
         ranks: (
-            new_group(list(ranks), **(nccl_options(device) if nccl else on_host), group_desc="wan_sp_data"),
+            new_group(
+                list(ranks), **(nccl_options(device, timeout) if nccl else on_host), group_desc="wan_sp_data"
+            ),
             new_group(list(ranks), **on_host, group_desc="wan_sp_control"),
         )
         for ranks in groups

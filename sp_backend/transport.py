@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def prepare_nccl(cards: Sequence[str | None], rank: int, transport: str) -> bool
     return transport == "nccl"
 
 
-def nccl_options(device: torch.device) -> dict[str, Any]:
+def nccl_options(device: torch.device, timeout: timedelta | None) -> dict[str, Any]:
     """For `new_group`. At normal priority, an exchange would wait behind the attention that is to hide it."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    if timeout is not None:
+        options._timeout = timeout  # torch warns if it differs from that of `new_group`.
     return {"backend": "nccl", "device_id": device, "pg_options": options}

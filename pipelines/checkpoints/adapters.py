@@ -23,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from wan_sp.pipelines.checkpoints.files import Stored, open_weights
 from wan_sp.pipelines.checkpoints.lora import Change, Changes, match_lora
-from wan_sp.pipelines.kinds import blocks_of, is_in_block, named_blocks
+from wan_sp.pipelines.kinds import blocks_of, is_in_block
 from wan_sp.pipelines.layers.deltas import ATTRIBUTE, Delta, LayerLoras, adapted, deltas_of
 from wan_sp.pipelines.layers.linear import QuantisedLinear
 from wan_sp.sp_backend.devices import CPU
@@ -71,7 +71,7 @@ class Adapters:
         self._is_enabled = True
         self._scale = 1.0  # That of `attention_kwargs`, for one forward.
         self._hooks: list[RemovableHandle] = []
-        self._layers: dict[str, LayerLoras] = {}
+        self._layers: dict[nn.Module, LayerLoras] = {}
         self._originals: dict[nn.Module, dict[str, Any]] = {}
         self._like: tuple[torch.device, torch.dtype] | None = None  # Of the input of the latest forward.
 
@@ -210,8 +210,8 @@ class Adapters:
     def _hook(self) -> None:
         for handle in self._hooks:
             handle.remove()
-        for name in self._layers:
-            vars(self._model.get_submodule(name)).pop(ATTRIBUTE, None)
+        for layer in self._layers:
+            del vars(layer)[ATTRIBUTE]
         adapters = self._all()
         self._hooks, self._layers = [], {}
         if adapters:
@@ -220,14 +220,14 @@ class Adapters:
         parameters = sorted({name.rpartition(".")[::2] for adapter in adapters for name in adapter.changes})
         for name, of_layer in itertools.groupby(parameters, lambda parameter: parameter[0]):
             layer, leaves = self._model.get_submodule(name), [leaf for _, leaf in of_layer]
-            loras = vars(layer)[ATTRIBUTE] = self._layers[name] = LayerLoras(
+            loras = vars(layer)[ATTRIBUTE] = self._layers[layer] = LayerLoras(
                 partial(self._combine, name, leaves)
             )
             hooks = self._hook_layer(layer)
             loras.hooks = len(hooks)
             self._hooks += hooks
-        for name, block in named_blocks(self._model).items() if adapters else ():
-            own = [loras for layer, loras in self._layers.items() if layer.startswith(f"{name}.")]
+        for block in blocks_of(self._model) if adapters else ():
+            own = [self._layers[layer] for layer in block.modules() if layer in self._layers]
             self._hooks.append(block.register_forward_pre_hook(partial(_make_deltas, own)))
         if any(block._compiled_call_impl for block in self._model.blocks):
             torch.compiler.reset()  # Compiled code does not notice new hooks.

@@ -1,15 +1,21 @@
 """All the LoRAs on one layer, combined into one, so that several cost what one does."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
+from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from wan_sp.pipelines.checkpoints.lora import Change
+from wan_sp.pipelines.hooks import unpatched
 
 ATTRIBUTE = "_wan_sp_lora"
+_STOCK_FORWARDS = unpatched("forward", nn.Linear, nn.RMSNorm, FP32LayerNorm, GELU, FeedForward)
 
 
 class Delta(NamedTuple):
@@ -89,12 +95,17 @@ def adapted(layer: nn.Module, name: str) -> Tensor:
     return delta.add_to(parameter.clone(memory_format=torch.contiguous_format))
 
 
-def is_bare(layer: nn.Module, kind: type) -> bool:
-    """Whether calling `layer` would only run the forward of `kind`, with our LoRAs.
+def is_bare(layer: nn.Module, kind: Any) -> bool:
+    """Whether calling `layer` would only run the stock forward of `kind`, with our LoRAs.
 
     Then it can be bypassed for a faster way to the same result, and nobody misses the call.
     """
-    if type(layer) is not kind or "forward" in layer.__dict__:
+    return type(layer) is kind and kind.forward in _STOCK_FORWARDS and is_unhooked(layer)
+
+
+def is_unhooked(layer: nn.Module) -> bool:
+    """But for our LoRAs' hooks."""
+    if "forward" in layer.__dict__ or _has_any_global_hook():
         return False
     hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
     loras = getattr(layer, ATTRIBUTE, None)

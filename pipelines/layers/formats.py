@@ -102,8 +102,8 @@ class Int8(Format):
         if not self.rotated_in:
             return torch.mul(data, scales.weight, out=torch.empty_like(data, dtype=dtype))
         code, by_row = kitchen.library().DTYPE_TO_CODE[dtype], scales.weight.expand(len(data), 1).contiguous()
-        dequantise = torch.ops.comfy_kitchen.dequantize_int8_convrot_weight_dtype
-        return kitchen.on_own_device(dequantise, data, by_row, self.rotated_in, code)
+        name = "dequantize_int8_convrot_weight_dtype"
+        return kitchen.dequantise(name, dtype, data, by_row, self.rotated_in, code)
 
     def quantise_input(self, x: Tensor, scales: Scales) -> Any:
         return x
@@ -116,8 +116,10 @@ class Int8(Format):
 
     @classmethod
     def _example(cls, weight: Tensor) -> tuple[Format, Tensor]:
-        scale = weight.float().abs().amax(1, keepdim=True) / 127
-        return cls(torch.int8, Scales(scale)), (weight / scale).round().to(torch.int8)
+        with kitchen.library().use_backend("eager"):
+            layout = kitchen.library().tensor.TensorWiseINT8Layout
+            data, params = layout.quantize(weight, per_channel=True, convrot=True, convrot_groupsize=256)
+        return cls(torch.int8, Scales(params.scale), rotated_in=256), data
 
 
 class MXFP8(Format):
@@ -127,7 +129,7 @@ class MXFP8(Format):
     quantises_by_row = False
 
     def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        return kitchen.on_own_device(kitchen.library().dequantize_mxfp8, *self._weight(data, scales), dtype)
+        return kitchen.dequantise("dequantize_mxfp8", dtype, *self._weight(data, scales), dtype)
 
     def quantise_input(self, x: Tensor, scales: Scales) -> Any:
         return *kitchen.on_own_device(kitchen.library().quantize_mxfp8, x, len(x) % 32 != 0), len(x)
@@ -159,8 +161,7 @@ class NVFP4(Format):
         return len(data), 2 * data.shape[1]
 
     def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        dequantise = kitchen.library().dequantize_nvfp4
-        weight = kitchen.on_own_device(dequantise, data, *self._weight_scales(scales), dtype)
+        weight = kitchen.dequantise("dequantize_nvfp4", dtype, data, *self._weight_scales(scales), dtype)
         return weight if scales.smoothing is None else weight.mul_(scales.smoothing)
 
     def quantise_input(self, x: Tensor, scales: Scales) -> Any:

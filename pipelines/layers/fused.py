@@ -25,6 +25,12 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    """As `layer_norm`. With a weight of another dtype, torch would take a dozen kernels."""
+    with _without_autocast(x):
+        return F.rms_norm(x, x.shape[-1:], weight if weight is None else weight.to(x.dtype), eps)
+
+
 def modulated_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     """`layer_norm(x) * (1 + scale) + shift`, for (B, s, C) and a modulation of (B, 1 or s, C)."""
     if adaln := kitchen.kernel("adaln", x.dtype, x, scale, shift):
@@ -41,7 +47,7 @@ def gated_sum(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, tokens: slice = slice(None)) -> Tensor:
     """Apply RoPE to (B, s, H, D), which holds these `tokens` of diffusers' tables."""
-    if torch.compiler.is_compiling() or cos.requires_grad or sin.requires_grad:
+    if kitchen.needs_plain_torch() or cos.requires_grad or sin.requires_grad:
         even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
         cos, sin = cos[:, tokens, :, 0::2], sin[:, tokens, :, 1::2]
         return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2).type_as(x)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 Kernel = Callable[..., Tensor]
 
 KERNELS = ("adaln", "apply_rope1", "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8")
+DEQUANTISERS = ("dequantize_int8_convrot_weight_dtype", "dequantize_mxfp8", "dequantize_nvfp4")
 _TOLERANCE = 0.02
 """Of a kernel's relative error against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
 
@@ -44,16 +45,28 @@ def _import() -> Any:
     return _library
 
 
-def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:
-    """The kernel of that name for 16-bit activations, or None if plain torch must do the work.
+def needs_plain_torch() -> bool:
+    """torch.compile fuses it better. torch.func and forward-mode gradients cannot see through a kernel."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
-    Under torch.compile plain torch is better, since it gets fused. The kernels have no backward.
-    """
-    if dtype.itemsize != 2 or torch.compiler.is_compiling() or not inputs[0].numel():
+
+def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:
+    """The kernel of that name for 16-bit activations, or None if plain torch must do the work."""
+    if dtype.itemsize != 2 or needs_plain_torch() or not inputs[0].numel():
         return None
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):  # They have no backward.
         return None
     return _kernel(name, inputs[0].device, dtype)
+
+
+def dequantise(name: str, dtype: torch.dtype, data: Tensor, *args: Any) -> Tensor:
+    """Run one of the `DEQUANTISERS`. Where its kernel does not work, comfy-kitchen's own plain torch does."""
+    if torch.compiler.is_compiling() or _kernel(name, data.device, dtype):
+        return on_own_device(_operator(name), data, *args)
+    with library().use_backend("eager"):
+        return _operator(name)(data, *args)
 
 
 def on_own_device(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +103,11 @@ def _kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel | Non
             return None
     elif device.type != "cpu" or not is_installed():
         return None
-    return lambda *args: on_own_device(getattr(library(), name), *args)
+    return lambda *args: on_own_device(_operator(name), *args)
+
+
+def _operator(name: str) -> Kernel:
+    return getattr(library(), name, None) or getattr(torch.ops.comfy_kitchen, name)
 
 
 @cache
@@ -106,8 +123,8 @@ def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | No
         return "comfy-kitchen is not installed"
     registry, arguments = library().registry, _samples(device, dtype)[name]
     if registry.get_capable_backend(name, arguments) == "eager":
-        return "comfy-kitchen has no kernel for this card (it needs PyTorch for CUDA 13, or Triton)"
-    versions = getattr(library(), name), registry.get_implementation(name, "eager")
+        return "comfy-kitchen has no kernel for this card (most need PyTorch for CUDA 13, or Triton)"
+    versions = _operator(name), registry.get_implementation(name, "eager")
     failure = trial(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
     return failure and f"comfy-kitchen's {name} failed on this card ({failure})"
 
@@ -115,7 +132,8 @@ def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | No
 def _samples(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
     """Each kernel's arguments, under its own names and in its order."""
     x, scale = sample(device, dtype, 2, 24, 256), torch.full((), 0.5, device=device)
-    fp8 = torch.float8_e4m3fn
+    fp8, weight = torch.float8_e4m3fn, sample(device, torch.float32, 128, 256)
+    integers, blocks = (weight * 20).to(torch.int8), weight[:, :32].abs()
     return {
         "adaln": {"x": x, "scale": x[:, :1].clone(), "shift": x[:, 1:2].clone(), "eps": 1e-6},
         "apply_rope1": {
@@ -124,4 +142,21 @@ def _samples(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, An
         },
         "quantize_per_tensor_fp8": {"x": x, "scale": scale, "output_type": fp8},
         "dequantize_per_tensor_fp8": {"x": x.to(fp8), "scale": scale, "output_type": dtype},
+        "dequantize_int8_convrot_weight_dtype": {
+            "q": integers,
+            "scale": blocks[:, :1].contiguous(),
+            "group_size": 256,
+            "output_dtype_code": library().DTYPE_TO_CODE[dtype],
+        },
+        "dequantize_mxfp8": {
+            "qx": weight.to(fp8),
+            "block_scales": (blocks[:, :8] + 126).to(torch.uint8).view(torch.float8_e8m0fnu),
+            "output_type": dtype,
+        },
+        "dequantize_nvfp4": {
+            "qx": integers.view(torch.uint8),
+            "per_tensor_scale": scale,
+            "block_scales": blocks.to(fp8),
+            "output_type": dtype,
+        },
     }

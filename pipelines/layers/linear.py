@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wan_sp.pipelines.layers.deltas import adapted, deltas_of, is_bare
+from wan_sp.pipelines.layers.deltas import adapted, deltas_of, is_bare, is_unhooked
 from wan_sp.pipelines.layers.formats import Format, Scales
 
 BLOCK_SCALES = "block_scales"
@@ -109,7 +109,7 @@ def prepared(layer: nn.Module, like: Tensor) -> Projection:
 
     One that has another's hooks, or another kind of forward, is simply called.
     """
-    if isinstance(layer, QuantisedLinear) and is_bare(layer, QuantisedLinear):
+    if isinstance(layer, QuantisedLinear) and is_unhooked(layer):
         return layer.prepared(like)
     # A backward would keep every merged copy alive.
     if deltas_of(layer) and is_bare(layer, nn.Linear) and not torch.is_grad_enabled():
@@ -128,7 +128,7 @@ def takes_pieces(layer: nn.Module) -> bool:
     Not if each call has to unpack the weight or fetch it, or to quantise the input again.
     """
     if isinstance(layer, QuantisedLinear):
-        return is_bare(layer, QuantisedLinear) and (layer.format.quantises_by_row or not layer.low_bit_matmul)
+        return is_unhooked(layer) and (layer.format.quantises_by_row or not layer.low_bit_matmul)
     return type(getattr(layer, "base_layer", layer)) is nn.Linear and "forward" not in vars(layer)
 
 

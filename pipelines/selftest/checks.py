@@ -1,9 +1,10 @@
-"""What is checked. All but the training step go through the public pipeline, as a user's script does."""
+"""What is checked. Steps on all the ranks, and the VAE, go through the pipeline as a user's script does."""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,30 @@ from torch import Tensor
 
 from wan_sp.pipelines.benchmark.case import random_model
 from wan_sp.pipelines.selftest.delays import Delays, delayed
-from wan_sp.pipelines.selftest.subject import ABSENT, Size, Subject, noise, stock_model, timed
+from wan_sp.pipelines.selftest.subject import (
+    ABSENT,
+    Size,
+    Subject,
+    Timed,
+    noise,
+    step,
+    stock_model,
+    stock_pipeline,
+    timed,
+)
+from wan_sp.pipelines.sources import Source
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
+from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.pipelines.vae.parallelize import coder_of
 from wan_sp.pipelines.wan import WanSPPipeline
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.room import Room
+
+Loras = list[dict[str, Tensor]]
 
 _APPROXIMATE = 0.15
 """Of the relative error. Rounding every input to fp8 costs about 0.06, and losing half of the keys 0.3."""
@@ -51,23 +68,23 @@ def checks(subject: Subject) -> Iterator[Check]:
     usual, no_bf16 = (bf16, None) if subject.has_bf16 else (fp16, "a card has no bf16")
     odd = "the number of ranks is odd" if len(subject.devices) % 2 else None
 
-    def step(name: str, dtype: torch.dtype, obstacle: str | None = None, **settings: Any) -> Check:
+    def of_step(name: str, dtype: torch.dtype, obstacle: str | None = None, **settings: Any) -> Check:
         return Check(name, partial(_step, dtype=dtype, **settings), obstacle)
 
-    yield step("fp16", fp16)
-    yield step("bf16", bf16, no_bf16)
-    yield step("CFG parallel", usual, odd, cfg_parallel=True)
-    yield step("scaled fp8, two LoRAs", fp16, is_fp8=True)
-    yield step("shard, scaled fp8, two LoRAs", usual, is_fp8=True, weight_placement="shard")
-    yield step("offload", usual, weight_placement="offload")
-    yield step("fp8_matmul, two LoRAs", usual, is_fp8=True, fp8_matmul=True)
-    yield step("fp8_exchange", usual, fp8_exchange=True)
+    yield of_step("fp16", fp16)
+    yield of_step("bf16", bf16, no_bf16)
+    yield of_step("CFG parallel", usual, odd, cfg_parallel=True)
+    yield of_step("scaled fp8, two LoRAs", fp16, is_fp8=True)
+    yield of_step("shard, scaled fp8, two LoRAs", usual, is_fp8=True, weight_placement="shard")
+    yield of_step("offload", usual, weight_placement="offload")
+    yield of_step("fp8_matmul, two LoRAs", usual, is_fp8=True, fp8_matmul=True)
+    yield of_step("fp8_exchange", usual, fp8_exchange=True)
     yield Check("VAE decode", partial(_vae, encodes=False))
     yield Check("VAE encode", partial(_vae, encodes=True))
     yield Check("training step", _training, no_bf16)
-    yield step("one rank, fp16", fp16, is_alone=True)
-    yield step("one rank, scaled fp8, two LoRAs", fp16, is_fp8=True, is_alone=True)
-    yield step("compiled, scaled fp8, two LoRAs", usual, is_fp8=True, is_compiled=True)
+    yield of_step("one rank, fp16", fp16, is_alone=True)
+    yield of_step("one rank, scaled fp8, two LoRAs", fp16, is_fp8=True, is_alone=True)
+    yield of_step("compiled, scaled fp8, two LoRAs", usual, is_fp8=True, is_compiled=True)
 
 
 def _error(results: list[Tensor], exact: Tensor) -> float:
@@ -75,38 +92,54 @@ def _error(results: list[Tensor], exact: Tensor) -> float:
     return float(torch.stack([(x.float() - exact).norm() / exact.norm() for x in results]).max())
 
 
-def _step(
-    subject: Subject,
-    pool: Pool,
-    dtype: torch.dtype,
-    is_fp8: bool = False,
-    is_alone: bool = False,
-    is_compiled: bool = False,
-    **options: Any,
-) -> Finding:
+def _step(subject: Subject, pool: Pool, dtype: torch.dtype, is_fp8: bool = False, **options: Any) -> Finding:
     """Exact settings may be twice as far from fp32 as stock is in the same dtype."""
     exact, stock = subject.stock(is_fp8, torch.float32).result, subject.stock(is_fp8, dtype)
     torch.cuda.empty_cache()
+    file, loras = (subject.fp8_file, subject.loras) if is_fp8 else (subject.bf16_file, [])
+    if options.pop("is_alone", False):
+        runs = pool.submit(_step_alone, subject.size, file, loras, dtype).result()[0]
+    else:
+        runs = _step_on_ranks(subject, pool, file, loras, torch_dtype=dtype, **options)
     is_approximate = options.get("fp8_matmul") or options.get("fp8_exchange")
-    options = {"cfg_parallel": False, "weight_placement": "replicate", **options}
-    options |= {"devices": subject.devices[:1] if is_alone else subject.devices, "torch_dtype": dtype}
-    file = subject.fp8_file if is_fp8 else subject.bf16_file
+    allowed = _APPROXIMATE if is_approximate else 2 * _error([stock.result], exact)
+    return Finding(_error([x.result for x in runs], exact), allowed, runs[-1].seconds, stock.seconds)
+
+
+def _step_on_ranks(
+    subject: Subject, pool: Pool, file: Path, loras: Loras, is_compiled: bool = False, **options: Any
+) -> list[Timed]:
+    options = {"cfg_parallel": False, "weight_placement": "replicate", "devices": subject.devices, **options}
     with WanSPPipeline.from_pretrained(
         subject.pipeline_folder, transformer=file, **ABSENT, **options
     ) as pipe:
-        if is_fp8:
-            for name, lora in zip("ab", subject.loras, strict=True):
-                pipe.load_lora_weights(lora, adapter_name=name)
-            pipe.set_adapters(["a", "b"])
-        pipe.to(subject.device)
+        _load_loras(pipe.transformer, loras)
+        work = partial(step, pipe.to(subject.device), subject.size, subject.device)
         if is_compiled:
             backend = "inductor" if subject.device.type == "cuda" else "aot_eager"
             pipe.transformer.compile_repeated_blocks(backend=backend)
-        with nullcontext() if is_alone or is_compiled else delayed(pool):  # Delays would stop compilation.
-            first = subject.step(pipe)
-        ours = timed(lambda: subject.step(pipe), subject.device)
-    allowed = _APPROXIMATE if is_approximate else 2 * _error([stock.result], exact)
-    return Finding(_error([first, ours.result], exact), allowed, ours.seconds, stock.seconds)
+        with nullcontext() if is_compiled else delayed(pool):  # Delays would stop compilation.
+            first = work()
+        return [Timed(first, 0.0), timed(work, subject.device)]
+
+
+def _step_alone(worker: Worker, size: Size, file: Path, loras: Loras, dtype: torch.dtype) -> list[Timed]:
+    """In the first worker. A fault of CUDA's in the command's own process would fail every later check."""
+    if not worker.mesh.sp.is_leader:
+        return []
+    mesh = Mesh.solo(worker.mesh.device)
+    model = Source(WanTransformer3DModel, file, dtype).load(mesh.device)
+    set_up_weights(model, WeightOptions("replicate"), mesh.sp, Room(mesh.device))
+    parallelize_transformer(model, mesh)
+    _load_loras(model, loras)
+    return [timed(partial(step, stock_pipeline(model), size, mesh.device), mesh.device)]
+
+
+def _load_loras(transformer: Any, loras: Loras) -> None:
+    names = [f"lora_{index}" for index in range(len(loras))]
+    for name, lora in zip(names, loras, strict=True):
+        transformer.load_lora_adapter(lora, adapter_name=name)
+    transformer.set_adapters(names)
 
 
 @torch.no_grad()
@@ -151,7 +184,11 @@ def _train(worker: Worker, size: Size) -> Finding | None:
         video, text = noise(1, 16, 3, *size.latents[1:]), noise(1, size.text_tokens, model.config.text_dim)
         video, text = (x.to(device, model.dtype) for x in (video, text))
         model.zero_grad()
-        model(video, torch.tensor([500.0], device=device), text).sample.float().square().mean().backward()
+        with torch.autocast(
+            device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16
+        ):  # As we train.
+            sample = model(video, torch.tensor([500.0], device=device), text).sample
+        sample.float().square().mean().backward()
         if is_split:
             reduce_gradients(model, mesh)
         return torch.cat([x.grad.flatten() for x in model.blocks[0].attn1.parameters()])

@@ -19,7 +19,9 @@ from wan_sp.sp_backend.pool.worker import Worker, nothing
 T = TypeVar("T")
 
 SECONDS = 420.0
-"""For all the checks. That leaves a minute of the eight for the imports, and for the last to be stopped."""
+"""For all the checks."""
+LAST_SECOND = 450.0
+"""At which the command ends, whatever it is doing. That leaves half a minute of the eight for its imports."""
 CHECK_SECONDS = 180.0
 _LEAST_SECONDS = 10.0
 """With less left, no check is begun."""
@@ -45,15 +47,16 @@ class Runner:
     def run(self, work: Callable[[], T]) -> Outcome[T]:
         if (seconds := min(CHECK_SECONDS, self._end - time.monotonic())) < _LEAST_SECONDS:
             return Outcome(skipped="the time was up")
-        outcome, is_late = Outcome[T](), threading.Event()
+        outcome, is_late, is_done = Outcome[T](), threading.Event(), threading.Event()
 
-        def stop() -> None:
-            is_late.set()
-            self._pool.close()
+        def watch() -> None:
+            """Again and again, since the check may go on to start fresh workers."""
+            while not is_done.wait(1.0 if is_late.is_set() else seconds):
+                is_late.set()
+                self._pool.close()
 
-        timer = threading.Timer(seconds, stop)
-        timer.daemon = True
-        timer.start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("ignore")
@@ -69,7 +72,8 @@ class Runner:
             outcome.details = error.traceback if isinstance(error, WorkerError) else ""
             self._pool.close()
         finally:
-            timer.cancel()
+            is_done.set()
+            watcher.join()
         outcome.warnings = tuple(dict.fromkeys(str(each.message) for each in caught))
         gc.collect()
         return outcome
@@ -85,7 +89,7 @@ def survey_kernels(worker: Worker) -> dict[str, str | None]:
 
 
 def _kernels(device: torch.device) -> Iterator[tuple[str, str | None]]:
-    for name in kitchen.KERNELS:
+    for name in (*kitchen.KERNELS, *kitchen.DEQUANTISERS):
         yield name, kitchen.obstacle_to(name, device, torch.float16)
     for kind in (Format, Int8, MXFP8, NVFP4):
         yield f"{kind.name} matmul", matmul_obstacle(kind, device, torch.float16)

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +83,16 @@ def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+def step(pipe: Any, size: Size, device: torch.device) -> Tensor:
+    """One guided step of denoising."""
+    prompt, negative = noise(2, 1, size.text_tokens, pipe.transformer.config.text_dim).to(device)
+    pipe.set_progress_bar_config(disable=True)
+    video = {"width": size.width, "height": size.height, "num_frames": size.frames}
+    options = {"latents": noise(1, 16, *size.latents), "num_inference_steps": 1, "guidance_scale": 2.0}
+    texts = {"prompt_embeds": prompt, "negative_prompt_embeds": negative}
+    return pipe(**video, **options, **texts, output_type="latent").frames.cpu()
+
+
 def stock_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
     """In the dtypes in which diffusers would load it."""
     model = skeleton(WanTransformer3DModel, config)
@@ -111,7 +121,7 @@ class Subject:
     @cached_property
     def pipeline_folder(self) -> Path:
         """It holds only the scheduler."""
-        _pipeline(None).save_pretrained(self._folder / "pipeline")
+        stock_pipeline(None).save_pretrained(self._folder / "pipeline")
         return self._folder / "pipeline"
 
     @cached_property
@@ -140,24 +150,14 @@ class Subject:
                 lora[name.replace("weight", "lora_B.weight")] = (noise(rows, rank) / 40).bfloat16()
         return loras
 
-    def step(self, pipe: Any) -> Tensor:
-        """One guided step of denoising."""
-        size, width = self.size, pipe.transformer.config.text_dim
-        prompt, negative = noise(2, 1, size.text_tokens, width).to(self.device)
-        pipe.set_progress_bar_config(disable=True)
-        video = {"width": size.width, "height": size.height, "num_frames": size.frames}
-        options = {"latents": noise(1, 16, *size.latents), "num_inference_steps": 1, "guidance_scale": 2.0}
-        texts = {"prompt_embeds": prompt, "negative_prompt_embeds": negative}
-        return pipe(**video, **options, **texts, output_type="latent").frames.cpu()
-
     def stock(self, is_fp8: bool, dtype: torch.dtype) -> Timed:
         """Of the bf16 file, or of the fp8 file dequantised, with the LoRAs merged. fp32 is not timed."""
         if (is_fp8, dtype) not in self._stock:
             merged = {name: self._merged(name).to(dtype) for name in self._linear_weights if is_fp8}
-            pipe = _pipeline(stock_model(self.config, self._weights | merged, dtype)).to(self.device)
-            is_timed = dtype != torch.float32
+            pipe = stock_pipeline(stock_model(self.config, self._weights | merged, dtype)).to(self.device)
+            work = partial(step, pipe, self.size, self.device)
             self._stock[is_fp8, dtype] = (
-                timed(lambda: self.step(pipe), self.device) if is_timed else Timed(self.step(pipe), 0.0)
+                Timed(work(), 0.0) if dtype == torch.float32 else timed(work, self.device)
             )
         return self._stock[is_fp8, dtype]
 
@@ -185,7 +185,7 @@ class Subject:
         return weight
 
 
-def _pipeline(transformer: WanTransformer3DModel | None) -> WanPipeline:
+def stock_pipeline(transformer: WanTransformer3DModel | None) -> WanPipeline:
     scheduler = UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )

@@ -7,7 +7,7 @@ norm or feed-forward layer that anyone has hooked or replaced is called as stock
 Shapes:  B batch    s this rank's tokens    C width
 """
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 from diffusers.models.activations import GELU
@@ -33,7 +33,7 @@ _STOCK_FORWARDS = unpatched(
 def make_lean(block: nn.Module) -> None:
     """Give a stock block the lean forward, inside any hooks that diffusers or accelerate has put on it."""
     if getattr(innermost_forward(block), "__func__", None) in _STOCK_FORWARDS:
-        replace_innermost_forward(block, MethodType(lean_forward_of(block), block))
+        replace_innermost_forward(block, partial(lean_forward_of(block), block))
 
 
 def make_stock(block: nn.Module) -> None:
@@ -42,7 +42,7 @@ def make_stock(block: nn.Module) -> None:
 
 
 def is_lean(block: nn.Module) -> bool:
-    return getattr(innermost_forward(block), "__func__", None) in (forward, control_forward)
+    return getattr(innermost_forward(block), "func", None) in (forward, control_forward)
 
 
 def lean_forward_of(block: nn.Module) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from wan_sp.pipelines.hooks import unpatched
 from wan_sp.pipelines.layers.deltas import adapted, is_bare
-from wan_sp.pipelines.layers.fused import rotate
+from wan_sp.pipelines.layers.fused import rms_norm, rotate
 from wan_sp.pipelines.layers.linear import Input, prepared, project, takes_pieces
 from wan_sp.pipelines.transformer.tokens import TokenLayout
 from wan_sp.sp_backend.attention import Ulysses, join
@@ -176,7 +176,7 @@ class _Exchange:
 
 
 def rms_normed(norm: Any, x: Tensor) -> Tensor:
-    """`norm(x)`, with no hook of our LoRAs for torch.compile to stop at."""
+    """`norm(x)` in one pass, also under autocast, and with no LoRA's hook for torch.compile to stop at."""
     if is_bare(norm, nn.RMSNorm):
-        return F.rms_norm(x, norm.normalized_shape, adapted(norm, "weight"), norm.eps)
+        return rms_norm(x, adapted(norm, "weight"), norm.eps)
     return norm(x)

@@ -170,7 +170,8 @@ def test_the_choice_follows_memory_and_the_link(planner):
     assert options("2xH100")[::2] == (2, "replicate")
     assert options("2xH100", link=Link(1e8)) == (2, True, "replicate")
     assert options("4090") == (1, False, "offload")
-    assert options("2x165/24/1008", link=Link(1e12)) == (2, False, "shard")
+    # With fast memory too, packing for the exchange costs under the 1% by which halves must win.
+    assert options("2x165/24/3000", link=Link(1e12)) == (2, False, "shard")
     with pytest.raises(InputError, match="transformer is predicted to lack"):
         options("2x165/4/1008")
 

@@ -113,6 +113,13 @@ def test_a_matmul_that_the_device_lacks_gives_way_to_the_exact_path(single_file,
     assert_same(forward(pipe.transformer), forward(stock))
 
 
+@pytest.mark.parametrize("form", files.LOW_BIT_FORMATS)
+def test_a_card_with_no_kernel_still_dequantises(single_file, load_only, forward, monkeypatch, form):
+    path, stock = single_file(form)
+    monkeypatch.setattr(kitchen, "_kernel", lambda *_: None)
+    assert_same(forward(load_only(path, 1).transformer), forward(stock))
+
+
 def test_without_comfy_kitchen_such_a_file_says_what_to_install(single_file, load_only, monkeypatch):
     path, _ = single_file("mxfp8")
     monkeypatch.setattr(kitchen, "is_installed", lambda: False)

@@ -1,12 +1,18 @@
 """The lean block against the stock one, with whatever a script may have done to it."""
 
 import copy
+import pickle
 
 import diffusers
 import pytest
 import torch
 from diffusers.models import attention_dispatch
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
+from diffusers.models.normalization import FP32LayerNorm
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wan_sp
 from support import files, models
@@ -71,7 +77,7 @@ def test_a_hook_on_any_layer_of_a_block_acts_as_in_stock_with_a_lora():
     lora, added = files.distillation_lora(models.transformer("i2v"))
     stock, ours = files.changed(models.transformer("i2v"), (1, added)), lean(models.transformer("i2v"))
     adapters_of(ours).load_lora_adapter(lora)
-    layers = [name for name, x in stock.blocks[0].named_modules() if not isinstance(x, torch.nn.ModuleList)]
+    layers = [name for name, x in stock.blocks[0].named_modules() if not isinstance(x, nn.ModuleList)]
     for name in layers:
         seen, results = [], []
         for model in (stock, ours):
@@ -88,9 +94,10 @@ def test_a_hook_on_any_layer_of_a_block_acts_as_in_stock_with_a_lora():
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("kind", "method"), [(WanTransformerBlock, "forward"), (WanAttnProcessor, "__call__")]
+    "kind", [WanTransformerBlock, WanAttnProcessor, FeedForward, GELU, FP32LayerNorm, nn.RMSNorm, nn.Linear]
 )
-def test_a_patch_of_a_stock_class_is_followed(monkeypatch, kind, method):
+def test_a_patch_of_a_stock_class_is_followed(monkeypatch, kind):
+    method = "__call__" if kind is WanAttnProcessor else "forward"
     stock, ours, real = models.transformer(), lean(models.transformer()), getattr(kind, method)
     before = run(stock)
     monkeypatch.setattr(kind, method, lambda *args: real(*args) * 2)
@@ -113,12 +120,50 @@ def test_it_goes_inside_a_step_cache_and_comes_out_again():
 
 
 @torch.no_grad()
-def test_a_copy_runs_on_its_own_weights():
-    ours = lean(models.transformer())
-    twin = copy.deepcopy(ours)
+def test_a_hook_for_all_modules_sees_the_calls_that_it_sees_in_stock():
+    seen = []
+    for model in (models.transformer(), lean(models.transformer())):
+        names, calls = {layer: name for name, layer in model.named_modules()}, []
+        with nn.modules.module.register_module_forward_hook(lambda x, *_, calls=calls: calls.append(x)):
+            run(model)
+        seen.append(sorted(names[layer] for layer in calls))
+    assert seen[0] == seen[1]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_runs_on_its_own_weights(duplicate):
+    ours = lean(models.transformer("vace"))
+    twin = duplicate(ours)
     for x in ours.parameters():
         x.zero_()
-    assert_same(run(twin), run(models.transformer()))
+    assert all(map(is_lean, twin.blocks))
+    assert_same(run(twin, "vace"), run(models.transformer("vace"), "vace"))
+
+
+def test_torch_func_gives_the_stock_derivatives():
+    video, *rest = models.transformer_inputs("t2v", 1, 2, 4, 6).values()
+
+    def derivatives(model):
+        def forward(x):
+            return model(x, *rest).sample
+
+        with sdpa_kernel(SDPBackend.MATH):  # The others have no forward mode.
+            tangent = torch.func.jvp(forward, (video,), (video.flip(2),))[1]
+        return tangent, torch.func.grad(lambda x: forward(x).square().sum())(video)
+
+    torch.testing.assert_close(
+        derivatives(lean(models.transformer())), derivatives(models.transformer()), rtol=0, atol=1e-4
+    )
+
+
+@torch.no_grad()
+def test_a_lora_comes_off_a_model_that_has_lost_a_block():
+    stock, ours = models.transformer(), lean(models.transformer())
+    adapters_of(ours).load_lora_adapter(files.distillation_lora(stock)[0])
+    del stock.blocks[0], ours.blocks[0]
+    ours.unload_lora()
+    assert_same(run(ours), run(stock))
 
 
 @torch.no_grad()
@@ -145,7 +190,7 @@ def test_the_rotation_follows_a_change_to_its_tables():
     assert_same(fused.rotate(turned, cos, sin.neg_()), x)
 
 
-@pytest.mark.parametrize("name", kitchen.KERNELS)
+@pytest.mark.parametrize("name", [*kitchen.KERNELS, *kitchen.DEQUANTISERS])
 @pytest.mark.parametrize("fault", [None, "is off by", "no kernel image"])
 def test_a_kernel_is_tried_before_it_is_trusted(monkeypatch, name, fault):
     library = kitchen.library()
@@ -158,6 +203,6 @@ def test_a_kernel_is_tried_before_it_is_trusted(monkeypatch, name, fault):
 
     assert "has no kernel for this card" in kitchen.obstacle_to(name, CPU, torch.bfloat16)
     monkeypatch.setattr(library.registry, "get_capable_backend", lambda *_: "cuda")
-    monkeypatch.setattr(library, name, on_the_card)
+    monkeypatch.setattr(library, name, on_the_card, raising=False)
     obstacle = kitchen.obstacle_to(name, CPU, torch.bfloat16)
     assert fault in obstacle if fault else obstacle is None
