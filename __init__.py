@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wan_sp.pipelines.causal.pipeline import WanSPCausalPipeline
     from wan_sp.pipelines.custom import custom_pipeline
-    from wan_sp.pipelines.profiling import profile
     from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
     from wan_sp.pipelines.vae.parallelize import parallelize_vae, stream_decode, stream_encode
     from wan_sp.pipelines.wan import (
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from wan_sp.sp_backend.errors import WanSPError
     from wan_sp.sp_backend.gradients import reduce_gradients
     from wan_sp.sp_backend.mesh import init_mesh
+    from wan_sp.tools.profiler.api import profile
 
 __version__ = "0.1.0"
 
@@ -51,7 +51,7 @@ _HOMES = {
     "init_mesh": "sp_backend.mesh",
     "parallelize_transformer": "pipelines.transformer.parallelize",
     "parallelize_vae": "pipelines.vae.parallelize",
-    "profile": "pipelines.profiling",
+    "profile": "tools.profiler.api",
     "reduce_gradients": "sp_backend.gradients",
     "stream_decode": "pipelines.vae.parallelize",
     "stream_encode": "pipelines.vae.parallelize",

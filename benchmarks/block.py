@@ -23,8 +23,8 @@ from support import files
 from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.sources import Source
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.room import Room
 
 IS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if IS_GPU else "cpu")

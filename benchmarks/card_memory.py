@@ -19,7 +19,7 @@ from wan_sp.pipelines.planning.tracing import TransformerTracer
 from wan_sp.pipelines.planning.workload import Video
 from wan_sp.pipelines.sizes import SIZES
 from wan_sp.pipelines.transformer.placement import GIB, PLACEMENTS, activation_bytes
-from wan_sp.sp_backend.room import SPARE
+from wan_sp.sp_backend.memory.manager import SPARE
 
 DEGREES = (1, 2, 4, 8)
 VIDEOS = [(name, Video.of(name)) for name in ("1.3B", "5B")]

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import faults, files, models
 from wan_sp import WanSPError, WanSPPipeline
-from wan_sp.sp_backend.pool.results import polling
+from wan_sp.sp_backend.pool.future import polling
 
 DEADLINE = 5
 FAULTS = {

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from wan_sp.sp_backend.profiling.log import Log
+from wan_sp.sp_backend.recording.log import Log
 
 
 def say(line: str) -> None:

@@ -10,7 +10,7 @@ from wan_sp.cli.arguments import whole_number
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.pipelines.media.files import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.tempdir import Scratch
 
 _TOLERANCE = 1e-4
 _PROMPTS = "a red|green|blue|yellow ball|square moves left|right|up|down"

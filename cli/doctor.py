@@ -104,7 +104,7 @@ def _devices(devices: Sequence["torch.device"]) -> Iterator[Finding]:
 def _room(devices: Sequence["torch.device"]) -> Iterator[Finding]:
     import psutil
 
-    from wan_sp.sp_backend.scratch import Scratch
+    from wan_sp.sp_backend.tempdir import Scratch
 
     memory = psutil.virtual_memory()
     yield "ok", f"Host memory: {memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB available"

@@ -13,7 +13,7 @@ from wan_sp.cli.arguments import add_rank_arguments, auto_on_or_off, file_and_st
 from wan_sp.cli.console import quiet_imports, say, stage
 from wan_sp.pipelines.media.files import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.profiling.log import Log
+from wan_sp.sp_backend.recording.log import Log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

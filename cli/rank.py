@@ -19,7 +19,7 @@ def main() -> None:
 
     runpy.run_path(str(Path(__file__).parents[1] / "sp_backend/pool/boot.py"))["import_this_copy"]()
 
-    from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE, watch_parent
+    from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE, watch_parent
 
     launcher, _, scratch = os.environ[LAUNCHER_VARIABLE].partition(" ")
 
@@ -31,8 +31,8 @@ def main() -> None:
 
     import torch
 
+    from wan_sp.sp_backend.launch.supervisor import note_error, send_pulses
     from wan_sp.sp_backend.mesh import own_device
-    from wan_sp.sp_backend.watch.launched import note_error, send_pulses
 
     if (device := own_device()).type == "cuda":
         torch.cuda.set_device(device)

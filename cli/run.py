@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from wan_sp.cli.arguments import Parser, add_rank_arguments
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.scratch import Scratch
-from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.tempdir import Scratch
 
 if TYPE_CHECKING:
-    from wan_sp.sp_backend.watch.launched import Ending
+    from wan_sp.sp_backend.launch.supervisor import Ending
 
 _STATIC_PORT, _C10D_PORT, _MEETING_SECONDS = 29500, 29400, 600  # As in torchrun.
 
@@ -68,7 +68,7 @@ def _report(cause: str) -> None:
 
 
 def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "Ending":
-    from wan_sp.sp_backend.meeting import LOOPBACK, serve_on_loopback
+    from wan_sp.sp_backend.launch.rendezvous import LOOPBACK, serve_on_loopback
     from wan_sp.sp_backend.mesh import loopback_variables
 
     named = args.rdzv_endpoint.rpartition(":")[2]
@@ -85,8 +85,8 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
     from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config, parse_rendezvous_endpoint
     from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
 
-    from wan_sp.sp_backend.meeting import interface_variables, meet
-    from wan_sp.sp_backend.watch.hosts import Hosts
+    from wan_sp.sp_backend.launch.node_monitor import Hosts
+    from wan_sp.sp_backend.launch.rendezvous import interface_variables, meet
 
     fewest, most = parse_min_max_nnodes(args.nnodes)
     is_static = args.rdzv_backend == "static"
@@ -134,7 +134,7 @@ def _launch(args: argparse.Namespace, scratch: Path) -> "Ending":
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from wan_sp.sp_backend.watch.launched import Ending, Overseer, first_cause
+    from wan_sp.sp_backend.launch.supervisor import Ending, Overseer, first_cause
 
     overseer = Overseer()
     try:

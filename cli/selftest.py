@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
         from wan_sp.sp_backend.pool.pool import Pool
-        from wan_sp.sp_backend.scratch import Scratch
+        from wan_sp.sp_backend.tempdir import Scratch
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
 
     if (launched_world_size() or 1) > 1:

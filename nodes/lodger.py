@@ -17,8 +17,8 @@ from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.remote.stand_in import StandIn
 from wan_sp.pipelines.sources import Source
 from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.pool.pool import Job, Pool
-from wan_sp.sp_backend.pool.results import polling
 
 S = TypeVar("S", bound=StandIn)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from wan_sp.sp_backend.device_speeds import read_speeds
 from wan_sp.sp_backend.devices import check_halves, resolve_devices
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.speeds import read_speeds
 
 ATTENTION_BACKENDS = ("auto", "native", "sage", "flash", "_flash_3", "xformers")
 COMPUTE_DTYPES = {"auto": None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

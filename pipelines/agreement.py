@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from wan_sp.pipelines.options import OPTION_NAMES
+from wan_sp.sp_backend.consistency import check_same, together
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.lockstep import check_same, together
 
 T = TypeVar("T")
 

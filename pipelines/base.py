@@ -22,15 +22,15 @@ from wan_sp.pipelines.limits import check_request
 from wan_sp.pipelines.lora import LoraMethods
 from wan_sp.pipelines.memory import ENCODERS, bytes_of, memory_advice
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
-from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.sources import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.pipelines.turns import turn_at
 from wan_sp.pipelines.vae.parallelize import coder_of
+from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
+from wan_sp.sp_backend.memory.manager import SPARE
 from wan_sp.sp_backend.mesh import own_device
 from wan_sp.sp_backend.pool.pool import Pool
-from wan_sp.sp_backend.room import SPARE
 
 P = TypeVar("P", bound="ParallelPipeline")
 

@@ -26,13 +26,13 @@ from wan_sp.pipelines.transformer.parallelize import parallelize_transformer, re
 from wan_sp.pipelines.transformer.placement import placement_of
 from wan_sp.pipelines.transformer.weights import set_up_weights
 from wan_sp.pipelines.vae.parallelize import coder_of, parallelize_vae, restore_vae
+from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.lockstep import check_same
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
 from wan_sp.sp_backend.pool.pool import Pool
-from wan_sp.sp_backend.room import Room
 
 T = TypeVar("T")
 Arguments = dict[str, Any]

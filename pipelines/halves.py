@@ -22,10 +22,10 @@ from wan_sp.pipelines.transformer.footprint import Video, suits_halves
 from wan_sp.pipelines.transformer.inputs import output_shape
 from wan_sp.pipelines.transformer.parallelize import moved_to, settings_of
 from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import WanSPError
-from wan_sp.sp_backend.lockstep import check_same
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.room import Room
 
 
 class Halves:

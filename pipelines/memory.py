@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from wan_sp.pipelines.hooks import is_offloaded_by_others
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
-from wan_sp.sp_backend.room import SPARE
+from wan_sp.sp_backend.memory.manager import SPARE
 
 ENCODERS = ("text_encoder", "image_encoder")
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from wan_sp.sp_backend.collectives import all_to_all, gather
+from wan_sp.sp_backend.consistency import check_same, together
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.lockstep import check_same, together
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import split
 

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.profiling.log import ALL_TO_ALL, BROADCAST, CONTROL, SWAP
-from wan_sp.sp_backend.profiling.recorder import Flight, Recorder
+from wan_sp.sp_backend.recording.log import ALL_TO_ALL, BROADCAST, CONTROL, SWAP
+from wan_sp.sp_backend.recording.recorder import Flight, Recorder
 
 T = TypeVar("T")
 

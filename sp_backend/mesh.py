@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from wan_sp.sp_backend.device_speeds import Wanted, find_speeds, read_speeds
 from wan_sp.sp_backend.devices import Devices, resolve_devices
 from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.health.watchdog import link_timeout
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.speeds import Wanted, find_speeds, read_speeds
 from wan_sp.sp_backend.transport import nccl_card, nccl_options, prepare_nccl, read_transport
-from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
-from wan_sp.sp_backend.watch.watchdog import link_timeout
 
 T = TypeVar("T")
 Layout = Sequence[Sequence[int]]

@@ -7,8 +7,8 @@ import wan_sp
 from support import models, streams, traffic
 from support.processes import PROGRAMS, python
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend import attention
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.attention import ulysses
+from wan_sp.sp_backend.memory.manager import Room
 
 FAULTS = {
     "a collective is not awaited": (streams.Work, "wait", lambda work: [each.wait() for each in work.works]),
@@ -27,7 +27,7 @@ def races(mesh, work, fault=None):
     )
     wan_sp.parallelize_transformer(model, mesh, fp8_exchange=work == "shard")
     with pytest.MonkeyPatch.context() as patch, streams.StreamOrder().watching() as order:
-        patch.setattr(attention, "PIECE_TOKENS", 5)
+        patch.setattr(ulysses, "PIECE_TOKENS", 5)
         if fault:
             patch.setattr(*FAULTS[fault])
         if work == "training":

@@ -20,11 +20,11 @@ from wan_sp.pipelines.causal.sampler import Sampler
 from wan_sp.pipelines.limits import check_request, check_video
 from wan_sp.pipelines.lora import find_lora
 from wan_sp.pipelines.memory import memory_advice
-from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.transformer.caches import caches_on
 from wan_sp.pipelines.turns import turn_at
 from wan_sp.pipelines.vae.latents import normalised, restored
 from wan_sp.pipelines.vae.parallelize import stream_decode
+from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
 _FRAMES = 81

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.transformer.timeline import Timeline, frame_timesteps
-from wan_sp.sp_backend.kv_cache import KeyValueCache
+from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
 
 TIMESTEPS = 1000
 """The timestep of pure noise."""

@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import Colorspace
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.tempdir import Scratch
 
 _CRF = 16
 _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.

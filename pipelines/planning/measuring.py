@@ -19,9 +19,9 @@ from wan_sp.pipelines.planning.hardware import Card, Link, Machine, Rates
 from wan_sp.pipelines.planning.workload import Forward
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.link_check import try_links
 from wan_sp.sp_backend.pool.pool import Pool, Resident
 from wan_sp.sp_backend.pool.worker import Worker, nothing
-from wan_sp.sp_backend.trial import try_links
 
 _LONG_ENOUGH = 0.05
 """Seconds. A trial is made larger until it takes this long, or is of the video's size."""

@@ -10,8 +10,8 @@ from wan_sp.pipelines.planning.tracing import DecoderTracer
 from wan_sp.pipelines.planning.workload import Video
 from wan_sp.pipelines.transformer.placement import PLACEMENTS
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.memory.manager import SPARE
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.room import SPARE
 
 _AS_GOOD = 1.01
 """A simpler way is preferred while it takes no more than this times as long as the best."""

@@ -8,9 +8,9 @@ from wan_sp.pipelines.planning.timeline import play
 from wan_sp.pipelines.planning.tracing import DecoderTracer, TransformerTracer
 from wan_sp.pipelines.planning.workload import Forward
 from wan_sp.pipelines.transformer.placement import PLACEMENTS
+from wan_sp.sp_backend.device_speeds import read_speeds, rounded
 from wan_sp.sp_backend.errors import InputError, check_choice
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.speeds import read_speeds, rounded
 
 
 class Prediction(NamedTuple):

@@ -26,9 +26,9 @@ from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
 from wan_sp.pipelines.vae.parallelize import coder_of, parallelize_vae
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.prefetch import SLOTS
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.streamer import SLOTS
 
 _IMAGE_TOKENS = 257
 

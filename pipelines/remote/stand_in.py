@@ -20,13 +20,13 @@ from torch import Tensor, nn
 
 from wan_sp.pipelines.hooks import diffusers_hooks
 from wan_sp.pipelines.remote import handover, jobs
-from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.sources import Source
+from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.device_speeds import Wanted
 from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.memory.manager import Tenant
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
-from wan_sp.sp_backend.room import Tenant
-from wan_sp.sp_backend.speeds import Wanted
 
 S = TypeVar("S", bound="StandIn")
 

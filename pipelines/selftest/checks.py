@@ -31,10 +31,10 @@ from wan_sp.pipelines.vae.parallelize import coder_of
 from wan_sp.pipelines.wan import WanSPPipeline
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.sp_backend.room import Room
 
 Loras = list[dict[str, Tensor]]
 

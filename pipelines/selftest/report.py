@@ -10,7 +10,7 @@ from wan_sp.pipelines.layers import kitchen
 from wan_sp.pipelines.selftest.checks import Finding
 from wan_sp.pipelines.selftest.runner import Outcome
 from wan_sp.pipelines.selftest.subject import BLOCKS, Subject
-from wan_sp.sp_backend.pool.remedies import Remedy
+from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy
 
 _COLUMNS = ("Check", "Result", "Error", "Allowed", "Seconds", "Stock's", "Speed-up")
 _TRACEBACK_LINES = 12

@@ -20,11 +20,11 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import CLIPImageProcessor, CLIPVisionModel
 
-from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.staged import encode_prompts, quiet_loading
 from wan_sp.pipelines.training.clips import read_clip
 from wan_sp.pipelines.training.encoding import Encoder, as_video
 from wan_sp.pipelines.training.job import Job, cache_folder
+from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.mesh import Mesh
 
 FORMAT = 1

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from wan_sp.pipelines.training.text import as_path, locate, read_text
 from wan_sp.pipelines.vae.schedule import SPLITS
 from wan_sp.sp_backend.errors import InputError, suggest
-from wan_sp.sp_backend.sharding import SHARDINGS
+from wan_sp.sp_backend.fsdp import SHARDINGS
 
 if sys.version_info >= (3, 11):
     import tomllib

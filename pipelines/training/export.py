@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from wan_sp.pipelines.causal import recipes
 from wan_sp.pipelines.checkpoints.models import skeleton
 from wan_sp.pipelines.checkpoints.names import transformer_name
-from wan_sp.pipelines.saving import drafting
 from wan_sp.pipelines.training.job import Job
 from wan_sp.pipelines.training.learner import Learner, whole
+from wan_sp.sp_backend.atomic import drafting
 
 
 def export(learner: Learner, job: Job, folder: Path) -> Path:

@@ -17,9 +17,9 @@ from wan_sp.pipelines.training.config import Config
 from wan_sp.pipelines.training.loss import Example, Objective
 from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
 from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.fsdp import sharding_mesh
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.sharding import sharding_mesh
 
 _ADAPTED = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
 """Every linear layer of the blocks."""

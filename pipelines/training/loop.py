@@ -24,7 +24,7 @@ from wan_sp.pipelines.training.samples import first_frame, write_samples
 from wan_sp.pipelines.training.text import refuse_if_any
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.tempdir import Scratch
 
 _LOCK_SECONDS = 10
 """The ranks of a run that was just killed may take a moment to go."""

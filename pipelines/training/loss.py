@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wan_sp.pipelines.causal.sampler import TIMESTEPS
 from wan_sp.pipelines.transformer.timeline import Timeline, frame_timesteps
-from wan_sp.sp_backend.masks import Seen
+from wan_sp.sp_backend.attention.masks import Seen
 
 _PADDING: Seen = (range(1),)
 """What a padded frame sees. Nothing sees it, but seeing nothing would make it NaN."""

@@ -22,7 +22,7 @@ from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.pipelines.vae.latents import normalised
 from wan_sp.pipelines.vae.parallelize import parallelize_vae
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.memory.manager import Room
 
 
 def first_frame(job: Job) -> Image.Image | None:

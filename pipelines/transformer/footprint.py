@@ -10,8 +10,8 @@ from wan_sp.pipelines.hooks import is_offloaded_by_others
 from wan_sp.pipelines.transformer.frames import may_fold
 from wan_sp.pipelines.transformer.placement import activation_bytes, placement_of
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.room import Room
 
 
 class Video(NamedTuple):

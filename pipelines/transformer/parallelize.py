@@ -27,8 +27,8 @@ from wan_sp.pipelines.transformer.prompts import allow_prompts
 from wan_sp.pipelines.transformer.rotary import own_table, rope_input
 from wan_sp.pipelines.transformer.timeline import Timeline
 from wan_sp.pipelines.transformer.tokens import TokenLayout
+from wan_sp.sp_backend.consistency import check_same, settle
 from wan_sp.sp_backend.errors import UnsupportedError, check_choice
-from wan_sp.sp_backend.lockstep import check_same, settle
 from wan_sp.sp_backend.mesh import Mesh
 
 Plan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]

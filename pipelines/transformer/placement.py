@@ -21,9 +21,9 @@ from wan_sp.pipelines.layers.linear import BLOCK_SCALES, QuantisedLinear
 from wan_sp.pipelines.transformer.processor import Positions
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import SPARE, Room
+from wan_sp.sp_backend.memory.prefetch import SLOTS, FromHost, FromRanks, Streamer, Weight
 from wan_sp.sp_backend.partition import split
-from wan_sp.sp_backend.room import SPARE, Room
-from wan_sp.sp_backend.streamer import SLOTS, FromHost, FromRanks, Streamer, Weight
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from wan_sp.pipelines.layers.deltas import adapted, is_bare
 from wan_sp.pipelines.layers.fused import rms_norm, rotate
 from wan_sp.pipelines.layers.linear import Input, prepared, project, takes_pieces
 from wan_sp.pipelines.transformer.tokens import TokenLayout
-from wan_sp.sp_backend.attention import Ulysses, join
+from wan_sp.sp_backend.attention.masks import Kernel, masked_attention
+from wan_sp.sp_backend.attention.ulysses import Ulysses, join
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.masks import Kernel, masked_attention
 from wan_sp.sp_backend.partition import Tile
 
 _STOCK_CALLS = unpatched("__call__", WanAttnProcessor, transformer_wan_animate.WanAttnProcessor)

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from wan_sp.pipelines.transformer.cross_attention import CrossProcessor
 from wan_sp.pipelines.transformer.processor import Positions
-from wan_sp.sp_backend.attention import join
+from wan_sp.sp_backend.attention.ulysses import join
 from wan_sp.sp_backend.errors import UnsupportedError
 
 

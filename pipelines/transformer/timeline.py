@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from wan_sp.sp_backend.kv_cache import KeyValueCache
-from wan_sp.sp_backend.masks import FrameMask
+from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
+from wan_sp.sp_backend.attention.masks import FrameMask
 
 _KEY = "wan_sp_timeline"
 

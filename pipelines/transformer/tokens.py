@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from wan_sp.pipelines.transformer.timeline import Timeline
+from wan_sp.sp_backend.attention.token_order import Wire
 from wan_sp.sp_backend.collectives import all_to_all, gather
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split, within
-from wan_sp.sp_backend.wire import Wire
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from wan_sp.pipelines.transformer.placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.memory.manager import Room
 
 _MATMULS = {"fp8_matmul": "fp8 (e4m3)", "low_bit_matmul": "int8, mxfp8 or nvfp4"}
 """The options that ask for a matmul in the weights' own precision, and the weights that each is for."""

@@ -19,7 +19,7 @@ from wan_sp.pipelines.vae.geometry import Geometry, frames_of
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.pipelines.vae.stream import Block, Ranks, Stream
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.memory.manager import Room
 
 
 class Coder(ABC):

@@ -9,7 +9,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanRes
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.room import SPARE
+from wan_sp.sp_backend.memory.manager import SPARE
 
 
 def frames_of(latents: range, rate: int) -> range:

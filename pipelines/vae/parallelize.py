@@ -16,9 +16,9 @@ from wan_sp.pipelines.vae.runner import Runner
 from wan_sp.pipelines.vae.schedule import SplitOptions
 from wan_sp.pipelines.vae.stream import Ranks, Task
 from wan_sp.sp_backend.collectives import all_to_all
+from wan_sp.sp_backend.consistency import check_same, together
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.lockstep import check_same, together
 from wan_sp.sp_backend.mesh import Mesh
 
 

@@ -24,8 +24,8 @@ from wan_sp.pipelines.vae.stillness import Stillness
 from wan_sp.pipelines.vae.stream import Task
 from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.partition import spans
-from wan_sp.sp_backend.room import Room
 
 Forward = Callable[..., Tensor]
 

@@ -26,9 +26,9 @@ def main() -> None:
     sys.path[:] = orders["sys_path"]
     import_this_copy()
 
+    from wan_sp.sp_backend.health.heartbeat import Sampler
+    from wan_sp.sp_backend.health.parent import watch_parent
     from wan_sp.sp_backend.pool import channel
-    from wan_sp.sp_backend.watch.parent import watch_parent
-    from wan_sp.sp_backend.watch.pulse import Sampler
 
     inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     abandoned: set[int] = set()

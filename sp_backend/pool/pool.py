@@ -16,19 +16,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from wan_sp.sp_backend.device_speeds import Wanted, read_speeds
 from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.health.watchdog import read_deadline
 from wan_sp.sp_backend.partition import Speeds, split
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.pool.crew import Crew
-from wan_sp.sp_backend.pool.packing import pack
-from wan_sp.sp_backend.pool.remedies import Remedy
-from wan_sp.sp_backend.pool.results import Results
+from wan_sp.sp_backend.pool.future import Results
+from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy
+from wan_sp.sp_backend.pool.serialization import pack
 from wan_sp.sp_backend.pool.worker import Header
-from wan_sp.sp_backend.scratch import Scratch
-from wan_sp.sp_backend.speeds import Wanted, read_speeds
+from wan_sp.sp_backend.pool.worker_group import Crew
+from wan_sp.sp_backend.tempdir import Scratch
 from wan_sp.sp_backend.transport import read_transport
-from wan_sp.sp_backend.watch.watchdog import read_deadline
 
 Job = Callable[..., Any]
 

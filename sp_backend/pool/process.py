@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.health.watchdog import cause_of_death
 from wan_sp.sp_backend.mesh import loopback_variables
 from wan_sp.sp_backend.pool import channel
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.watch.parent import LAUNCHER_VARIABLE
-from wan_sp.sp_backend.watch.watchdog import cause_of_death
 
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 

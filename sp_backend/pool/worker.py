@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from wan_sp.sp_backend.device_speeds import Wanted, find_speeds
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.link_check import try_links
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.pool.packing import pack, unpack
-from wan_sp.sp_backend.room import Room
-from wan_sp.sp_backend.speeds import Wanted, find_speeds
-from wan_sp.sp_backend.trial import try_links
+from wan_sp.sp_backend.pool.serialization import pack, unpack
 
 _TRIAL_BYTES = 2**20
 

@@ -9,7 +9,7 @@ from support.processes import python
 from support.ranks import job, spin
 from wan_sp.cli.main import main
 from wan_sp.pipelines.selftest import checks, delays, runner
-from wan_sp.sp_backend.messages import MessageFormat
+from wan_sp.sp_backend.attention.messages import MessageFormat
 from wan_sp.sp_backend.pool.pool import Pool
 
 ROWS = re.compile(r"^\| (?!Check)(.+?) \| (.+?) \|", re.MULTILINE)

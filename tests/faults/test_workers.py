@@ -13,7 +13,7 @@ from support.faults import seconds_since
 from support.models import assert_same, request
 from support.processes import children, eventually, is_alive
 from wan_sp import WanSPError
-from wan_sp.sp_backend.pool.results import polling
+from wan_sp.sp_backend.pool.future import polling
 
 slow = pytest.mark.exhaustive
 KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of memory"

@@ -9,7 +9,7 @@ from support.processes import eventually
 from support.ranks import job
 from wan_sp.pipelines.transformer import footprint
 from wan_sp.pipelines.transformer.placement import Placement, placement_of
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.memory.manager import Room
 
 TOKENS = 45
 EMBEDDINGS = ["prompt_embeds", "negative_prompt_embeds"]

@@ -14,8 +14,8 @@ from wan_sp.pipelines.transformer import placement as placing
 from wan_sp.pipelines.transformer.placement import placement_of
 from wan_sp.pipelines.transformer.weights import WeightOptions
 from wan_sp.pipelines.vae.geometry import Geometry
-from wan_sp.sp_backend.pool.results import polling
-from wan_sp.sp_backend.room import SPARE, Room
+from wan_sp.sp_backend.memory.manager import SPARE, Room
+from wan_sp.sp_backend.pool.future import polling
 
 LAYERS = 12
 INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)

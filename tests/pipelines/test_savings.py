@@ -13,7 +13,7 @@ from support import models
 from support.models import assert_same, distance
 from wan_sp.pipelines.planning.counting import PeakMemory
 from wan_sp.pipelines.sizes import SIZES
-from wan_sp.sp_backend import attention
+from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.group import Group, Transfer
 from wan_sp.sp_backend.mesh import Mesh
 
@@ -178,7 +178,7 @@ def order_of_events(mesh, speeds):
     for layer, letter in ((attn.to_q, "q"), (attn.to_out[0], "o"), (model.blocks[0].attn2, "|")):
         layer.register_forward_pre_hook(lambda *_, letter=letter: events.append(letter))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "PIECE_TOKENS", 5)
+        patch.setattr(ulysses, "PIECE_TOKENS", 5)
         patch.setattr(Group, "start_all_to_all", lambda *args: events.append(">") or start(*args))
         patch.setattr(Transfer, "wait", lambda transfer: events.append("<") or wait(transfer))
         output = model(**models.transformer_inputs("t2v", 2, 3, 6, 10)).sample

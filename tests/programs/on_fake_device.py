@@ -23,11 +23,11 @@ from wan_sp.pipelines.remote import jobs
 from wan_sp.pipelines.training.loss import Objective
 from wan_sp.pipelines.transformer.tokens import TokenLayout
 from wan_sp.pipelines.transformer.variation import Axis, ContextParts, Variation
+from wan_sp.sp_backend.attention.token_order import sorting
 from wan_sp.sp_backend.collectives import broadcast, scatter
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.sp_backend.room import Room
-from wan_sp.sp_backend.wire import sorting
 
 _setup_privateuseone_for_python_backend()
 DEVICE = torch.device("privateuseone", 0)

@@ -11,7 +11,7 @@ import torch
 
 import wan_sp
 from wan_sp.sp_backend.collectives import gather
-from wan_sp.sp_backend.lockstep import together
+from wan_sp.sp_backend.consistency import together
 
 
 class Ballast:

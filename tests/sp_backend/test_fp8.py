@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from support.models import randn
-from wan_sp.sp_backend import fp8
+from wan_sp.sp_backend.attention import fp8
 
 
 def encode(x):

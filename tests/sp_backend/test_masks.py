@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.overrides import TorchFunctionMode
 
-from wan_sp.sp_backend import flex
-from wan_sp.sp_backend.masks import masked_attention
-from wan_sp.sp_backend.wire import Wire, sorting
+from wan_sp.sp_backend.attention import flex
+from wan_sp.sp_backend.attention.masks import masked_attention
+from wan_sp.sp_backend.attention.token_order import Wire, sorting
 
 CPU = torch.device("cpu")
 

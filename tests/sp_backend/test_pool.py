@@ -17,9 +17,9 @@ from wan_sp import WanSPError
 from wan_sp.sp_backend.collectives import gather
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.pool.packing import pack
+from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.pool.pool import Pool, Resident
-from wan_sp.sp_backend.pool.results import polling
+from wan_sp.sp_backend.pool.serialization import pack
 
 
 def run(pool, function, *args, **options):

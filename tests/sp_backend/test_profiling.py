@@ -15,9 +15,10 @@ from support.traces import slices_by_track
 from wan_sp.sp_backend.collectives import Exchange, all_to_all, broadcast, neighbour_exchange
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.profiling import clock, log, taps
-from wan_sp.sp_backend.profiling.recorder import Recorder
-from wan_sp.sp_backend.profiling.report import Report
+from wan_sp.sp_backend.recording import clock, log
+from wan_sp.sp_backend.recording.recorder import Recorder
+from wan_sp.tools.profiler import collectors
+from wan_sp.tools.profiler.report import Report
 
 CPU = torch.device("cpu")
 LINKS = [
@@ -112,7 +113,7 @@ def calls_into_profiling(mesh):
         finally:
             sys.setprofile(None)
         return sum(
-            "sp_backend/profiling" in file or (file.endswith("group.py") and function in instruments)
+            "sp_backend/recording" in file or (file.endswith("group.py") and function in instruments)
             for file, function in files
         )
 
@@ -151,8 +152,10 @@ def test_transfers_that_overlap_get_tracks_of_their_own(ranks, tmp_path, devices
 def with_a_host_whose_clock_began_later(mesh):
     """The second rank's time of day is 1000 s further from its `perf_counter`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(taps, "socket", SimpleNamespace(gethostname=lambda: f"host {mesh.sp.rank}"))
-        patch.setattr(taps, "time", SimpleNamespace(time=lambda: 1000 * mesh.sp.rank, perf_counter=float))
+        patch.setattr(collectors, "socket", SimpleNamespace(gethostname=lambda: f"host {mesh.sp.rank}"))
+        patch.setattr(
+            collectors, "time", SimpleNamespace(time=lambda: 1000 * mesh.sp.rank, perf_counter=float)
+        )
         with wan_sp.profile(mesh) as profile:
             mesh.sp.barrier()
     return [each.collective_timeline[0].end for each in profile.read().ranks.values()]

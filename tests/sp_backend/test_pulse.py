@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from wan_sp.sp_backend.watch.pulse import Sampler
+from wan_sp.sp_backend.health.heartbeat import Sampler
 
 
 @pytest.fixture(autouse=True)

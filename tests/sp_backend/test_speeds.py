@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import wan_sp
-from wan_sp.sp_backend import speeds
-from wan_sp.sp_backend.speeds import find_speeds, read_speeds, rounded
+from wan_sp.sp_backend import device_speeds
+from wan_sp.sp_backend.device_speeds import find_speeds, read_speeds, rounded
 
 
 @pytest.mark.parametrize("wanted", ["1,0.5", " 1 , .5 ", [1, 0.5], (1.0, "0.5"), torch.tensor([1, 0.5])])
@@ -34,7 +34,7 @@ def on_a_make_believe_clock(mesh, wanted):
     clock = type(time)("time")
     clock.perf_counter = lambda: next(ticks) * (1 + mesh.sp.rank) / 100
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speeds, "time", clock)
+        patch.setattr(device_speeds, "time", clock)
         return find_speeds(wanted, mesh.sp)
 
 

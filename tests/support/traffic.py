@@ -18,7 +18,7 @@ from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.layers import kitchen
 from wan_sp.pipelines.sources import Source
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.memory.manager import Room
 
 WIDTH, GRID, TEXT_TOKENS, LORA_RANK = 512, (13, 14, 18), 48, 8
 CONFIG = {"num_attention_heads": 4, "attention_head_dim": 128, "ffn_dim": 1392, "num_layers": 1}

@@ -7,8 +7,8 @@ from diffusers import FirstBlockCacheConfig
 from support import models
 from support.training import dense_forward
 from wan_sp import WanSPCausalPipeline, WanSPError
+from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
 from wan_sp.sp_backend.errors import InputError, WorkerError
-from wan_sp.sp_backend.kv_cache import KeyValueCache
 
 PROMPTS = {0: "a heron stands", 2: "it takes off"}
 REQUEST = {"height": 48, "width": 80, "num_frames": 25, "max_sequence_length": 16, "output_type": "latent"}

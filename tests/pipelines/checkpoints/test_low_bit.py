@@ -14,8 +14,8 @@ from wan_sp.pipelines.checkpoints.adapters import adapters_of
 from wan_sp.pipelines.layers import formats, kitchen
 from wan_sp.pipelines.sources import Source
 from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend import attention
-from wan_sp.sp_backend.room import Room
+from wan_sp.sp_backend.attention import ulysses
+from wan_sp.sp_backend.memory.manager import Room
 
 LAYERS = 3 * 10
 """Linear layers in the blocks."""
@@ -42,7 +42,7 @@ def operators(mesh, path, fp8_matmul, loras):
         )
     inputs = {name: x.bfloat16() for name, x in models.transformer_inputs("t2v", 1, 3, 6, 10).items()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "PIECE_TOKENS", 5)
+        patch.setattr(ulysses, "PIECE_TOKENS", 5)
         model(**inputs)
         with Operators() as seen:
             model(**inputs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.tempdir import Scratch
 
 _SHARD_OR_INDEX = re.compile(r"-\d{5}-of-\d{5}|\.index(?=\.)|\.json$")
 

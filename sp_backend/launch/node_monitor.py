@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from wan_sp.sp_backend.meeting import Meeting
-from wan_sp.sp_backend.watch.launched import Ending, kill_ranks
-from wan_sp.sp_backend.watch.watchdog import read_deadline
+from wan_sp.sp_backend.health.watchdog import read_deadline
+from wan_sp.sp_backend.launch.rendezvous import Meeting
+from wan_sp.sp_backend.launch.supervisor import Ending, kill_ranks
 
 _BEAT_SECONDS = 0.25
 _PATIENCE_SECONDS = 5.0

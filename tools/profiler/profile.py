@@ -4,9 +4,9 @@ import os
 import time
 from contextlib import AbstractContextManager, nullcontext
 
-from wan_sp.sp_backend.profiling.log import Log
-from wan_sp.sp_backend.profiling.report import Report
-from wan_sp.sp_backend.profiling.taps import Tap
+from wan_sp.sp_backend.recording.log import Log
+from wan_sp.tools.profiler.collectors import Tap
+from wan_sp.tools.profiler.report import Report
 
 
 class Profile:

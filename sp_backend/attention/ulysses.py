@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend import fp8
+from wan_sp.sp_backend.attention import fp8
+from wan_sp.sp_backend.attention.messages import Chunk, MessageFormat
 from wan_sp.sp_backend.collectives import Exchange
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.messages import Chunk, MessageFormat
 from wan_sp.sp_backend.partition import Tile, attention_stages, overlap, spans, split, within
 
 Role = Literal["value", "key", "query"]

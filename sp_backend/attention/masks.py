@@ -9,9 +9,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend import flex
-from wan_sp.sp_backend.attention import join
-from wan_sp.sp_backend.wire import Wire, sorting
+from wan_sp.sp_backend.attention import flex
+from wan_sp.sp_backend.attention.token_order import Wire, sorting
+from wan_sp.sp_backend.attention.ulysses import join
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Plain attention: queries (B, r, h, D), keys and values (B, S, h, D) -> (B, r, h, D)."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wan_sp.sp_backend.profiling import trace
-from wan_sp.sp_backend.profiling.log import Log, Tally
+from wan_sp.sp_backend.recording.log import Log, Tally
+from wan_sp.tools.profiler import chrome_trace
 
 Row = Sequence[str]
 
@@ -22,7 +22,7 @@ class Report:
 
     def write_trace(self, file: str | os.PathLike[str]) -> None:
         tracks = {"caller": self.caller, **{f"rank {rank}": log for rank, log in self.ranks.items()}}
-        trace.write(Path(file), tracks)
+        chrome_trace.write(Path(file), tracks)
 
     def __str__(self) -> str:
         parts = [

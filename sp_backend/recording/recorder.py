@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from wan_sp.sp_backend.profiling.clock import Mark, clock_for
-from wan_sp.sp_backend.profiling.log import Entry, Log
+from wan_sp.sp_backend.recording.clock import Mark, clock_for
+from wan_sp.sp_backend.recording.log import Entry, Log
 
 _BATCH = 256
 """Entries are logged so many at a time, as far as the GPU has come, so that its events do not pile up."""

@@ -9,8 +9,8 @@ from wan_sp.pipelines.base import ParallelPipeline
 from wan_sp.pipelines.remote import jobs
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.profiling.profile import Profile
-from wan_sp.sp_backend.profiling.taps import MeshTap, PoolTap
+from wan_sp.tools.profiler.collectors import MeshTap, PoolTap
+from wan_sp.tools.profiler.profile import Profile
 
 FORWARD, VAE_ROUND = "transformer forward", "VAE round"
 

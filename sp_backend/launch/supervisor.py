@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.watch.pulse import EXCHANGES, Pulse, Sampler
-from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_deadline
+from wan_sp.sp_backend.health.heartbeat import EXCHANGES, Pulse, Sampler
+from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_deadline
 
 _STORE_SECONDS = 5
 _FAREWELL = Pulse(moved=True, waits=False, where="exiting")

@@ -28,14 +28,14 @@ from typing import Any, NoReturn
 import torch
 
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
+from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.pool.packing import pack, unpack
+from wan_sp.sp_backend.pool.future import Results
+from wan_sp.sp_backend.pool.nccl_fallbacks import SILENCE, Remedy, remedy_for
 from wan_sp.sp_backend.pool.process import Process, environment_for
-from wan_sp.sp_backend.pool.remedies import SILENCE, Remedy, remedy_for
-from wan_sp.sp_backend.pool.results import Results
+from wan_sp.sp_backend.pool.serialization import pack, unpack
 from wan_sp.sp_backend.pool.worker import Abandoned, Failure, Header
-from wan_sp.sp_backend.watch.watchdog import TICK_SECONDS, Watchdog
 
 logger = logging.getLogger(__name__)
 

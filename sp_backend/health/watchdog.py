@@ -9,7 +9,7 @@ from datetime import timedelta
 import psutil
 
 from wan_sp.sp_backend.errors import InputError, WorkerError
-from wan_sp.sp_backend.watch.pulse import Pulse
+from wan_sp.sp_backend.health.heartbeat import Pulse
 
 DEADLINE_VARIABLE = "WAN_SP_TIMEOUT"
 TICK_SECONDS = 1.0

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.profiling.log import CONTROL, Log
-from wan_sp.sp_backend.scratch import Scratch
+from wan_sp.sp_backend.recording.log import CONTROL, Log
+from wan_sp.sp_backend.tempdir import Scratch
 
 Event = dict[str, Any]
 

@@ -10,13 +10,13 @@ from functools import partial
 from operator import add
 from typing import NamedTuple, Protocol
 
+from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.lockstep import check_same
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool, Resident
 from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.sp_backend.profiling.log import Log
-from wan_sp.sp_backend.profiling.recorder import Recorder
+from wan_sp.sp_backend.recording.log import Log
+from wan_sp.sp_backend.recording.recorder import Recorder
 
 
 class Haul(NamedTuple):

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.health.watchdog import link_timeout
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.watch.watchdog import link_timeout
 
 SHARDINGS = ("full", "hybrid", "none")
 

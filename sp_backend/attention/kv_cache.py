@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from wan_sp.sp_backend.wire import Wire, sorting
+from wan_sp.sp_backend.attention.token_order import Wire, sorting
 
 
 class KeyValueCache:

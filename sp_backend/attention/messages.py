@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend import fp8
+from wan_sp.sp_backend.attention import fp8
 from wan_sp.sp_backend.collectives import fill, sizes_of, unflatten
 from wan_sp.sp_backend.partition import Tile, overlap, within
 

@@ -1,0 +1,1 @@
+"""Ulysses sequence-parallel attention, with its masks, KV cache and message formats."""

@@ -1,0 +1,1 @@
+"""Tools that measure or predict: the planner, the benchmark, the profiler and the selftest."""

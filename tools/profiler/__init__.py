@@ -1,0 +1,1 @@
+"""`wan_sp.profile`: where each rank's time goes."""
