@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from wan_sp.models.transformer.parallelize import parallelize_transformer
+    from wan_sp.models.vae.parallelize import parallelize_vae, stream_decode, stream_encode
     from wan_sp.pipelines.causal.pipeline import WanSPCausalPipeline
     from wan_sp.pipelines.custom import custom_pipeline
-    from wan_sp.pipelines.transformer.parallelize import parallelize_transformer
-    from wan_sp.pipelines.vae.parallelize import parallelize_vae, stream_decode, stream_encode
     from wan_sp.pipelines.wan import (
         WanSPAnimatePipeline,
         WanSPImageToVideoPipeline,
@@ -49,12 +49,12 @@ _HOMES = {
     "WanSPCausalPipeline": "pipelines.causal.pipeline",
     "custom_pipeline": "pipelines.custom",
     "init_mesh": "sp_backend.mesh",
-    "parallelize_transformer": "pipelines.transformer.parallelize",
-    "parallelize_vae": "pipelines.vae.parallelize",
+    "parallelize_transformer": "models.transformer.parallelize",
+    "parallelize_vae": "models.vae.parallelize",
     "profile": "tools.profiler.api",
     "reduce_gradients": "sp_backend.gradients",
-    "stream_decode": "pipelines.vae.parallelize",
-    "stream_encode": "pipelines.vae.parallelize",
+    "stream_decode": "models.vae.parallelize",
+    "stream_encode": "models.vae.parallelize",
 }
 
 

@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import wan_sp
 from support import files
-from wan_sp.pipelines.checkpoints.adapters import adapters_of
-from wan_sp.pipelines.sources import Source
-from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.models.source import Source
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
 

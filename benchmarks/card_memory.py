@@ -13,13 +13,13 @@ from diffusers import WanTransformer3DModel
 from torch._subclasses import FakeTensorMode
 
 import wan_sp
-from wan_sp.pipelines.checkpoints.models import skeleton
-from wan_sp.pipelines.planning.counting import PeakMemory
-from wan_sp.pipelines.planning.tracing import TransformerTracer
-from wan_sp.pipelines.planning.workload import Video
-from wan_sp.pipelines.sizes import SIZES
-from wan_sp.pipelines.transformer.placement import GIB, PLACEMENTS, activation_bytes
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.sizes import SIZES
+from wan_sp.models.transformer.weight_placement import GIB, PLACEMENTS, activation_bytes
 from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.tools.planner.counting import PeakMemory
+from wan_sp.tools.planner.tracing import TransformerTracer
+from wan_sp.tools.planner.workload import Video
 
 DEGREES = (1, 2, 4, 8)
 VIDEOS = [(name, Video.of(name)) for name in ("1.3B", "5B")]

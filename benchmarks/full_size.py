@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import wan_sp
 from support import files
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.media.files import write_video
-from wan_sp.pipelines.sizes import SIZES
+from wan_sp.media.video_write import write_video
+from wan_sp.models.sizes import SIZES
+from wan_sp.tools import tiny_models
 
 PROMPT, SEED, STRENGTHS = "a heron takes off", 7, (0.25, 0.1)
 VIDEO = {"width": 144, "height": 80, "frames": 9, "steps": 2}
@@ -42,9 +42,9 @@ def read(path: Path) -> np.ndarray:
 @torch.no_grad()
 def main(folder: Path) -> None:
     torch.manual_seed(0)
-    miniature.TEXT_WIDTH = 4096
-    parts = {"vae": AutoencoderKLWan().eval(), **miniature.text_components()}
-    WanPipeline(**parts, transformer=miniature.transformer(attention_head_dim=128)).save_pretrained(
+    tiny_models.TEXT_WIDTH = 4096
+    parts = {"vae": AutoencoderKLWan().eval(), **tiny_models.text_components()}
+    WanPipeline(**parts, transformer=tiny_models.transformer(attention_head_dim=128)).save_pretrained(
         folder / "model"
     )
     model = WanTransformer3DModel(**SIZES["1.3B"].config).eval()

@@ -22,15 +22,15 @@ from side_by_side import STOCK, Work, link_name, median_rates, run_on_link, take
 from transformer import CONFIG, FORWARD, link_of
 
 import wan_sp
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.planning.hardware import Link, Rates
-from wan_sp.pipelines.planning.measuring import measure_rates
-from wan_sp.pipelines.planning.predictor import Predictor
-from wan_sp.pipelines.staged import quiet_loading
+from wan_sp.pipelines.generate import quiet_loading
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.tools import tiny_models
+from wan_sp.tools.planner.hardware import Link, Rates
+from wan_sp.tools.planner.measuring import measure_rates
+from wan_sp.tools.planner.predictor import Predictor
 
 STEPS = 2
-STEP = replace(FORWARD, config={**CONFIG, "text_dim": miniature.TEXT_WIDTH})
+STEP = replace(FORWARD, config={**CONFIG, "text_dim": tiny_models.TEXT_WIDTH})
 POOL, TORCHRUN, SEQUENCE = "pool", "torchrun", "pool, cfg_parallel=False"
 
 
@@ -84,8 +84,8 @@ def compare(megabits: int, repeats: int) -> None:
     import generation  # Workers cannot import `__main__`.
 
     torch.manual_seed(0)
-    parts = {"transformer": WanTransformer3DModel(**STEP.config).eval(), "vae": miniature.vae()}
-    stock = WanPipeline(**parts, **miniature.text_components())
+    parts = {"transformer": WanTransformer3DModel(**STEP.config).eval(), "vae": tiny_models.vae()}
+    stock = WanPipeline(**parts, **tiny_models.text_components())
     with tempfile.TemporaryDirectory() as name, ExitStack() as running, quiet_loading():
         stock.save_pretrained(folder := Path(name))
         ours = running.enter_context(wan_sp.WanSPPipeline.from_pretrained(folder, sp_degree=2, devices="cpu"))

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from tracing import own_bytes
 
 import wan_sp
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.checkpoints.models import skeleton
-from wan_sp.pipelines.staged import quiet_loading
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.pipelines.generate import quiet_loading
+from wan_sp.tools import tiny_models
 
 RANKS = 4
 SHAPE = {"attention_head_dim": 128, "num_layers": 40}  # The widths keep the 14B model's proportions too.
@@ -31,7 +31,7 @@ MB = 1e6
 
 
 def write_model(file: Path, config: dict[str, int], dtype: torch.dtype) -> None:
-    tiny = miniature.transformer()
+    tiny = tiny_models.transformer()
     tensors = {}
     for name, x in skeleton(type(tiny), {**tiny.config, **SHAPE, **config}).state_dict().items():
         tensors[name] = (torch.randn(x.shape) / 40).to(dtype if x.ndim == 2 else torch.bfloat16)
@@ -39,7 +39,7 @@ def write_model(file: Path, config: dict[str, int], dtype: torch.dtype) -> None:
 
 
 def forward(pipe: WanPipeline) -> None:
-    inputs = torch.randn(1, 16, 2, 8, 8), torch.tensor([500]), torch.randn(1, 8, miniature.TEXT_WIDTH)
+    inputs = torch.randn(1, 16, 2, 8, 8), torch.tensor([500]), torch.randn(1, 8, tiny_models.TEXT_WIDTH)
     assert pipe.transformer(*(x.bfloat16() for x in inputs)).sample.isfinite().all()
 
 
@@ -77,9 +77,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, quiet_loading():
         folder, file = Path(scratch, "tiny"), Path(scratch, "large.safetensors")
         parts = {
-            "transformer": miniature.transformer(),
-            "vae": miniature.vae(),
-            **miniature.text_components(),
+            "transformer": tiny_models.transformer(),
+            "vae": tiny_models.vae(),
+            **tiny_models.text_components(),
         }
         WanPipeline(**parts).save_pretrained(folder)
         print("| File | Placement | Peak growth, x the file | A rank keeps, in blocks over its share |")

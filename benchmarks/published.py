@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from wan_sp.pipelines.planning.hardware import Machine, named_machine
-from wan_sp.pipelines.planning.planner import Planner, choose
-from wan_sp.pipelines.planning.workload import Video
+from wan_sp.tools.planner.hardware import Machine, named_machine
+from wan_sp.tools.planner.planner import Planner, choose
+from wan_sp.tools.planner.workload import Video
 
 
 class Case(NamedTuple):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from wan_sp.pipelines.planning.hardware import Rates
+from wan_sp.tools.planner.hardware import Rates
 
 Work = Callable[[], torch.Tensor]
 

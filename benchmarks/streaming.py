@@ -20,8 +20,8 @@ from generation import STEP
 from side_by_side import run_on_link
 
 from wan_sp import WanSPCausalPipeline, profile
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.staged import quiet_loading
+from wan_sp.pipelines.generate import quiet_loading
+from wan_sp.tools import tiny_models
 
 REQUEST = {"recipe": "longlive", "height": 320, "width": 448, "num_inference_steps": 2, "output_type": "pt"}
 FILLING = 4
@@ -35,9 +35,9 @@ def stream(pipe: Any) -> Iterator[torch.Tensor]:
 
 def compare(length: int) -> None:
     torch.manual_seed(0)
-    parts = {"transformer": WanTransformer3DModel(**STEP.config).eval(), "vae": miniature.vae()}
+    parts = {"transformer": WanTransformer3DModel(**STEP.config).eval(), "vae": tiny_models.vae()}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running, quiet_loading():
-        WanPipeline(**parts, **miniature.text_components()).save_pretrained(folder)
+        WanPipeline(**parts, **tiny_models.text_components()).save_pretrained(folder)
         one, two = (
             running.enter_context(WanSPCausalPipeline.from_pretrained(folder, sp_degree=n, devices="cpu"))
             for n in (1, 2)

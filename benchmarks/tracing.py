@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from wan_sp.pipelines.planning.counting import storages
+from wan_sp.tools.planner.counting import storages
 
 
 def own_bytes(worker: object) -> int:

@@ -14,10 +14,10 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformer import BOTH, FORWARD, build
 
 import wan_sp
-from wan_sp.pipelines.checkpoints.models import read_model
-from wan_sp.pipelines.training.config import Config
-from wan_sp.pipelines.training.learner import Learner
-from wan_sp.pipelines.training.loss import Example, Objective
+from wan_sp.models.loading.checkpoint import read_model
+from wan_sp.training.config import Config
+from wan_sp.training.loss import Example, Objective
+from wan_sp.training.trainer import Learner
 
 RATE = 1e-5
 

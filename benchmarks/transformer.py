@@ -14,12 +14,12 @@ from diffusers import ContextParallelConfig, WanTransformer3DModel
 from side_by_side import STOCK, is_rank, launch, link_name, median_rates, on_first_rank, take_turns
 
 import wan_sp
-from wan_sp.pipelines.planning.hardware import Link
-from wan_sp.pipelines.planning.measuring import measure_link, measure_rates
-from wan_sp.pipelines.planning.predictor import Predictor
-from wan_sp.pipelines.planning.workload import Forward
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.tools.planner.hardware import Link
+from wan_sp.tools.planner.measuring import measure_link, measure_rates
+from wan_sp.tools.planner.predictor import Predictor
+from wan_sp.tools.planner.workload import Forward
 
 CONFIG = {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536, "num_layers": 2}
 FORWARD = Forward(CONFIG, (8, 48, 64), torch.float32)

@@ -16,8 +16,8 @@ from side_by_side import STOCK, is_rank, launch, median_rates, on_first_rank, ta
 from transformer import FORWARD, build, forward, parallelised
 
 import wan_sp
-from wan_sp.pipelines.planning.measuring import measure_link, measure_rates
-from wan_sp.pipelines.planning.predictor import Predictor
+from wan_sp.tools.planner.measuring import measure_link, measure_rates
+from wan_sp.tools.planner.predictor import Predictor
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import wan_sp
-from wan_sp.pipelines.planning.counting import PeakMemory
-from wan_sp.pipelines.sizes import SIZES
+from wan_sp.models.sizes import SIZES
+from wan_sp.tools.planner.counting import PeakMemory
 
 HEIGHT, WIDTH, FRAMES = 720, 1280, 81
 VAES = {"2.1": SIZES["14B"].vae, "2.2": SIZES["5B"].vae}

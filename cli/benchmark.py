@@ -27,14 +27,14 @@ def main(args: argparse.Namespace) -> None:
         import torch
         from tqdm import tqdm
 
-        from wan_sp.pipelines.benchmark import table
-        from wan_sp.pipelines.benchmark.case import Case
-        from wan_sp.pipelines.benchmark.contenders import events
-        from wan_sp.pipelines.benchmark.race import race
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
         from wan_sp.sp_backend.pool.pool import Pool, Resident
         from wan_sp.sp_backend.pool.worker import nothing
+        from wan_sp.tools.benchmark import table
+        from wan_sp.tools.benchmark.case import Case
+        from wan_sp.tools.benchmark.runner import race
+        from wan_sp.tools.benchmark.variants import events
 
     if (launched_world_size() or 1) > 1:
         raise InputError("wan-sp benchmark starts its own ranks; run it without torchrun.")

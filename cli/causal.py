@@ -8,7 +8,7 @@ from wan_sp.cli.arguments import whole_number
 from wan_sp.sp_backend.errors import InputError
 
 if TYPE_CHECKING:
-    from wan_sp.pipelines.model_card import ModelCard
+    from wan_sp.models.catalog import ModelCard
 
 _SIZES = ("block_frames", "window_frames", "sink_frames")
 FLAGS = ("prompt_at", "recipe", *_SIZES)
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_stream(args: argparse.Namespace, card: "ModelCard") -> tuple[int, dict[str, Any]]:
     """It fills in the steps and the guidance of `args`."""
+    from wan_sp.media.images import read_picture
     from wan_sp.pipelines.causal import recipes
-    from wan_sp.pipelines.media.pictures import read_picture
 
     recipes.check_streamable(card.transformer)
     if args.cfg_parallel is True:

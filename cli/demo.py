@@ -8,7 +8,7 @@ from typing import Any
 
 from wan_sp.cli.arguments import whole_number
 from wan_sp.cli.console import quiet_imports, say
-from wan_sp.pipelines.media.files import check_writable, write_video
+from wan_sp.media.video_write import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.tempdir import Scratch
 
@@ -40,10 +40,10 @@ def main(args: argparse.Namespace) -> None:
         import torch
         from diffusers import WanPipeline
 
-        from wan_sp.pipelines import miniature
-        from wan_sp.pipelines.staged import as_pixels, quiet_loading
+        from wan_sp.pipelines.generate import as_pixels, quiet_loading
         from wan_sp.pipelines.wan import WanSPPipeline
         from wan_sp.sp_backend.devices import resolve_devices
+        from wan_sp.tools import tiny_models
 
     def clip(pipe: Any) -> torch.Tensor:
         pipe.set_progress_bar_config(disable=True)
@@ -56,17 +56,17 @@ def main(args: argparse.Namespace) -> None:
     with (
         quiet_loading(),
         Scratch.temporary() as folder,
-        WanSPPipeline.from_pretrained(miniature.TOY, devices=devices) as toy,
+        WanSPPipeline.from_pretrained(tiny_models.TOY, devices=devices) as toy,
     ):
         video = clip(toy)
-        _compare(video, clip(WanPipeline.from_pretrained(miniature.TOY)))
+        _compare(video, clip(WanPipeline.from_pretrained(tiny_models.TOY)))
         write_video(args.output, as_pixels(video).repeat(_ZOOM, 1).repeat(_ZOOM, 2), fps=8)
         say(f"Wrote {args.output}")
 
         say("\nThe toy is too small to time, so a larger model with random weights is timed in its place.")
         torch.manual_seed(0)
-        models = {"transformer": miniature.transformer(**_TRANSFORMER), "vae": miniature.vae()}
-        stock = WanPipeline(**models, **miniature.text_components())
+        models = {"transformer": tiny_models.transformer(**_TRANSFORMER), "vae": tiny_models.vae()}
+        stock = WanPipeline(**models, **tiny_models.text_components())
         stock.save_pretrained(folder)
         with WanSPPipeline.from_pretrained(folder, devices=devices) as ours:
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))  # What each rank has.

@@ -11,7 +11,7 @@ import wan_sp
 from wan_sp.cli import causal
 from wan_sp.cli.arguments import add_rank_arguments, auto_on_or_off, file_and_strength, number, whole_number
 from wan_sp.cli.console import quiet_imports, say, stage
-from wan_sp.pipelines.media.files import check_writable, write_video
+from wan_sp.media.video_write import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.recording.log import Log
 
@@ -117,11 +117,11 @@ def main(args: argparse.Namespace) -> None:
         from tqdm import tqdm
 
         from wan_sp.cli.inputs import read_request
-        from wan_sp.pipelines import staged
-        from wan_sp.pipelines.memory import memory_advice
-        from wan_sp.pipelines.model_card import ModelCard
+        from wan_sp.models.catalog import ModelCard
+        from wan_sp.models.oom import memory_advice
+        from wan_sp.models.source import given_files
+        from wan_sp.pipelines import generate
         from wan_sp.pipelines.options import OPTION_NAMES, Options
-        from wan_sp.pipelines.sources import given_files
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
 
@@ -133,32 +133,32 @@ def main(args: argparse.Namespace) -> None:
     dtype = getattr(torch, args.dtype or ("float32" if devices[0].type == "cpu" else "bfloat16"))
     files = given_files(vars(args))
     card = ModelCard.read(args.model, files)
-    loras = [staged.Lora(file, x, expert) for file, x in args.lora for expert in card.experts]
-    loras += [staged.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
-    loras += [staged.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
-    staged.check_loras(loras, card)
+    loras = [generate.Lora(file, x, expert) for file, x in args.lora for expert in card.experts]
+    loras += [generate.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
+    loras += [generate.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
+    generate.check_loras(loras, card)
     task, frames, request = read_request(args, card)
     size = "{width}x{height}".format(**request)
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
     names = ", ".join(map(str, devices))
     say(f"{size}, {frames} frames, {args.steps} steps, seed {seed}, on {names}")
 
-    folder = staged.download(args.model, files)
+    folder = generate.download(args.model, files)
     stages = Log()
     with stage("total", stages), memory_advice(args.weight_placement):
         with stage("encode the prompt", stages):
             prompts = causal.prompts(args)
-            negative, *texts = staged.encode_prompts(
+            negative, *texts = generate.encode_prompts(
                 folder, [args.negative_prompt, *prompts.values()], devices[0], dtype
             )
             request["prompt_embeds"] = dict(zip(prompts, texts, strict=True)) if args.causal else texts[0]
             request["negative_prompt_embeds"] = negative if args.guidance > 1 else None
         with stage("load the models", stages):
-            pipe = staged.load_pipeline(folder, files, task, options, dtype)
+            pipe = generate.load_pipeline(folder, files, task, options, dtype)
         with pipe, wan_sp.profile(pipe) if trace else nullcontext() as profile:
-            staged.apply_loras(pipe, loras)
+            generate.apply_loras(pipe, loras)
             with nullcontext() if args.causal else stage("denoise", stages):
-                video = staged.denoise(
+                video = generate.denoise(
                     pipe.to(devices[0]),
                     **request,
                     num_inference_steps=args.steps,

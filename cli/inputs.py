@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from wan_sp.cli import causal
-from wan_sp.pipelines.media.pictures import as_mask, flatten, read_picture
-from wan_sp.pipelines.media.videos import read_frames, video_shape
-from wan_sp.pipelines.model_card import ModelCard
+from wan_sp.media.images import as_mask, flatten, read_picture
+from wan_sp.media.video_read import read_frames, video_shape
+from wan_sp.models.catalog import ModelCard
 from wan_sp.sp_backend.errors import InputError
 
 _USERS = {

@@ -11,8 +11,8 @@ from wan_sp.cli.console import quiet_imports, say
 from wan_sp.sp_backend.errors import InputError
 
 if TYPE_CHECKING:
-    from wan_sp.pipelines.planning.hardware import Machine
-    from wan_sp.pipelines.planning.planner import Way
+    from wan_sp.tools.planner.hardware import Machine
+    from wan_sp.tools.planner.planner import Way
 
 _GIB = 2**30
 
@@ -48,11 +48,11 @@ def main(args: argparse.Namespace) -> None:
     with quiet_imports():
         import torch
 
-        from wan_sp.pipelines.planning.hardware import named_machine
-        from wan_sp.pipelines.planning.measuring import measured_machine
-        from wan_sp.pipelines.planning.planner import Planner, choose
-        from wan_sp.pipelines.planning.workload import Video
         from wan_sp.sp_backend.devices import resolve_devices
+        from wan_sp.tools.planner.hardware import named_machine
+        from wan_sp.tools.planner.measuring import measured_machine
+        from wan_sp.tools.planner.planner import Planner, choose
+        from wan_sp.tools.planner.workload import Video
 
     named = None if args.cards is None else named_machine(args.cards)
     devices = () if named else resolve_devices(args.sp_degree, args.devices)

@@ -18,17 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     with quiet_imports():
-        from wan_sp.pipelines.benchmark.table import describe_ranks
-        from wan_sp.pipelines.selftest.checks import checks
-        from wan_sp.pipelines.selftest.report import Report, verdict
-        from wan_sp.pipelines.selftest.runner import LAST_SECOND, Outcome, Runner, survey_kernels
-        from wan_sp.pipelines.selftest.subject import Subject
-        from wan_sp.pipelines.staged import quiet_loading
+        from wan_sp.pipelines.generate import quiet_loading
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
         from wan_sp.sp_backend.pool.pool import Pool
         from wan_sp.sp_backend.tempdir import Scratch
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
+        from wan_sp.tools.benchmark.table import describe_ranks
+        from wan_sp.tools.selftest.checks import checks
+        from wan_sp.tools.selftest.report import Report, verdict
+        from wan_sp.tools.selftest.runner import LAST_SECOND, Outcome, Runner, survey_kernels
+        from wan_sp.tools.selftest.subject import Subject
 
     if (launched_world_size() or 1) > 1:
         raise InputError("wan-sp selftest starts its own ranks; run it without torchrun.")

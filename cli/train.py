@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     with quiet_imports():
-        from wan_sp.pipelines.training import loop
-        from wan_sp.pipelines.training.config import read_config
-        from wan_sp.pipelines.training.job import Job
         from wan_sp.sp_backend.devices import CPU, resolve_devices
         from wan_sp.sp_backend.mesh import Mesh, init_mesh, launched_world_size
+        from wan_sp.training import loop
+        from wan_sp.training.config import read_config
+        from wan_sp.training.run_spec import Job
 
     launched = launched_world_size()
     ranks = launched or len(

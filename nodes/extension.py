@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from comfy_api.latest import ComfyExtension, io
 
-from wan_sp.nodes import host
+from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.settings import (
     ATTENTION_BACKENDS,
     CFG_PARALLEL,
@@ -101,7 +101,7 @@ class WanSPSettings(io.ComfyNode):
     @classmethod
     def execute(cls, **options: Any) -> Any:
         settings = Settings(**options)
-        settings.pool_devices(host.model_device())  # So that a mistake shows on this node.
+        settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
         return io.NodeOutput(settings)
 
 
@@ -116,7 +116,7 @@ class WanSPModelLoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "unet_name",
-                    options=host.file_names("diffusion_models"),
+                    options=comfy_compat.file_names("diffusion_models"),
                     tooltip="A Wan 2.1 or 2.2 model in models/diffusion_models: safetensors or GGUF.",
                 ),
                 io.Combo.Input(
@@ -135,7 +135,7 @@ class WanSPModelLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
-        path = host.file_path("diffusion_models", unet_name)
+        path = comfy_compat.file_path("diffusion_models", unet_name)
         return io.NodeOutput(_module("model").load_model(path, weight_dtype, settings or Settings()))
 
 
@@ -150,7 +150,7 @@ class WanSPVAELoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "vae_name",
-                    options=host.file_names("vae"),
+                    options=comfy_compat.file_names("vae"),
                     tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
                 ),
                 _choice(
@@ -181,7 +181,7 @@ class WanSPVAELoader(io.ComfyNode):
     def execute(
         cls, vae_name: str, split: str = "auto", halo_latents: int = -1, settings: Settings | None = None
     ) -> Any:
-        path, halo = host.file_path("vae", vae_name), None if halo_latents == -1 else halo_latents
+        path, halo = comfy_compat.file_path("vae", vae_name), None if halo_latents == -1 else halo_latents
         return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
 
 
@@ -194,7 +194,7 @@ def _version_of(kind: str, name: str | None) -> object:
     """Workers read a file for as long as they use it, so one that was replaced must be loaded again."""
     if name is None:  # It comes from another node.
         return None
-    state = host.file_path(kind, name).stat()
+    state = comfy_compat.file_path(kind, name).stat()
     return f"{state.st_mtime_ns} {state.st_size}"
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from wan_sp.nodes import host
+from wan_sp.models.loading.key_mapping import transformer_name
+from wan_sp.models.loading.lora_files import Change, Changes
+from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.patcher import refuse
-from wan_sp.pipelines.checkpoints.lora import Change, Changes
-from wan_sp.pipelines.checkpoints.names import transformer_name
 from wan_sp.sp_backend.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def _change(strength: float, patch: Any, strength_model: float, *adjustments: ob
         refuse("Merging models")
     if any(each is not None for each in adjustments):
         refuse("A patch with an offset or a function")
-    if type(patch) is host.LoRAAdapter:
+    if type(patch) is comfy_compat.LoRAAdapter:
         up, down, alpha, *extras = patch.weights
         for kind, extra in zip(("Tucker", "DoRA", "reshaping"), extras, strict=False):
             if extra is not None:

@@ -10,20 +10,20 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
 
-from wan_sp.nodes import host, loras, requests, variants
-from wan_sp.nodes.lodger import Lodger
+from wan_sp.models.cfg_policy import may_halve
+from wan_sp.models.loading.checkpoint import Checkpoint
+from wan_sp.models.loading.key_mapping import transformer_name
+from wan_sp.models.loading.lora_files import Changes
+from wan_sp.models.source import Source
+from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.transformer.overrides import Compiler
+from wan_sp.models.transformer.weights import WeightOptions
+from wan_sp.nodes import comfy_compat, loras, translate, variants
 from wan_sp.nodes.patcher import Absent, Patcher, refuse
+from wan_sp.nodes.pooled_model import Lodger
 from wan_sp.nodes.settings import CFG_PARALLEL, COMPUTE_DTYPES, FP8_MATMUL, Settings, home_device
-from wan_sp.pipelines.ambient import Ambient
-from wan_sp.pipelines.checkpoints.lora import Changes
-from wan_sp.pipelines.checkpoints.models import Checkpoint
-from wan_sp.pipelines.checkpoints.names import transformer_name
-from wan_sp.pipelines.guidance import may_halve
-from wan_sp.pipelines.remote.patches import Patches
-from wan_sp.pipelines.remote.transformer import AnyTransformerStandIn, stand_in_for
-from wan_sp.pipelines.sources import Source
-from wan_sp.pipelines.transformer.variation import Compiler
-from wan_sp.pipelines.transformer.weights import WeightOptions
+from wan_sp.remote.lora_sync import Patches
+from wan_sp.remote.transformer import AnyTransformerStandIn, stand_in_for
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Generation
 
@@ -37,12 +37,12 @@ _WEIGHT_DTYPES = {
 
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatcher":
     """Only the file's header is read. The workers start, and load it, at the first forward."""
-    devices = settings.pool_devices(host.model_device())
+    devices = settings.pool_devices(comfy_compat.model_device())
     variants.check_file(path)
     checkpoint = Source(WanTransformer3DModel, path).read()
     header = _header_of(checkpoint)
     dtypes = _WEIGHT_DTYPES[weight_dtype], COMPUTE_DTYPES[settings.compute_dtype]
-    shell = host.model_shell(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
+    shell = comfy_compat.model_shell(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
     if shell is None or not variants.agree(shell, checkpoint):
         variants.refuse_file(path)
 
@@ -55,7 +55,7 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatch
     lodger = Lodger(stand_in_for(checkpoint.kind), source, devices, settings.speeds)
     kernels = _Kernels(_attention(settings), settings.weight_placement, fp8_matmul, bool(if_cast))
     shell.model.diffusion_model = Transformer(lodger, header, shell.weight_dtype, kernels, settings)
-    return ModelPatcher.around(shell.model, home_device(devices, host.model_device()))
+    return ModelPatcher.around(shell.model, home_device(devices, comfy_compat.model_device()))
 
 
 def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -74,12 +74,12 @@ def _stock_uses_fp8_matmul(checkpoint: Checkpoint, rounded_to: torch.dtype | Non
     """For a file with scales it does so unasked."""
     if checkpoint.has_scales:
         is_allowed = any(each.allows_fp8_matmul for each in checkpoint.formats.values())
-        return is_allowed and host.uses_fp8_matmul(is_asked_for=True)
-    return rounded_to == torch.float8_e4m3fn and host.uses_fp8_matmul(weight_dtype.endswith("_fast"))
+        return is_allowed and comfy_compat.uses_fp8_matmul(is_asked_for=True)
+    return rounded_to == torch.float8_e4m3fn and comfy_compat.uses_fp8_matmul(weight_dtype.endswith("_fast"))
 
 
 def _attention(settings: Settings) -> str:
-    name = host.attention() if settings.attention_backend == "auto" else settings.attention_backend
+    name = comfy_compat.attention() if settings.attention_backend == "auto" else settings.attention_backend
     try:
         with attention_backend(name):
             return name
@@ -164,7 +164,7 @@ class Transformer(Absent):
         **extras: Any,
     ) -> Tensor:
         inputs = x, timestep, context, clip_fea, time_dim_concat, transformer_options or {}
-        return host.run_wrapped(self, self._forward, *inputs, **extras)
+        return comfy_compat.run_wrapped(self, self._forward, *inputs, **extras)
 
     def _forward(
         self,
@@ -178,26 +178,28 @@ class Transformer(Absent):
         vace_strength: Sequence[float] = (),
         **extras: Any,
     ) -> Tensor:
-        requests.check_call(transformer_options, extras)
+        translate.check_call(transformer_options, extras)
         if torch.is_grad_enabled() and x.requires_grad:
             refuse("Training")
         parts = (part for part in (x, time_dim_concat) if part is not None)
         patch = self.patch_embedding.weight.shape[2:]
-        video = torch.cat([requests.padded(part, patch) for part in parts], dim=2)
+        video = torch.cat([translate.padded(part, patch) for part in parts], dim=2)
 
         # The fast kernels take no fp32, and ComfyUI too falls back on torch's.
         attention = "native" if x.dtype == torch.float32 else self._kernels.attention
-        ambient = Ambient.capture(x.device)._replace(attention=attention, sdpa_priority=host.sdpa_priority())
+        ambient = Ambient.capture(x.device)._replace(
+            attention=attention, sdpa_priority=comfy_compat.sdpa_priority()
+        )
         outputs = []
         with self.lodger.serving(x.dtype) as stand_in, self._generation(stand_in).resumed():
             # A video at a time, or one on each half: the memory needed does not depend on the batch.
             for row in range(len(x)):
                 one = slice(row, row + 1)
                 inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
-                arguments, variation = requests.translate(stand_in.config, *inputs, transformer_options)
+                arguments, variation = translate.translate(stand_in.config, *inputs, transformer_options)
                 if vace_context is not None:
-                    controls = requests.padded(vace_context[row], patch)
-                    arguments, variation = requests.with_controls(
+                    controls = translate.padded(vace_context[row], patch)
+                    arguments, variation = translate.with_controls(
                         arguments, variation, controls, vace_strength
                     )
                 variation = variation._replace(compiler=self._compiler)
@@ -246,17 +248,17 @@ class ModelPatcher(Patcher):
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
         """TorchCompileModel's would compile our forward, which only sends. The workers compile instead."""
-        compiling, _ = host.compile_keys()
+        compiling, _ = comfy_compat.compile_keys()
         if key != compiling:
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI calls this before each use, on the clone whose patches are to hold."""
         try:
-            if self.load_device != home_device(self.lodger.pool.devices, host.model_device()):
+            if self.load_device != home_device(self.lodger.pool.devices, comfy_compat.model_device()):
                 refuse(f"Moving the model to {self.load_device}", "and set devices in Wan SP Settings")
-            requests.check_model_options(self.model_options)
-            compiler = requests.compiler_of(self.model_options)
+            translate.check_model_options(self.model_options)
+            compiler = translate.compiler_of(self.model_options)
             self.model.diffusion_model.use(self.patches, self.force_cast_weights, compiler)
         except UnsupportedError:
             self.unload()  # ComfyUI has taken the clone before off its list, and will not list this one.

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from wan_sp.nodes import host
-from wan_sp.nodes.lodger import Lodger
+from wan_sp.nodes import comfy_compat
+from wan_sp.nodes.pooled_model import Lodger
 from wan_sp.sp_backend.errors import UnsupportedError
 
 
@@ -41,7 +41,7 @@ class Absent(nn.Module):
         super().__setattr__(name, value)
 
 
-class Patcher(host.ModelPatcher):
+class Patcher(comfy_compat.ModelPatcher):
     """Its size is one byte, so ComfyUI makes no room for it unasked, and unloads it first and whole."""
 
     @classmethod

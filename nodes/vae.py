@@ -9,32 +9,32 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from wan_sp.nodes import host
-from wan_sp.nodes.lodger import Lodger
+from wan_sp.models.source import Source
+from wan_sp.models.vae.codec import Coder
+from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.models.vae.schedule import SplitOptions
+from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.patcher import Absent, Patcher, refuse
+from wan_sp.nodes.pooled_model import Lodger
 from wan_sp.nodes.settings import Settings, home_device
-from wan_sp.pipelines.remote.vae import VAEStandIn
-from wan_sp.pipelines.sources import Source
-from wan_sp.pipelines.vae.coder import Coder
-from wan_sp.pipelines.vae.parallelize import coder_of
-from wan_sp.pipelines.vae.schedule import SplitOptions
+from wan_sp.remote.vae import VAEStandIn
 from wan_sp.sp_backend.errors import InputError
 
 
 def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
     """Only the file's header is read. The workers start, and load it, at the first clip."""
     options = SplitOptions(split, halo_latents)
-    devices = settings.pool_devices(host.vae_device())
+    devices = settings.pool_devices(comfy_compat.vae_device())
     source = Source(AutoencoderKLWan, path)
     checkpoint = source.read()
-    vae = host.vae_shell(checkpoint.stored.tensors)
+    vae = comfy_compat.vae_shell(checkpoint.stored.tensors)
     if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
         raise InputError(
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
     model = Autoencoder(Lodger(VAEStandIn, source, devices, settings.speeds), options)
-    host.fill_vae(vae, model, Patcher.around(model, home_device(devices, host.vae_device())))
+    comfy_compat.fill_vae(vae, model, Patcher.around(model, home_device(devices, comfy_compat.vae_device())))
     return vae
 
 

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 
-from wan_sp.nodes import host
-from wan_sp.pipelines.checkpoints.files import open_weights
-from wan_sp.pipelines.checkpoints.models import Checkpoint
+from wan_sp.models.loading.checkpoint import Checkpoint
+from wan_sp.models.loading.files import open_weights
+from wan_sp.nodes import comfy_compat
 from wan_sp.sp_backend.errors import UnsupportedError
 
 _KINDS = {
@@ -45,7 +45,7 @@ def check_file(path: Path) -> None:
             refuse_file(path, name)
 
 
-def agree(shell: host.Shell, checkpoint: Checkpoint) -> bool:
+def agree(shell: comfy_compat.Shell, checkpoint: Checkpoint) -> bool:
     """A file's header can override any of ComfyUI's config, and of ours only the heads."""
     theirs, ours = shell.config, checkpoint.config
     if _KINDS.get(type(shell.model).__name__) is not checkpoint.kind:

@@ -15,16 +15,16 @@ import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline, ModelMixin, WanTransformer3DModel
 from torch import nn
 
-from wan_sp.pipelines.drivers import Driver, open_driver, stand_in_class
-from wan_sp.pipelines.folders import EXPERTS, PARALLEL_MODELS, read_index
-from wan_sp.pipelines.kinds import TASKS, kind_of
-from wan_sp.pipelines.limits import check_request
+from wan_sp.models.limits import check_request
+from wan_sp.models.loading.folders import EXPERTS, PARALLEL_MODELS, read_index
+from wan_sp.models.oom import ENCODERS, bytes_of, memory_advice
+from wan_sp.models.registry import TASKS, kind_of
+from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
+from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.pipelines.executors import Driver, open_driver, stand_in_class
 from wan_sp.pipelines.lora import LoraMethods
-from wan_sp.pipelines.memory import ENCODERS, bytes_of, memory_advice
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
-from wan_sp.pipelines.sources import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.pipelines.turns import turn_at
-from wan_sp.pipelines.vae.parallelize import coder_of
 from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError

@@ -9,10 +9,10 @@ from diffusers.loaders.lora_base import _best_guess_weight_name
 from diffusers.utils import _get_model_file
 from torch import Tensor, nn
 
-from wan_sp.pipelines.checkpoints.adapters import Names, adapters_of, among, listed
-from wan_sp.pipelines.folders import EXPERTS, HUB_OPTIONS
+from wan_sp.models.loading.folders import EXPERTS, HUB_OPTIONS
+from wan_sp.models.transformer.lora import Names, adapters_of, among, listed
 from wan_sp.pipelines.options import check_names
-from wan_sp.pipelines.remote.transformer import AnyTransformerStandIn
+from wan_sp.remote.transformer import AnyTransformerStandIn
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")

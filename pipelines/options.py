@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from wan_sp.pipelines.transformer.placement import PLACEMENTS
-from wan_sp.pipelines.transformer.weights import WeightOptions
-from wan_sp.pipelines.vae.schedule import SplitOptions
+from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.models.transformer.weights import WeightOptions
+from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.sp_backend.device_speeds import Wanted, read_speeds
 from wan_sp.sp_backend.devices import Devices, check_halves, resolve_devices
 from wan_sp.sp_backend.errors import InputError, check_choice, check_count, suggest

@@ -12,12 +12,12 @@ from support.models import assert_same, distance, request
 from support.processes import python
 from support.ranks import Ranks
 from support.training import curve, write_clips, write_config
-from wan_sp.pipelines.selftest.delays import delayed
-from wan_sp.pipelines.training import loop
-from wan_sp.pipelines.training.config import read_config
-from wan_sp.pipelines.training.job import Job
 from wan_sp.sp_backend.devices import CPU, resolve_devices
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.tools.selftest.delays import delayed
+from wan_sp.training import loop
+from wan_sp.training.config import read_config
+from wan_sp.training.run_spec import Job
 
 pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

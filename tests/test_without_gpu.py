@@ -6,7 +6,7 @@ import torch
 import wan_sp
 from support import models, streams, traffic
 from support.processes import PROGRAMS, python
-from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.memory.manager import Room
 

@@ -13,17 +13,17 @@ from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from wan_sp.models.limits import check_request, check_video
+from wan_sp.models.oom import memory_advice
+from wan_sp.models.transformer.step_caches import caches_on
+from wan_sp.models.vae.latents import normalised, restored
+from wan_sp.models.vae.parallelize import stream_decode
 from wan_sp.pipelines.base import ParallelPipeline, once, with_options
 from wan_sp.pipelines.causal import recipes
 from wan_sp.pipelines.causal.recipes import Recipe, latent_frames
 from wan_sp.pipelines.causal.sampler import Sampler
-from wan_sp.pipelines.limits import check_request, check_video
 from wan_sp.pipelines.lora import find_lora
-from wan_sp.pipelines.memory import memory_advice
-from wan_sp.pipelines.transformer.caches import caches_on
 from wan_sp.pipelines.turns import turn_at
-from wan_sp.pipelines.vae.latents import normalised, restored
-from wan_sp.pipelines.vae.parallelize import stream_decode
 from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from wan_sp.pipelines.checkpoints.files import TABLE, open_weights
+from wan_sp.models.loading.files import TABLE, open_weights
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
 FILE = "causal.json"

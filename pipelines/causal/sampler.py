@@ -11,8 +11,8 @@ import torch
 from diffusers import UniPCMultistepScheduler
 from torch import Tensor
 
+from wan_sp.models.transformer.frame_metadata import Timeline, frame_timesteps
 from wan_sp.pipelines.causal.recipes import Recipe
-from wan_sp.pipelines.transformer.timeline import Timeline, frame_timesteps
 from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
 
 TIMESTEPS = 1000

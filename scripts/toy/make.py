@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from wan_sp.cli.main import main as wan_sp
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.media.files import write_video
+from wan_sp.media.video_write import write_video
+from wan_sp.tools import tiny_models
 
 TRANSFORMER = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 384, "num_layers": 4}
 TRANSFORMER |= {"freq_dim": 64, "in_channels": autoencoder.CHANNELS, "out_channels": autoencoder.CHANNELS}
@@ -55,10 +55,10 @@ def untrained(vae: AutoencoderKLWan) -> WanPipeline:
     reader.pre_tokenizer = pre_tokenizers.Whitespace()
     reader.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-    text = miniature.text_components() | {
+    text = tiny_models.text_components() | {
         "tokenizer": PreTrainedTokenizerFast(tokenizer_object=reader, **special)
     }
-    return WanPipeline(vae=vae, transformer=miniature.transformer(**TRANSFORMER), **text)
+    return WanPipeline(vae=vae, transformer=tiny_models.transformer(**TRANSFORMER), **text)
 
 
 def write_data(table: Path, frames: int, changes: tuple[int, ...]) -> None:
@@ -121,4 +121,4 @@ if __name__ == "__main__":
     prepare(work)
     for stage in STAGES:
         train(work, stage)
-    ship(work, miniature.TOY)
+    ship(work, tiny_models.TOY)

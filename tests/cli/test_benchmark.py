@@ -11,11 +11,11 @@ from support.contenders import attend_locally
 from support.contenders import run_out_on_the_first_rank as run_out
 from support.processes import children, python
 from wan_sp.cli.main import main
-from wan_sp.pipelines.benchmark import case as cases
-from wan_sp.pipelines.benchmark import contenders, race
-from wan_sp.pipelines.benchmark.case import Case
-from wan_sp.pipelines.sizes import SIZES, Size
+from wan_sp.models.sizes import SIZES, Size
 from wan_sp.sp_backend.group import Group
+from wan_sp.tools.benchmark import case as cases
+from wan_sp.tools.benchmark import runner, variants
+from wan_sp.tools.benchmark.case import Case
 
 CPU = torch.device("cpu")
 STOCK, THEIRS = "stock diffusers, one rank", "diffusers context parallel"
@@ -30,7 +30,7 @@ def benchmark(ranks, monkeypatch, capsys):
     sizes = {"1.3B": Size(NARROW, 64, 64, 5), "5B": Size(NARROW, 64, 64, 5, 16, timestep_per_token=True)}
     monkeypatch.setattr(cases, "SIZES", sizes)
     monkeypatch.setattr(Size, "vae", property(lambda size: VAES["2.2" if size.cell == 16 else "2.1"]))
-    monkeypatch.setattr(race, "TURNS", 2)
+    monkeypatch.setattr(runner, "TURNS", 2)
 
     def run(degree, words="", devices="cpu"):
         ranks(degree, devices)
@@ -73,7 +73,7 @@ def test_every_contender_is_timed_and_gives_the_stock_result(benchmark):
 def test_four_ranks_in_bf16_keep_within_what_gpus_are_allowed(benchmark, monkeypatch, model):
     of = Case.of
     monkeypatch.setattr(Case, "of", lambda *x, **y: dataclasses.replace(of(*x, **y), dtype=torch.bfloat16))
-    monkeypatch.setitem(race._TOLERANCES, "cpu", race._TOLERANCES["cuda"])
+    monkeypatch.setitem(runner._TOLERANCES, "cpu", runner._TOLERANCES["cuda"])
     status, heading, rows = benchmark(4, f"--model {model}")
     assert (status, len(errors(rows))) == (0, 5)
     assert "bfloat16" in heading
@@ -93,18 +93,18 @@ def test_what_diffusers_cannot_divide_is_a_row_that_says_why(benchmark):
 )
 def test_its_other_obstacles_are_known_beforehand(ranks, is_staged, reason):
     case = Case.of("1.3B", CPU, height=16, width=48, frames=5)
-    assert reason in contenders.events(case, ranks, is_staged)[0].contenders[1].obstacle
+    assert reason in variants.events(case, ranks, is_staged)[0].contenders[1].obstacle
 
 
 def with_forwards(monkeypatch, change):
     """Only the race of one forward, with other contenders."""
-    events = contenders.events
+    events = variants.events
 
     def changed(*arguments):
         forward = events(*arguments)[0]
         return [forward._replace(contenders=change(*forward.contenders))]
 
-    monkeypatch.setattr(contenders, "events", changed)
+    monkeypatch.setattr(variants, "events", changed)
 
 
 def test_ranks_that_keep_to_their_own_tokens_are_caught(benchmark, monkeypatch):

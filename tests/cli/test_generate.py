@@ -13,8 +13,8 @@ from support.traces import lies_within, slices_by_track
 from wan_sp import WanSPCausalPipeline
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
-from wan_sp.pipelines import staged
-from wan_sp.pipelines.model_card import ModelCard
+from wan_sp.models.catalog import ModelCard
+from wan_sp.pipelines import generate
 
 
 def command(model, output, *more, height=48, width=80):
@@ -87,7 +87,7 @@ def test_the_flags_for_speed_become_options(folder, tmp_path, monkeypatch, words
         raise KeyboardInterrupt
 
     seen = []
-    monkeypatch.setattr(staged, "load_pipeline", load_pipeline)
+    monkeypatch.setattr(generate, "load_pipeline", load_pipeline)
     main(command(folder(), tmp_path / "out.mp4", "--sp-degree", 2, *words.split()))
     assert seen == [expected]
 
@@ -224,6 +224,6 @@ def test_causal_streams_any_length_with_a_change_of_prompt(ranks, folder, tmp_pa
 def test_a_stream_that_makes_no_sense_is_refused_before_any_work(
     folder, tmp_path, monkeypatch, capsys, flags, words
 ):
-    monkeypatch.setattr(staged, "download", lambda *_: pytest.fail("work was begun"))
+    monkeypatch.setattr(generate, "download", lambda *_: pytest.fail("work was begun"))
     assert main(command(folder(), tmp_path / "out.mp4", *flags.split())) == 2
     assert words in capsys.readouterr().err

@@ -13,7 +13,7 @@ from support import models
 from support.processes import children
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
-from wan_sp.pipelines.model_card import ModelCard
+from wan_sp.models.catalog import ModelCard
 
 SIZE = (80, 48)
 CLIP, FACES, MASKS = models.clip(11, size=(101, 61)), models.clip(11, 1, (21, 21)), models.masks(11)

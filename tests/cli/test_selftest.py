@@ -8,9 +8,9 @@ import torch
 from support.processes import python
 from support.ranks import job, spin
 from wan_sp.cli.main import main
-from wan_sp.pipelines.selftest import checks, delays, runner
 from wan_sp.sp_backend.attention.messages import MessageFormat
 from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.tools.selftest import checks, delays, runner
 
 ROWS = re.compile(r"^\| (?!Check)(.+?) \| (.+?) \|", re.MULTILINE)
 

@@ -18,12 +18,12 @@ from support.processes import PROGRAMS, eventually, python
 from support.training import curve, reference_loss, write_clips, write_config
 from wan_sp.cli.main import main
 from wan_sp.pipelines.causal.recipes import Recipe, recipe_of
-from wan_sp.pipelines.training import checkpoints, loop
-from wan_sp.pipelines.training.cache import Cache
-from wan_sp.pipelines.training.config import read_config
-from wan_sp.pipelines.training.examples import example_at
-from wan_sp.pipelines.training.job import Job
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
+from wan_sp.training import checkpoint, loop
+from wan_sp.training.config import read_config
+from wan_sp.training.dataset import example_at
+from wan_sp.training.latent_cache import Cache
+from wan_sp.training.run_spec import Job
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +137,7 @@ def test_a_save_that_fails_at_any_point_leaves_a_run_that_resumes(folder, tmp_pa
         write_config(tmp_path, folder(), x, steps=4, checkpoint_every=1, keep_checkpoints=1) for x in "ab"
     ]
     *_, name = moment.split(".")
-    owner = getattr(checkpoints, moment.split(".")[0]) if "." in moment else checkpoints
+    owner = getattr(checkpoint, moment.split(".")[0]) if "." in moment else checkpoint
     real = getattr(owner, name)
 
     def full_disk(*args, **kwargs):

@@ -13,7 +13,7 @@ from support import faults, models
 from support.models import assert_same, request
 from support.processes import eventually
 from wan_sp import WanSPError
-from wan_sp.pipelines.limits import check_request
+from wan_sp.models.limits import check_request
 from wan_sp.sp_backend.pool.future import polling
 
 

@@ -2,7 +2,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from support.ranks import TIMEOUT, job
-from wan_sp.pipelines.ambient import Ambient
+from wan_sp.models.torch_settings import Ambient
 from wan_sp.sp_backend.devices import CPU
 
 

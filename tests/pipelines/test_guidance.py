@@ -7,8 +7,8 @@ from support import caches, faults, models
 from support.models import assert_same, distance, request
 from support.processes import eventually
 from support.ranks import job
-from wan_sp.pipelines.transformer import footprint
-from wan_sp.pipelines.transformer.placement import Placement, placement_of
+from wan_sp.models.transformer import memory_estimate
+from wan_sp.models.transformer.weight_placement import Placement, placement_of
 from wan_sp.sp_backend.memory.manager import Room
 
 TOKENS = 45
@@ -170,7 +170,7 @@ def on_a_small_card(mesh, folder, spare_tokens):
         pytest.MonkeyPatch.context() as patch,
     ):
         tokens, size = watch(pipe.transformer), placement_of(pipe.transformer).size("replicate")
-        patch.setattr(footprint, "activation_bytes", lambda config, tokens, *_: tokens)
+        patch.setattr(memory_estimate, "activation_bytes", lambda config, tokens, *_: tokens)
         patch.setattr(Placement, "_choose", lambda *_: "replicate")
         if mesh.sp.rank:
             patch.setattr(Room, "most", lambda _: size + spare_tokens)

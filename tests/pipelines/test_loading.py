@@ -15,7 +15,7 @@ from support.models import assert_same, request
 from support.processes import children, eventually
 from support.ranks import job
 from wan_sp import WanSPError, WanSPImageToVideoPipeline, WanSPPipeline
-from wan_sp.pipelines import sources
+from wan_sp.models import source
 
 TWO = {"sp_degree": 2, "devices": "cpu"}
 
@@ -33,8 +33,8 @@ def count_residents(ranks):
 
 
 def test_the_caller_never_reads_the_large_models(load, monkeypatch):
-    read, build = [], sources.build
-    monkeypatch.setattr(sources, "build", lambda *args: read.append(args) or build(*args))
+    read, build = [], source.build
+    monkeypatch.setattr(source, "build", lambda *args: read.append(args) or build(*args))
     monkeypatch.delattr("diffusers.ModelMixin.from_pretrained")
     pipe = load("a14b")
     assert read == []

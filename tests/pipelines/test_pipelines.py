@@ -10,7 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from support import models
 from support.models import assert_same, distance, request
 from support.ranks import DEGREES
-from wan_sp.pipelines.pending import PendingTensor
+from wan_sp.remote.async_tensor import PendingTensor
 
 
 @pytest.mark.parametrize("degree", DEGREES)

@@ -9,11 +9,11 @@ import wan_sp
 from support import models
 from support.models import assert_same, request
 from support.ranks import job
-from wan_sp.pipelines.checkpoints import models as checkpoints
-from wan_sp.pipelines.transformer import placement as placing
-from wan_sp.pipelines.transformer.placement import placement_of
-from wan_sp.pipelines.transformer.weights import WeightOptions
-from wan_sp.pipelines.vae.geometry import Geometry
+from wan_sp.models.loading import checkpoint as checkpoints
+from wan_sp.models.transformer import weight_placement as placing
+from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.models.transformer.weights import WeightOptions
+from wan_sp.models.vae.geometry import Geometry
 from wan_sp.sp_backend.memory.manager import SPARE, Room
 from wan_sp.sp_backend.pool.future import polling
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from support import models
-from wan_sp.pipelines.planning.counting import PeakMemory, Work, WorkCounter, count_flops
-from wan_sp.pipelines.planning.hardware import GIB, Link, Rates, named_machine
-from wan_sp.pipelines.planning.planner import Planner, choose
-from wan_sp.pipelines.planning.predictor import Predictor
-from wan_sp.pipelines.planning.timeline import Step, Trace, play
-from wan_sp.pipelines.planning.tracing import DecoderTracer, TransformerTracer
-from wan_sp.pipelines.planning.workload import Forward, Video
-from wan_sp.pipelines.sources import assemble
-from wan_sp.pipelines.transformer.placement import PLACEMENTS, placement_of
+from wan_sp.models.source import assemble
+from wan_sp.models.transformer.weight_placement import PLACEMENTS, placement_of
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.tools.planner.counting import PeakMemory, Work, WorkCounter, count_flops
+from wan_sp.tools.planner.hardware import GIB, Link, Rates, named_machine
+from wan_sp.tools.planner.planner import Planner, choose
+from wan_sp.tools.planner.predictor import Predictor
+from wan_sp.tools.planner.simulator import Step, Trace, play
+from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
+from wan_sp.tools.planner.workload import Forward, Video
 
 SMALL = Forward(
     {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536, "num_layers": 2},
@@ -49,7 +49,7 @@ def test_a_full_size_trace_has_the_known_work_and_traffic(name, teraflops, cards
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["flf2v", "vace", "animate"])
 def test_a_trace_of_one_block_counts_what_a_real_forward_does(kind, monkeypatch):
-    monkeypatch.setattr("wan_sp.pipelines.planning.tracing._IMAGE_TOKENS", models.IMAGE_TOKENS)
+    monkeypatch.setattr("wan_sp.tools.planner.tracing._IMAGE_TOKENS", models.IMAGE_TOKENS)
     model = models.transformer(kind, num_layers=4, **({"vace_layers": [0, 1, 3]} if kind == "vace" else {}))
     inputs = models.transformer_inputs(kind, 1, 3, 8, 12)
     inputs.pop("control_hidden_states_scale", None)

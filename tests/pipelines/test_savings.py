@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wan_sp
 from support import models
 from support.models import assert_same, distance
-from wan_sp.pipelines.planning.counting import PeakMemory
-from wan_sp.pipelines.sizes import SIZES
+from wan_sp.models.sizes import SIZES
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.group import Group, Transfer
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.tools.planner.counting import PeakMemory
 
 SOLO = Mesh.solo(torch.device("cpu"))
 

@@ -195,7 +195,7 @@ def test_a_long_decode_shows_its_progress(load, monkeypatch, capsys):
     def at_once(**settings):
         return tqdm(**{**settings, "delay": 0})
 
-    monkeypatch.setattr("wan_sp.pipelines.vae.coder.tqdm", at_once)
+    monkeypatch.setattr("wan_sp.models.vae.codec.tqdm", at_once)
     load()(**request())
     assert "VAE decode: 100%" in capsys.readouterr().err
 

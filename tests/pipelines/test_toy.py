@@ -7,8 +7,8 @@ import torch
 
 from wan_sp import WanSPCausalPipeline, WanSPPipeline
 from wan_sp.cli import demo
-from wan_sp.pipelines.miniature import TOY
-from wan_sp.pipelines.staged import as_pixels
+from wan_sp.pipelines.generate import as_pixels
+from wan_sp.tools.tiny_models import TOY
 
 
 def cases(seeds):

@@ -12,9 +12,9 @@ from diffusers import AutoencoderKLWan
 import wan_sp
 from support import models
 from support.models import assert_same, distance, randn
-from wan_sp.pipelines.checkpoints.models import skeleton
-from wan_sp.pipelines.planning.counting import count_flops
-from wan_sp.pipelines.vae.geometry import Geometry
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.vae.geometry import Geometry
+from wan_sp.tools.planner.counting import count_flops
 
 SPLITS = ("cache", "rows", "halo")
 LONG = (
@@ -296,7 +296,7 @@ def test_an_input_that_needs_a_gradient_gets_it(ranks):
 
 def logged_choice(mesh, latents, rows):
     records = []
-    logger = logging.getLogger("wan_sp.pipelines.vae.stream")
+    logger = logging.getLogger("wan_sp.models.vae.stream")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logger, "info", lambda text, *args: records.append(text % args))
         build(mesh, "2.1").decode(randn(1, 16, latents, rows, 1))

@@ -16,18 +16,18 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import wan_sp
 from support import models
 from support.training import example
-from wan_sp.pipelines.ambient import Ambient
+from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.transformer.layout import TokenLayout
+from wan_sp.models.transformer.overrides import Axis, ContextParts, Variation
 from wan_sp.pipelines.causal.recipes import RECIPES
 from wan_sp.pipelines.causal.sampler import Sampler
-from wan_sp.pipelines.remote import jobs
-from wan_sp.pipelines.training.loss import Objective
-from wan_sp.pipelines.transformer.tokens import TokenLayout
-from wan_sp.pipelines.transformer.variation import Axis, ContextParts, Variation
+from wan_sp.remote import model_runner
 from wan_sp.sp_backend.attention.token_order import sorting
 from wan_sp.sp_backend.collectives import broadcast, scatter
 from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.training.loss import Objective
 
 _setup_privateuseone_for_python_backend()
 DEVICE = torch.device("privateuseone", 0)
@@ -53,10 +53,13 @@ def forward(mesh, model, kind):
     worker.whole = worker.mesh = mesh
     worker.room, worker.state = Room(DEVICE), {}
     parts = ContextParts(slice(3), slice(3, None)) if model.config.image_dim else None
-    plain, unequal = jobs.Seating((1, 1, 1), False, False), jobs.Seating((1, 2, 1), True, False)
+    plain, unequal = (
+        model_runner.Seating((1, 1, 1), False, False),
+        model_runner.Seating((1, 2, 1), True, False),
+    )
     for variation, seating in ((Variation(), plain), (Variation(parts, (Axis(0.5, 1.0),) * 3), unequal)):
         inputs = models.transformer_inputs(kind, 1, 2, 2, 4)
-        jobs.forward(worker, model, inputs, Ambient.capture(DEVICE), variation, seating)
+        model_runner.forward(worker, model, inputs, Ambient.capture(DEVICE), variation, seating)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import torch
 
-from wan_sp.pipelines.benchmark.contenders import _forward
+from wan_sp.tools.benchmark.variants import _forward
 
 
 def attend_locally(model, case, mesh):

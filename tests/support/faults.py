@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from support.processes import eventually
-from wan_sp.pipelines.sources import Source
+from wan_sp.models.source import Source
 
 
 def _raise(error):

@@ -8,7 +8,7 @@ from packaging.version import Version
 from PIL import Image
 
 import wan_sp
-from wan_sp.pipelines import miniature
+from wan_sp.tools import tiny_models
 
 needs_group_offload = pytest.mark.skipif(
     Version(diffusers.__version__) < Version("0.37") and not torch.cuda.is_available(),
@@ -75,7 +75,7 @@ def distance(a, b):
 
 def transformer(kind="t2v", seed=0, **config):
     torch.manual_seed(seed)
-    return miniature.transformer(**{**TRANSFORMERS[kind], **config})
+    return tiny_models.transformer(**{**TRANSFORMERS[kind], **config})
 
 
 def transformer_inputs(kind, batch, frames, height, width):
@@ -84,7 +84,7 @@ def transformer_inputs(kind, batch, frames, height, width):
         "hidden_states": randn(batch, config.get("in_channels", 16), frames, height, width),
         "timestep": torch.tensor([900.0, 300.0])[:batch],
         "encoder_hidden_states": randn(
-            batch, 512 if "image_dim" in config else 7, miniature.TEXT_WIDTH, seed=1
+            batch, 512 if "image_dim" in config else 7, tiny_models.TEXT_WIDTH, seed=1
         ),
     }
     if "image_dim" in config:
@@ -105,7 +105,7 @@ def transformer_inputs(kind, batch, frames, height, width):
 
 def vae(version="2.1", **config):
     torch.manual_seed(0)
-    return miniature.vae(**{**VAES[version], **config})
+    return tiny_models.vae(**{**VAES[version], **config})
 
 
 def takes_image(kind):
@@ -127,7 +127,7 @@ def our_class(kind):
 
 def build_pipeline(kind):
     parts = {"transformer": transformer(kind), "vae": vae("2.2" if kind.startswith("5b") else "2.1")}
-    parts |= miniature.text_components()
+    parts |= tiny_models.text_components()
     if kind.startswith("a14b"):
         parts |= {"transformer_2": transformer(kind, seed=1), "boundary_ratio": 0.875}
     if "image_dim" in TRANSFORMERS[kind]:

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import wan_sp
 from support import files, models
-from wan_sp.pipelines.checkpoints.adapters import adapters_of
-from wan_sp.pipelines.layers import kitchen
-from wan_sp.pipelines.sources import Source
-from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.models.layers import kitchen
+from wan_sp.models.source import Source
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.memory.manager import Room
 
 WIDTH, GRID, TEXT_TOKENS, LORA_RANK = 512, (13, 14, 18), 48, 8

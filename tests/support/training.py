@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.films import write_film
 from support.models import randn
-from wan_sp.pipelines import miniature
-from wan_sp.pipelines.training.loss import Example
+from wan_sp.tools import tiny_models
+from wan_sp.training.loss import Example
 
 CAPTIONS = {"a": "a heron", "b": "two herons, wading", "c": "héron cendré"}
 LENGTHS = {"a": 9, "b": 5, "c": 11}
@@ -43,7 +43,7 @@ def curve(output):
 
 
 def example(frames, seed=0, size=(6, 10), blocks=1, changes=(), channels=16):
-    texts = {block: randn(7, miniature.TEXT_WIDTH, seed=seed + 10 * block) for block in (0, *changes)}
+    texts = {block: randn(7, tiny_models.TEXT_WIDTH, seed=seed + 10 * block) for block in (0, *changes)}
     levels = np.random.default_rng(seed).random(blocks).tolist()
     return Example(
         randn(channels, frames, *size, seed=seed),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from wan_sp.pipelines.base import ParallelPipeline
-from wan_sp.pipelines.remote import jobs
+from wan_sp.remote import model_runner
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.profiler.collectors import MeshTap, PoolTap
@@ -33,7 +33,7 @@ def profile(target: ParallelPipeline | Mesh) -> Profile:
         )
     ranks = target._open_driver().ranks()
     if not isinstance(ranks, Mesh):
-        return Profile(PoolTap(ranks, {jobs.forward: FORWARD, jobs.run_vae_task: VAE_ROUND}))
+        return Profile(PoolTap(ranks, {model_runner.forward: FORWARD, model_runner.run_vae_task: VAE_ROUND}))
     tap = MeshTap(ranks)
     for name, module in _timed_modules(target):
         _time_calls(module, name, tap)

@@ -14,8 +14,8 @@ from support import files, models
 from support.models import assert_same, distance, request
 from support.processes import children
 from wan_sp import WanSPError, WanSPPipeline
-from wan_sp.pipelines.checkpoints.models import read_model
-from wan_sp.pipelines.transformer.placement import PLACEMENTS
+from wan_sp.models.loading.checkpoint import read_model
+from wan_sp.models.transformer.weight_placement import PLACEMENTS
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wan_sp
 from support import files, models
 from support.models import assert_same, distance
-from wan_sp.pipelines.checkpoints.adapters import adapters_of
-from wan_sp.pipelines.layers import formats, kitchen
-from wan_sp.pipelines.sources import Source
-from wan_sp.pipelines.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.models.layers import formats, kitchen
+from wan_sp.models.source import Source
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.memory.manager import Room
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from wan_sp import WanSPError
-from wan_sp.pipelines.media.files import write_video
-from wan_sp.pipelines.media.videos import read_frames
+from wan_sp.media.video_read import read_frames
+from wan_sp.media.video_write import write_video
 
 COLOURS = np.array(
     [[200, 30, 40], [20, 180, 60], [30, 60, 220], [10, 10, 10], [128] * 3, [245] * 3], np.uint8

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from wan_sp.pipelines.media.pictures import as_mask, read_picture
+from wan_sp.media.images import as_mask, read_picture
 from wan_sp.sp_backend.errors import InputError
 
 CLEAN = np.random.default_rng(0).integers(0, 256, (7, 11, 3), np.uint8)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wan_sp.pipelines.media import decoding
-from wan_sp.pipelines.media.videos import read_frames, video_shape
+from wan_sp.media import video_decode
+from wan_sp.media.video_read import read_frames, video_shape
 from wan_sp.sp_backend.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (3, 15, 21, 3), np.uint8)
@@ -145,8 +145,8 @@ def test_only_what_is_used_is_decoded_and_converted(film, monkeypatch):
     damaged = bytearray(file.read_bytes())
     damaged[100_000:200_000] = bytes(100_000)
     file.write_bytes(damaged)
-    convert = decoding._as_picture
-    monkeypatch.setattr(decoding, "_as_picture", lambda *given: converted.append(0) or convert(*given))
+    convert = video_decode._as_picture
+    monkeypatch.setattr(video_decode, "_as_picture", lambda *given: converted.append(0) or convert(*given))
     assert [frame.size for frame in islice(read_frames(file, 16, (8, 4)), 5)] == [(8, 4)] * 5
     assert len(converted) == 5
     with pytest.raises(InputError, match="is damaged"):

@@ -9,16 +9,16 @@ from PIL import Image
 
 from support import models
 from support.training import CAPTIONS, pixels, write_clips, write_config
-from wan_sp.pipelines.training import cache as caching
-from wan_sp.pipelines.training.cache import Cache
-from wan_sp.pipelines.training.config import read_config
-from wan_sp.pipelines.training.encoding import Encoder, as_video
-from wan_sp.pipelines.training.examples import batches_of_step, example_at
-from wan_sp.pipelines.training.job import Job
-from wan_sp.pipelines.vae.runner import Runner
+from wan_sp.models.vae.runner import Runner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.training import latent_cache as caching
+from wan_sp.training.config import read_config
+from wan_sp.training.data.encode import Encoder, as_video
+from wan_sp.training.dataset import batches_of_step, example_at
+from wan_sp.training.latent_cache import Cache
+from wan_sp.training.run_spec import Job
 
 
 def stock_latents(vae, frames):

@@ -10,12 +10,12 @@ from peft import LoraConfig, inject_adapter_in_model
 import wan_sp
 from support import models
 from support.training import assert_same_gradients, example, reference_loss
-from wan_sp.pipelines.checkpoints.models import read_model
-from wan_sp.pipelines.training.config import Config
-from wan_sp.pipelines.training.learner import Learner, whole
-from wan_sp.pipelines.training.loss import Objective
+from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.sp_backend import gradients
 from wan_sp.sp_backend.mesh import build_mesh
+from wan_sp.training.config import Config
+from wan_sp.training.loss import Objective
+from wan_sp.training.trainer import Learner, whole
 
 CPU = torch.device("cpu")
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wan_sp.pipelines.training.captions import Clip, list_clips
-from wan_sp.pipelines.training.clips import Cut, check_clips, read_clip
-from wan_sp.pipelines.training.config import Config, read_config
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.training.config import Config, read_config
+from wan_sp.training.data.captions import Clip, list_clips
+from wan_sp.training.data.clips import Cut, check_clips, read_clip
 
 FIRST, SECOND = 'un héron; il dit "non", et part', "two\nlines"
 CSV = 'video,caption\nclips/a.mp4,"un héron; il dit ""non"", et part"\nclips/B.mp4,"two\nlines"\n'

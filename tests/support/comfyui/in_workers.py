@@ -6,8 +6,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from support.faults import count_attentions, plant  # noqa: F401
-from wan_sp.pipelines.checkpoints.adapters import adapters_of
-from wan_sp.pipelines.transformer.placement import placement_of
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.weight_placement import placement_of
 
 
 def _transformers(worker):

@@ -1,0 +1,40 @@
+"""Input videos at the output's rate and size. No more of a file is decoded, or held, than is used."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
+from pathlib import Path
+
+from PIL import Image
+
+from wan_sp.media.images import flatten
+from wan_sp.media.video_decode import decode, unreadable
+from wan_sp.sp_backend.errors import InputError
+
+_ROUNDING = 0.002  # Containers round their times, most of them to a millisecond.
+
+
+def video_shape(file: Path) -> tuple[float, float]:
+    """The width and height at which it is shown."""
+    if (first := next(decode(file), None)) is None:
+        raise unreadable(file)
+    if math.isinf(first.duration):
+        raise InputError(f"{str(file)!r} is a still picture; give a video in its place.")
+    width, height = first.picture().size
+    return width * first.pixel_aspect, height
+
+
+def read_frames(
+    file: Path, fps: int, size: tuple[int, int], opaque: Callable[[Image.Image], Image.Image] = flatten
+) -> Iterator[Image.Image]:
+    """What is on screen at each tick of `fps`, resized as diffusers would. A still picture never ends."""
+    ticks, origin = 0, None
+    for shown, following in pairwise(chain(decode(file), [None])):
+        assert shown is not None
+        origin = shown.start if origin is None else origin
+        end = (following.start if following else shown.start + shown.duration) - origin
+        picture = None
+        while ticks / fps + min(_ROUNDING, shown.duration / 4) < end:
+            picture = picture or opaque(shown.picture()).resize(size, Image.Resampling.LANCZOS)
+            yield picture
+            ticks += 1

@@ -1,0 +1,153 @@
+"""What a Wan model takes and was trained for, from its small config files alone."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from diffusers import (
+    AutoencoderKLWan,
+    ModelMixin,
+    UniPCMultistepScheduler,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
+
+from wan_sp.models.limits import check_request, check_video
+from wan_sp.models.loading.checkpoint import read_model
+from wan_sp.models.loading.folders import EXPERTS, components_in, read_index
+from wan_sp.models.registry import TASKS, TRANSFORMERS
+from wan_sp.sp_backend.errors import InputError
+
+_WIDTH_OF_14B = 5120
+_PICTURES = ("no picture", "a first frame (--image)", "a first and a last frame (--image and --last-image)")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    kind: type[ModelMixin]
+    experts: tuple[str, ...]
+    transformer: dict[str, Any]
+    """The config of the first."""
+    cell: int
+    """Heights and widths are multiples of this."""
+    height: int = 720
+    width: int = 1280
+    frames: int = 81
+    fps: int = 16
+    steps: int = 50
+    guidance: float = 5.0
+    pictures: tuple[int, ...] = (0,)
+    """How many pictures a text- or image-to-video model may be given."""
+
+    @classmethod
+    def read(cls, model: str, files: Mapping[str, Path]) -> "ModelCard":
+        """`files` replace parts of the model, and are checked."""
+        index = read_index(model, files)
+        present = components_in(index)
+        experts = tuple(name for name in EXPERTS if name in present)
+        kinds = {name: TRANSFORMERS.get(index[name][1], WanTransformer3DModel) for name in experts}
+        configs = {}
+        for name, kind in {**kinds, "vae": AutoencoderKLWan}.items():
+            configs[name] = _config(kind, model, name, is_optional=name in files)
+            if name in files:
+                checkpoint = read_model(kind, files[name], configs[name])
+                kinds[name], configs[name] = checkpoint.kind, checkpoint.config
+        if extra := files.keys() - configs.keys():
+            raise InputError(
+                f"This model has no {min(extra)} to replace; leave that out, or use an A14B model."
+            )
+        kind, transformer, vae = kinds[experts[0]], configs[experts[0]], configs["vae"]
+        if (other := kinds[experts[-1]]) is not kind:
+            raise InputError(
+                f"One expert is for {TASKS[kind]} and the other for {TASKS[other]}; "
+                "give --transformer and --transformer-2 of one kind."
+            )
+        cell = (vae.get("scale_factor_spatial") or 8) * transformer["patch_size"][1]
+        card = cls(kind, experts, transformer, cell)
+        if kind is WanAnimateTransformer3DModel:
+            if "image_encoder" not in present:
+                raise InputError(f"{model!r} has no image encoder for Animate; give an Animate --model.")
+            return replace(card, frames=77, fps=30, steps=20, guidance=1.0)
+        if index.get("expand_timesteps"):  # 2.2 5B
+            if kind is not WanTransformer3DModel:
+                raise InputError(f"The VAE of a 5B model does not suit {TASKS[kind]}; give another --model.")
+            return replace(card, height=704, frames=121, fps=24, pictures=(0, 1))
+
+        is_large = transformer["num_attention_heads"] * transformer["attention_head_dim"] >= _WIDTH_OF_14B
+        pictures: tuple[int, ...]
+        if transformer.get("pos_embed_seq_len"):
+            pictures = (2,)
+        elif transformer.get("image_dim"):
+            pictures = (1,)
+            # 2.1 image-to-video comes for 480p and for 720p, and only the name and the shift differ.
+            name = Path(model).resolve().name.lower()
+            shift = _config(UniPCMultistepScheduler, model, "scheduler").get("flow_shift", 3.0)
+            is_large = "720p" in name or ("480p" not in name and shift > 3.0)
+        else:
+            pictures = (0,) if transformer["in_channels"] == vae["z_dim"] else (1, 2)
+        return replace(card if is_large else replace(card, height=480, width=832), pictures=pictures)
+
+    def task(self, has_picture: bool, has_video: bool) -> str:
+        """As `custom_pipeline` names it. diffusers' video-to-video knows neither two experts nor 5B."""
+        if self.kind is not WanTransformer3DModel:
+            return "vace" if self.kind is WanVACETransformer3DModel else "animate"
+        if has_video and self.pictures == (0,) and self.experts == ("transformer",):
+            return "v2v"
+        return "i2v" if has_picture else "t2v"
+
+    def check_limits(self, frames: int, height: int, width: int, steps: int, at_once: int = 0) -> None:
+        """`at_once` frames are denoised together, if not all."""
+        request = {
+            "num_frames": at_once or frames,
+            "height": height,
+            "width": width,
+            "num_inference_steps": steps,
+        }
+        check_request(request, self.transformer, self.cell // self.transformer["patch_size"][1])
+        check_video(1, frames, height, width)
+
+    def check_pictures(self, given: int) -> None:
+        if given not in self.pictures:
+            takes = " or ".join(_PICTURES[count] for count in self.pictures)
+            raise InputError(f"This model takes {takes}, but got {given}; change that, or use another model.")
+
+    def size(
+        self, height: int | None, width: int | None, picture: tuple[float, float] | None
+    ) -> tuple[int, int]:
+        """Height and width. What is not given keeps the model's area, and the shape of the picture."""
+        for name, side in (("height", height), ("width", width)):
+            if side and side % self.cell:
+                raise InputError(
+                    f"The {name} {side} is not a multiple of {self.cell}; try {self._round(side)}."
+                )
+        aspect = picture[0] / picture[1] if picture else self.width / self.height
+        if height is None:
+            height = self._round(width / aspect if width else math.sqrt(self.height * self.width / aspect))
+        return height, width or self._round(height * aspect)
+
+    def length(self, frames: int | None, pictures: int) -> int:
+        if frames is None:
+            return self.frames
+        if frames % 4 != 1 or frames < pictures:
+            raise InputError(
+                f"This model cannot make {frames} frames, only one more than a multiple of 4; "
+                f"try {max(5, round((frames - 1) / 4) * 4 + 1)}."
+            )
+        return frames
+
+    def _round(self, side: float) -> int:
+        return max(1, round(side / self.cell)) * self.cell
+
+
+def _config(kind: Any, model: str, component: str, is_optional: bool = False) -> dict[str, Any]:
+    try:
+        return kind.load_config(model, subfolder=component)
+    except OSError as error:
+        if is_optional:
+            return {}
+        raise InputError(
+            f"The config of the {component} of {model!r} cannot be read; download it again."
+        ) from error

@@ -1,0 +1,112 @@
+"""All the LoRAs on one layer, combined into one, so that several cost what one does."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
+from diffusers.models.normalization import FP32LayerNorm
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from wan_sp.models.loading.lora_files import Change
+from wan_sp.models.patching import unpatched
+
+ATTRIBUTE = "_wan_sp_lora"
+_STOCK_FORWARDS = unpatched("forward", nn.Linear, nn.RMSNorm, FP32LayerNorm, GELU, FeedForward)
+
+
+class Delta(NamedTuple):
+    """What is added to one parameter: `up @ down + dense`. The strengths are part of it."""
+
+    up: Tensor | None
+    down: Tensor | None
+    dense: Tensor | None
+
+    @classmethod
+    def of(cls, terms: Iterable[tuple[Change, float]], device: torch.device, dtype: torch.dtype) -> "Delta":
+        """The low-rank factors go side by side, and the differences are summed."""
+        ups, downs, differences = [], [], []
+        for (up, down, scale), strength in terms:
+            scaled = up.to(device).float() * (scale * strength)
+            if down is None:
+                differences.append(scaled.squeeze())
+            else:
+                ups.append(scaled.to(dtype))
+                downs.append(down.to(device, dtype))
+        dense = torch.stack(differences).sum(0).to(dtype) if differences else None
+        return cls(torch.cat(ups, 1), torch.cat(downs), dense) if ups else cls(None, None, dense)
+
+    def add_to(self, copy: Tensor) -> Tensor:
+        """Merge it into a contiguous copy of the parameter."""
+        if self.up is not None and self.down is not None:
+            copy.flatten(1).addmm_(self.up.to(copy), self.down.to(copy))
+        return copy if self.dense is None else copy.add_(self.dense.to(copy.device).view_as(copy))
+
+    def add_product(self, output: Tensor, x: Tensor) -> None:
+        """Add to a linear layer's output what this change of its weight makes of its input."""
+        output, rows = output.view(-1, output.shape[-1]), x.reshape(-1, x.shape[-1])
+        if self.up is not None and self.down is not None:
+            output.addmm_(F.linear(rows, self.down.to(rows)).to(output), self.up.to(output).t())
+        if self.dense is not None:
+            output.addmm_(rows.to(output), self.dense.to(output).view(output.shape[1], -1).t())
+
+
+class LayerLoras:
+    """What a layer with LoRAs carries: a delta for each parameter that they change, made at first use."""
+
+    def __init__(self, combine: Callable[[], dict[str, Delta]]) -> None:
+        self.hooks = 0
+        """How many of the layer's hooks are there to apply the deltas."""
+        self._combine = combine
+        self._deltas: dict[str, Delta] | None = None
+
+    @property
+    def deltas(self) -> dict[str, Delta]:
+        return self._make() if self._deltas is None else self._deltas
+
+    @property
+    def is_made(self) -> bool:
+        return self._deltas is not None
+
+    def forget(self) -> None:
+        self._deltas = None
+
+    @torch.compiler.disable
+    def _make(self) -> dict[str, Delta]:
+        with torch.inference_mode(False), torch.no_grad():
+            self._deltas = self._combine()
+        return self._deltas
+
+
+def deltas_of(layer: nn.Module) -> dict[str, Delta]:
+    """By the parameter's name in the layer."""
+    loras = getattr(layer, ATTRIBUTE, None)
+    return {} if loras is None else loras.deltas
+
+
+def adapted(layer: nn.Module, name: str) -> Tensor:
+    """A parameter, or a copy of it with the LoRAs merged. None stays None."""
+    parameter, delta = getattr(layer, name), deltas_of(layer).get(name)
+    if delta is None:
+        return parameter
+    return delta.add_to(parameter.clone(memory_format=torch.contiguous_format))
+
+
+def is_bare(layer: nn.Module, kind: Any) -> bool:
+    """Whether calling `layer` would only run the stock forward of `kind`, with our LoRAs.
+
+    Then it can be bypassed for a faster way to the same result, and nobody misses the call.
+    """
+    return type(layer) is kind and kind.forward in _STOCK_FORWARDS and is_unhooked(layer)
+
+
+def is_unhooked(layer: nn.Module) -> bool:
+    """But for our LoRAs' hooks."""
+    if "forward" in layer.__dict__ or _has_any_global_hook():
+        return False
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    loras = getattr(layer, ATTRIBUTE, None)
+    return sum(len(each) for each in hooks) == (0 if loras is None else loras.hooks)

@@ -1,0 +1,210 @@
+"""The quantised formats: how a weight is dequantised, and how it is multiplied in low precision.
+
+Shapes:  n rows of an input    I input features    O output features
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import gguf
+import torch
+from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
+from torch import Tensor
+
+from wan_sp.models.layers import fused, kitchen
+from wan_sp.models.layers.fused import FP8
+
+
+class Scales(NamedTuple):
+    """What a quantised weight comes with. All are fp32, but for `blocks`."""
+
+    weight: Tensor | None = None
+    """One for the tensor, or one for each row. Never 0-d, which would be rounded to the weight's dtype."""
+    blocks: Tensor | None = None
+    """Bytes: one for each 16 or 32 values, in the order in which cuBLAS reads them."""
+    input: Tensor | None = None
+    """By which the input is divided before it is quantised."""
+    smoothing: Tensor | None = None
+    """(I): by which the input is multiplied first of all, as in AWQ."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """How the bytes of one tensor are to be read. This one is fp8, or any other cast, perhaps scaled."""
+
+    kind: Any
+    """The dtype or GGUF type of its values."""
+    scales: Scales = Scales()  # noqa: RUF009 - it is a tuple
+    allows_matmul: bool = False
+    """Whether the file lets it be multiplied in its own precision."""
+
+    option: ClassVar[str] = "fp8_matmul"
+    """Which one asks for that."""
+    name: ClassVar[str] = "fp8"
+    cards: ClassVar[str] = "RTX 40 and later"
+    capability: ClassVar[tuple[int, int]] = (8, 9)
+    quantises_by_row: ClassVar[bool] = True
+    """Whether some rows of a quantised input are a quantised input too."""
+
+    @property
+    def is_cast(self) -> bool:
+        return type(self) is Format and self.scales.weight is None
+
+    @property
+    def allows_fp8_matmul(self) -> bool:
+        return self.allows_matmul and self.option == "fp8_matmul"
+
+    def shape(self, data: Tensor) -> tuple[int, ...]:
+        return tuple(data.shape)
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        """A new tensor. `scales` are this format's, on the device of `data`."""
+        return fused.dequantise_fp8(data, self.kind, scales.weight, dtype)
+
+    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+        """(n, I). The scale is the file's, not taken from the data, so that it is the same on every rank."""
+        return fused.quantise_fp8(x, _or_one(scales.input, x))
+
+    def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
+        """What `quantise_input` gave -> (n, O), in the dtype of `bias`."""
+        factors = x, data.view(FP8).t(), _or_one(scales.input, x), _or_one(scales.weight, x)
+        if bias.itemsize == 2:
+            return torch._scaled_mm(*factors, bias=bias, out_dtype=bias.dtype)
+        return torch._scaled_mm(*factors, out_dtype=bias.dtype).add_(bias)  # cuBLAS takes no bias in fp32.
+
+    @classmethod
+    def _example(cls, weight: Tensor) -> tuple["Format", Tensor]:
+        """A weight in this format."""
+        return cls(FP8), weight.to(FP8)
+
+
+class GGUF(Format):
+    def shape(self, data: Tensor) -> tuple[int, ...]:
+        return gguf.quant_shape_from_byte_shape(data.shape, self.kind)
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        return dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind)).to(dtype)
+
+
+@dataclass(frozen=True)
+class Int8(Format):
+    """With a scale for the tensor or for each row. Its kernel quantises each row of the input itself."""
+
+    rotated_in: int = 0
+    """ConvRot: the size of the groups of features that were turned by a Hadamard matrix."""
+
+    option, name, cards, capability = "low_bit_matmul", "int8", "RTX 20 and later", (7, 5)
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        data = data.view(torch.int8)
+        assert scales.weight is not None
+        if not self.rotated_in:
+            return torch.mul(data, scales.weight, out=torch.empty_like(data, dtype=dtype))
+        code, by_row = kitchen.library().DTYPE_TO_CODE[dtype], scales.weight.expand(len(data), 1).contiguous()
+        name = "dequantize_int8_convrot_weight_dtype"
+        return kitchen.dequantise(name, dtype, data, by_row, self.rotated_in, code)
+
+    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+        return x
+
+    def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
+        code = kitchen.library().DTYPE_TO_CODE[bias.dtype]
+        operands = x.contiguous(), data.view(torch.int8), scales.weight, bias, code
+        rotation = (True, self.rotated_in) if self.rotated_in else ()
+        return kitchen.on_own_device(torch.ops.comfy_kitchen.int8_linear, *operands, *rotation)
+
+    @classmethod
+    def _example(cls, weight: Tensor) -> tuple[Format, Tensor]:
+        with kitchen.library().use_backend("eager"):
+            layout = kitchen.library().tensor.TensorWiseINT8Layout
+            data, params = layout.quantize(weight, per_channel=True, convrot=True, convrot_groupsize=256)
+        return cls(torch.int8, Scales(params.scale), rotated_in=256), data
+
+
+class MXFP8(Format):
+    """e4m3, with a power of two for each 32 values."""
+
+    option, name, cards, capability = "low_bit_matmul", "mxfp8", "RTX 50 and later", (10, 0)
+    quantises_by_row = False
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        return kitchen.dequantise("dequantize_mxfp8", dtype, *self._weight(data, scales), dtype)
+
+    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+        return *kitchen.on_own_device(kitchen.library().quantize_mxfp8, x, len(x) % 32 != 0), len(x)
+
+    def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
+        (rows, row_scales, count), (weight, weight_scales) = x, self._weight(data, scales)
+        operands = rows, weight, row_scales, weight_scales, bias, bias.dtype
+        return kitchen.on_own_device(kitchen.library().scaled_mm_mxfp8, *operands)[:count]
+
+    @staticmethod
+    def _weight(data: Tensor, scales: Scales) -> tuple[Tensor, Tensor]:
+        assert scales.blocks is not None
+        return data.view(FP8), scales.blocks.view(torch.float8_e8m0fnu)
+
+    @classmethod
+    def _example(cls, weight: Tensor) -> tuple[Format, Tensor]:
+        data, blocks = kitchen.on_own_device(kitchen.library().quantize_mxfp8, weight)
+        return cls(FP8, Scales(blocks=blocks)), data
+
+
+class NVFP4(Format):
+    """Two e2m1 values in a byte, with an e4m3 scale for each 16, and one in fp32 for the tensor."""
+
+    option, name, cards, capability = "low_bit_matmul", "nvfp4", "RTX 50 and later", (10, 0)
+    quantises_by_row = False
+    _RANGE: ClassVar[float] = 6 * 448.0
+
+    def shape(self, data: Tensor) -> tuple[int, ...]:
+        return len(data), 2 * data.shape[1]
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        weight = kitchen.dequantise("dequantize_nvfp4", dtype, data, *self._weight_scales(scales), dtype)
+        return weight if scales.smoothing is None else weight.mul_(scales.smoothing)
+
+    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+        """Where the file gives no scale, it is taken from these rows."""
+        if scales.smoothing is not None:
+            x = x * scales.smoothing.to(x.dtype)
+        if (scale := scales.input) is None:
+            scale = torch.linalg.vector_norm(x, torch.inf).float().clamp(min=1e-12) / self._RANGE
+        quantise = kitchen.library().quantize_nvfp4
+        return *kitchen.on_own_device(quantise, x, scale, pad_16x=len(x) % 16 != 0), scale, len(x)
+
+    def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
+        (rows, row_scales, scale, count), (weight_scale, blocks) = x, self._weight_scales(scales)
+        operands = rows, data, scale, weight_scale, row_scales, blocks, bias, bias.dtype
+        return kitchen.on_own_device(kitchen.library().scaled_mm_nvfp4, *operands)[:count]
+
+    @staticmethod
+    def _weight_scales(scales: Scales) -> tuple[Tensor, Tensor]:
+        assert scales.weight is not None
+        assert scales.blocks is not None
+        return scales.weight.view(()), scales.blocks.view(FP8)
+
+    @classmethod
+    def _example(cls, weight: Tensor) -> tuple[Format, Tensor]:
+        data, blocks, scale, _ = cls(torch.uint8).quantise_input(weight, Scales())
+        return cls(torch.uint8, Scales(scale, blocks)), data
+
+
+@cache
+def matmul_obstacle(kind: type[Format], device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why `device` cannot multiply in this format, if it cannot. A card that should is put to the test."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < kind.capability:
+        return f"the card has no {kind.name} matmul ({kind.cards} do)"
+
+    def run() -> tuple[Tensor, Tensor]:
+        x, weight, bias = (kitchen.sample(device, dtype, *shape) for shape in ((40, 256), (128, 256), (128,)))
+        stored_as, data = kind._example(weight)
+        quantised = stored_as.quantise_input(x, stored_as.scales)
+        return stored_as.multiply(quantised, data, stored_as.scales, bias), torch.addmm(bias, x, weight.t())
+
+    failure = kitchen.trial(run, tolerance=0.25)  # Four bits on both sides cost 0.14.
+    return failure and f"the {kind.name} matmul does not work on {device} ({failure})"
+
+
+def _or_one(scale: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_ones((), dtype=torch.float32) if scale is None else scale.view(())

@@ -1,0 +1,77 @@
+"""Encoders that step aside for the large models, and what to say when memory runs out anyway."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.patching import is_offloaded_by_others
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import WanSPError, WorkerError
+from wan_sp.sp_backend.memory.manager import SPARE
+
+ENCODERS = ("text_encoder", "image_encoder")
+
+
+def bytes_of(model: nn.Module, device: torch.device) -> int:
+    """Those of its weights that are on `device`."""
+    return sum(x.numel() * x.itemsize for x in model.parameters() if x.device == device)
+
+
+class Guest:
+    """An encoder as a tenant: it waits in host memory when asked, and follows its input back."""
+
+    def __init__(self, model: nn.Module, device: torch.device, make_room: Callable[[int], None]) -> None:
+        self._model = weakref.ref(model)
+        self._device = device
+        self._make_room = make_room
+        self.hook = model.register_forward_pre_hook(self._follow, with_kwargs=True)
+
+    @property
+    def held(self) -> int:
+        model = self._model()
+        return (
+            bytes_of(model, self._device) if model and self._device != CPU and _is_ours_to_move(model) else 0
+        )
+
+    def release(self) -> None:
+        if model := self._model():
+            model.to(CPU)
+
+    def _follow(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        if device != CPU and (size := bytes_of(model, CPU)) and _is_ours_to_move(model):
+            self._make_room(size + SPARE)
+            model.to(device)
+
+
+def _is_ours_to_move(model: nn.Module) -> bool:
+    is_hooked = hasattr(model, "_hf_hook") or is_offloaded_by_others(model)
+    return not (is_hooked or getattr(model, "is_quantized", False))
+
+
+class OutOfMemoryError(WanSPError, torch.OutOfMemoryError):
+    pass
+
+
+def memory_advice(placement: str) -> AbstractContextManager[None]:
+    first = "" if placement == "offload" else "weight_placement='offload', "
+    return out_of_memory(
+        f"{first}torch_dtype=torch.bfloat16, an fp8 or GGUF transformer, more ranks or a smaller video, "
+        "or for the text encoder enable_sequential_cpu_offload(), or for the VAE vae.enable_tiling()"
+    )
+
+
+@contextmanager
+def out_of_memory(remedies: str) -> Iterator[None]:
+    """Raise torch's own type, wherever the memory ran out."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, WorkerError) as error:
+        if isinstance(error, WorkerError) and (error.rank is None or "OutOfMemoryError" not in error.summary):
+            raise
+        who = f"Rank {error.rank}" if isinstance(error, WorkerError) else "This process"
+        raise OutOfMemoryError(f"{who} ran out of GPU memory; try {remedies}.") from error

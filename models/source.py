@@ -1,0 +1,108 @@
+"""Where each large model of a pipeline comes from, and loading it on a rank."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import ModelMixin
+
+from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
+from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
+from wan_sp.models.registry import TASKS, TRANSFORMERS, kind_of
+from wan_sp.models.transformer.weight_placement import Placement
+from wan_sp.sp_backend.errors import InputError
+
+_FOR_STOCK = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap")
+
+LOADING_OPTIONS = (
+    *HUB_OPTIONS,
+    *_FOR_STOCK,
+    *("torch_dtype", "dtype", "variant", "device_map", "quantization_config", "trust_remote_code"),
+)
+"""The keywords of stock `from_pretrained` that we honour, or refuse with a reason."""
+
+
+class Source(NamedTuple):
+    kind: type[ModelMixin]
+    path: Path
+    dtype: torch.dtype = torch.float32
+    hint: dict[str, Any] | None = None
+    variant: str | None = None
+    stock_options: dict[str, Any] | None = None
+    """Set for a folder that only diffusers can load: pickled weights, or its own quantisers."""
+    rounded_to: torch.dtype | None = None
+    """A dtype, narrower than `dtype`, in which to keep the weights."""
+
+    def read(self) -> Checkpoint:
+        checkpoint = read_model(self.kind, self.path, self.hint, self.variant)
+        if self.rounded_to:
+            checkpoint.round_to(self.rounded_to)
+        return checkpoint
+
+    def load(self, device: torch.device) -> ModelMixin:
+        if self.stock_options is None:
+            return assemble(self.read(), self.dtype).to(device)
+        options = {"torch_dtype": self.dtype, "variant": self.variant, **self.stock_options}
+        return self.kind.from_pretrained(self.path, device_map={"": device}, **options)
+
+
+def assemble(checkpoint: Checkpoint, dtype: torch.dtype | None) -> ModelMixin:
+    """A transformer's blocks stay in their file until they are placed."""
+    model, sources = build(checkpoint, dtype)
+    if kind_of(model):
+        Placement(model, sources, checkpoint.stored)
+    return model
+
+
+def given_files(given: Mapping[str, Any]) -> dict[str, Path]:
+    """The models that are passed as a file or folder, not as an object."""
+    paths = {name: given.get(name) for name in PARALLEL_MODELS}
+    return {
+        name: Path(x).expanduser().absolute()
+        for name, x in paths.items()
+        if isinstance(x, (str, os.PathLike))
+    }
+
+
+def find_sources(
+    folder: Path, index: Mapping[str, Any], given: Mapping[str, Any], kinds: Mapping[str, type[ModelMixin]]
+) -> dict[str, Source]:
+    """For each of `kinds` that is not passed as an object. Their headers are checked."""
+    files = given_files(given)
+    if "transformer_2" in files and given.get("boundary_ratio", index.get("boundary_ratio")) is None:
+        raise InputError(
+            "A second transformer was given, but this pipeline has one expert and would never use it; "
+            "take the rest from a Wan 2.2 A14B model."
+        )
+    sources = {}
+    for name in sorted((components_in(index) & kinds.keys()) - given.keys() | files.keys()):
+        own = folder / name
+        config = read_json(own / "config.json") if (own / "config.json").exists() else {}
+        source = Source(kinds[name], files.get(name, own), _dtype(name, given), config)
+        if name not in files:
+            variant = given.get("variant")
+            source = source._replace(variant=variant if any(own.glob(f"*.{variant}[.-]*")) else None)
+            if "quantization_config" in config or not any(own.glob("*.safetensors")):
+                source = source._replace(
+                    stock_options={key: given[key] for key in _FOR_STOCK if key in given}
+                )
+        is_ours = source.stock_options is None
+        found = source.read().kind if is_ours else TRANSFORMERS.get(index[name][1], source.kind)
+        if found is not source.kind:
+            raise InputError(
+                f"{str(source.path)!r} is for {TASKS[found]}, not {TASKS[source.kind]}; "
+                "use the pipeline that suits it."
+            )
+        sources[name] = source
+    return sources
+
+
+def _dtype(name: str, given: Mapping[str, Any]) -> torch.dtype:
+    dtype = given.get("dtype") or given.get("torch_dtype") or torch.float32
+    if isinstance(dtype, dict):
+        dtype = dtype.get(name, dtype.get("default", torch.float32))
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"{dtype!r} is not a torch dtype; give one such as torch.bfloat16.")
+    return dtype

@@ -1,0 +1,57 @@
+"""Wan's attention to the prompt and the picture. Every rank has those whole, so it needs no other rank.
+
+Shapes:  B batch    s this rank's tokens    L tokens of the context    H heads    D head size
+"""
+
+from typing import Any
+
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
+from diffusers.models.transformers.transformer_wan import WanAttention
+from torch import Tensor, nn
+
+from wan_sp.models.layers.linear import Input, prepared, project
+from wan_sp.models.transformer.attention import LeanProcessor, rms_normed
+
+_TEXT_TOKENS = 512
+"""With a picture, stock takes this many of the context's last tokens for the text."""
+
+
+class CrossProcessor(LeanProcessor):
+    def __call__(
+        self,
+        attn: WanAttention,
+        hidden_states: Tensor,
+        encoder_hidden_states: Any = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: Any = None,
+    ) -> Tensor:
+        context, is_plain = encoder_hidden_states, attention_mask is None and rotary_emb is None
+        if context is None or not is_plain or attn.fused_projections or self.needs_stock(attn):
+            return self.stock(attn, hidden_states, context, attention_mask, rotary_emb)
+        if attn.add_k_proj is None:
+            return cross_attend(attn, hidden_states, context, None, self._attention_backend)
+        image, text = context.tensor_split([context.shape[1] - _TEXT_TOKENS], dim=1)
+        return cross_attend(attn, hidden_states, text, image, self._attention_backend)
+
+
+def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | None, backend: Any) -> Tensor:
+    """(B, s, H x D), from that and contexts of (B, L, H x D)."""
+    query = rms_normed(attn.norm_q, project(attn.to_q, x))
+
+    def attend(context: Tensor, to_k: nn.Module, norm_k: nn.Module, to_v: nn.Module, backend: Any) -> Tensor:
+        shared = Input(context.contiguous())
+        key, value = rms_normed(norm_k, prepared(to_k, context)(shared)), prepared(to_v, context)(shared)
+        by_head = (each.unflatten(2, (attn.heads, -1)) for each in (query, key, value))
+        return dispatch_attention_fn(*by_head, backend=backend).flatten(2).type_as(query)
+
+    attended = attend(text, attn.to_k, attn.norm_k, attn.to_v, backend)
+    if image is not None:
+        layers = attn.add_k_proj, attn.norm_added_k, attn.add_v_proj
+        attended = attended + attend(image, *layers, _in_full_precision(backend))
+    return attn.to_out[1](project(attn.to_out[0], attended))
+
+
+def _in_full_precision(backend: Any) -> Any:
+    """SageAttention can give NaN on the picture's tokens. They are so few that it gains nothing there."""
+    name = _AttentionBackendRegistry._active_backend if backend is None else backend
+    return "native" if "sage" in getattr(name, "value", name) else backend

@@ -1,0 +1,112 @@
+"""How a video's tokens are dealt: each rank owns the same patches of every frame.
+
+Those patches, side by side, form a *thin video* one patch high, which the stock forward accepts
+as it is.
+
+Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns
+         P patches in a frame     k this rank's patches in a frame    ph, pw patch size
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from wan_sp.models.transformer.frame_metadata import Timeline
+from wan_sp.sp_backend.attention.token_order import Wire
+from wan_sp.sp_backend.collectives import all_to_all, gather
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import split, within
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    group: Group
+    video: torch.Size
+    """(B, C, F, H, W)"""
+    patch: tuple[int, int, int]
+    fp8_exchange: bool = False
+    timeline: Timeline = Timeline()  # noqa: RUF009 - it is frozen
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Tokens along time, rows and columns. Like stock, this drops what does not fill a patch."""
+        frames, rows, columns = (size // side for size, side in zip(self.video[2:], self.patch, strict=True))
+        return frames, rows, columns
+
+    @property
+    def shares(self) -> tuple[range, ...]:
+        """Each rank's patches in a frame."""
+        return split(range(self.grid[1] * self.grid[2]), self.group.speeds)
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """How many tokens each rank owns."""
+        return tuple(self.grid[0] * len(share) for share in self.shares)
+
+    @property
+    def wire(self) -> Wire:
+        return Wire(self.grid[0], tuple(map(len, self.shares)))
+
+    @property
+    def carried(self) -> slice:
+        """The patches that this rank runs.
+
+        Stock layers refuse an empty video, so a rank that owns nothing runs the first patch. That
+        never enters attention or the output.
+        """
+        return within(self.shares[self.group.rank] or range(1))
+
+    def split_video(self, video: Tensor) -> Tensor:
+        """(B, C, F, H, W) -> (B, C, F, ph, k x pw)"""
+        return self._patches(video)[..., self.carried, :].flatten(4)
+
+    def split_control(self, control: Tensor) -> Tensor:
+        """VACE's may be smaller than the video. Stock lays its tokens on the first ones, in order."""
+        if control.shape[3:] == self.video[3:]:
+            return self.split_video(control)
+        patches = self._patches(control).transpose(2, 3).flatten(3, 4)  # (B, C, ph, all patches, pw)
+        frames = patches.split(self.grid[1] * self.grid[2], dim=3)
+        return torch.cat([frame[:, :, None, :, self.carried] for frame in frames], dim=4).flatten(4)
+
+    def _patches(self, video: Tensor) -> Tensor:
+        """(B, C, F, H, W) -> (B, C, F, ph, P, pw)"""
+        _, ph, pw = self.patch
+        rows, columns = video.shape[3] // ph, video.shape[4] // pw
+        video = video[..., : rows * ph, : columns * pw]
+        return video.unflatten(4, (columns, pw)).unflatten(3, (rows, ph)).transpose(3, 4).flatten(4, 5)
+
+    def gather_video(self, thin: Tensor) -> Tensor:
+        """(B, C, F, ph, k x pw) -> (B, C, F, H, W), on every rank."""
+        sizes = [len(share) for share in self.shares]
+        own = thin.unflatten(4, (-1, self.patch[2]))[..., : sizes[self.group.rank], :]
+        patches = gather(own, sizes, 4, self.group)
+        return patches.unflatten(4, self.grid[1:]).transpose(3, 4).flatten(5).flatten(3, 4)
+
+    def split_sequence(self, sequence: Tensor) -> Tensor:
+        """(B, F x P, ...) -> (B, F x k, ...)"""
+        return sequence.unflatten(1, (self.grid[0], -1))[:, :, self.carried].flatten(1, 2)
+
+    def split_faces(self, faces: Tensor) -> Tensor:
+        """(B, C, frames, H, W). Animate encodes each frame alone, so here ranks own frames."""
+        own = split(range(faces.shape[2]), self.group.speeds)[self.group.rank]
+        return faces[:, :, within(own or range(1))]
+
+    def gather_motion(self, own: Tensor, frames: int) -> Tensor:
+        """(B, this rank's frames, D) -> (B, frames, D). Backward: the sum, since every rank uses them all."""
+        shapes = [(len(own), len(share), own.shape[2]) for share in split(range(frames), self.group.speeds)]
+        return torch.cat(
+            all_to_all([own[:, : shapes[self.group.rank][1]]] * len(shapes), shapes, self.group), 1
+        )
+
+    def split_timestep(self, timestep: Tensor) -> Tensor:
+        """One timestep for a whole video stays as it is. The 5B model has one for each token."""
+        if timestep.ndim < 2 or timestep.shape[1] == 1:
+            return timestep
+        if timestep.shape[1] != sum(self.tokens):
+            raise InputError(
+                f"timestep has {timestep.shape[1]} values for each video, which has {sum(self.tokens)} "
+                "tokens; give one value for each video or for each token."
+            )
+        return self.split_sequence(timestep)

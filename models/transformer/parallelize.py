@@ -1,0 +1,245 @@
+"""Split a stock transformer's inputs on the way in, and gather its output on the way out."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor, nn
+
+from wan_sp.models.patching import is_watched
+from wan_sp.models.registry import blocks_of, kind_of
+from wan_sp.models.torch_settings import output_dtype
+from wan_sp.models.transformer.attention import LeanProcessor, Positions, UlyssesProcessor
+from wan_sp.models.transformer.block import make_lean, make_stock
+from wan_sp.models.transformer.block_prompts import allow_prompts
+from wan_sp.models.transformer.compile import compile_blocks
+from wan_sp.models.transformer.cross_attention import CrossProcessor
+from wan_sp.models.transformer.frame_batching import Folding
+from wan_sp.models.transformer.frame_metadata import Timeline
+from wan_sp.models.transformer.input_checks import check_inputs
+from wan_sp.models.transformer.layout import TokenLayout
+from wan_sp.models.transformer.rope import own_table, rope_input
+from wan_sp.models.transformer.step_caches import Split, cache_settings, check_cache, share_decisions
+from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.sp_backend.consistency import check_same, settle
+from wan_sp.sp_backend.errors import UnsupportedError, check_choice
+from wan_sp.sp_backend.mesh import Mesh
+
+Plan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
+"""The arguments of a model's forward that hold something for each token, and how each is split."""
+
+_LATENTS: Plan = {"hidden_states": TokenLayout.split_video}
+PLANS: Mapping[type | None, Plan] = {
+    WanTransformer3DModel: {**_LATENTS, "timestep": TokenLayout.split_timestep},
+    WanVACETransformer3DModel: {**_LATENTS, "control_hidden_states": TokenLayout.split_control},
+    WanAnimateTransformer3DModel: {
+        **_LATENTS,
+        "pose_hidden_states": TokenLayout.split_video,
+        "face_pixel_values": TokenLayout.split_faces,
+    },
+}
+
+_ATTRIBUTE = "_wan_sp_hooks"
+
+
+def parallelize_transformer(
+    transformer: WanTransformer3DModel, mesh: Mesh, *, fp8_exchange: bool = False
+) -> None:
+    """Make a Wan, VACE or Animate `transformer` share each forward among the ranks of `mesh.sp`.
+
+    It is changed in place. Every rank passes the whole input and gets the whole output. Calling this again
+    moves the model to another mesh. On a mesh of one rank it exchanges nothing and refuses nothing, and
+    the model still gets the lean block.
+
+    Args:
+        fp8_exchange: Send attention's tensors in fp8. Half the bytes of bf16, and approximate.
+    """
+    plan = PLANS.get(kind_of(transformer))
+    if plan is None:
+        raise UnsupportedError(
+            f"A {type(transformer).__name__} cannot be split over ranks; pass a Wan transformer."
+        )
+    mesh.check_open()
+    check_choice("fp8_exchange", fp8_exchange, (True, False))
+    if mesh.sp.size > 1:
+        check_splittable(transformer)
+        vars(transformer)["compile_repeated_blocks"] = partial(compile_blocks, transformer)
+    _install_processors(transformer)
+    if _ATTRIBUTE not in vars(transformer):
+        for block in blocks_of(transformer):
+            make_lean(block)
+        vars(transformer)[_ATTRIBUTE] = _Hooks(transformer, plan, mesh)
+    hooks: _Hooks = vars(transformer)[_ATTRIBUTE]
+    hooks.mesh, hooks.fp8_exchange = mesh, fp8_exchange
+
+
+@contextmanager
+def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> Iterator[None]:
+    """For a model that is parallelised already."""
+    hooks: _Hooks = vars(transformer)[_ATTRIBUTE]
+    home, hooks.mesh = hooks.mesh, mesh
+    try:
+        yield
+    finally:
+        hooks.mesh = home
+
+
+def own_hooks(model: nn.Module) -> set[int]:
+    """The ids of the hooks that `parallelize_transformer` has put on its layers."""
+    hooks: _Hooks | None = vars(model).get(_ATTRIBUTE)
+    return {handle.id for handle in hooks.handles} if hooks else set()
+
+
+def restore_transformer(transformer: WanTransformer3DModel) -> None:
+    """Undo `parallelize_transformer`."""
+    if hooks := vars(transformer).pop(_ATTRIBUTE, None):
+        for handle in hooks.handles:
+            handle.remove()
+        for block in blocks_of(transformer):
+            make_stock(block)
+            for attn in (block.attn1, block.attn2):
+                if isinstance(attn.processor, LeanProcessor):
+                    _swap_processor(attn, attn._default_processor_cls)
+        if not placement_of(transformer):
+            vars(transformer).pop("compile_repeated_blocks", None)
+
+
+def check_splittable(transformer: WanTransformer3DModel) -> None:
+    """Refuse what would go wrong unnoticed when each rank sees only its own tokens."""
+    if transformer.is_cache_enabled:
+        check_cache(transformer._cache_config)
+    if getattr(transformer, "_parallel_config", None) is not None:
+        raise UnsupportedError("The transformer already uses diffusers' enable_parallelism; use only one.")
+    for attn in (block.attn1 for block in blocks_of(transformer)):
+        if (kind := type(attn.processor)) not in (attn._default_processor_cls, UlyssesProcessor):
+            raise UnsupportedError(
+                f"The attention processor {kind.__name__} cannot be split over ranks; "
+                "keep the stock one, and choose a kernel with set_attention_backend."
+            )
+
+
+def settings_of(transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> dict[str, object]:
+    """What ranks must agree on, short of the values in their tensors."""
+    settings = {name: x for name, x in transformer.config.items() if name[0] != "_"}
+    settings |= {name: list(x) for name, x in settings.items() if isinstance(x, tuple)}
+    for name, x in arguments.items():
+        if isinstance(x, Tensor):
+            settings |= {f"{name}.shape": tuple(x.shape), f"{name}.dtype": x.dtype}
+    adapters, placement = vars(transformer).get("_wan_sp_adapters"), placement_of(transformer)
+    return (
+        settings
+        | cache_settings(transformer)
+        | {
+            "the dtype of the result": output_dtype(arguments["hidden_states"]),
+            "the LoRA strengths": adapters.strengths if adapters else [],
+            "the LoRA scale": (arguments.get("attention_kwargs") or {}).get("scale", 1.0),
+            "weight_placement": placement and placement.wanted,
+            "fp8_exchange": vars(transformer)[_ATTRIBUTE].fp8_exchange,
+            "torch.is_grad_enabled()": torch.is_grad_enabled(),
+        }
+    )
+
+
+def _is_anothers(transformer: WanTransformer3DModel) -> bool:
+    """On one rank nothing is refused, so a script or diffusers may have made anything of the forward."""
+    return is_watched(transformer) or getattr(transformer, "_parallel_config", None) is not None
+
+
+def _install_processors(transformer: WanTransformer3DModel) -> None:
+    """Ours, in place of the stock ones. A script's own stay."""
+    for block in blocks_of(transformer):
+        for attn, kind in ((block.attn1, UlyssesProcessor), (block.attn2, CrossProcessor)):
+            if type(attn.processor) is attn._default_processor_cls:
+                _swap_processor(attn, kind)
+
+
+def _swap_processor(attn: Any, kind: type) -> None:
+    processor = kind()
+    vars(processor).update(vars(attn.processor))  # The attention backend, and diffusers' parallel config.
+    attn.set_processor(processor)
+
+
+class _Hooks:
+    def __init__(self, transformer: WanTransformer3DModel, plan: Plan, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.fp8_exchange = False
+        self.current: Split | None = None
+        self._has_timeline = False  # The forward in hand.
+        self._plan = plan
+        self._names = list(inspect.signature(type(transformer).forward).parameters)[1:]
+        self._folding = Folding(transformer)
+        self.handles = [
+            transformer.register_forward_pre_hook(self._split_inputs, with_kwargs=True),
+            transformer.rope.register_forward_pre_hook(self._show_video),
+            transformer.rope.register_forward_hook(self._split_positions),
+            transformer.register_forward_hook(self._gather_output, prepend=True, always_call=True),
+            *self._folding.handles,
+        ]
+        if "face_pixel_values" in plan:
+            self.handles.append(transformer.face_encoder.register_forward_pre_hook(self._gather_motion))
+
+    @property
+    def _is_split(self) -> bool:
+        """Only our processor follows a timeline, so a forward with one takes this path on one rank too."""
+        return self.mesh.sp.size > 1 or self._has_timeline
+
+    def _split_inputs(
+        self, transformer: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        timeline = Timeline.of(kwargs)
+        if self._has_timeline != bool(timeline):  # torch.compile need not see a side effect.
+            self._has_timeline = bool(timeline)
+        if not self._is_split and (torch.compiler.is_compiling() or _is_anothers(transformer)):
+            return None
+        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        if self._is_split:
+            self._check(transformer, arguments)
+        video, patch = arguments["hidden_states"].shape, transformer.config.patch_size
+        layout = TokenLayout(
+            self.mesh.sp, video, patch, self.fp8_exchange and self.mesh.sp.size > 1, timeline or Timeline()
+        )
+        if layout.timeline.prompts:
+            self.handles += allow_prompts(transformer)
+        own = {name: split(layout, arguments[name]) for name, split in self._plan.items() if self._is_split}
+        own |= self._folding.fold(transformer, arguments | own)
+        self.current = Split(layout, arguments)
+        return ((), arguments | own) if own else None
+
+    def _check(self, transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> None:
+        self.mesh.check_open()
+        if not self.mesh.sp.is_supervised:
+            check_same("the transformer", settings_of(transformer, arguments), self.mesh.sp)
+        check_inputs(transformer.config, arguments)
+        check_splittable(transformer)
+        _install_processors(transformer)  # set_attn_processor may have put stock ones back.
+        share_decisions(transformer, self)
+
+    def _show_video(self, rope: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+        return rope_input(rope, self.current.layout, args[0]) if self.current else None
+
+    def _split_positions(self, rope: nn.Module, args: tuple[Tensor], made: tuple[Tensor, Tensor]) -> Any:
+        if not self.current:
+            return made
+        table = own_table(rope, self.current.layout, args[0], made)
+        return Positions(*table, self.current.layout) if self._is_split else table
+
+    def _gather_motion(self, face_encoder: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+        if not (self.current and self._is_split):
+            return None
+        return self.current.layout.gather_motion(args[0], self.current.whole["face_pixel_values"].shape[2])
+
+    def _gather_output(self, transformer: nn.Module, args: object, output: Any) -> Any:
+        split, self.current = self.current, None
+        if split is None or output is None:  # The forward raised, or was left as it is.
+            if self._is_split and not self.mesh.closed and (error := sys.exc_info()[1]):
+                settle(self.mesh.sp, error)
+            return None
+        sample = self._folding.unfold(output[0])
+        sample = split.layout.gather_video(sample) if self._is_split else sample
+        return (sample,) if isinstance(output, tuple) else Transformer2DModelOutput(sample=sample)

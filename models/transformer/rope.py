@@ -1,0 +1,58 @@
+"""A rank's rotary table. It depends on the video's shape alone, so it is made once, not at each forward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.embeddings import get_1d_rotary_pos_embed
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from wan_sp.models.patching import is_watched
+from wan_sp.models.transformer.layout import TokenLayout
+
+_latest = WeakIdKeyDictionary()
+"""By the buffer that it was made from. So it goes when the model is cast, moved or dropped."""
+
+
+class Table(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+
+def rope_input(rope: Any, layout: TokenLayout, video: Tensor) -> Tensor:
+    """What the stock layer is shown, which reads only its shape: the whole video, or next to nothing."""
+    shape = (1, 1, *layout.patch) if _kept(rope, layout, video) else layout.video
+    return video.new_empty(()).expand(shape)
+
+
+def own_table(rope: Any, layout: TokenLayout, video: Tensor, made: tuple[Tensor, Tensor]) -> Table:
+    """From what the stock layer made of `rope_input`."""
+    if not (table := _kept(rope, layout, video)):
+        table = Table(*map(layout.split_sequence, made))
+        if key := _key(rope, layout, video):
+            _latest[rope.freqs_cos] = key, table
+    return _at_times(rope, table, layout.timeline.times) if layout.timeline.times else table
+
+
+def _at_times(rope: Any, table: Table, times: tuple[int, ...]) -> Table:
+    """The features for time come first. They are worked out as the stock table's are, which has an end."""
+    positions = torch.tensor(times, dtype=torch.float64, device="cpu")
+    turns = get_1d_rotary_pos_embed(rope.t_dim, positions, use_real=True, freqs_dtype=torch.float64)
+    moved = Table(*(x.clone() for x in table))
+    for x, by_frame in zip(moved, turns, strict=True):
+        x.unflatten(1, (len(times), -1))[..., : rope.t_dim] = by_frame.to(x)[:, None, None]
+    return moved
+
+
+def _kept(rope: Any, layout: TokenLayout, video: Tensor) -> Table | None:
+    key = _key(rope, layout, video)
+    made_for, table = _latest.get(rope.freqs_cos, (None, None)) if key else (None, None)
+    return table if made_for == key else None
+
+
+def _key(rope: Any, layout: TokenLayout, video: Tensor) -> tuple[object, ...] | None:
+    """None if a script has changed the layer, which may then depend on anything."""
+    if is_watched(rope):
+        return None
+    buffers = [(id(x), x.is_inference() or x._version) for x in (rope.freqs_cos, rope.freqs_sin)]
+    return layout.grid, layout.carried, buffers, type(video), torch.is_inference_mode_enabled()

@@ -1,0 +1,324 @@
+"""Where the weights of a transformer's blocks are kept: on each rank, over the ranks, or in host memory.
+
+Their sources stay at hand, most often in a mapped file. So a transformer can leave its device at no
+cost, and come back under any placement. Weights that are not on the device are meta tensors.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor, nn
+
+from wan_sp.models.layers.linear import BLOCK_SCALES, QuantisedLinear
+from wan_sp.models.loading.files import Stored
+from wan_sp.models.patching import is_offloaded_by_others
+from wan_sp.models.registry import STACKS, named_blocks
+from wan_sp.models.transformer.attention import Positions
+from wan_sp.models.transformer.lora import Adapters
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import SPARE, Room
+from wan_sp.sp_backend.memory.prefetch import SLOTS, FromHost, FromRanks, Streamer, Weight
+from wan_sp.sp_backend.partition import split
+
+logger = logging.getLogger(__name__)
+
+PLACEMENTS = ("replicate", "shard", "offload")
+"""The fastest first."""
+
+GIB = 2**30
+
+
+def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
+    """What a forward on this many of a rank's tokens needs. `benchmarks/card_memory.py` checks it."""
+    width = config.num_attention_heads * config.attention_head_dim
+    per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
+    if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.
+        per_value += (hints + 2) * dtype.itemsize
+    return tokens * width * per_value + 2 * width * config.ffn_dim * dtype.itemsize + SPARE
+
+
+def _cache_to_come(config: Any, block: Any, rotary: object, dtype: torch.dtype) -> int:
+    """The bytes that the first forward of a stream takes for keys and values."""
+    layout = rotary.layout if isinstance(rotary, Positions) else None
+    if layout is None or (cached := layout.timeline.cache) is None or cached.holds(block.attn1):
+        return 0
+    size, group = layout.wire.frame_size, layout.group
+    run = split(range(config.num_attention_heads * size), group.speeds)[group.rank]
+    heads, tokens = -(-run.stop // size) - run.start // size, (cached.sink + cached.window) * size
+    per_head = 2 * config.num_layers * layout.video[0] * tokens * config.attention_head_dim
+    return heads * per_head * dtype.itemsize
+
+
+def placement_of(model: nn.Module) -> "Placement | None":
+    return vars(model).get("_wan_sp_placement")
+
+
+class Placement:
+    def __init__(self, model: WanTransformer3DModel, sources: dict[str, Tensor], stored: Stored) -> None:
+        """Take over the blocks of `model`. `stored` holds the files of the sources, if any."""
+        self.wanted = "auto"
+        self.current: str | None = None
+        self.room = Room(model.device)
+        self._group = Group(model.device)
+        self._holders = self._group  # Those among which the weights were last placed.
+        self._model = model
+        self._blocks = list(named_blocks(model).items())
+        self._is_prepared = False  # For the forward in hand.
+        self._sources = sources
+        self._stored = stored
+        self._streamer: Streamer | None = None
+        self._chosen_for = 0  # The least that the forward needed for which `auto` last chose.
+        self._marks: dict[str, object] = {}
+        self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._empty()
+
+        model.patch_embedding.register_forward_pre_hook(self._begin)
+        for index, (_, block) in enumerate(self._blocks):
+            block.register_forward_pre_hook(partial(self._enter, index), prepend=True)
+            # Self-attention is under way by now, and its exchange is over.
+            block.attn2.register_forward_pre_hook(partial(self._prefetch, index + 1))
+            block.register_forward_hook(self._leave, always_call=True)
+        model._register_state_dict_hook(self._fill_state)
+        for stack in (getattr(model, name) for name in STACKS if hasattr(model, name)):
+            vars(stack)["_apply"] = partial(self._apply, stack)
+        vars(model).update(_wan_sp_placement=self, enable_group_offload=self._enable_group_offload)
+
+    def join(self, group: Group, room: Room, wanted: str | None = None) -> None:
+        """Serve as a rank of `group`. This needs no other rank."""
+        if group.device != self._group.device:
+            self.release()
+        self.room.tenants.discard(self)
+        room.tenants.add(self)
+        self._group, self.room, self.wanted = group, room, wanted or self.wanted
+
+    def preload(self) -> None:
+        """Come to the device now, if that puts no other model out."""
+        if self.current is None and self.size(self._fastest) + SPARE <= self.room.free():
+            self._place(self._fastest)
+
+    def size(self, placement: str) -> int:
+        """The bytes that a rank holds of the blocks and the LoRAs."""
+        return self._sizes(self._group.size)[placement]
+
+    def _sizes(self, ranks: int) -> dict[str, int]:
+        sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for _, block in self._blocks]
+        shares = {"replicate": sum(sizes), "shard": sum(sizes) // ranks, "offload": 0}
+        loras = self._adapters.size() if self._adapters else 0
+        return {
+            each: shares[each] + (each != "replicate") * SLOTS * max(sizes) + loras for each in PLACEMENTS
+        }
+
+    def lacks(self, activations: int) -> bool:
+        """Whether more free memory would let it run faster, or at all."""
+        return self.size(self._fastest) + activations > self.room.free() + self.held
+
+    def suits_halves(self, ranks: int, among_all: int, in_half: int) -> bool:
+        """Given the activations either way. Whoever asks for shards wants them over all the ranks."""
+        most, sizes = self.room.most(), self._sizes(ranks)
+        fitting = (each for each in PLACEMENTS if sizes[each] + among_all <= most)
+        placement = next(fitting, "offload") if self.wanted == "auto" else self.wanted
+        return self.wanted != "shard" and self._sizes(ranks // 2)[placement] + in_half <= most
+
+    @property
+    def held(self) -> int:
+        if not self.current or is_offloaded_by_others(self._model):
+            return 0
+        return self._sizes(self._holders.size)[self.current] - self._loras_elsewhere()
+
+    def release(self) -> None:
+        if self._streamer:
+            self._streamer.settle()
+        elif self.current:
+            for name, _, _, x in self._parameters():
+                if self._marks.get(name) != _mark(x):  # It is no longer what its source holds.
+                    self._sources[name] = x.detach().cpu()
+        self._streamer = self.current = None
+        self._empty()
+        if self._adapters:
+            self._adapters.leave_device()
+
+    @property
+    def _adapters(self) -> Adapters | None:
+        return vars(self._model).get("_wan_sp_adapters")
+
+    @property
+    def _fastest(self) -> str:
+        """Of the placements that are allowed."""
+        return PLACEMENTS[0] if self.wanted == "auto" else self.wanted
+
+    def _loras_elsewhere(self) -> int:
+        """The bytes that have yet to come to the device."""
+        loras = self._adapters
+        return loras.size() - loras.size(self._group.device) if loras else 0
+
+    # Choosing and placing.
+
+    def _prepare(self, activations: int) -> None:
+        if is_offloaded_by_others(self._model):
+            if self.current != "replicate":
+                raise UnsupportedError(
+                    "Offloading hooks were put on a transformer whose weights wan-sp streams; "
+                    "remove them, and use weight_placement='offload'."
+                )
+            return
+        if self.current == "shard" and self._holders.data is not self._group.data:
+            self.release()
+        sizes = self._sizes(self._group.size)
+        placement = self._choose(sizes, activations) if self.wanted == "auto" else self.wanted
+        if placement != self.current or (self._streamer and self._marks != self._survey()):
+            self.release()
+        to_come = self._loras_elsewhere() if self.current else sizes[placement]
+        self.room.make(to_come + activations, keep=self)
+        if self.current is None:
+            self._place(placement)
+        elif self.current == "offload":
+            self._stored.check_unchanged()
+        self._group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
+
+    def _choose(self, sizes: dict[str, int], activations: int) -> str:
+        """The fastest that fits on every rank. All are asked each time, as any may have had to leave."""
+        most, least = cache(self.room.most), sizes["offload"] + activations
+        is_new = not self.current or least != self._chosen_for
+        fitting = (each for each in PLACEMENTS if sizes[each] + activations <= most())
+        own = next(fitting, "offload") if is_new else str(self.current)
+        placement = max(self._group.collect(own), key=PLACEMENTS.index)
+        if (is_new or placement != self.current) and self._group.is_leader:
+            needs = ", ".join(f"{each} {sizes[each] / GIB:.1f}" for each in PLACEMENTS)
+            logger.info(
+                "weight_placement=%r, the fastest that fits on every rank: the first has %.1f GiB to use, "
+                "this video needs about %.1f, and the weights need: %s.",
+                *(placement, most() / GIB, activations / GIB, needs),
+            )
+        self._chosen_for = least
+        return placement
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _place(self, placement: str) -> None:
+        self._stored.check_unchanged()
+        device, blocks = self._group.device, range(len(self._blocks))
+        weights = [
+            [Weight(self._source(name), x.dtype) for name, _, _, x in self._parameters(n)] for n in blocks
+        ]
+        if placement == "shard":
+            self._streamer = FromRanks(weights, self._group, self._stored.forget)
+        elif placement == "offload":
+            self._streamer = FromHost(weights, device)
+        else:
+            try:
+                for index in blocks:
+                    self._bind(index, [x.source.to(device, x.dtype, copy=True) for x in weights[index]])
+                    self._stored.forget()
+            except BaseException:
+                self._empty()
+                raise
+        self._resting, self.current, self._marks = [], placement, self._survey()
+        self._holders = self._group
+
+    def _source(self, name: str) -> Tensor:
+        if name not in self._sources:
+            raise UnsupportedError(
+                f"The parameter {name!r} was added while the transformer's weights were not all on the "
+                "device; undo that, or use weight_placement='replicate' on cards that hold them."
+            )
+        return self._sources[name]
+
+    def _parameters(self, index: int | None = None) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
+        """Of one block, or of all: the full name, the layer, the name there, and the parameter."""
+        for top, block in self._blocks if index is None else [self._blocks[index]]:
+            for name, layer in block.named_modules(prefix=top):
+                for leaf, parameter in list(layer.named_parameters(recurse=False)):
+                    yield f"{name}.{leaf}", layer, leaf, parameter
+
+    def _survey(self) -> dict[str, object]:
+        return {name: _mark(x) for name, _, _, x in self._parameters()}
+
+    def _bind(self, index: int, tensors: list[Tensor]) -> None:
+        self._resting = []
+        for (_, layer, leaf, old), tensor in zip(self._parameters(index), tensors, strict=True):
+            layer._parameters[leaf] = nn.Parameter(tensor, old.requires_grad and not self._streamer)
+            self._resting.append((layer, leaf, old))
+
+    @torch.inference_mode(False)
+    def _empty(self) -> None:
+        self._resting = []
+        for _, layer, leaf, old in self._parameters():
+            layer._parameters[leaf] = nn.Parameter(old.detach().to("meta"), old.requires_grad)
+
+    # Hooks, and stock methods.
+
+    @torch.compiler.disable
+    def _begin(self, *_: object) -> None:
+        self._is_prepared = False
+
+    @torch.compiler.disable
+    def _enter(self, index: int, block: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._is_prepared:  # Not sooner: an offloading hook has now put the model before it away.
+            self._is_prepared = True
+            hidden_states, *_, timestep, rotary = args
+            config, tokens, dtype = self._model.config, hidden_states.shape[:2].numel(), hidden_states.dtype
+            activations = activation_bytes(config, tokens, dtype, timestep.ndim == 4)
+            self._prepare(activations + _cache_to_come(config, block, rotary, dtype))
+        if self._streamer:
+            self._bind(index, self._streamer.take(index))
+
+    @torch.compiler.disable
+    def _prefetch(self, index: int, *_: object) -> None:
+        if self._streamer and index < len(self._blocks):
+            self._streamer.prefetch(index)
+
+    @torch.compiler.disable
+    def _leave(self, *_: object) -> None:
+        while self._resting:
+            layer, leaf, resting = self._resting.pop()
+            layer._parameters[leaf] = resting
+
+    def _apply(
+        self, blocks: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
+    ) -> nn.Module:
+        """`to` another device means: leave this one. The weights come back at the next forward."""
+
+        def probe(dtype: torch.dtype) -> Tensor:
+            return convert(torch.empty(0, dtype=dtype, device=self._group.device))
+
+        if probe(torch.uint8).device != self._group.device and self.held:
+            self.release()
+        exact = [
+            name
+            for name, _, _, x in self._parameters()
+            if not x.is_meta and self._marks.get(name) == _mark(x) and self._sources[name].dtype == x.dtype
+        ]
+        nn.Module._apply(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
+        marks = self._survey()
+        self._marks |= {name: marks[name] for name in exact}  # A cast of its source gives the same again.
+        return blocks
+
+    def _enable_group_offload(self, *args: object, **kwargs: object) -> None:
+        """What it asks for, without a copy in host memory for each rank."""
+        self.wanted = "offload"
+        self.release()
+        self._model.to(self._group.device)
+
+    def _fill_state(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+        """The state is the stock one, whole and dequantised, under any placement."""
+        if self.current != "replicate":
+            self._stored.check_unchanged()
+        for name, _, _, parameter in self._parameters():
+            if parameter.is_meta:
+                state[prefix + name] = self._source(name).to(parameter.dtype, copy=True)
+        for name, layer in model.named_modules():
+            if isinstance(layer, QuantisedLinear):
+                key = f"{prefix}{name}.weight"
+                dense = layer.format.dequantise(state[key].cpu(), torch.float32, layer.format.scales)
+                state[key] = dense.to(layer.bias.dtype)
+                state.pop(f"{prefix}{name}.{BLOCK_SCALES}", None)
+
+
+def _mark(parameter: Tensor) -> object:
+    """Changes when someone replaces, casts or writes to it."""
+    return parameter.dtype, parameter.untyped_storage()._cdata, parameter._version

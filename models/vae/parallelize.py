@@ -1,0 +1,145 @@
+"""The VAE over ranks that each hold it, and streaming for any VAE."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor
+
+from wan_sp.models.torch_settings import output_dtype
+from wan_sp.models.vae.codec import Coder
+from wan_sp.models.vae.geometry import Geometry
+from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.schedule import SplitOptions
+from wan_sp.models.vae.stream import Ranks, Task
+from wan_sp.sp_backend.collectives import all_to_all
+from wan_sp.sp_backend.consistency import check_same, together
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.mesh import Mesh
+
+
+def parallelize_vae(
+    vae: AutoencoderKLWan, mesh: Mesh, split: str = "auto", halo_latents: int | None = None
+) -> None:
+    """Make `vae.encode` and `vae.decode` share their work among the ranks of `mesh.sp`, in place.
+
+    Every rank passes the whole input and gets the whole output. Calling this again changes the mesh
+    or the split.
+
+    Args:
+        split: "rows", "cache", "halo", "off" or "auto". All are exact by default.
+        halo_latents: For "halo": how many earlier latent frames each rank runs again. Fewer than
+            the default, the receptive field, make the result approximate.
+    """
+    _check_kind(vae)
+    mesh.check_open()
+    coder = _MeshCoder(vae, mesh, SplitOptions(split, halo_latents))
+    vars(vae).update(_wan_sp_coder=coder, _encode=coder.encode, _decode=coder.decode)
+
+
+def restore_vae(vae: AutoencoderKLWan) -> None:
+    """Undo `parallelize_vae`."""
+    for name in ("_wan_sp_coder", "_encode", "_decode"):
+        vars(vae).pop(name, None)
+
+
+def stream_encode(vae: AutoencoderKLWan, video: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    """Encode a video that comes in chunks of any length, and yield latent frames as they are ready.
+
+    Joined along time, they equal the untiled `vae.encode(video).latent_dist.mode()`.
+    """
+    coder = coder_of(vae)
+    return (moments.chunk(2, dim=1)[0] for moments in _stream(coder, coder.encoder, video))
+
+
+def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    """Decode latents that come in chunks of any length, and yield frames as they are ready.
+
+    Joined along time, they equal the untiled `vae.decode(latents).sample`.
+    """
+    coder = coder_of(vae)
+    return _stream(coder, coder.decoder, latents)
+
+
+def coder_of(vae: AutoencoderKLWan) -> Coder:
+    """What runs this VAE: its mesh, its pool, or else this process alone."""
+    _check_kind(vae)
+    return vars(vae).get("_wan_sp_coder") or _MeshCoder(vae, Mesh.solo(vae.device), SplitOptions())
+
+
+def _stream(coder: Coder, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    apply_forward_hook(lambda vae: None)(coder.vae)  # Wakes an offloaded VAE, as `encode` does.
+    yield from coder.stream(geometry, clip)
+
+
+def _check_kind(vae: object) -> None:
+    if not isinstance(vae, AutoencoderKLWan):
+        raise UnsupportedError(
+            f"A {type(vae).__name__} cannot be split over ranks; pass an AutoencoderKLWan."
+        )
+
+
+class _MeshCoder(Coder):
+    """The split has no backward, so an input that needs a gradient takes the stock path, whole."""
+
+    def __init__(self, vae: AutoencoderKLWan, mesh: Mesh, options: SplitOptions) -> None:
+        super().__init__(vae, vae, options)
+        self._mesh = mesh
+        if not mesh.sp.is_leader:
+            self.progress["disable"] = True
+
+    def open(self, geometry: Geometry) -> Ranks:
+        self._mesh.check_open()
+        return _MeshRanks(Runner(self.vae, geometry, self._mesh.sp, self.room), self._mesh.sp)
+
+    def encode(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and x.requires_grad:
+            return type(self.vae)._encode(self.vae, x)
+        with self._together():
+            return super().encode(x)
+
+    def decode(self, z: Tensor, return_dict: bool = True) -> Any:
+        if torch.is_grad_enabled() and z.requires_grad:
+            return type(self.vae)._decode(self.vae, z, return_dict)
+        with self._together():
+            return super().decode(z, return_dict)
+
+    def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+        with self._together():
+            yield from super().stream(geometry, clip)
+            check_same("the end of the VAE's stream", {}, self._mesh.sp)
+
+    def _together(self) -> AbstractContextManager[None]:
+        self._mesh.check_open()
+        return together(self._mesh.sp)
+
+    def _check(self, geometry: Geometry, x: Tensor) -> None:
+        settings = {
+            name: value for name, value in vars(self.vae).items() if name.startswith(("use_", "tile_"))
+        }
+        settings |= {"shape": tuple(x.shape), "dtype": x.dtype, "the dtype of the result": output_dtype(x)}
+        check_same(f"the VAE's {geometry.name}", settings | vars(self.options), self._mesh.sp)
+        super()._check(geometry, x)
+
+
+class _MeshRanks:
+    """Every rank drives the same stream. It runs its own task, and gets the others' results."""
+
+    def __init__(self, runner: Runner, group: Group) -> None:
+        self.speeds = group.speeds
+        self._runner = runner
+        self._group = group
+
+    def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
+        def run() -> Sequence[Tensor]:
+            output = self._runner.run(tasks[self._group.rank])
+            return all_to_all([output] * len(tasks), [task.shape for task in tasks], self._group)
+
+        return run
+
+    def close(self) -> None:
+        del self._runner

@@ -1,0 +1,106 @@
+"""Guidance passes on halves, where every rank runs the sampling loop.
+
+Each rank makes both calls and runs one. They return at once, and when the loop first uses a result,
+each rank swaps what it has with its twin in the other half.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor, nn
+
+from wan_sp.models.cfg_policy import Turns
+from wan_sp.models.patching import is_watched
+from wan_sp.models.torch_settings import output_dtype
+from wan_sp.models.transformer.input_checks import output_shape
+from wan_sp.models.transformer.memory_estimate import Video, suits_halves
+from wan_sp.models.transformer.parallelize import moved_to, settings_of
+from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.remote.async_tensor import PendingTensor
+from wan_sp.sp_backend.consistency import check_same
+from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.mesh import Mesh
+
+
+class Halves:
+    """For one call of a pipeline."""
+
+    def __init__(self, turns: Turns, mesh: Mesh, room: Room) -> None:
+        self._turns, self._mesh, self._room = turns, mesh, room
+        self._unswapped: list[tuple[int, Tensor]] = []  # The half that runs a pass, and its result.
+
+    @contextmanager
+    def dealing(self, models: Iterable[nn.Module]) -> Iterator[None]:
+        with ExitStack() as undo:
+            for model in set(models):
+                undo.enter_context(self._intercepting(model))
+            yield
+            self._swap()
+
+    @contextmanager
+    def _intercepting(self, model: Any) -> Iterator[None]:
+        """A hook cannot leave a forward out. This slot, which `Module.compile` fills, is outside them all."""
+        before = model._compiled_call_impl
+        model._compiled_call_impl = ours = partial(self._call, model, before or model._call_impl)
+        try:
+            yield
+        finally:
+            if model._compiled_call_impl is ours:
+                model._compiled_call_impl = before
+            if placement := placement_of(model):
+                placement.join(self._mesh.sp, self._room)
+
+    def _call(self, model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
+        if not self._unswapped:  # Else the other half is at work.
+            check_same("the transformer", settings_of(model, arguments), self._mesh.sp)
+        half = self._turns.half(model, partial(self._helps, model, arguments))
+        if half is None:
+            return call(*args, **kwargs)
+
+        x, halved = arguments["hidden_states"], self._mesh.halved()
+        shape, dtype = output_shape(model.config, x), output_dtype(x)
+        sample = torch.empty(shape, dtype=dtype, device=self._mesh.device)
+        if placement := placement_of(model):  # It stays so if guidance ends, or shards would be dealt again.
+            placement.join(halved.sp, self._room)
+        if half == self._mesh.side:
+            try:
+                with moved_to(model, halved):
+                    sample.copy_(call(*args, **kwargs)[0])
+            except Exception as error:
+                self._mesh.sp.collect(f"{type(error).__name__}: {error}")
+                raise
+        self._unswapped.append((half, sample))
+
+        def fetch() -> Tensor:
+            if any(sample is each for _, each in self._unswapped):
+                self._swap()
+            return sample
+
+        pending = PendingTensor(fetch, shape, dtype, x.device)
+        return Transformer2DModelOutput(sample=pending) if arguments.get("return_dict", True) else (pending,)
+
+    def _helps(self, model: Any, arguments: dict[str, Any]) -> bool:
+        suits = not is_watched(model) and suits_halves(model, Video.of(arguments), self._mesh, self._room)
+        return not self._mesh.sp.any(not suits)
+
+    def _swap(self) -> None:
+        passes, self._unswapped, group = self._unswapped, [], self._mesh.sp
+        if not passes:
+            return
+        for rank, failure in zip(group.ranks, group.collect(""), strict=True):  # A long wait is not for NCCL.
+            if failure:
+                raise WanSPError(f"The guidance pass of rank {rank} raised {failure}")
+        twin, transfers = (group.rank + group.size // 2) % group.size, []
+        for half, sample in passes:
+            flat = {twin: sample.view(-1)}
+            is_ours = half == self._mesh.side
+            transfers.append(group.start_swap(flat, {}) if is_ours else group.start_swap({}, flat))
+        for transfer in transfers:
+            transfer.wait()

@@ -1,0 +1,133 @@
+"""A generation in stages, for the command: the prompt first, and the frames as they are decoded."""
+
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
+from torch import Tensor
+from transformers import AutoTokenizer, UMT5EncoderModel
+
+from wan_sp.models.catalog import ModelCard
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.loading.files import open_weights
+from wan_sp.models.loading.lora_files import match_lora
+from wan_sp.models.vae.latents import restored
+from wan_sp.models.vae.parallelize import stream_decode
+from wan_sp.pipelines import wan
+from wan_sp.pipelines.causal.pipeline import WanSPCausalPipeline
+from wan_sp.pipelines.options import Options
+from wan_sp.sp_backend.errors import InputError, WanSPError
+
+TEXT_TOKENS = 512
+_PIPELINES: dict[str, Any] = {
+    "t2v": wan.WanSPPipeline,
+    "i2v": wan.WanSPImageToVideoPipeline,
+    "v2v": wan.WanSPVideoToVideoPipeline,
+    "vace": wan.WanSPVACEPipeline,
+    "animate": wan.WanSPAnimatePipeline,
+    "causal": WanSPCausalPipeline,
+}
+
+
+def download(model: str, files: Mapping[str, Path]) -> str:
+    """The folder of a model. If it is a hub id it is fetched, but for the parts that `files` replace."""
+    return model if Path(model).is_dir() else str(DiffusionPipeline.download(model, **files))
+
+
+@torch.no_grad()
+def encode_prompts(
+    model: str, prompts: Iterable[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
+) -> Iterator[Tensor]:
+    """The text encoder comes and goes before the rest is loaded: a card need never hold both."""
+    with quiet_loading():
+        text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))
+    pipe = WanPipeline(tokenizer, text_encoder, vae=None, scheduler=None).to(device)
+    for prompt in prompts:
+        yield pipe.encode_prompt(prompt, do_classifier_free_guidance=False, max_sequence_length=tokens)[0]
+    del pipe, text_encoder
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def load_pipeline(
+    model: str, files: Mapping[str, Path], task: str, options: Options, dtype: torch.dtype
+) -> Any:
+    """All but the text encoder. As Wan's model cards advise, the VAE and image encoder stay in fp32."""
+    dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
+    with quiet_loading():
+        return _PIPELINES[task].from_pretrained(
+            model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **files, **vars(options)
+        )
+
+
+class Lora(NamedTuple):
+    file: Path
+    strength: float
+    expert: str
+
+
+def check_loras(loras: Sequence[Lora], card: ModelCard) -> None:
+    """Find out now, not after the models are loaded."""
+    shapes = {name: x.shape for name, x in skeleton(card.kind, card.transformer).named_parameters()}
+    for file, _, expert in loras:
+        if expert not in card.experts:
+            raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
+        stored = open_weights(file)
+        match_lora(stored.name, stored.tensors, stored.metadata, shapes)
+
+
+def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:
+    names = [f"lora_{index}" for index in range(len(loras))]
+    for name, lora in zip(names, loras, strict=True):
+        pipe.load_lora_weights(lora.file, name, load_into_transformer_2=lora.expert == "transformer_2")
+    pipe.set_adapters(names, [lora.strength for lora in loras])
+
+
+def denoise(pipe: Any, **arguments: Any) -> Iterator[np.ndarray]:
+    """Denoise now, or a block as its frames are taken, and return frames that are decoded as they are."""
+    if isinstance(pipe, WanSPCausalPipeline):
+        pipe.set_progress_bar_config(disable=True)
+        return (as_pixels(_finite(frame)[None])[0] for frame in pipe.stream(**arguments, output_type="pt"))
+    if isinstance(pipe, wan.WanSPAnimatePipeline):  # It decodes as it goes: each segment starts the next.
+        video = _finite(pipe(**arguments, output_type="pt").frames[0])
+        return (as_pixels(frame[None])[0] for frame in video)
+    latents = _finite(pipe(**arguments, output_type="latent").frames)
+    return decode(pipe.vae, latents[:, :, len(arguments.get("reference_images") or ()) :])
+
+
+def _finite(x: Tensor) -> Tensor:
+    if not x.isfinite().all():
+        raise WanSPError("The model gave NaN or infinity; use bfloat16 or float32, or a lower guidance.")
+    return x
+
+
+def decode(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
+    for chunk in stream_decode(vae, restored(vae, latents)):
+        yield from as_pixels(chunk[0].transpose(0, 1) / 2 + 0.5)
+
+
+def as_pixels(video: Tensor) -> np.ndarray:
+    """(frames, 3, rows, columns) in 0..1 -> (frames, rows, columns, 3) in bytes"""
+    return (video.float() * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Without a progress bar for every small file."""
+    noisy = [library.utils.logging for library in (diffusers, transformers)]
+    noisy = [logging for logging in noisy if logging.is_progress_bar_enabled()]
+    for logging in noisy:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for logging in noisy:
+            logging.enable_progress_bar()

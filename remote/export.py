@@ -1,0 +1,103 @@
+"""Get a model that the caller holds into the workers, as a safetensors file and a few settings."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from diffusers import ModelMixin
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.patching import diffusers_hooks, group_offloads
+from wan_sp.models.transformer.attention import UlyssesProcessor
+from wan_sp.models.transformer.block import is_lean
+from wan_sp.models.transformer.block_prompts import PromptsProcessor
+from wan_sp.models.transformer.cross_attention import CrossProcessor
+from wan_sp.models.transformer.parallelize import own_hooks
+from wan_sp.models.transformer.step_caches import is_cache_hook
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+
+_OFFLOAD_HOOKS = {"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"}
+_OFFLOAD_SETTINGS = (
+    "offload_device",
+    "num_blocks_per_group",
+    "non_blocking",
+    "record_stream",
+    "low_cpu_mem_usage",
+)
+
+
+def check_portable(model: nn.Module, kind: type[ModelMixin]) -> None:
+    """Refuse a model that its config and weights do not describe."""
+    if type(model) is not kind:
+        raise UnsupportedError(f"A {type(model).__name__} cannot be sent to workers; pass a {kind.__name__}.")
+    if obstacle := _obstacle(model):
+        raise UnsupportedError(
+            f"This {kind.__name__} cannot be sent to workers, since it has {obstacle}; pass it as loaded "
+            "and make the change on the pipeline afterwards, or start the script with `wan-sp run`."
+        )
+
+
+def write_weights(model: ModelMixin, folder: Path) -> Path:
+    file = folder / f"{uuid.uuid4().hex}.safetensors"
+    tensors = {**dict(model.named_buffers()), **model.state_dict()}
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    except (OSError, SafetensorError) as error:
+        file.unlink(missing_ok=True)
+        raise WanSPError(
+            f"The weights could not be written to {folder} for the workers ({error}); "
+            "set TMPDIR to a disk with room for them."
+        ) from error
+    return file
+
+
+def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
+    """The calls, by method, that give a rebuilt model the settings of this one."""
+    calls: dict[str, dict[str, Any]] = {}
+    for module in model.modules():
+        if backend := getattr(getattr(module, "processor", None), "_attention_backend", None):
+            calls["set_attention_backend"] = {"backend": backend}
+    for hook in group_offloads(model)[:1]:
+        calls["enable_group_offload"] = {
+            **{name: getattr(hook.config, name) for name in _OFFLOAD_SETTINGS},
+            "offload_type": hook.config.offload_type.value,
+            "use_stream": hook.config.stream is not None,
+        }
+    return calls
+
+
+def _obstacle(model: ModelMixin) -> str | None:
+    if getattr(model, "is_quantized", False):
+        return "quantised weights"
+    if "_wan_sp_placement" in vars(model):
+        return "weights that a one-rank pipeline looks after"
+    stock = dict(skeleton(type(model), model.config).named_modules())
+    kinds = {name: type(module) for name, module in stock.items()}
+    has_cache = getattr(model, "is_cache_enabled", False)  # The stand-in enables it again.
+    ours = own_hooks(model)
+    for name, module in model.named_modules():
+        where = f"at {name!r}" if name else "on it"
+        if type(module) is not kinds.get(name):
+            return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"
+        hooks = {name for name, x in diffusers_hooks(module).items() if not (has_cache and is_cache_hook(x))}
+        if unknown := hooks - _OFFLOAD_HOOKS:
+            return f"the hook {min(unknown)!r} {where}"
+        if {*module._forward_hooks, *module._forward_pre_hooks} - ours:
+            return f"a forward hook {where}"
+        if module._compiled_call_impl is not None:
+            return f"compiled code {where}"
+        forward = vars(module).get("forward")
+        is_stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
+        if not (is_stock or is_lean(module) or diffusers_hooks(module) or hasattr(module, "_hf_hook")):
+            return f"a replaced forward {where}"
+        processor, default = (type(getattr(x, "processor", None)) for x in (module, stock[name]))
+        if processor not in (default, UlyssesProcessor, CrossProcessor, PromptsProcessor):
+            return f"a {processor.__name__} {where}"
+    if any(hook.config.offload_to_disk_path for hook in group_offloads(model)):
+        return "weights offloaded to disk"
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return "weights that are offloaded, or were never loaded"
+    return None

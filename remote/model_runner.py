@@ -1,0 +1,197 @@
+"""The workers' side: building a model, moving it, and calling it."""
+
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
+from diffusers.utils.logging import disable_progress_bar
+from safetensors import SafetensorError
+from torch import Tensor
+
+from wan_sp.models.loading.checkpoint import Checkpoint
+from wan_sp.models.loading.files import open_weights
+from wan_sp.models.registry import blocks_of, kind_of
+from wan_sp.models.source import Source, assemble
+from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.transformer.compile import compile_blocks
+from wan_sp.models.transformer.frame_metadata import with_lasting_cache
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.memory_estimate import Video, suits_halves
+from wan_sp.models.transformer.overrides import Variation
+from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.models.vae.geometry import Geometry
+from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.stream import Task
+from wan_sp.remote.step_cache import CacheStep
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.worker import Worker
+
+
+class Facts(NamedTuple):
+    """What a stand-in tells its caller about the model."""
+
+    config: dict[str, Any]
+    dtype: torch.dtype
+    adapters: list[str]
+    active_adapters: list[str]
+    warnings: list[str]
+    """Those of the latest change."""
+
+
+class Seating(NamedTuple):
+    """How the ranks share one forward."""
+
+    speeds: Speeds
+    fp8_exchange: bool
+    weights_by_half: bool
+    """If so also for a forward on all the ranks, or shards would be dealt again at each change."""
+
+
+def load(worker: Worker, source: Source) -> ModelMixin:
+    disable_progress_bar()
+    return _abandonable(source.load(worker.mesh.device), worker)
+
+
+def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
+    """Rebuild a model that was handed over, with each tensor in the dtype that it had."""
+    stored = open_weights(file)
+    model = assemble(Checkpoint(stored, kind, config, stored.tensors, {}), None)
+    for name, _ in list(model.named_buffers()):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, stored.tensors[name].clone())
+    return _abandonable(model.to(worker.mesh.device), worker)
+
+
+def _abandonable(model: ModelMixin, worker: Worker) -> ModelMixin:
+    """A forward can end before any block. A round of the VAE is short, and runs to its end."""
+
+    @torch.compiler.disable
+    def check_in(*_: object) -> None:
+        worker.check_in()
+
+    for block in blocks_of(model)[1:]:
+        block.register_forward_pre_hook(check_in, prepend=True)
+    return model
+
+
+def describe(worker: Worker, model: ModelMixin) -> Facts:
+    if not kind_of(model):
+        return Facts(dict(model.config), model.dtype, [], [], [])
+    adapters = adapters_of(model)
+    return Facts(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
+
+
+def change(worker: Worker, model: ModelMixin, job: Any, *args: Any) -> Facts:
+    """Run a job that alters the model. Its warnings are for the caller to give, once."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        job(worker, model, *args)
+    torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.
+    return describe(worker, model)._replace(warnings=[str(each.message) for each in caught])
+
+
+def call(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict[str, Any]) -> None:
+    if method == "enable_group_offload":
+        # Each rank loads onto its own device, and only a GPU has streams.
+        streams = {} if worker.mesh.device.type == "cuda" else {"use_stream": False, "record_stream": False}
+        kwargs = {**kwargs, "onload_device": worker.mesh.device, **streams}
+    if method == "compile_repeated_blocks":
+        compile_blocks(model, *args, **kwargs)
+    else:
+        getattr(model, method)(*args, **kwargs)
+
+
+def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions) -> None:
+    set_up_weights(model, options, worker.mesh.sp, worker.room)
+
+
+def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
+    worker.room.reserved = size
+
+
+def empty_cache(worker: Worker, model: ModelMixin) -> None:
+    torch.cuda.empty_cache()
+
+
+def lacks_room(worker: Worker, model: ModelMixin, activations: int) -> bool:
+    placement = placement_of(model)
+    return placement.lacks(activations) if placement else worker.room.free() < activations
+
+
+def has_room_for_halves(worker: Worker, model: ModelMixin, video: Video, speeds: Speeds) -> bool:
+    worker.pace(speeds)
+    return suits_halves(model, video, worker.mesh, worker.room)
+
+
+def make_room(worker: Worker, device: torch.device, size: int) -> None:
+    """For the caller, which shares `device`."""
+    if worker.mesh.device == device:
+        worker.room.make(size)
+        torch.cuda.empty_cache()
+
+
+def park(worker: Worker, model: ModelMixin) -> None:
+    """Leave the GPU until the next call."""
+    if model.device != CPU:
+        model.to(CPU)
+        torch.cuda.empty_cache()
+
+
+def unload(worker: Worker, model: ModelMixin) -> None:
+    """As `park`, and on CPUs too a transformer keeps no copy of its blocks."""
+    if placement := placement_of(model):
+        placement.release()
+    park(worker, model)
+
+
+def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> str | None:
+    """Says what is wrong with the disk, if anything is. That is no reason to end the workers."""
+    try:
+        if worker.mesh.sp.is_leader:
+            model.save_pretrained(folder, **options)
+    except (OSError, SafetensorError) as error:
+        return str(error)
+    return None
+
+
+def forward(
+    worker: Worker,
+    model: WanTransformer3DModel,
+    arguments: dict[str, Any],
+    ambient: Ambient,
+    variation: Variation,
+    seating: Seating,
+    cache: CacheStep | None = None,
+) -> Tensor | None:
+    device = _wake(worker, model)
+    worker.pace(seating.speeds)
+    parallelize_transformer(model, worker.mesh, fp8_exchange=seating.fp8_exchange)
+    if placement := placement_of(model):
+        placement.join((seating.weights_by_half and worker.mesh.half) or worker.mesh.sp, worker.room)
+    arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    with ambient.applied(device), variation.applied(model), cache.applied(model) if cache else nullcontext():
+        (sample,) = model(**with_lasting_cache(arguments, worker.state), return_dict=False)
+    return sample if worker.mesh.sp.is_leader else None
+
+
+def run_vae_task(worker: Worker, key: int, geometry: Geometry, task: Task, ambient: Ambient) -> Tensor:
+    """Each rank gets only its own piece of the clip, and gives back only its own."""
+    vae: AutoencoderKLWan = worker.residents[key]
+    device = _wake(worker, vae)
+    if Runner not in worker.state:
+        torch.cuda.empty_cache()  # The caller needs room for the video.
+        worker.state[Runner] = Runner(vae, geometry, worker.mesh.sp, worker.room)
+    with ambient.applied(device):
+        return worker.state[Runner].run(task._replace(x=task.x.to(device)))
+
+
+def _wake(worker: Worker, model: ModelMixin) -> torch.device:
+    if model.device != worker.mesh.device:
+        model.to(worker.mesh.device)
+    return worker.mesh.device

@@ -1,0 +1,222 @@
+"""A weightless stand-in for a model that lives in a pool.
+
+It is an instance of the stock class, with the stock config, but it has no layers: a change to a
+layer here would never reach the workers. Every stock method is served here, forwarded to the
+workers, or refused by name, including those that a later diffusers adds.
+"""
+
+import functools
+import inspect
+import itertools
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import torch
+from diffusers import ModelMixin
+from torch import Tensor, nn
+
+from wan_sp.models.patching import diffusers_hooks
+from wan_sp.models.source import Source
+from wan_sp.remote import export, model_runner
+from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.device_speeds import Wanted
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.memory.manager import Tenant
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
+
+S = TypeVar("S", bound="StandIn")
+
+_KEPT = {"register_to_config", "save_config", "to_json_file"}
+_FORWARDED = {"enable_layerwise_casting"}
+_REFUSED_FROM_TORCH = {"state_dict", "load_state_dict", "type", "to_empty", "compile"}
+_REFUSED_FROM_TORCH |= {"apply", "smart_apply", "add_module", "register_module", "set_submodule"}
+_REMEDY = "start the script with `wan-sp run` to hold real models, or use sp_degree=1"
+
+
+class _NoSuchPart(UnsupportedError, AttributeError):
+    pass
+
+
+class StandIn(ModelMixin):
+    stock: ClassVar[type[ModelMixin]]
+
+    def __init_subclass__(
+        cls, kept: frozenset[str] = frozenset(), forwarded: frozenset[str] = frozenset()
+    ) -> None:
+        """`kept` methods work as they are on a model without layers. `forwarded` ones run in the workers."""
+        super().__init_subclass__()
+        ours = {name for base in cls.__mro__ if issubclass(base, StandIn) for name in vars(base)}
+        for name in dir(cls.stock) if "stock" in vars(cls) else ():
+            is_method = inspect.isfunction(inspect.getattr_static(cls.stock, name))
+            is_torchs = hasattr(nn.Module, name) and name not in _REFUSED_FROM_TORCH
+            is_served = name in ours | kept | _KEPT
+            if is_method and not (name.startswith("_") or is_torchs or is_served):
+                setattr(cls, name, _forwarder(name) if name in forwarded | _FORWARDED else _refuser(name))
+
+    def __init__(self, resident: Resident) -> None:
+        ModelMixin.__init__(self)
+        self.resident = resident
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        self.neighbours: Mapping[torch.device, Iterable[Tenant]] = {}  # The caller's own models.
+        self.facts: model_runner.Facts | None = None
+        self.device_speeds: Wanted = "auto"
+        self._is_informed = False  # The workers make a change even if the wait for it is interrupted.
+        # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
+        self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.eval()
+
+    @classmethod
+    def load(cls: type[S], pool: Pool, source: Source) -> S:
+        """Have the workers start to load it. Call `wait_until_loaded` before anything else."""
+        return cls(Resident(pool, model_runner.load, source))
+
+    @classmethod
+    def hand_over(cls: type[S], pool: Pool, model: ModelMixin) -> S:
+        """Copy `model` into the workers. It stays as it is, and no reference to it is kept."""
+        export.check_portable(model, cls.stock)
+        file = export.write_weights(model, pool.scratch)
+        self = cls(Resident(pool, model_runner.receive, cls.stock, dict(model.config), file, files=[file]))
+        try:
+            self.wait_until_loaded()
+            self._copy_settings(model)
+        except BaseException:
+            self.resident.close()
+            raise
+        return self
+
+    def wait_until_loaded(self) -> None:
+        self.resident.check_open()
+        if not self._is_informed:
+            self.resident.built.result()
+            self._learn(self.resident.submit(model_runner.describe, local=True).result()[0])
+
+    @property
+    def speeds(self) -> Speeds:
+        return self.resident.pool.speeds(self.device_speeds)
+
+    def release(self, user: object) -> None:
+        """Free the workers' copy, unless another pipeline uses it."""
+        self.users.discard(user)
+        if not self.users:
+            self.resident.close()
+
+    def _learn(self, facts: model_runner.Facts) -> None:
+        self.facts, self._is_informed = facts, True
+        self.register_to_config(**facts.config)
+        self.placeholder.data = self.placeholder.data.to(facts.dtype)
+
+    def _copy_settings(self, model: ModelMixin) -> None:
+        self.placeholder.data = self.placeholder.data.to(model.device)
+        for method, kwargs in export.settings_of(model).items():
+            self._change(method, **kwargs)
+
+    def _change(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        self._run_change(model_runner.call, method, args, kwargs)
+
+    def _run_change(self, job: Job, *args: Any) -> None:
+        self._is_informed = False
+        facts = self.resident.change(model_runner.change, job, *args)[0]
+        self._learn(facts)
+        for warning in facts.warnings:
+            warnings.warn(warning, stacklevel=1)
+
+    def claim_room(self, activations: int) -> None:
+        """The caller's own models leave each GPU on which a rank could use the room."""
+        if not any(tenant.held for tenants in self.neighbours.values() for tenant in tenants):
+            return
+        lacks = self.resident.submit(model_runner.lacks_room, activations, local=True).result()
+        for device in itertools.compress(self.resident.pool.devices, lacks):
+            for tenant in [tenant for tenant in self.neighbours.get(device, ()) if tenant.held]:
+                tenant.release()
+                torch.cuda.empty_cache()
+
+    def _check_call(self, *inputs: Tensor | None) -> None:
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+            raise UnsupportedError(
+                f"Gradients do not flow through workers; use torch.no_grad(), or {_REMEDY}."
+            )
+        if hooks := diffusers_hooks(self):
+            raise UnsupportedError(
+                f"The hook {min(hooks)!r} was put on a stand-in and cannot reach the workers; "
+                f"call the model's own enable_ method, or {_REMEDY}."
+            )
+
+    # Stock methods.
+
+    def to(self: S, *args: Any, **kwargs: Any) -> S:
+        """Cast the workers' weights. They stay on their own ranks' devices, or wait in host memory."""
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        if changes := {name: x for name, x in (("dtype", dtype), ("memory_format", memory_format)) if x}:
+            self._change("to", **changes)
+        if device is not None:
+            self.placeholder.data = self.placeholder.data.to(device)
+            if device.type == "cpu":
+                self.resident.submit(model_runner.park, local=True).result()
+        return self
+
+    def cuda(self: S, device: int | torch.device | None = None) -> S:
+        return self.to("cuda" if device is None else device)
+
+    cpu = functools.partialmethod(to, "cpu")
+    half = functools.partialmethod(to, torch.float16)
+    bfloat16 = functools.partialmethod(to, torch.bfloat16)
+    float = functools.partialmethod(to, torch.float32)
+    double = functools.partialmethod(to, torch.float64)
+
+    def enable_group_offload(self, onload_device: torch.device, *args: Any, **kwargs: Any) -> None:
+        names = list(inspect.signature(self.stock.enable_group_offload).parameters)[2:]
+        self._change("enable_group_offload", **dict(zip(names, args, strict=False)), **kwargs)
+        if self.resident.pool.devices[0].type != "cpu":
+            self.to(onload_device)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        safe_serialization: bool = True,
+        variant: str | None = None,
+        max_shard_size: int | str = "10GB",
+        **kwargs: Any,
+    ) -> None:
+        """The named options are those that a pipeline passes on only if it finds them here."""
+        kwargs |= {
+            "safe_serialization": safe_serialization,
+            "variant": variant,
+            "max_shard_size": max_shard_size,
+        }
+        with drafting(save_directory, kwargs) as draft:
+            if problem := self.resident.submit(model_runner.save, draft, kwargs).result()[0]:
+                raise OSError(problem)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise _NoSuchPart(
+                f"This {self.stock.__name__} stands in for one in worker processes, "
+                f"and has no {name!r}; {_REMEDY}."
+            ) from None
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            "A model in worker processes cannot be copied or pickled; use save_pretrained."
+        )
+
+
+def _forwarder(name: str) -> Callable[..., None]:
+    def forward(self: StandIn, *args: Any, **kwargs: Any) -> None:
+        self._change(name, *args, **kwargs)
+
+    return forward
+
+
+def _refuser(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: StandIn, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.stock.__name__}.{name}() does not work on worker processes; {_REMEDY}."
+        )
+
+    return refuse

@@ -1,0 +1,172 @@
+"""The stand-ins for transformers."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from diffusers import (
+    ModelMixin,
+    WanAnimateTransformer3DModel,
+    WanTransformer3DModel,
+    WanVACETransformer3DModel,
+)
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+
+from wan_sp.models.cfg_policy import Turns
+from wan_sp.models.patching import is_watched
+from wan_sp.models.torch_settings import Ambient, output_dtype
+from wan_sp.models.transformer.input_checks import check_inputs, output_shape
+from wan_sp.models.transformer.lora import METHODS as LORA_METHODS
+from wan_sp.models.transformer.memory_estimate import Video
+from wan_sp.models.transformer.overrides import Variation
+from wan_sp.models.transformer.weights import WeightOptions
+from wan_sp.remote import model_runner
+from wan_sp.remote.async_tensor import PendingTensor
+from wan_sp.remote.proxy import StandIn
+from wan_sp.remote.step_cache import CacheStep, Context, portable
+from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
+
+_KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections unfuse_qkv_projections"
+_FORWARDED = frozenset({*LORA_METHODS, *_KERNELS.split()})
+
+
+class AnyTransformerStandIn(StandIn):
+    fp8_exchange = False
+    turns: Turns | None = None
+    """Those of the pipeline's call that is under way."""
+    _has_claimed = False
+    _has_halved = False
+    _options: WeightOptions | None = None
+    _cache_config: Any = None
+    _cache_context: Context | None = None
+    _cache_holders: list[int] | None = None  # The workers whose step caches are not empty.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Transformer2DModelOutput | tuple[Tensor]:
+        """Start the stock forward in the workers, and return without waiting for it."""
+        arguments = inspect.signature(self.stock.forward).bind(self, *args, **kwargs).arguments
+        del arguments["self"]
+        return_dict = arguments.pop("return_dict", True)
+        check_inputs(self.config, arguments)
+        half = None
+        if self.turns:
+            half = self.turns.half(self, lambda: not is_watched(self) and self.suits_halves(arguments))
+        sample = self.start(arguments, Ambient.capture(arguments["hidden_states"].device), Variation(), half)
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def start(
+        self, arguments: dict[str, Any], ambient: Ambient, variation: Variation, half: int | None = None
+    ) -> PendingTensor:
+        x = arguments["hidden_states"]
+        check_inputs(self.config, arguments)
+        self._check_call(*(each for each in arguments.values() if isinstance(each, Tensor)))
+        if not self._has_claimed:  # Only once, since it waits for the workers.
+            self._has_claimed = True
+            self._claim_for(Video.of(arguments), in_halves=half is not None)
+        self._has_halved |= half is not None
+        seating = model_runner.Seating(self.speeds, self.fp8_exchange, self._has_halved)
+        step = self._cache_config and CacheStep.of(self._cache_config, self._cache_context)
+        results = self.resident.submit(
+            model_runner.forward, arguments, ambient, variation, seating, step, half=half
+        )
+        if step:
+            self._check_cache_holders()
+        return PendingTensor(
+            lambda: results.result()[0], output_shape(self.config, x), output_dtype(x), x.device
+        )
+
+    def suits_halves(self, arguments: dict[str, Any]) -> bool:
+        """Whether every rank has the memory, once the caller's own models have made way."""
+        video = Video.of(arguments)
+        self._claim_for(video, in_halves=True)
+        return all(
+            self.resident.submit(model_runner.has_room_for_halves, video, self.speeds, local=True).result()
+        )
+
+    def _claim_for(self, video: Video, in_halves: bool) -> None:
+        share = max(self.speeds) / sum(self.speeds) * (1 + in_halves)
+        self.claim_room(video.activation_bytes(self, min(1, share)))
+
+    def compile_repeated_blocks(self, **options: Any) -> None:
+        self._change("compile_repeated_blocks", **options)
+
+    compile = compile_repeated_blocks
+
+    def set_up(self, options: WeightOptions) -> None:
+        """Before each generation."""
+        self._has_claimed = self._has_halved = False
+        if options != self._options:
+            self._options = None  # If the wait is cancelled, the workers make the change all the same.
+            self._run_change(model_runner.set_up, options)
+            self._options = options
+
+    @property
+    def attn_processors(self) -> Any:
+        """Stock would find none, and say so."""
+        return self.__getattr__("attn_processors")
+
+    def active_adapters(self) -> list[str]:
+        self.wait_until_loaded()
+        return self.facts.active_adapters if self.facts else []
+
+    # Step caches.
+
+    def enable_cache(self, config: Any) -> None:
+        if self._cache_config is not None:
+            raise InputError(f"{type(self._cache_config).__name__} is enabled; call disable_cache() first.")
+        self._switch_cache(config, "enable_cache", portable(config))
+
+    def disable_cache(self) -> None:
+        self._switch_cache(None, "disable_cache")
+
+    def _switch_cache(self, config: Any, method: str, *args: Any) -> None:
+        self.wait_until_loaded()
+        before, self._cache_config, self._cache_holders = self._cache_config, config, None
+        try:
+            self._change(method, *args)
+        except WanSPError:
+            self._cache_config = before
+            raise
+
+    @contextmanager
+    def cache_context(self, name: str, **kwargs: Any) -> Iterator[None]:
+        self._cache_context = name, kwargs
+        try:
+            yield
+        finally:
+            self._cache_context = None
+
+    def _reset_stateful_cache(self, recurse: bool = True) -> None:
+        self._cache_holders = None
+        if self._cache_config is not None:
+            self.resident.submit(model_runner.call, "_reset_stateful_cache", (recurse,), {}, local=True)
+
+    def _check_cache_holders(self) -> None:
+        """A pipeline's call fails by itself if a worker dies. A script's own loop would not."""
+        workers = self.resident.pool.pids
+        if workers and self._cache_holders not in (None, workers):
+            self._reset_stateful_cache()
+            raise WorkerError("A worker died and its step cache was lost; start the loop again.")
+        self._cache_holders = workers or None
+
+    def _copy_settings(self, model: ModelMixin) -> None:
+        super()._copy_settings(model)
+        if model.is_cache_enabled:
+            self.enable_cache(model._cache_config)
+
+
+class TransformerStandIn(AnyTransformerStandIn, WanTransformer3DModel, forwarded=_FORWARDED):
+    stock = WanTransformer3DModel
+
+
+class VACEStandIn(AnyTransformerStandIn, WanVACETransformer3DModel, forwarded=_FORWARDED):
+    stock = WanVACETransformer3DModel
+
+
+class AnimateStandIn(AnyTransformerStandIn, WanAnimateTransformer3DModel, forwarded=_FORWARDED):
+    stock = WanAnimateTransformer3DModel
+
+
+def stand_in_for(kind: type[ModelMixin]) -> type[AnyTransformerStandIn]:
+    return next(each for each in (TransformerStandIn, VACEStandIn, AnimateStandIn) if each.stock is kind)

@@ -1,0 +1,127 @@
+"""What is timed: the first blocks of a transformer, its VAE, and a video. Weights and inputs are random."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
+from torch import Tensor
+
+from wan_sp.models.limits import check_latents, check_video
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.sizes import SIZES
+from wan_sp.sp_backend.errors import InputError, suggest
+from wan_sp.sp_backend.group import Group
+
+BLOCKS = 4
+"""By default. Enough to outweigh what comes before and after them, and 2.8 GB of a 14B model."""
+DECODED_FRAMES = 17
+"""At most. A decode goes a few frames at a time, so more would take longer and show the same."""
+
+_TEXT_TOKENS = 512
+_CPU_VIDEO = {"width": 128, "height": 64, "frames": 5}
+_GAIN = 3.0
+"""Of self-attention's queries and result. Else it is near a plain mean, and a mistake would hardly show."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    transformer: Mapping[str, Any]
+    """Its whole config, with `num_layers` cut to those that are run."""
+    all_blocks: int
+    vae: Mapping[str, Any]
+    width: int
+    height: int
+    frames: int
+    cell: int
+    timestep_per_token: bool
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: str, device: torch.device, blocks: int | None = None, **video: int | None) -> "Case":
+        """`video` is the width, height and frames. By default they are the model's own, or tiny on CPUs."""
+        if not (size := SIZES.get(name := model.upper())):
+            remedy = suggest(name, SIZES, f"use one of {', '.join(SIZES)}.")
+            raise InputError(f"The model {model!r} is not known; {remedy}")
+        is_cpu = device.type == "cpu"
+        width, height, frames = (
+            video.get(key) or (tiny if is_cpu else getattr(size, key)) for key, tiny in _CPU_VIDEO.items()
+        )
+        config = dict(skeleton(WanTransformer3DModel, size.config).config)
+        config = {key: value for key, value in config.items() if not key.startswith("_")}
+        all_blocks = config["num_layers"]
+        if blocks and blocks > all_blocks:
+            raise InputError(f"The {name} model has {all_blocks} blocks, not {blocks}; ask for fewer.")
+        config["num_layers"] = blocks or min(BLOCKS, all_blocks)
+        vae = size.vae
+        dtype = torch.float32 if is_cpu else torch.bfloat16
+        case = cls(
+            name, config, all_blocks, vae, width, height, frames, size.cell, size.timestep_per_token, dtype
+        )
+        case._check()
+        return case
+
+    def _check(self) -> None:
+        patch = self.cell * self.transformer["patch_size"][1]
+        for name, side in (("height", self.height), ("width", self.width)):
+            if side % patch:
+                nearest = max(1, round(side / patch)) * patch
+                raise InputError(f"The {name} {side} is not a multiple of {patch}; try {nearest}.")
+        if self.frames % 4 != 1:
+            nearest = round((self.frames - 1) / 4) * 4 + 1
+            raise InputError(f"{self.frames} frames are not one more than a multiple of 4; try {nearest}.")
+        check_video(1, self.frames, self.height, self.width)
+        check_latents(self.transformer, self.latents)
+
+    @property
+    def latents(self) -> tuple[int, int, int]:
+        return self.frames // 4 + 1, self.height // self.cell, self.width // self.cell
+
+    @property
+    def tokens(self) -> int:
+        return torch.Size(self.latents).numel() // torch.Size(self.transformer["patch_size"]).numel()
+
+    @property
+    def decoded_frames(self) -> int:
+        return min(self.frames, DECODED_FRAMES)
+
+    def passes(self, device: torch.device) -> list[dict[str, Any]]:
+        """The arguments of the guided pass and of the unguided one."""
+        config, generator = self.transformer, torch.Generator().manual_seed(0)
+        latents = torch.randn(1, config["in_channels"], *self.latents, generator=generator)
+        prompts = torch.randn(2, 1, _TEXT_TOKENS, config["text_dim"], generator=generator)
+        timestep = torch.full((1, self.tokens) if self.timestep_per_token else (1,), 500.0, device=device)
+        shared = {"hidden_states": latents.to(device, self.dtype), "timestep": timestep, "return_dict": False}
+        return [{**shared, "encoder_hidden_states": prompt} for prompt in prompts.to(device, self.dtype)]
+
+    def clip(self, vae: AutoencoderKLWan) -> Tensor:
+        """Latents to decode."""
+        shape = (1, vae.config.z_dim, self.decoded_frames // 4 + 1, *self.latents[1:])
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device)
+
+
+def random_model(
+    kind: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype, group: Group
+) -> ModelMixin:
+    """Made on the device, in the dtypes in which diffusers would load it. Every rank must call this.
+
+    The leader draws the weights for all, since one seed gives other numbers on another kind of GPU.
+    """
+    model, weights = skeleton(kind, config), {}
+    generator = torch.Generator(group.device).manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_fp32 = not set(name.split(".")).isdisjoint(kind._keep_in_fp32_modules or ())
+        x = torch.empty(parameter.shape, dtype=torch.float32 if is_fp32 else dtype, device=group.device)
+        gain = _GAIN if "attn1.norm_q" in name or "attn1.to_out" in name else 1.0
+        if "norm" in name or name.endswith(("gamma", "bias")):
+            x.fill_(0.0 if name.endswith("bias") else gain)
+        else:
+            if group.is_leader:
+                bound = gain * (3 / x[0].numel()) ** 0.5  # At 1, a layer keeps its input's variance.
+                x.uniform_(-bound, bound, generator=generator)
+            group.start_broadcast(x.view(-1), 0).wait()
+        weights[name] = x
+    model.load_state_dict(weights, assign=True)
+    return model.to(group.device).eval().requires_grad_(False)

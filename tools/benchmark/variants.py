@@ -1,0 +1,134 @@
+"""The ways to do a case's work. Each rank sets one up on a model of its own, which shares its weights."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import AutoencoderKLWan, ContextParallelConfig, ModelMixin, WanTransformer3DModel
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
+from wan_sp.sp_backend.collectives import neighbour_exchange
+from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.tools.benchmark.case import Case
+
+Work = Callable[[], Tensor]
+
+
+class Contender(NamedTuple):
+    name: str
+    set_up: Callable[[ModelMixin, Case, Mesh], Work]
+    is_ours: bool = False
+    is_approximate: bool = False
+    obstacle: str | None = None
+    """Why it cannot run, where that is known beforehand."""
+
+
+class Event(NamedTuple):
+    name: str
+    kind: type[ModelMixin]
+    contenders: Sequence[Contender]
+    """The first is stock, which runs on the first rank alone."""
+
+
+def events(case: Case, ranks: int, is_staged: bool) -> list[Event]:
+    stock = "stock diffusers, one rank"
+    forward = [
+        Contender(stock, _forward),
+        Contender("diffusers context parallel", _their_forward, obstacle=_obstacle(case, ranks, is_staged)),
+        Contender("wan-sp", _our_forward, is_ours=True),
+    ]
+    if ranks > 1:
+        in_fp8 = partial(_our_forward, fp8_exchange=True)
+        forward.append(Contender("wan-sp, fp8 exchange", in_fp8, is_ours=True, is_approximate=True))
+    step = [Contender(stock, _step), Contender("wan-sp, passes on halves", _step_on_halves, is_ours=True)]
+    decode = [Contender(stock, _decode), Contender("wan-sp", _our_decode, is_ours=True)]
+    return [
+        Event("Forward", WanTransformer3DModel, forward),
+        *([] if ranks % 2 else [Event("Guided step", WanTransformer3DModel, step)]),
+        Event("VAE decode", AutoencoderKLWan, decode),
+    ]
+
+
+def _forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, which: int = 0) -> Work:
+    arguments = case.passes(mesh.device)[which]
+    return lambda: model(**arguments)[0]
+
+
+def _our_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, fp8_exchange: bool = False) -> Work:
+    parallelize_transformer(model, mesh, fp8_exchange=fp8_exchange)
+    return _forward(model, case, mesh)
+
+
+def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
+    if ranks == 1:
+        return "it needs two ranks or more"
+    for count, what in ((case.transformer["num_attention_heads"], "heads"), (case.tokens, "tokens")):
+        if count % ranks:
+            return f"{count:,} {what} do not divide among {ranks} ranks"
+    return "on GPUs it needs NCCL, and a card for each rank" if is_staged else None
+
+
+def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+    config = ContextParallelConfig(ulysses_degree=mesh.sp.size)
+    cards = max(1, torch.cuda.device_count())
+    with _quiet(), mock.patch("torch.accelerator.device_count", return_value=cards):
+        model.enable_parallelism(config=config)  # It divides by that number, even on CPUs.
+    # Its groups take after the world, which in a pool is gloo. Give it the backend that ours have.
+    link = dist.new_group(backend=dist.get_backend(mesh.sp.data))
+    for name in ("_ulysses_mesh", "_flattened_mesh"):
+        if getattr(config, name, None) is None:
+            raise NotImplementedError("this version of diffusers cannot be given the same link as wan-sp")
+        setattr(config, name, DeviceMesh.from_group(link, mesh.device.type))
+    forward = _forward(model, case, mesh)
+    return _quiet()(lambda: forward().clone())  # Its last collective is awaited only when the result is used.
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without diffusers' notices, which are for those who build on it."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+    passes = [_forward(model, case, mesh, which) for which in range(2)]
+    return lambda: torch.cat([forward() for forward in passes])
+
+
+def _step_on_halves(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+    """Each rank ends with both predictions, having swapped with its twin in the other half."""
+    parallelize_transformer(model, mesh.halved())
+    forward, group = _forward(model, case, mesh, mesh.side), mesh.sp
+    twin = (group.rank + group.size // 2) % group.size
+
+    def step() -> Tensor:
+        own = forward()
+        other = neighbour_exchange({twin: own}, {twin: own.shape}, own, group)[twin]
+        return torch.cat([other, own] if mesh.side else [own, other])
+
+    return step
+
+
+def _decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> Work:
+    latents = case.clip(vae)
+    return lambda: vae.decode(latents).sample
+
+
+def _our_decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> Work:
+    parallelize_vae(vae, mesh)
+    coder_of(vae).progress["disable"] = True
+    return _decode(vae, case, mesh)

@@ -1,0 +1,161 @@
+"""Measure this machine's rates, with kernels of a model's own shapes."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.link_check import try_links
+from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.worker import Worker, nothing
+from wan_sp.tools.planner.counting import Kind, WorkCounter
+from wan_sp.tools.planner.hardware import Card, Link, Machine, Rates
+from wan_sp.tools.planner.workload import Forward
+
+_LONG_ENOUGH = 0.05
+"""Seconds. A trial is made larger until it takes this long, or is of the video's size."""
+_TURNS = 7
+_FEWEST_ROWS = 64
+_MOST_VALUES = 2**26  # In one tensor of a trial, so that it fits on any card.
+_VAE_WIDTH = 192  # Its levels have 96 to 1,024 channels.
+_TRIAL_BYTES = 2**25
+
+Run = Callable[[], object]
+
+
+class _Trials:
+    """One for each kind of work. It makes tensors of so many rows, and returns what runs on them."""
+
+    def __init__(self, forward: Forward, config: Any, device: torch.device) -> None:
+        self.device = device
+        self._random = partial(
+            torch.randn, device=device, dtype=forward.dtype, generator=torch.Generator(device).manual_seed(0)
+        )
+        self._tokens = max(1, math.prod(forward.latents) // math.prod(config.patch_size))
+        self._head_size, self._ffn = config.attention_head_dim, config.ffn_dim
+        self._width = config.num_attention_heads * self._head_size
+        rows = min(self._tokens, _MOST_VALUES // max(self._ffn, self._width))
+        self.most_rows: dict[Kind, int] = {
+            "matmul": rows,
+            "attention": min(config.num_attention_heads * self._tokens, _MOST_VALUES // self._head_size),
+            "convolution": 1024,
+            "elementwise": rows,
+        }
+
+    @cached_property
+    def _weights(self) -> list[Tensor]:
+        return [self._random(rows, self._width) for rows in (self._width, self._ffn)]
+
+    def matmul(self, rows: int) -> Run:
+        x = self._random(rows, self._width)
+        return lambda: [F.linear(x, weight) for weight in self._weights]
+
+    def attention(self, rows: int) -> Run:
+        """Some of one head's queries against all its keys, or more heads once all queries are in."""
+        heads = max(1, rows // self._tokens)
+        query = self._random(1, min(rows, self._tokens), heads, self._head_size).transpose(1, 2)
+        key, value = self._random(2, 1, self._tokens, heads, self._head_size).transpose(2, 3)
+        return lambda: F.scaled_dot_product_attention(query, key, value)
+
+    def convolution(self, rows: int) -> Run:
+        x, kernel = (
+            self._random(shape, dtype=torch.float32).contiguous(memory_format=torch.channels_last_3d)
+            for shape in ((1, _VAE_WIDTH, 4, 2 + rows, 34), (_VAE_WIDTH, _VAE_WIDTH, 3, 3, 3))
+        )
+        return lambda: F.conv3d(x, kernel)
+
+    def elementwise(self, rows: int) -> Run:
+        """A block's, in about its proportions."""
+        x, hidden = self._random(rows, self._width), self._random(rows, self._ffn)
+        gain, scale = self._random(self._width), self._random(self._width).float()
+
+        def run() -> object:
+            for _ in range(3):
+                modulated = (F.layer_norm(x.float(), gain.shape) * scale + scale).type_as(x)
+                (x.float() + F.rms_norm(modulated, gain.shape, gain) * scale).type_as(x)
+            return F.gelu(hidden, approximate="tanh")
+
+        return run
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def measure_rates(forward: Forward, device: torch.device) -> Rates:
+    """In this process, with its threads. It takes a few seconds."""
+    config = skeleton(forward.kind, forward.config).config
+    real, traced = _Trials(forward, config, device), _Trials(forward, config, CPU)
+    fake, source = FakeTensorMode(), torch.ones(_TRIAL_BYTES, dtype=torch.uint8, device=CPU)
+    copy = partial(torch.empty_like(source, device=device).copy_, source)
+    trials: dict[str, tuple[Run, int]] = {"from_host": (copy, _TRIAL_BYTES)}
+    for kind in real.most_rows:
+        run, rows = _long_enough(real, kind)
+        with fake:  # Counted as a trace counts it, whichever kernels this device has.
+            counted = getattr(traced, kind)(rows)
+            with WorkCounter() as counter:
+                counted()
+        trials[kind] = run, counter.work[kind]
+    # In turns, so that a passing slowness falls on one sample of each, not on all the samples of one.
+    turns = [
+        {name: amount / _seconds(run, device, _LONG_ENOUGH) for name, (run, amount) in trials.items()}
+        for _ in range(_TURNS)
+    ]
+    return Rates(**{name: statistics.median(turn[name] for turn in turns) for name in trials})
+
+
+def measure_link(group: Group) -> Link:
+    """With all ranks sending at once, which they all must call this to do."""
+    if group.size == 1:
+        return Link(float("inf"), 0.0)
+    peers = group.size - 1
+    small, large = (try_links(group, size, repeats=3)["all to all"] for size in (4, _TRIAL_BYTES // peers))
+    return Link(min(group.collect(large)), max(group.collect(4 * peers / small)))
+
+
+def measured_machine(forward: Forward, devices: Sequence[torch.device]) -> Machine:
+    """All ranks are measured at once, as they would run."""
+    with closing(Resident(Pool.shared(devices), nothing)) as resident:  # The workers end with the last one.
+        cards, links = zip(*resident.pool.submit(_measure, forward).result(), strict=True)
+    return Machine(cards, links[0], "measured on this machine", "measured on this machine")
+
+
+def _measure(worker: Worker, forward: Forward) -> tuple[Card, Link]:
+    group, device = worker.mesh.sp, worker.mesh.device
+    memory = worker.room.free()
+    if device.type == "cuda":  # Ranks that share a card divide it.
+        memory //= group.collect(device).count(device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU rank"
+    card = Card(name, measure_rates(forward, device), memory, str(device))
+    return card, measure_link(group)
+
+
+def _long_enough(trials: _Trials, kind: Kind) -> tuple[Run, int]:
+    most = trials.most_rows[kind]
+    rows = min(_FEWEST_ROWS, most)
+    while True:
+        (run := getattr(trials, kind)(rows))()  # The first call also loads the kernels.
+        if rows == most or _seconds(run, trials.device) >= _LONG_ENOUGH:
+            return run, rows
+        rows = min(2 * rows, most)
+
+
+def _seconds(run: Run, device: torch.device, at_least: float = 0.0) -> float:
+    """Of one call, which is repeated for `at_least` seconds."""
+    finish = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    finish()
+    start, calls, seconds = time.perf_counter(), 0, 0.0
+    while seconds <= at_least:
+        run()
+        finish()
+        calls, seconds = calls + 1, time.perf_counter() - start
+    return seconds / calls

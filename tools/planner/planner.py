@@ -1,0 +1,135 @@
+"""Try each way to make a video on a machine, and choose one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.tools.planner.hardware import GIB, Card, Link, Machine
+from wan_sp.tools.planner.predictor import Prediction, Predictor, predict_decode
+from wan_sp.tools.planner.tracing import DecoderTracer
+from wan_sp.tools.planner.workload import Video
+
+_AS_GOOD = 1.01
+"""A simpler way is preferred while it takes no more than this times as long as the best."""
+
+_Rank = tuple[float, Card]
+"""With its speed."""
+
+
+@dataclass(frozen=True)
+class Way:
+    """Settings, and what is predicted of them."""
+
+    cards: tuple[Card, ...]
+    """In the order of the ranks."""
+    speeds: Speeds
+    halves: bool
+    placement: str
+    denoising: Prediction
+    decode: Prediction
+
+    @property
+    def seconds(self) -> float:
+        return self.denoising.seconds + self.decode.seconds
+
+    @property
+    def memory(self) -> tuple[int, ...]:
+        """Of each card. The transformer steps aside for the VAE if it must."""
+        return tuple(map(max, self.denoising.memory, self.decode.memory))
+
+    @property
+    def lacks(self) -> int:
+        """The bytes by which the tightest card is too small."""
+        return max(
+            0, *(need + SPARE - card.memory for need, card in zip(self.memory, self.cards, strict=True))
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        options: dict[str, Any] = {"sp_degree": len(self.cards)}
+        devices = [card.device for card in self.cards]
+        if devices != [f"cuda:{rank}" for rank in range(len(devices))]:
+            options["devices"] = "cpu" if devices[0] == "cpu" else ",".join(devices)
+        options |= {"cfg_parallel": self.halves, "weight_placement": self.placement}
+        options["vae_split"] = "rows" if len(self.cards) > 1 else "off"
+        if len(set(self.speeds)) > 1:
+            options["device_speeds"] = self.speeds
+        return options
+
+
+class Planner:
+    def __init__(self, video: Video) -> None:
+        self.video = video
+        self.predictor = Predictor(video.forward)
+        self._decoder = DecoderTracer(video.vae, video.forward.latents)
+
+    def ways(self, machine: Machine) -> list[Way]:
+        """For each degree, with and without halves, whether or not they fit. The first is on one card."""
+        speeds = self.predictor.speeds([card.rates for card in machine.cards])
+        ranked = sorted(zip(speeds, machine.cards, strict=True), key=lambda each: -each[0])
+        ways = []
+        for degree in _degrees([speed for speed, _ in ranked]):
+            ways.append(self._best_placed(ranked[:degree], machine.link, halves=False))
+            if self.video.is_guided and degree % 2 == 0:
+                ways.append(self._best_placed(_balanced(ranked[:degree]), machine.link, halves=True))
+        return ways
+
+    def _best_placed(self, ranks: Sequence[_Rank], link: Link, halves: bool) -> Way:
+        """Under `offload` if nothing fits."""
+        video, (speeds, cards) = self.video, zip(*ranks, strict=True)
+        rates, ways = [card.rates for card in cards], []
+        decode = _times(predict_decode(self._decoder, rates, link, speeds), video.segments)
+        for placement in PLACEMENTS:
+            if placement != "shard" or len(cards) > 1 + halves:
+                step = self.predictor.step(
+                    rates, link, is_guided=video.is_guided, halves=halves, speeds=speeds, placement=placement
+                )
+                denoising = _times(step, video.steps * video.segments)
+                ways.append(Way(cards, speeds, halves, placement, denoising, decode))
+        return _first_of_the_fastest(ways) or ways[-1]
+
+
+def choose(ways: Sequence[Way]) -> Way:
+    """The first that is about as fast as any that fits."""
+    if way := _first_of_the_fastest(ways):
+        return way
+    nearest = min(ways, key=lambda way: way.lacks)
+    what, remedy = "transformer", "a smaller video or more cards"
+    if max(nearest.decode.memory) > max(nearest.denoising.memory):
+        what, remedy = "VAE", "a smaller picture, more cards, or vae.enable_tiling()"
+    lacks = max(0.1, nearest.lacks / GIB)
+    raise InputError(
+        f"The {what} is predicted to lack at least {lacks:.1f} GiB on these cards; try {remedy}."
+    )
+
+
+def _first_of_the_fastest(ways: Sequence[Way]) -> Way | None:
+    fitting = [way for way in ways if not way.lacks]
+    return next((a for a in fitting if all(a.seconds <= b.seconds * _AS_GOOD for b in fitting)), None)
+
+
+def _degrees(speeds: Sequence[float]) -> Iterator[int]:
+    """Powers of two, all the cards, and each number past which they get much slower."""
+    for degree in range(1, len(speeds) + 1):
+        if degree.bit_count() == 1 or degree == len(speeds) or speeds[degree] < 0.8 * speeds[degree - 1]:
+            yield degree
+
+
+def _balanced(fastest_first: Sequence[_Rank]) -> Sequence[_Rank]:
+    """In an order whose two halves are about equally fast."""
+    if fastest_first[0][0] == fastest_first[-1][0]:
+        return fastest_first
+    halves: tuple[list[_Rank], list[_Rank]] = ([], [])
+    for rank in fastest_first:
+        unfilled = [half for half in halves if 2 * len(half) < len(fastest_first)]
+        min(unfilled, key=lambda half: sum(speed for speed, _ in half)).append(rank)
+    return halves[0] + halves[1]
+
+
+def _times(once: Prediction, count: int) -> Prediction:
+    return once._replace(seconds=once.seconds * count, waiting=once.waiting * count)

@@ -1,0 +1,86 @@
+"""The time and memory of a forward, a step or a decode, on ranks whose rates are known."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.sp_backend.device_speeds import read_speeds, rounded
+from wan_sp.sp_backend.errors import InputError, check_choice
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.tools.planner.hardware import Link, Rates
+from wan_sp.tools.planner.simulator import play
+from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
+from wan_sp.tools.planner.workload import Forward
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    waiting: float
+    """Of those, how long even the busiest rank stands idle."""
+    memory: tuple[int, ...]
+    """The bytes of each rank's weights and activations."""
+
+
+class Predictor:
+    """For one transformer and size of video. It keeps its traces, so further questions are quick."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.tracer = TransformerTracer(forward)
+
+    def speeds(self, rates: Sequence[Rates]) -> Speeds:
+        """How fast each rank would run a whole forward, against the fastest."""
+        work = self.tracer.trace().work
+        return rounded([1 / each.seconds(work) for each in rates])
+
+    def step(
+        self,
+        rates: Sequence[Rates],
+        link: Link,
+        *,
+        is_guided: bool = False,
+        halves: bool = False,
+        speeds: Sequence[float] | None = None,
+        placement: str = "replicate",
+        is_hidden: bool = True,
+    ) -> Prediction:
+        """One forward, or the two of a guided step.
+
+        Args:
+            rates: One for each rank.
+            halves: The two passes run at once, on the first and the second half of the ranks.
+            speeds: What the shares of work follow. By default, `self.speeds(rates)`.
+            is_hidden: False for plain Ulysses, which computes nothing while it exchanges.
+        """
+        check_choice("placement", placement, PLACEMENTS)
+        shares = tuple(map(float, read_speeds(speeds or self.speeds(rates), len(rates))))
+        if not halves:
+            seconds, waiting, memory = self._forward(rates, link, shares, placement, is_hidden)
+            return Prediction(seconds * (1 + is_guided), waiting * (1 + is_guided), memory)
+        if len(rates) % 2 or not is_guided:
+            raise InputError("Halves need guidance and an even number of ranks; predict without them.")
+        link, middle = link._replace(rate=link.rate / (1 + link.is_shared)), len(rates) // 2
+        first, second = (
+            self._forward(rates[half], link, shares[half], placement, is_hidden)
+            for half in (slice(middle), slice(middle, None))
+        )
+        return max(first, second)._replace(memory=first.memory + second.memory)
+
+    def _forward(
+        self, rates: Sequence[Rates], link: Link, speeds: Speeds, placement: str, is_hidden: bool
+    ) -> Prediction:
+        """The first rank of each speed has the largest share, and stands for the others."""
+        speeds = tuple(speed / max(speeds) for speed in speeds)
+        traces = [self.tracer.trace(speeds, speeds.index(speed)) for speed in speeds]
+        timing = play(traces, rates, link, placement, self.tracer.blocks, is_hidden)
+        weights = self.tracer.weights(placement, len(rates))
+        return Prediction(*timing, tuple(weights + trace.peak for trace in traces))
+
+
+def predict_decode(tracer: DecoderTracer, rates: Sequence[Rates], link: Link, speeds: Speeds) -> Prediction:
+    """One rank is traced. The others' bands are taken to be thinner in proportion to their speed."""
+    trace, parts = tracer.trace(speeds), [speed / max(speeds) for speed in speeds]
+    link = link._replace(rate=link.rate / (len(rates) if link.is_shared else 1))
+    timing = max(
+        play([trace], [own.scaled(1 / part)], link) for own, part in set(zip(rates, parts, strict=True))
+    )
+    return Prediction(*timing, tuple(tracer.weights + int(trace.peak * part) for part in parts))

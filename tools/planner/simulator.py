@@ -1,0 +1,96 @@
+"""Pure arithmetic: play the ranks' traces against their rates and a link.
+
+Each rank has a clock. An exchange starts once every rank has posted it and the link is free, and
+costs a rank only the time for which it then has to wait. So what is hidden follows from the order
+of the traced code.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from wan_sp.tools.planner.counting import Work
+from wan_sp.tools.planner.hardware import Link, Rates
+
+Event = Literal["post", "wait", "block", "prefetch", "round", "end"]
+
+
+class Step(NamedTuple):
+    """Some work, and what ends it."""
+
+    work: Work
+    event: Event
+    exchange: int = 0
+    """Which one is posted or awaited."""
+    sent: int = 0
+    received: int = 0
+
+
+class Trace(NamedTuple):
+    """What one rank does in one call."""
+
+    steps: Sequence[Step]
+    peak: int
+    """Bytes of activations."""
+
+    @property
+    def work(self) -> Work:
+        return sum((step.work for step in self.steps), Work())
+
+    @property
+    def sent(self) -> int:
+        return sum(step.sent for step in self.steps)
+
+
+class Timing(NamedTuple):
+    seconds: float
+    waiting: float
+    """Of those, how long even the busiest rank stands idle."""
+
+
+def play(
+    traces: Sequence[Trace],
+    rates: Sequence[Rates],
+    link: Link,
+    placement: str = "replicate",
+    blocks: Sequence[int] = (),
+    is_hidden: bool = True,
+) -> Timing:
+    """There is a trace for each rank, all with the same events. `blocks` are the bytes of their weights.
+
+    Unless `is_hidden`, each exchange is awaited as soon as it is posted, as in plain Ulysses.
+    """
+    ranks = len(traces)
+    clocks, busy = [0.0] * ranks, [0.0] * ranks
+    arrivals: dict[int, float] = {}
+    link_is_free = 0.0
+    sizes = iter(blocks if placement != "replicate" else ())
+    coming: list[float] | None = None  # When each rank will have the next block's weights.
+
+    def exchange(sent: Sequence[float], received: Sequence[float]) -> float:
+        nonlocal link_is_free
+        if size := sum(sent) if link.is_shared else max(*sent, *received):
+            link_is_free = max(link_is_free, *clocks) + link.latency + size / link.rate
+        return link_is_free
+
+    def fetch(size: int) -> list[float]:
+        if placement == "offload" or not size:
+            return [clock + size / own.from_host for clock, own in zip(clocks, rates, strict=True)]
+        others = [size * (ranks - 1) / ranks] * ranks
+        return [exchange(others, others)] * ranks
+
+    for steps in zip(*(trace.steps for trace in traces), strict=True):
+        for rank, step in enumerate(steps):
+            seconds = rates[rank].seconds(step.work)
+            clocks[rank] += seconds
+            busy[rank] += seconds
+        event, number, ready = steps[0].event, steps[0].exchange, clocks
+        if event == "post":
+            arrivals[number] = exchange([step.sent for step in steps], [step.received for step in steps])
+        if event == "wait" or (event == "post" and not is_hidden):
+            ready = [arrivals[number]] * ranks
+        elif event == "prefetch":
+            coming = fetch(next(sizes, 0))
+        elif event == "block":
+            ready, coming = coming or fetch(next(sizes, 0)), None
+        clocks = list(map(max, clocks, ready))
+    return Timing(max(clocks), max(clocks) - max(busy))

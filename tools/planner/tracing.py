@@ -1,0 +1,227 @@
+"""Run one rank's real code at full size on fake tensors, and note its work and its exchanges.
+
+No process group is made: the rank's `Group` only takes notes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from diffusers import AutoencoderKLWan
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from wan_sp.models.loading.checkpoint import build, skeleton
+from wan_sp.models.registry import blocks_of
+from wan_sp.models.transformer.input_checks import channels_of
+from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.prefetch import SLOTS
+from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.tools.planner.counting import Work, WorkCounter
+from wan_sp.tools.planner.simulator import Event, Step, Trace
+from wan_sp.tools.planner.workload import Forward
+
+_IMAGE_TOKENS = 257
+
+
+class TransformerTracer:
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+        self._model = build(forward.checkpoint(), forward.dtype)[0]
+        self._fake = _make_fake(self._model)
+        self._traces: dict[tuple[Speeds, int], Trace] = {}
+        self.blocks = [_bytes_of(block) for block in blocks_of(self._model)]
+        """The bytes of each one's weights."""
+        self._outside_blocks = _bytes_of(self._model) - sum(self.blocks)
+
+    def weights(self, placement: str, ranks: int) -> int:
+        """The bytes that a rank holds."""
+        share = {"replicate": sum(self.blocks), "shard": sum(self.blocks) // ranks, "offload": 0}[placement]
+        return self._outside_blocks + share + (placement != "replicate") * SLOTS * max(self.blocks)
+
+    def trace(self, speeds: Speeds = (1.0,), rank: int = 0) -> Trace:
+        if (speeds, rank) not in self._traces:
+            self._traces[speeds, rank] = self._trace(speeds, rank)
+        return self._traces[speeds, rank]
+
+    def _trace(self, speeds: Speeds, rank: int) -> Trace:
+        notes = _Notes()
+        seen: dict[object, tuple[list[Step], Any]] = {}
+
+        def once_for_each_kind(block: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Blocks with the same layers do the same, so only the first of them is run."""
+            notes.note("block")
+            kind = (type(block), *(name for name, _ in block.named_children()))
+            if kind in seen:
+                steps, output = seen[kind]
+                notes.steps += steps
+                return tree_map_only(_Like, _Like.make, output)
+            start, output = len(notes.steps), run(*args, **kwargs)
+            notes.note("end")
+            seen[kind] = notes.steps[start:], tree_map_only(Tensor, _Like.of, output)
+            return output
+
+        with _faking(self._fake), ExitStack() as stack:
+            parallelize_transformer(self._model, _mesh(speeds, rank, notes))
+            for block in blocks_of(self._model):
+                stack.enter_context(
+                    mock.patch.object(block, "forward", partial(once_for_each_kind, block, block.forward))
+                )
+                stack.enter_context(block.attn2.register_forward_pre_hook(lambda *_: notes.note("prefetch")))
+            inputs = _inputs(self.forward, self._model.config)
+            with notes.counter:
+                self._model(**inputs)
+        notes.note("end")
+        return Trace(notes.steps, notes.counter.peak)
+
+
+class DecoderTracer:
+    """The VAE's decode in fp32, split by rows."""
+
+    def __init__(self, config: Mapping[str, Any], latents: tuple[int, int, int]) -> None:
+        self._vae = skeleton(AutoencoderKLWan, config)
+        self._fake = _make_fake(self._vae)
+        self._latents = latents
+        self._traces: dict[Speeds, Trace] = {}
+        self.weights = _bytes_of(self._vae)
+
+    def trace(self, speeds: Speeds = (1.0,)) -> Trace:
+        """Of the fastest rank, whose band is the same wherever it lies."""
+        speeds = tuple(sorted(speeds, reverse=True))
+        if speeds not in self._traces:
+            self._traces[speeds] = self._trace(speeds)
+        return self._traces[speeds]
+
+    def _trace(self, speeds: Speeds) -> Trace:
+        """Every latent frame after the first costs the same, so two are run."""
+        notes, (frames, *size) = _Notes(), self._latents
+        with _faking(self._fake):
+            parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
+            coder = coder_of(self._vae)
+            latents = torch.empty(1, self._vae.config.z_dim, min(frames, 2), *size)
+            with self._vae.decoder.register_forward_pre_hook(lambda *_: notes.note("round")), notes.counter:
+                for _ in coder.stream(coder.decoder, latents):
+                    pass
+        notes.note("end")
+        last = max(index for index, step in enumerate(notes.steps) if step.event == "round")
+        return Trace(notes.steps + notes.steps[last + 1 :] * (frames - 2), notes.counter.peak)
+
+
+class _Notes:
+    def __init__(self) -> None:
+        self.counter = WorkCounter()
+        self.steps: list[Step] = []
+
+    def note(self, event: Event, *details: int) -> None:
+        self.steps.append(Step(self.counter.work, event, *details))
+        self.counter.work = Work()
+
+
+class _Posted:
+    """Like a real transfer, it keeps its buffers alive until it is awaited."""
+
+    def __init__(self, notes: _Notes, sent: int, received: int, buffers: object) -> None:
+        self._notes, self._number, self._buffers = notes, len(notes.steps), buffers
+        notes.note("post", self._number, sent, received)
+
+    def wait(self) -> None:
+        self._buffers = None
+        self._notes.note("wait", self._number)
+
+
+@dataclass(frozen=True, eq=False)
+class _NotingGroup(Group):
+    notes: _Notes = field(default_factory=_Notes)
+
+    def start_all_to_all(
+        self,
+        send: Tensor,
+        send_sizes: Sequence[int],
+        receive: Tensor,
+        receive_sizes: Sequence[int],
+        *_: Any,
+        **__: Any,
+    ) -> Any:
+        sent = send.nbytes - send_sizes[self.rank] * send.itemsize
+        received = receive.nbytes - receive_sizes[self.rank] * receive.itemsize
+        return _Posted(self.notes, sent, received, (send, receive))
+
+    def start_swap(
+        self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], *_: Any, **__: Any
+    ) -> Any:
+        sent, received = (sum(x.nbytes for x in flats.values()) for flats in (send, receive))
+        return _Posted(self.notes, sent, received, (send, receive))
+
+
+@dataclass(frozen=True)
+class _Like:
+    """What is needed to make a tensor again, without keeping it alive."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Like":
+        return cls(x.shape, x.dtype)
+
+    def make(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype)
+
+
+def _mesh(speeds: Speeds, rank: int, notes: _Notes) -> Mesh:
+    ranks = tuple(range(len(speeds)))
+    return Mesh(
+        _NotingGroup(CPU, ranks, rank, is_supervised=True, known_speeds=speeds, notes=notes), Group(CPU)
+    )
+
+
+def _make_fake(model: nn.Module) -> FakeTensorMode:
+    """Fake CPU tensors, since on the meta device attention would make its whole matrix of scores."""
+    with _faking(FakeTensorMode(allow_non_fake_inputs=True)) as fake:
+        for layer in model.modules():
+            for name, x in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, nn.Parameter(_Like.of(x).make(), requires_grad=False))
+            for name, buffer in list(layer.named_buffers(recurse=False)):
+                setattr(layer, name, _Like.of(buffer).make())
+    return fake
+
+
+@contextmanager
+def _faking(fake: FakeTensorMode) -> Iterator[FakeTensorMode]:
+    """In inference mode, `linear` and attention would reach the counter whole, and have no formula."""
+    with torch.inference_mode(False), torch.no_grad(), fake:
+        yield fake
+
+
+def _bytes_of(model: nn.Module) -> int:
+    return sum(x.nbytes for x in model.parameters())
+
+
+def _inputs(forward: Forward, config: Any) -> dict[str, Tensor]:
+    empty = partial(torch.empty, dtype=forward.dtype)
+    (frames, *size), (channels, latent_channels) = forward.latents, channels_of(config)
+    tokens = torch.Size(whole // side for whole, side in zip(forward.latents, config.patch_size, strict=True))
+    inputs = {
+        "hidden_states": empty(1, channels, frames, *size),
+        "timestep": torch.empty((1, tokens.numel()) if forward.timestep_per_token else (1,)),
+        "encoder_hidden_states": empty(1, forward.text_tokens, config.text_dim),
+    }
+    if config.image_dim:
+        both_ends = config.pos_embed_seq_len
+        pictures, image_tokens = (2, both_ends // 2) if both_ends else (1, _IMAGE_TOKENS)
+        inputs["encoder_hidden_states_image"] = empty(pictures, image_tokens, config.image_dim)
+    if "vace_layers" in config:
+        inputs["control_hidden_states"] = empty(1, config.vace_in_channels, frames, *size)
+    if "motion_encoder_size" in config:
+        inputs["pose_hidden_states"] = empty(1, latent_channels, frames - 1, *size)
+        inputs["face_pixel_values"] = empty(1, 3, 4 * frames - 7, *[config.motion_encoder_size] * 2)
+    return inputs

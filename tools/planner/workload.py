@@ -1,0 +1,136 @@
+"""What is to be predicted: one forward of a transformer, and the whole video that it serves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from diffusers import AutoencoderKLWan, ModelMixin, WanAnimateTransformer3DModel, WanTransformer3DModel
+from diffusers.quantizers.gguf.utils import dequantize_functions
+from torch import Tensor
+
+from wan_sp.models.catalog import ModelCard
+from wan_sp.models.layers.formats import GGUF, Format, Scales
+from wan_sp.models.layers.fused import FP8
+from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
+from wan_sp.models.loading.files import Stored
+from wan_sp.models.loading.folders import read_index
+from wan_sp.models.sizes import SIZES
+from wan_sp.sp_backend.errors import InputError, suggest
+
+FORMATS: Mapping[str, torch.dtype | gguf.GGMLQuantizationType] = {
+    "fp8": FP8,
+    "int8": torch.int8,
+    **{kind.name: kind for kind in sorted(dequantize_functions) if kind.name != "BF16"},
+}
+"""How quantised linear layers may be stored."""
+
+
+class _TraceableGGUF(GGUF):
+    """The same arithmetic without diffusers' tensor subclass, which cannot wrap a fake tensor."""
+
+    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        values, size = gguf.GGML_QUANT_SIZES[self.kind]
+        blocks = dequantize_functions[self.kind](data.reshape(-1, size), values, size)
+        return blocks.reshape(self.shape(data)).to(dtype)
+
+
+@dataclass(frozen=True)
+class Forward:
+    config: Mapping[str, Any]
+    """Where it differs from the defaults of `kind`."""
+    latents: tuple[int, int, int]
+    """Frames, rows and columns."""
+    dtype: torch.dtype = torch.bfloat16
+    weights: str | None = None
+    """One of `FORMATS`, if they are not in `dtype`."""
+    timestep_per_token: bool = False
+    text_tokens: int = 512
+    kind: type[ModelMixin] = WanTransformer3DModel
+
+    def checkpoint(self) -> Checkpoint:
+        """The model's file, on the meta device."""
+        tensors, formats = {}, {}
+        kind = FORMATS[self.weights] if self.weights else None
+        for name, x in skeleton(self.kind, self.config).state_dict().items():
+            shape, dtype = tuple(x.shape), self.dtype
+            if isinstance(kind, torch.dtype) and x.ndim == 2:
+                dtype, formats[name] = torch.uint8, Format(kind)
+            elif isinstance(kind, gguf.GGMLQuantizationType) and x.ndim == 2 and shape[1] % gguf.QK_K == 0:
+                shape, dtype = gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8
+                formats[name] = _TraceableGGUF(kind)
+            tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
+        return Checkpoint(Stored(Path("traced")), self.kind, dict(self.config), tensors, formats)
+
+
+@dataclass(frozen=True)
+class Video:
+    forward: Forward
+    vae: Mapping[str, Any]
+    """Its config."""
+    width: int
+    height: int
+    frames: int
+    steps: int
+    is_guided: bool
+    segments: int = 1
+    """Animate makes a long video in several, each with all the steps."""
+
+    @classmethod
+    def of(
+        cls,
+        model: str,
+        *,
+        width: int | None = None,
+        height: int | None = None,
+        frames: int | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        weights: str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> "Video":
+        """`model` is a name in `SIZES`, a diffusers folder or a hub id. What is not given is its default."""
+        card, vae, timestep_per_token = _read(model)
+        height, width = card.size(height, width, None)
+        if card.kind is WanAnimateTransformer3DModel:  # Segments share a frame, and begin with the character.
+            frames, at_once = frames or card.frames, card.frames
+            segments, latent_frames = max(1, math.ceil((frames - 1) / (at_once - 1))), at_once // 4 + 2
+        else:
+            frames = at_once = card.length(frames, 0)
+            segments, latent_frames = 1, frames // 4 + 1
+        steps = steps or card.steps
+        card.check_limits(frames, height, width, steps, at_once)
+        cell = card.cell // card.transformer["patch_size"][1]
+        latents = (latent_frames, height // cell, width // cell)
+        forward = Forward(
+            card.transformer, latents, dtype, _format(weights), timestep_per_token, kind=card.kind
+        )
+        is_guided = (card.guidance if guidance is None else guidance) > 1
+        return cls(forward, vae, width, height, frames, steps, is_guided, segments)
+
+
+def _read(model: str) -> tuple[ModelCard, Mapping[str, Any], bool]:
+    """Also the VAE's config, and whether each token has a timestep."""
+    if "/" in model or Path(model).exists():
+        card = ModelCard.read(model, {})
+        vae = AutoencoderKLWan.load_config(model, subfolder="vae")
+        return card, vae, bool(read_index(model, {}).get("expand_timesteps"))
+    if not (size := SIZES.get(model.upper())):
+        remedy = suggest(model.upper(), SIZES, f"use {', '.join(SIZES)}, a diffusers folder or a hub id.")
+        raise InputError(f"The model {model!r} is not known; {remedy}")
+    config = {"patch_size": (1, 2, 2), **size.config}
+    card = ModelCard(WanTransformer3DModel, (), config, 2 * size.cell, size.height, size.width, size.frames)
+    return card, size.vae, size.timestep_per_token
+
+
+def _format(name: str | None) -> str | None:
+    """GGUF files are named for mixtures such as Q4_K_M, which are mostly of one type."""
+    known = {each.upper(): each for each in FORMATS}
+    if name is None or name.upper() in ("BF16", "FP16"):
+        return None
+    if found := known.get(name.upper().removesuffix("_M").removesuffix("_S")):
+        return found
+    raise InputError(f"The weight format {name!r} is not known; use bf16, {', '.join(FORMATS)}.")

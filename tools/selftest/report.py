@@ -1,0 +1,84 @@
+"""The outcome of a selftest, as Markdown to paste."""
+
+import importlib.metadata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wan_sp.models.layers import kitchen
+from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy
+from wan_sp.tools.benchmark.table import Rank, describe_machine, line
+from wan_sp.tools.selftest.checks import Finding
+from wan_sp.tools.selftest.runner import Outcome
+from wan_sp.tools.selftest.subject import BLOCKS, Subject
+
+_COLUMNS = ("Check", "Result", "Error", "Allowed", "Seconds", "Stock's", "Speed-up")
+_TRACEBACK_LINES = 12
+
+
+@dataclass
+class Report:
+    subject: Subject
+    ranks: Sequence[Rank] = ()
+    kernels: Sequence[Mapping[str, str | None]] = ()
+    """Each rank's obstacle to each."""
+    remedies: Sequence[Remedy] = ()
+    outcomes: dict[str, Outcome[Finding]] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, each in self.outcomes.items() if verdict(each).startswith("FAIL")]
+
+    def __str__(self) -> str:
+        return "\n".join([*self._heading(), "", *self._table(), *self._notes()])
+
+    def _heading(self) -> Iterator[str]:
+        size, devices = self.subject.size, self.subject.devices
+        yield "## wan-sp selftest\n"
+        yield from describe_machine(self.ranks)
+        for remedy in self.remedies:
+            yield f"- The ranks reached each other only with {remedy.notice}"
+        if kitchen.is_installed():
+            yield f"- comfy-kitchen {importlib.metadata.version('comfy-kitchen')}"
+        by_obstacle = defaultdict[str | None, dict[str, None]](dict)
+        for name, obstacle in (each for of_rank in self.kernels for each in of_rank.items()):
+            by_obstacle[obstacle][name] = None
+        for obstacle, names in by_obstacle.items():
+            yield (
+                f"- Not used: {', '.join(names)}, since {obstacle}"
+                if obstacle
+                else f"- Working: {', '.join(names)}"
+            )
+        yield (
+            f"- A step: {BLOCKS} blocks of {size.name} with random weights, with guidance, at "
+            f"{size.width}x{size.height} and {size.frames} frames"
+        )
+        yield "- Stock is diffusers on one device. Errors are relative to its result in fp32."
+        if devices[0].type == "cpu":
+            yield "- This is a rehearsal on CPUs. Its times mean nothing."
+        elif len(set(devices)) < len(devices):
+            yield "- Ranks share a card, so only the times of one rank mean anything."
+
+    def _table(self) -> Iterator[str]:
+        yield line(_COLUMNS)
+        yield "|" + "---|" * len(_COLUMNS)
+        for name, outcome in self.outcomes.items():
+            figures = [""] * 5
+            if x := outcome.value:
+                figures = [f"{x.error:.1e}", f"{x.allowed:.1e}", f"{x.seconds:.3f}", f"{x.stock_seconds:.3f}"]
+                figures.append(f"{x.stock_seconds / x.seconds:.2f}x")
+            yield line((name, verdict(outcome), *figures))
+
+    def _notes(self) -> Iterator[str]:
+        for name, outcome in self.outcomes.items():
+            yield from (f"\n{name}: {warning}" for warning in outcome.warnings)
+            if outcome.details:
+                yield "\n".join([f"\n{name}:\n```", *outcome.details.splitlines()[-_TRACEBACK_LINES:], "```"])
+
+
+def verdict(outcome: Outcome[Finding]) -> str:
+    if outcome.skipped:
+        return f"not run: {outcome.skipped}"
+    if outcome.value is None:
+        return f"FAIL: {outcome.failure}"
+    return "ok" if outcome.value.error <= outcome.value.allowed else "FAIL: not stock's result"  # Nor is NaN.

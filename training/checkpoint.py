@@ -1,0 +1,139 @@
+"""Checkpoints, from which a run resumes on any ranks. Each is there whole, or not at all.
+
+checkpoints/step-000100/state.json   the format, the step, the place in the data, and the settings
+                        tensors/     torch's distributed checkpoint of what is trained, and of AdamW
+"""
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
+from wan_sp.training.trainer import Learner
+
+FORMAT = 1
+
+_NAME = re.compile(r"step-(\d+)")
+_UNFINISHED = ".unfinished"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_FIXED = ("method", "lora_rank", "lora_alpha", "expert")
+"""The settings that say what the tensors are."""
+
+
+class State(NamedTuple):
+    step: int
+    position: int
+    """How many examples have been used."""
+    settings: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, output: Path) -> None:
+        self._folder = output / "checkpoints"
+
+    def latest(self, settings: dict[str, Any]) -> State:
+        """Where a run with these settings goes on from."""
+        if not (found := self._all()):
+            return State(0, 0, settings)
+        try:
+            stored = json.loads((found[-1] / "state.json").read_bytes())
+            if stored["format"] != FORMAT:
+                raise UnsupportedError(f"{str(found[-1])!r} is of format {stored['format']}; upgrade wan-sp.")
+            state = State(*(stored[name] for name in State._fields))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise _damaged(found[-1], error) from error
+        for name in _FIXED:
+            if state.settings[name] != settings[name]:
+                raise InputError(
+                    f"{str(found[-1])!r} was trained with {name} = {state.settings[name]!r}, not "
+                    f"{settings[name]!r}; set that again, or choose another output."
+                )
+        return state
+
+    def load(self, learner: Learner, state: State) -> None:
+        path, tensors = self._path(state.step), _tensors(learner, state.step)
+        with _failing_as(lambda error: _damaged(path, error)):
+            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=learner.mesh.size == 1)
+
+    def save(self, learner: Learner, state: State, add: Callable[[Path], object]) -> None:
+        """Every rank calls this, and `add`, which may put more into the folder."""
+        mesh, draft = learner.mesh, self._folder / _UNFINISHED
+        with _failing_as(self._not_saved):
+            if mesh.is_leader:
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir(parents=True)
+            mesh.collect(None)
+            dcp.save(_tensors(learner, state.step), checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
+            add(draft)
+            if mesh.is_leader:
+                (draft / "state.json").write_text(json.dumps({"format": FORMAT, **state._asdict()}, indent=2))
+                _sync(*draft.iterdir(), draft)
+                draft.rename(self._path(state.step))
+                _sync(self._folder)
+                for old in self._all()[: -learner.config.keep_checkpoints]:
+                    shutil.rmtree(old.rename(draft))
+        mesh.collect(None)
+
+    def _all(self) -> list[Path]:
+        steps = {int(found[1]): x for x in self._folder.glob("step-*") if (found := _NAME.fullmatch(x.name))}
+        return [steps[step] for step in sorted(steps)]
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06d}"
+
+    def _not_saved(self, error: object) -> WanSPError:
+        return WanSPError(
+            f"A checkpoint could not be saved in {str(self._folder)!r} ({error}); earlier ones are whole, "
+            "so make room on the disk, and start again."
+        )
+
+
+def _tensors(learner: Learner, step: int) -> dict[str, Tensor]:
+    """By the names of the parameters, so that the layout depends on neither the ranks nor torch."""
+    tensors: dict[str, Tensor] = {}
+    for name, parameter in learner.trained.items():
+        state = learner.optimiser.state[parameter]
+        if not state:
+            state["step"] = torch.tensor(float(step), device="cpu")
+            state |= {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
+        tensors |= {name: parameter.detach(), **{f"{name}/{moment}": state[moment] for moment in _MOMENTS}}
+    return tensors
+
+
+@contextmanager
+def _failing_as(ours: Callable[[object], WanSPError]) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:  # It holds each rank's own, with its traceback.
+        raise ours(repr(next(iter(error.failures.values()))[0])) from error
+    except OSError as error:
+        raise ours(error) from error
+
+
+def _damaged(path: Path, error: object) -> InputError:
+    return InputError(
+        f"The checkpoint {str(path)!r} is damaged, or is for another model ({error}); "
+        "move it away to go on from the one before, or choose another output."
+    )
+
+
+def _sync(*paths: Path) -> None:
+    """So that a rename is not on the disk before what it names."""
+    for path in paths if os.name == "posix" else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""A dataset's files: captions, tables and clips, and their encoding into latents."""

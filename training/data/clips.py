@@ -1,0 +1,61 @@
+"""A clip's frames at the size and rate of a run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+from tqdm import tqdm
+
+from wan_sp.media.images import flatten
+from wan_sp.media.video_decode import decode, unreadable
+from wan_sp.media.video_read import read_frames
+from wan_sp.sp_backend.errors import InputError
+
+
+class Cut(NamedTuple):
+    height: int
+    width: int
+    frames: int
+    """The most. A shorter clip keeps its own length."""
+    fps: int
+
+
+def read_clip(file: Path, cut: Cut) -> list[Image.Image]:
+    """Its start, cropped about the middle: one more frame than a multiple of 4. A picture is one frame."""
+    frames = list(_frames(file, cut))
+    return frames[: (len(frames) - 1) // 4 * 4 + 1]
+
+
+def check_clips(files: Sequence[Path], cut: Cut, shows_progress: bool = True) -> list[str]:
+    """What is wrong with them. Only decoding all that will be used can tell."""
+
+    def problem(file: Path) -> str:
+        try:
+            for _ in _frames(file, cut._replace(height=2, width=2)):
+                pass
+        except InputError as error:
+            return str(error)
+        return ""
+
+    with ThreadPoolExecutor(8) as threads:
+        bar = {"desc": "Checking", "unit": "clip", "delay": 1.0, "disable": not shows_progress}
+        return list(filter(None, tqdm(threads.map(problem, files), total=len(files), **bar)))
+
+
+def _frames(file: Path, cut: Cut) -> Iterator[Image.Image]:
+    if (first := next(decode(file), None)) is None:
+        raise unreadable(file)
+    aspect = cut.width / cut.height / first.pixel_aspect
+
+    def cropped(picture: Image.Image) -> Image.Image:
+        width = max(1, min(picture.width, round(picture.height * aspect)))
+        height = max(1, min(picture.height, round(picture.width / aspect)))
+        left, top = (picture.width - width) // 2, (picture.height - height) // 2
+        return flatten(picture.crop((left, top, left + width, top + height)))
+
+    most = 1 if math.isinf(first.duration) else cut.frames
+    return islice(read_frames(file, cut.fps, (cut.width, cut.height), cropped), most)

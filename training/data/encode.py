@@ -1,0 +1,86 @@
+"""Encode a clip that only the leader of a group has read. Each peer is handed its own pieces alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKLWan
+from PIL import Image
+from torch import Tensor
+
+from wan_sp.models.vae.geometry import Geometry
+from wan_sp.models.vae.latents import normalised
+from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.schedule import SplitOptions
+from wan_sp.models.vae.stream import Stream, Task
+from wan_sp.sp_backend.collectives import all_to_all
+from wan_sp.sp_backend.group import Group
+
+_WHITE = 255
+"""Pixels travel as whole numbers from -255 to 255. Bytes could not hold the mid grey of a condition."""
+
+
+def as_video(frames: Sequence[Image.Image], length: int = 0) -> Tensor:
+    """(1, 3, frames, rows, columns), in host memory. Grey frames fill it up to `length`."""
+    video = torch.zeros(
+        1, 3, max(length, len(frames)), *frames[0].size[::-1], dtype=torch.int16, device="cpu"
+    )
+    for index, frame in enumerate(frames):
+        video[0, :, index] = torch.from_numpy(2 * np.asarray(frame, np.int16) - _WHITE).movedim(2, 0)
+    return video
+
+
+@dataclass
+class Encoder:
+    vae: AutoencoderKLWan
+    group: Group
+    split: str
+
+    def __post_init__(self) -> None:
+        self.speeds = self.group.speeds
+        self._geometry = Geometry.of(self.vae, encodes=True)
+        self._runner: Runner | None = None
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """On the leader, while the others `serve`. The normalised mean, without the batch, in host memory."""
+        stream = Stream(
+            self._geometry, SplitOptions(self.split), self, self._geometry.latents_in(video.shape[2])
+        )
+        blocks = sorted(stream.push(video), key=lambda block: block.frames.start)
+        self.close()
+        moments = torch.cat([block.tensor for block in blocks], dim=2)
+        return normalised(self.vae, moments.chunk(2, dim=1)[0])[0].cpu()
+
+    @torch.no_grad()
+    def serve(self) -> None:
+        """On the others, until the leader calls `dismiss`."""
+        while (tasks := self.group.share(None)) is not None:
+            self._run(tasks, ())
+
+    def dismiss(self) -> None:
+        self.group.share(None)
+
+    # As the ranks of a `Stream`.
+
+    def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
+        outlines = [task._replace(x=torch.empty_like(task.x, device="meta")) for task in tasks]
+        return lambda: self._run(self.group.share(outlines), [task.x for task in tasks])
+
+    def close(self) -> None:
+        self._run(self.group.share(()), ())
+
+    def _run(self, tasks: Sequence[Task], pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One round, or with no tasks, the end of a clip. Only the leader has pieces, and gets results."""
+        if not tasks:
+            self._runner = None
+            return ()
+        group, own, others = self.group, tasks[self.group.rank], self.group.size - 1
+        self._runner = self._runner or Runner(self.vae, self._geometry, group, None)
+        nothing = torch.empty(0, dtype=own.x.dtype, device=group.device)
+        sent = [piece.to(group.device) for piece in pieces] or [nothing] * group.size
+        x = all_to_all(sent, [own.x.shape, *[(0,)] * others], group)[0]
+        output = self._runner.run(own._replace(x=x.to(self.vae.dtype) / _WHITE))
+        shapes = [task.shape if group.is_leader else (0,) for task in tasks]
+        return all_to_all([output, *[output.new_empty(0)] * others], shapes, group)

@@ -1,0 +1,156 @@
+"""Latents and text embeddings, made once and kept in a folder that all ranks see.
+
+Each is a safetensors file, named by a hash of all that went into it. So a changed clip, size or model
+is encoded again, and several runs can share a folder. Nothing in it is needed to resume a run.
+"""
+
+import gc
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from tqdm import tqdm
+from transformers import CLIPImageProcessor, CLIPVisionModel
+
+from wan_sp.pipelines.generate import encode_prompts, quiet_loading
+from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.training.data.clips import read_clip
+from wan_sp.training.data.encode import Encoder, as_video
+from wan_sp.training.run_spec import Job, cache_folder
+
+FORMAT = 1
+
+
+class Cache:
+    def __init__(self, job: Job, mesh: Mesh) -> None:
+        """Every rank makes one. The leader names the entries, as hosts' copies of a model differ in date."""
+        self.folder = cache_folder(job.config)
+        self._job, self._mesh = job, mesh
+        self._of_texts, of_clips = mesh.collect(_origins(job) if mesh.is_leader else ([], []))[0]
+        self._clips = {clip.file: self._entry(x) for clip, x in zip(job.clips, of_clips, strict=True)}
+
+    def clip(self, file: Path) -> dict[str, Tensor]:
+        """Its "latents", and for the models that take them, its "condition" and "image"."""
+        return load_file(self._clips[file])
+
+    def text(self, caption: str) -> Tensor:
+        """(tokens, width). The zeros with which Wan pads it are not stored."""
+        text = load_file(self._entry(caption, self._of_texts))["text"]
+        return F.pad(text, (0, 0, 0, self._job.config.text_tokens - len(text)))
+
+    def missing_clips(self) -> list[Path]:
+        return [file for file, entry in self._clips.items() if not _is_whole(entry)]
+
+    def fill(self, dtype: torch.dtype) -> None:
+        """Every rank calls this. The replicas take turns at the entries, and a group shares each clip."""
+        mesh = self._mesh
+        captions = {text for clip in self._job.clips for text in clip.captions.values()}
+        captions |= {"", *self._job.config.sample_prompts}
+        lacking = (text for text in sorted(captions) if not _is_whole(self._entry(text, self._of_texts)))
+        missing = (list(lacking), self.missing_clips()) if mesh.is_leader else ([], [])
+        texts, files = mesh.collect(missing)[0]
+        if own := texts[mesh.dp.rank :: mesh.dp.size]:
+            self._encode_texts(own, mesh, dtype)
+        if own_files := files[mesh.dp.rank :: mesh.dp.size]:
+            self._encode_clips(own_files, mesh)
+        gc.collect()
+        torch.cuda.empty_cache()
+        mesh.collect(None)
+
+    def _encode_texts(self, captions: list[str], mesh: Mesh, dtype: torch.dtype) -> None:
+        texts: Iterable[Tensor | None] = [None] * len(captions)
+        if mesh.sp.is_leader:
+            texts = encode_prompts(
+                str(self._job.folder), captions, mesh.device, dtype, self._job.config.text_tokens
+            )
+        for caption, text in zip(_shown(captions, "caption", mesh), texts, strict=True):
+            if text is not None:
+                self._store(
+                    self._entry(caption, self._of_texts), text=text[0, : int(text.any(2).nonzero().max()) + 1]
+                )
+            mesh.sp.barrier()  # Or the others would wait for all of them at once, and time out.
+
+    def _encode_clips(self, files: list[Path], mesh: Mesh) -> None:
+        job = self._job
+        encoder = Encoder(job.sources["vae"].load(mesh.device), mesh.sp, job.config.vae_split)
+        if not mesh.sp.is_leader:
+            encoder.serve()
+            return
+        eye = _Eye(job.folder, mesh.device) if job.sees_image else None
+        for file in _shown(files, "clip", mesh):
+            frames = read_clip(file, job.cut)
+            entry = {"latents": encoder.encode(as_video(frames))}
+            if job.has_condition:
+                entry["condition"] = _with_mask(encoder.encode(as_video(frames[:1], len(frames))))
+            if eye:
+                entry["image"] = eye.look(frames[0])
+            self._store(self._clips[file], **entry)
+        encoder.dismiss()
+
+    def _entry(self, *made_from: object) -> Path:
+        name = hashlib.sha256(json.dumps([FORMAT, made_from]).encode()).hexdigest()
+        return self.folder / name[:2] / f"{name[2:32]}.safetensors"
+
+    def _store(self, entry: Path, **tensors: Tensor) -> None:
+        with drafting(entry.parent, {}) as draft:
+            packed = {name: x.cpu().contiguous() for name, x in tensors.items()}
+            save_file(packed, draft / entry.name, {"wan_sp.format": str(FORMAT)})
+
+
+class _Eye:
+    """The image encoder of Wan 2.1, read where the stock pipeline reads it."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        with quiet_loading():
+            self._processor = CLIPImageProcessor.from_pretrained(folder / "image_processor")
+            self._model = CLIPVisionModel.from_pretrained(folder / "image_encoder", dtype=torch.float32).to(
+                device
+            )
+
+    @torch.no_grad()
+    def look(self, picture: Image.Image) -> Tensor:
+        pixels = self._processor(images=picture, return_tensors="pt").to(self._model.device)
+        return self._model(**pixels, output_hidden_states=True).hidden_states[-2][0]
+
+
+def _with_mask(latents: Tensor) -> Tensor:
+    """Four channels before them say which of the frames are given."""
+    mask = latents.new_zeros(4, *latents.shape[1:])
+    mask[:, 0] = 1
+    return torch.cat([mask, latents])
+
+
+def _origins(job: Job) -> tuple[list[Any], list[Any]]:
+    """All that goes into every text, and into each clip."""
+    coders = [_stamp(job.folder / name) for name in ("vae", *["image_encoder"] * job.sees_image)]
+    of_clips = [
+        (str(x.file.resolve()), _stamp(x.file), job.cut, job.has_condition, coders) for x in job.clips
+    ]
+    return [job.config.text_tokens, job.config.precision, _stamp(job.folder / "text_encoder")], of_clips
+
+
+def _stamp(path: Path) -> list[tuple[str, int, int]]:
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files if x.is_file()]
+
+
+def _is_whole(entry: Path) -> bool:
+    """One may be cut short by a loss of power."""
+    try:
+        with safe_open(entry, "numpy"):
+            return True
+    except (OSError, SafetensorError):
+        return False
+
+
+def _shown(items: list[Any], unit: str, mesh: Mesh) -> Iterable[Any]:
+    return tqdm(items, desc="Encoding", unit=unit, delay=1.0, disable=not mesh.is_leader)

@@ -1,0 +1,146 @@
+"""A run, from its checks to its export."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import filelock
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from wan_sp.models.oom import out_of_memory
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.tempdir import Scratch
+from wan_sp.training.checkpoint import Checkpoints, State
+from wan_sp.training.config import Config
+from wan_sp.training.data.clips import check_clips
+from wan_sp.training.data.text import refuse_if_any
+from wan_sp.training.dataset import batches_of_step
+from wan_sp.training.export import export
+from wan_sp.training.latent_cache import Cache
+from wan_sp.training.run_spec import Job
+from wan_sp.training.trainer import Learner, compute_dtype
+from wan_sp.training.validation import first_frame, write_samples
+
+_LOCK_SECONDS = 10
+"""The ranks of a run that was just killed may take a moment to go."""
+_REMEDIES = (
+    "more ranks for each clip, sharding = 'full', a LoRA, a smaller batch_size, or fewer or smaller frames"
+)
+
+
+def check(job: Job, mesh: Mesh) -> None:
+    """Name all that is wrong with the data or the output, on every rank. They share the reading."""
+    config, cache = job.config, Cache(job, mesh)
+    if (step := Checkpoints(config.output).latest(job.settings).step) > config.steps:
+        raise InputError(
+            f"The run in {str(config.output)!r} is already at step {step}; raise steps, or change output."
+        )
+    files = mesh.collect(cache.missing_clips() if mesh.is_leader else [])[0]
+    own = files[mesh.dp.rank * mesh.sp.size + mesh.sp.rank :: mesh.size]
+    found = mesh.collect(check_clips(own, job.cut, mesh.is_leader))
+    refuse_if_any([*job.problems, *sorted(problem for each in found for problem in each)])
+    first_frame(job)
+
+
+def train(job: Job, mesh: Mesh) -> Path:
+    """Every rank calls this. It goes on from the last checkpoint, and returns what it exported."""
+    config, cache, checkpoints = job.config, Cache(job, mesh), Checkpoints(job.config.output)
+    settings = job.settings | {"replicas": mesh.dp.size}
+    with ExitStack() as stack:
+        stack.enter_context(out_of_memory(_REMEDIES))
+        stack.enter_context(_own_folders(config.output, cache.folder, mesh))
+        state, image = mesh.collect(checkpoints.latest(settings))[0], first_frame(job)
+        if mesh.is_leader:
+            _warn_of_changes(state, settings)
+        cache.fill(compute_dtype(config, mesh.device))
+        learner = Learner(job.sources[job.expert].read(), config, mesh)
+        if state.step:
+            checkpoints.load(learner, state)
+
+        board = None
+        if mesh.is_leader:  # What a killed run logged after its last checkpoint is dropped.
+            board = stack.enter_context(SummaryWriter(config.output / "logs", purge_step=state.step + 1))
+        shown = {"initial": state.step, "total": config.steps, "disable": not mesh.is_leader}
+        bar = stack.enter_context(tqdm(desc="Training", unit="step", **shown))
+        position = state.position
+        for step in range(state.step + 1, config.steps + 1):
+            start, rate = time.perf_counter(), learning_rate(config, step)
+            loss = learner.backward(job.objective, batches_of_step(job, cache, position, mesh.dp))
+            norm = learner.update(rate)
+            position += config.batch_size * config.accumulation * mesh.dp.size
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            bar.update()
+            if board:
+                seconds = time.perf_counter() - start
+                for name, x in {
+                    "loss": loss,
+                    "grad_norm": norm,
+                    "learning_rate": rate,
+                    "seconds": seconds,
+                }.items():
+                    board.add_scalar(name, x, step)
+            if step % config.checkpoint_every == 0 or step == config.steps:
+                if board:
+                    board.flush()
+                checkpoints.save(
+                    learner,
+                    State(step, position, settings),
+                    lambda folder: export(learner, job, folder) if config.method == "lora" else None,
+                )
+            if config.sample_prompts and (step % config.sample_every == 0 or step == config.steps):
+                write_samples(learner, job, cache, image, step)
+        result = export(learner, job, config.output)
+        mesh.collect(None)
+        return result
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """Steps count from 1."""
+    peak, warmup = config.learning_rate or 0.0, config.warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    done = (step - 1 - warmup) / (config.steps - warmup) if config.schedule == "cosine" else 0
+    return peak * (1 + math.cos(math.pi * done)) / 2
+
+
+@contextmanager
+def _own_folders(output: Path, cache: Path, mesh: Mesh) -> Iterator[None]:
+    """Keep other runs out of the output, and make sure that all ranks mean the same folders."""
+    with ExitStack() as held:
+        problem, marks = "", []
+        try:
+            for folder in (output, cache) if mesh.is_leader else ():
+                folder.mkdir(parents=True, exist_ok=True)
+                marks.append(held.enter_context(Scratch(folder)).name)
+            if mesh.is_leader:
+                held.enter_context(filelock.FileLock(output / ".lock", timeout=_LOCK_SECONDS))
+        except filelock.Timeout:
+            problem = f"Another run is writing to {str(output)!r}; end that, or choose another output."
+        except OSError as error:
+            problem = (
+                f"{error.filename!r} cannot be written ({error.strerror}); choose another output or cache."
+            )
+        problem, marks = mesh.collect((problem, marks))[0]
+        if problem:
+            raise InputError(problem)
+        for folder, mark in zip((output, cache), marks, strict=True):
+            if not all(mesh.collect((folder / mark).exists())):
+                raise InputError(
+                    f"The hosts do not share {str(folder)!r}; put it on a disk that all of them see."
+                )
+        yield
+
+
+def _warn_of_changes(state: State, settings: dict[str, object]) -> None:
+    changed = [name for name, x in settings.items() if state.settings.get(name, x) != x]
+    if changed:
+        warnings.warn(
+            f"The run goes on from step {state.step} with another {' and '.join(changed)} than before, "
+            "so its curve may part from what it would have been.",
+            stacklevel=1,
+        )

@@ -1,0 +1,170 @@
+"""A config, held against its model and its data set, with the model's own values filled in."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+
+from wan_sp.models.catalog import ModelCard
+from wan_sp.models.limits import check_latents
+from wan_sp.models.loading.folders import EXPERTS, read_index, read_json
+from wan_sp.models.registry import TASKS
+from wan_sp.models.source import Source, find_sources
+from wan_sp.pipelines.causal.recipes import Recipe, check_streamable, latent_frames
+from wan_sp.pipelines.generate import TEXT_TOKENS, download
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.training.config import Config
+from wan_sp.training.data.captions import Clip, list_clips
+from wan_sp.training.data.clips import Cut
+from wan_sp.training.loss import Objective
+
+_RATES = {"lora": 1e-4, "full": 1e-5}
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    folder: Path
+    """The model's."""
+    sources: dict[str, Source]
+    """Of the VAE and of each expert."""
+    expert: str
+    """The name of the one that is trained."""
+    cut: Cut
+    objective: Objective
+    boundary: float | None
+    clips: list[Clip]
+    problems: list[str]
+    """With the captions. The clips are yet to be read."""
+    has_condition: bool
+    """Whether the first frame comes in channels of its own, as for the 14B image-to-video models."""
+    sees_image: bool
+    """Whether it comes through an image encoder too."""
+
+    @classmethod
+    def of(cls, config: Config) -> "Job":
+        expert = EXPERTS[config.expert == "low"]
+        files = {expert: config.transformer} if config.transformer else {}
+        card = ModelCard.read(config.model, files)
+        config = _completed(config, card)
+        height, width = card.size(config.height, config.width, None)
+        cut = Cut(height, width, card.length(config.frames, 0), config.fps or card.fps)
+        card.check_limits(cut.frames, height, width, config.sample_steps)
+        if config.causal:
+            check_latents(card.transformer, (2 * latent_frames(cut.frames), 2, 2))
+        if config.sample_image and config.task != "i2v":
+            raise InputError("sample_image has no effect unless task = 'i2v'; set that, or remove it.")
+        clips, problems = list_clips(config.data, [config.output, cache_folder(config)])
+        if not config.causal and (timed := next((x for x in clips if len(x.captions) > 1), None)):
+            raise InputError(
+                f"{str(timed.file)!r} has several captions in time; set causal = true, or keep one."
+            )
+
+        folder = Path(download(config.model, files)).absolute()
+        index = read_index(folder, files)
+        kinds = dict.fromkeys(card.experts, card.kind) | {"vae": AutoencoderKLWan}
+        boundary = index.get("boundary_ratio") if config.expert else None
+        scheduler = read_json(folder / "scheduler" / "scheduler_config.json")
+        has_condition = 0 not in card.pictures
+        objective = Objective(
+            shift=config.shift or scheduler.get("flow_shift") or scheduler.get("shift") or 1.0,
+            levels=(0.0, 1.0)
+            if boundary is None
+            else (boundary, 1.0)
+            if config.expert == "high"
+            else (0.0, boundary),
+            gives_first=config.task == "i2v" and not has_condition,
+            block_frames=config.block_frames,
+        )
+        sources, sees_image = (
+            find_sources(folder, index, files, kinds),
+            bool(card.transformer.get("image_dim")),
+        )
+        if (config.output / expert).resolve() in (
+            sources[expert].path.resolve(),
+            (folder / expert).resolve(),
+        ):
+            raise InputError(
+                "The output is the folder of the model that is trained; choose another, to keep that."
+            )
+        return cls(
+            config,
+            folder,
+            sources,
+            expert,
+            cut,
+            objective,
+            boundary,
+            clips,
+            problems,
+            has_condition,
+            sees_image,
+        )
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How to run what is tuned block by block: a block sees no more frames than it did here."""
+        if not (block := self.objective.block_frames):
+            return None
+        frames = -(-latent_frames(self.cut.frames) // block) * block
+        sink = block if frames > 2 * block else 0
+        return Recipe(block, frames - sink, sink)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What shapes the loss curve, in a form that JSON can hold."""
+        names = (
+            "method lora_rank lora_alpha expert task causal block_frames text_tokens batch_size accumulation"
+        )
+        names += (
+            " learning_rate schedule warmup_steps weight_decay max_grad_norm caption_dropout seed precision"
+        )
+        listing = json.dumps([(clip.file.name, clip.captions) for clip in self.clips])
+        return {
+            **{name: getattr(self.config, name) for name in names.split()},
+            **self.cut._asdict(),
+            "model": Path(self.config.transformer or self.config.model).name,
+            "shift": self.objective.shift,
+            "steps": self.config.steps if self.config.schedule == "cosine" else None,
+            "data": hashlib.sha256(listing.encode()).hexdigest()[:12],
+        }
+
+
+def cache_folder(config: Config) -> Path:
+    return config.cache or config.output / "cache"
+
+
+def _completed(config: Config, card: ModelCard) -> Config:
+    if card.kind is not WanTransformer3DModel or card.pictures == (2,):
+        what = "first and last frames" if card.kind is WanTransformer3DModel else TASKS[card.kind]
+        raise UnsupportedError(
+            f"A model for {what} cannot be trained here; use a text- or image-to-video one."
+        )
+    has_experts = "transformer_2" in card.experts
+    if has_experts and (config.expert is None or EXPERTS[config.expert == "low"] not in card.experts):
+        raise InputError("This model has an expert for each end of the noise; set expert to 'high' or 'low'.")
+    if config.expert and not has_experts:
+        raise InputError("This model has only one transformer; remove expert.")
+    if config.causal:
+        check_streamable(card.transformer)
+        if has_experts:
+            raise UnsupportedError(
+                "causal = true needs a model with one transformer; use the 1.3B, 5B or 14B."
+            )
+    tasks = ["t2v"] * (0 in card.pictures) + ["i2v"] * (1 in card.pictures or config.causal)
+    if (config.task or tasks[0]) not in tasks:
+        raise InputError(
+            f"This model is not made for task = {config.task!r}; use {tasks[0]!r}, or another model."
+        )
+    if card.transformer.get("image_dim") and config.text_tokens != TEXT_TOKENS:
+        raise InputError(f"This model takes exactly {TEXT_TOKENS} tokens of text; remove text_tokens.")
+    return replace(
+        config,
+        task=config.task or tasks[0],
+        block_frames=config.block_frames or (Recipe().block_frames if config.causal else None),
+        lora_alpha=config.lora_alpha or config.lora_rank,
+        learning_rate=_RATES[config.method] if config.learning_rate is None else config.learning_rate,
+    )

@@ -1,0 +1,135 @@
+"""The model that learns, over the ranks: adapt, split, checkpoint, shard. And one step of it."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
+from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.fsdp import sharding_mesh
+from wan_sp.sp_backend.gradients import reduce_gradients
+from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.training.config import Config
+from wan_sp.training.loss import Example, Objective
+
+_ADAPTED = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
+"""Every linear layer of the blocks."""
+
+
+def seeded(*parts: object) -> torch.Generator:
+    """In host memory, so that it gives the same numbers whatever the ranks run on."""
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
+
+
+def whole(x: Tensor) -> Tensor:
+    """Gathered, if it is sharded. Every rank must then ask."""
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    is_narrow = config.precision == "bf16" or (config.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_narrow else torch.float32
+
+
+class Learner:
+    """What it trains is kept in fp32. Frozen weights are kept in the dtype in which they are used."""
+
+    def __init__(self, base: Checkpoint, config: Config, mesh: Mesh, per_host: int | None = None) -> None:
+        self.config, self.mesh = config, mesh
+        self.dtype = compute_dtype(config, mesh.device)
+        self.model: Any = skeleton(base.kind, base.config)
+        if config.method == "lora":
+            self.model.requires_grad_(False)
+            inject_adapter_in_model(
+                LoraConfig(
+                    r=config.lora_rank,
+                    lora_alpha=config.lora_alpha or config.lora_rank,
+                    target_modules=_ADAPTED,
+                ),
+                self.model,
+            )
+        parallelize_transformer(self.model, mesh)
+        if config.gradient_checkpointing:
+            self.model.enable_gradient_checkpointing()
+
+        # A block at a time, so that no rank ever holds the whole model.
+        shards = sharding_mesh(mesh, config.sharding, per_host)
+        # Casting the inputs would round the timesteps and the rotary table.
+        policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        for prefix, part in (
+            *((f"blocks.{n}", x) for n, x in enumerate(self.model.blocks)),
+            ("", self.model),
+        ):
+            self._fill(part, prefix, base)
+            if shards is not None:
+                fully_shard(part, mesh=shards, mp_policy=policy, reshard_after_forward=True)
+        self._is_sharded = shards is not None
+        self.model.rope.to(mesh.device)
+        self.model.train()
+
+        self.trained = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
+        self.optimiser = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """As stock diffusers would load that parameter."""
+        return (
+            self.dtype if set(self.model._keep_in_fp32_modules).isdisjoint(name.split(".")) else torch.float32
+        )
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def backward(self, objective: Objective, batches: Sequence[Sequence[Example]]) -> float:
+        """Leave the gradients of the mean over the valid tokens of all replicas' batches, and return it."""
+        mesh, patch = self.mesh, self.model.config.patch_size
+        tokens = sum(mesh.dp.collect(sum(objective.tokens(x, patch) for batch in batches for x in batch)))
+        # We want the sum over all ranks. FSDP averages over them, and `reduce_gradients` over replicas.
+        averaged_over = mesh.size if self._is_sharded else mesh.dp.size
+        losses = []
+        for batch in batches:
+            with self.autocast():
+                loss = objective.error(self.model, batch, mesh.device) / max(1, tokens)
+            (loss * averaged_over).backward()
+            losses.append(loss.detach())
+        if not self._is_sharded:
+            reduce_gradients(self.model, mesh)
+        return sum(mesh.dp.collect(torch.stack(losses).sum().item()))
+
+    def update(self, learning_rate: float) -> float:
+        """Clip the gradients, follow them, and return their norm from before."""
+        norm = whole(
+            nn.utils.clip_grad_norm_(self.trained.values(), self.config.max_grad_norm or math.inf)
+        ).item()
+        if not math.isfinite(norm):
+            raise WanSPError(
+                "The gradients are NaN or infinite, so training stopped with its last checkpoint unharmed; "
+                "lower learning_rate, and start it again."
+            )
+        self.optimiser.param_groups[0]["lr"] = learning_rate
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return norm
+
+    def _fill(self, part: nn.Module, prefix: str, base: Checkpoint) -> None:
+        for name, empty in [(name, x) for name, x in part.named_parameters(prefix) if x.is_meta]:
+            if ".lora_" in name:  # As peft would: one factor at random, and the other zero.
+                values = torch.zeros(empty.shape, device="cpu")
+                if ".lora_A." in name:
+                    nn.init.kaiming_uniform_(values, math.sqrt(5), generator=seeded(self.config.seed, name))
+            else:
+                dtype = torch.float32 if empty.requires_grad else self.dtype_of(name)
+                values = base.dense(name.replace(".base_layer", ""), dtype).view(empty.shape)
+            layer, _, leaf = name.rpartition(".")
+            parameter = nn.Parameter(values.to(self.mesh.device), empty.requires_grad)
+            self.model.get_submodule(layer).register_parameter(leaf, parameter)
+        base.stored.forget()
