@@ -1,5 +1,5 @@
 """Animate, for `custom_pipeline`."""
 
-from wan_sp import WanSPAnimatePipeline
+from wan_sp.pipelines.wan import WanSPAnimatePipeline
 
 __all__ = ["WanSPAnimatePipeline"]

@@ -1,5 +1,5 @@
 """Image-to-video, for `custom_pipeline`."""
 
-from wan_sp import WanSPImageToVideoPipeline
+from wan_sp.pipelines.wan import WanSPImageToVideoPipeline
 
 __all__ = ["WanSPImageToVideoPipeline"]

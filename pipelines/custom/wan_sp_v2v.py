@@ -1,5 +1,5 @@
 """Video-to-video, for `custom_pipeline`."""
 
-from wan_sp import WanSPVideoToVideoPipeline
+from wan_sp.pipelines.wan import WanSPVideoToVideoPipeline
 
 __all__ = ["WanSPVideoToVideoPipeline"]

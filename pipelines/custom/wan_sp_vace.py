@@ -1,5 +1,5 @@
 """VACE, for `custom_pipeline`."""
 
-from wan_sp import WanSPVACEPipeline
+from wan_sp.pipelines.wan import WanSPVACEPipeline
 
 __all__ = ["WanSPVACEPipeline"]

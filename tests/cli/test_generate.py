@@ -14,7 +14,7 @@ from wan_sp import WanSPCausalPipeline
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import ModelCard
-from wan_sp.pipelines import generate
+from wan_sp.pipelines import generate as generation
 
 
 def command(model, output, *more, height=48, width=80):
@@ -87,7 +87,7 @@ def test_the_flags_for_speed_become_options(folder, tmp_path, monkeypatch, words
         raise KeyboardInterrupt
 
     seen = []
-    monkeypatch.setattr(generate, "load_pipeline", load_pipeline)
+    monkeypatch.setattr(generation, "load_pipeline", load_pipeline)
     main(command(folder(), tmp_path / "out.mp4", "--sp-degree", 2, *words.split()))
     assert seen == [expected]
 
@@ -224,6 +224,6 @@ def test_causal_streams_any_length_with_a_change_of_prompt(ranks, folder, tmp_pa
 def test_a_stream_that_makes_no_sense_is_refused_before_any_work(
     folder, tmp_path, monkeypatch, capsys, flags, words
 ):
-    monkeypatch.setattr(generate, "download", lambda *_: pytest.fail("work was begun"))
+    monkeypatch.setattr(generation, "download", lambda *_: pytest.fail("work was begun"))
     assert main(command(folder(), tmp_path / "out.mp4", *flags.split())) == 2
     assert words in capsys.readouterr().err

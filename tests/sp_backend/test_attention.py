@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wan_sp.sp_backend.attention import ulysses
+from wan_sp.sp_backend.attention import ulysses as ulysses_module
 from wan_sp.sp_backend.attention.ulysses import Ulysses
 from wan_sp.sp_backend.group import Group, Transfer
 
@@ -25,7 +25,7 @@ def attend_over_ranks(mesh, qkv, tokens, speeds):
     output = ulysses_attention(own, tokens, group, attend)
     output.sin().sum().backward()
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(ulysses, "PIECE_TOKENS", 1)
+        patch.setattr(ulysses_module, "PIECE_TOKENS", 1)
         in_pieces = ulysses_attention(own, tokens, group, attend)
     return output, in_pieces, own.grad
 
