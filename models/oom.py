@@ -71,7 +71,7 @@ def out_of_memory(remedies: str) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, WorkerError) as error:
-        if isinstance(error, WorkerError) and (error.rank is None or "OutOfMemoryError" not in error.summary):
+        if isinstance(error, WorkerError) and not error.is_caused_by(torch.OutOfMemoryError):
             raise
         who = f"Rank {error.rank}" if isinstance(error, WorkerError) else "This process"
         raise OutOfMemoryError(f"{who} ran out of GPU memory; try {remedies}.") from error

@@ -1,6 +1,7 @@
 """Our errors. Each message is one sentence that names the cause and the remedy."""
 
 import difflib
+import enum
 from collections.abc import Collection
 
 
@@ -16,14 +17,44 @@ class UnsupportedError(WanSPError):
     """The request is sound, but cannot be honoured on several ranks."""
 
 
+class Symptom(enum.Enum):
+    """What a worker's failure points to, where no exception type says so."""
+
+    HOST_OUT_OF_MEMORY = enum.auto()
+    SHARED_MEMORY = enum.auto()
+    """/dev/shm is too small, or cannot be used."""
+    PEER_TO_PEER = enum.auto()
+    """Transfers between GPUs are refused, hang, or deliver the wrong bytes."""
+
+
 class WorkerError(WanSPError, RuntimeError):
     """A worker raised, died or is stuck. `traceback` is its own, or else says where the ranks were."""
 
-    def __init__(self, summary: str, rank: int | None = None, traceback: str = "") -> None:
+    def __init__(
+        self,
+        summary: str,
+        rank: int | None = None,
+        traceback: str = "",
+        *,
+        error_types: Collection[str] = (),
+        symptoms: Collection[Symptom] = (),
+    ) -> None:
+        """`error_types` are the qualified names of the class that the worker raised, and of its bases."""
         super().__init__(f"{summary}\n\n{traceback}".rstrip())
         self.summary = summary
         self.rank = rank
         self.traceback = traceback
+        self.error_types = frozenset(error_types)
+        self.symptoms = frozenset(symptoms)
+
+    def is_caused_by(self, error_type: type[BaseException]) -> bool:
+        """Whether the worker raised `error_type` or a subclass of it."""
+        return qualified_name(error_type) in self.error_types
+
+
+def qualified_name(cls: type) -> str:
+    """The name of a class with its module, which identifies it in another process."""
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def suggest(word: str, known: Collection[str], otherwise: str) -> str:

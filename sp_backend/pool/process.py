@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.health.watchdog import cause_of_death
 from wan_sp.sp_backend.mesh import loopback_variables
@@ -87,8 +88,14 @@ class Process:
 
     def obituary(self, whereabouts: str) -> WorkerError:
         self.wait(2)
-        how = cause_of_death(self._popen.returncode)
-        return WorkerError(f"The worker of rank {self.rank} {how}.", self.rank, whereabouts)
+        status = self._popen.returncode
+        is_bus_error = hasattr(signal, "SIGBUS") and status == -signal.SIGBUS  # As when /dev/shm is full.
+        return WorkerError(
+            f"The worker of rank {self.rank} {cause_of_death(status)}.",
+            self.rank,
+            whereabouts,
+            symptoms=[Symptom.SHARED_MEMORY] if is_bus_error else [],
+        )
 
     def _write(self, orders: str) -> None:
         pipe = self._popen.stdin

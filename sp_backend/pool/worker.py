@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 
 from wan_sp.sp_backend.device_speeds import Wanted, find_speeds
-from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.errors import InputError, Symptom, UnsupportedError
 from wan_sp.sp_backend.link_check import try_links
 from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.serialization import pack, unpack
+from wan_sp.sp_backend.pool.symptoms import symptoms_of, types_of
 
 _TRIAL_BYTES = 2**20
 
@@ -48,6 +49,15 @@ class Failure(NamedTuple):
     traceback: str
     refusal: InputError | UnsupportedError | None
     """The error itself, if it is the caller's mistake rather than a fault."""
+    error_types: frozenset[str]
+    symptoms: frozenset[Symptom]
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        """Describe `error` in a form that the caller can always unpickle."""
+        cause, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        refusal = error if isinstance(error, (InputError, UnsupportedError)) else None
+        return cls(cause, trace, refusal, types_of(error), symptoms_of(error, trace))
 
 
 @dataclass
@@ -118,8 +128,7 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
     except Abandoned:
         reply(pack(Abandoned()))
     except Exception as error:  # noqa: BLE001 - the caller raises it again
-        refusal = error if isinstance(error, (InputError, UnsupportedError)) else None
-        reply(pack(Failure(f"{type(error).__name__}: {error}", traceback.format_exc(), refusal)))
+        reply(pack(Failure.of(error)))
         if not header.local:
             # The others may be inside a collective. Going on would feed them the next job's data,
             # and leaving would give them errors that hide this one. The pool ends us all.

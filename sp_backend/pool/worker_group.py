@@ -27,12 +27,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from wan_sp.sp_backend.errors import WanSPError, WorkerError
+from wan_sp.sp_backend.errors import Symptom, WanSPError, WorkerError
 from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.future import Results
-from wan_sp.sp_backend.pool.nccl_fallbacks import SILENCE, Remedy, remedy_for
+from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy, remedy_for
 from wan_sp.sp_backend.pool.process import Process, environment_for
 from wan_sp.sp_backend.pool.serialization import pack, unpack
 from wan_sp.sp_backend.pool.worker import Abandoned, Failure, Header
@@ -209,9 +209,10 @@ class Crew:
             waited += TICK_SECONDS * self._step()
             if waited > seconds:
                 raise WorkerError(
-                    f"The workers {SILENCE} in {seconds:g} s; "
+                    f"The workers did not reach each other in {seconds:g} s; "
                     "see the page on troubleshooting, or use sp_degree=1.",
                     traceback=self._watchdog.whereabouts(call.ranks),
+                    symptoms=[Symptom.PEER_TO_PEER],
                 )
 
     def _step(self) -> bool:
@@ -324,4 +325,10 @@ def _abandoned() -> WanSPError:
 
 
 def _raised(rank: int, failure: Failure) -> WorkerError:
-    return WorkerError(f"The worker of rank {rank} raised {failure.cause}", rank, failure.traceback)
+    return WorkerError(
+        f"The worker of rank {rank} raised {failure.cause}",
+        rank,
+        failure.traceback,
+        error_types=failure.error_types,
+        symptoms=failure.symptoms,
+    )

@@ -17,7 +17,7 @@ import torch
 from diffusers import AutoencoderKLWan, ModelMixin
 from torch import Tensor
 
-from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Pool, Resident
 from wan_sp.sp_backend.pool.worker import Worker
@@ -88,7 +88,7 @@ def _judge(outcome: Outcome, output: Tensor, expected: Tensor, device: torch.dev
 
 
 def _cause(error: WorkerError) -> str:
-    if "OutOfMemoryError" in error.summary or "can't allocate memory" in error.summary:
+    if error.is_caused_by(torch.OutOfMemoryError) or Symptom.HOST_OUT_OF_MEMORY in error.symptoms:
         return f"out of memory on rank {error.rank}"
     line = error.summary.partition("\n")[0].rstrip(".")
     return line[0].lower() + line[1:]
