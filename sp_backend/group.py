@@ -20,6 +20,9 @@ from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.recording.log import ALL_TO_ALL, BROADCAST, CONTROL, SWAP
 from wan_sp.sp_backend.recording.recorder import Flight, Recorder
 
+__waits_for_peers__ = True
+"""Tells deadlock detection that a rank inside this module is waiting for other ranks, not computing."""
+
 T = TypeVar("T")
 
 CAUSE_KEY = "wan_sp/cause"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-EXCHANGES = ("sp_backend/group.py", "torch/distributed/distributed_c10d.py")
+_TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/distributed/", "/contextlib.py")
 _PLACES_SHOWN = 7
 _BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
@@ -23,6 +23,16 @@ class Pulse(NamedTuple):
     waits: bool
     """For other ranks, or for its GPU, which may be waiting for them."""
     where: str
+
+
+def waits_for_peers(frame: FrameType) -> bool:
+    """Whether `frame` runs code that communicates with other ranks.
+
+    That is torch.distributed's collectives, and any module that sets `__waits_for_peers__ = True`. The
+    marker is on the module because torch.compile replaces a function's code object but keeps its globals.
+    """
+    module = frame.f_globals
+    return bool(module.get("__waits_for_peers__")) or module.get("__name__") == _TORCH_COLLECTIVES
 
 
 def _was_seen(frame: FrameType) -> bool:
@@ -45,7 +55,7 @@ class Sampler:
         frames = list(traceback.walk_stack(frame)) if frame else []
         stack = [(each.f_code, line) for each, line in frames]
         files = [Path(code.co_filename).as_posix() for code, _ in stack]
-        exchanges = [each for (each, _), file in zip(frames, files, strict=True) if file.endswith(EXCHANGES)]
+        exchanges = [each for each, _ in frames if waits_for_peers(each)]
         seconds = self._thread_seconds()
         is_elsewhere, has_run = stack != self._stack, seconds != self._seconds
         self._stack, self._seconds = stack, seconds

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.health.heartbeat import EXCHANGES, Pulse, Sampler
+from wan_sp.sp_backend.health.heartbeat import Pulse, Sampler, waits_for_peers
 from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_deadline
 
 _STORE_SECONDS = 5
@@ -37,8 +37,8 @@ class Ending(NamedTuple):
 
 def note_error(scratch: Path, error: Exception) -> None:
     """For the launcher, from a rank that is ending with it."""
-    files = (Path(frame.f_code.co_filename).as_posix() for frame, _ in traceback.walk_tb(error.__traceback__))
-    is_knock_on = isinstance(error, RuntimeError) and any(file.endswith(EXCHANGES) for file in files)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_knock_on = isinstance(error, RuntimeError) and any(map(waits_for_peers, frames))
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     with contextlib.suppress(OSError):
         (scratch / f"error-{os.getpid()}").write_text(json.dumps([cause, is_knock_on]))
