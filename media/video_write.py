@@ -1,15 +1,14 @@
 """The output file: an mp4 that every player takes, which is there whole or not at all."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import av
 import numpy as np
 from av.video.reformatter import Colorspace
 
+from wan_sp.sp_backend.atomic import atomic_write, check_atomic_write
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.tempdir import Scratch
 
 _CRF = 16
 _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
@@ -24,8 +23,7 @@ def check_writable(file: Path, role: str = "output", kind: str = "an mp4", suffi
             raise InputError(f"The {role} {str(file)!r} would be {kind} file; end its name with {suffix}.")
         if file.exists():
             file.open("r+b").close()
-        with _draft_of(file) as draft:
-            draft.touch()
+        check_atomic_write(file)
     except OSError as error:
         raise InputError(
             f"The {role} {str(file)!r} cannot be written ({error.strerror}); "
@@ -36,31 +34,25 @@ def check_writable(file: Path, role: str = "output", kind: str = "an mp4", suffi
 def write_video(file: Path, frames: Iterable[np.ndarray], fps: int) -> None:
     """Write 8-bit RGB frames to H.264 as they come. `file` changes only once the video is whole."""
     try:
-        with _draft_of(file) as draft:
+        with (
+            atomic_write(file) as draft,
             # Without the prefix, FFmpeg may read a name with a colon as a protocol.
-            with av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
-                stream = container.add_stream("libx264", fps, {"crf": str(_CRF)})
-                codec = stream.codec_context
-                codec.pix_fmt = "yuv420p"  # The only one that every player takes.
-                codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-                for index, pixels in enumerate(frames):
-                    if index == 0:
-                        codec.height, codec.width = pixels.shape[:2]
-                    frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-                    container.mux(
-                        stream.encode(frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709))
-                    )
-                container.mux(stream.encode())
-            draft.replace(file.resolve())
+            av.open(f"file:{draft}", "w", format="mp4", options={"movflags": "+faststart"}) as container,
+        ):
+            stream = container.add_stream("libx264", fps, {"crf": str(_CRF)})
+            codec = stream.codec_context
+            codec.pix_fmt = "yuv420p"  # The only one that every player takes.
+            codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+            for index, pixels in enumerate(frames):
+                if index == 0:
+                    codec.height, codec.width = pixels.shape[:2]
+                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+                container.mux(
+                    stream.encode(frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709))
+                )
+            container.mux(stream.encode())
     except (OSError, av.FFmpegError) as error:
         raise WanSPError(
             f"The video could not be written to {str(file)!r} ({error.strerror}); "
             "check that the disk has room, or choose another output."
         ) from error
-
-
-@contextmanager
-def _draft_of(file: Path) -> Iterator[Path]:
-    """A name beside `file`, under which nothing is left behind."""
-    with Scratch(file.resolve().parent) as folder:
-        yield folder / "draft"

@@ -1,12 +1,10 @@
-"""Save models so that a full disk or a killed process leaves what was there before."""
+"""Write files and model folders so that a full disk or a killed process leaves what was there before."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.tempdir import Scratch
@@ -15,8 +13,29 @@ _SHARD_OR_INDEX = re.compile(r"-\d{5}-of-\d{5}|\.index(?=\.)|\.json$")
 
 
 @contextlib.contextmanager
+def atomic_write(file: Path) -> Iterator[Path]:
+    """Yield a temporary path, which replaces `file` if the block succeeds and is removed otherwise.
+
+    A symbolic link is followed. Raises `OSError` if the file's folder cannot be written to.
+    """
+    file = file.resolve()
+    with Scratch(file.parent) as scratch:
+        yield scratch / "draft"
+        (scratch / "draft").replace(file)
+
+
+def check_atomic_write(file: Path) -> None:
+    """Raise `OSError` if `atomic_write` could not make its temporary file. `file` is left as it is."""
+    with Scratch(file.resolve().parent) as scratch:
+        (scratch / "draft").touch()
+
+
+@contextlib.contextmanager
 def drafting(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
     """A folder to write to. If all goes well, its files then take their places in `folder`."""
+    # Imported here so that `wan-sp doctor` still starts, and says so, when safetensors is missing.
+    from safetensors import SafetensorError
+
     folder = Path(folder).absolute()
     if folder.is_file():
         raise InputError(f"{str(folder)!r} is a file; name a folder to save to.")

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from wan_sp.sp_backend.atomic import atomic_write
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.recording.log import CONTROL, Log
-from wan_sp.sp_backend.tempdir import Scratch
 
 Event = dict[str, Any]
 
@@ -29,13 +29,11 @@ def write(file: Path, tracks: Mapping[str, Log]) -> None:
         for event in _events((index + 1) * _THREADS_APART, name, log, origin)
     )
     try:
-        with Scratch(file.resolve().parent) as folder:
-            with (folder / "draft").open("w", encoding="utf-8") as draft:
-                draft.write('{"displayTimeUnit":"ms","traceEvents":[')
-                for index, event in enumerate(events):
-                    draft.write(("," if index else "") + "\n" + json.dumps(event, separators=(",", ":")))
-                draft.write("\n]}\n")
-            (folder / "draft").replace(file.resolve())
+        with atomic_write(file) as path, path.open("w", encoding="utf-8") as draft:
+            draft.write('{"displayTimeUnit":"ms","traceEvents":[')
+            for index, event in enumerate(events):
+                draft.write(("," if index else "") + "\n" + json.dumps(event, separators=(",", ":")))
+            draft.write("\n]}\n")
     except OSError as error:
         raise InputError(
             f"The trace cannot be written to {str(file)!r} ({error.strerror}); "
