@@ -3,11 +3,14 @@
 import argparse
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from wan_sp.models.options import AUTO_ON_OFF, DEVICES, SP_DEGREE, Option
 from wan_sp.sp_backend.errors import InputError, suggest
+
+ParserOrGroup = argparse.ArgumentParser | argparse._ArgumentGroup
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,10 +54,9 @@ def number(text: str) -> float:
 
 
 def auto_on_or_off(text: str) -> bool | str:
-    values: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
-    if text not in values:
+    if text not in AUTO_ON_OFF:
         raise argparse.ArgumentTypeError(f"{text!r} is not auto, on or off")
-    return values[text]
+    return AUTO_ON_OFF[text]
 
 
 def file_and_strength(text: str) -> tuple[Path, float]:
@@ -66,12 +68,20 @@ def file_and_strength(text: str) -> tuple[Path, float]:
     return Path(text), 1.0
 
 
-def add_rank_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
-    add = parser.add_argument
-    add(
-        "--sp-degree",
-        type=whole_number(1),
-        metavar="N",
-        help="ranks that share the video (default: every GPU)",
-    )
-    add("--devices", metavar="LIST", help="one device for each rank, such as cuda:0,cuda:2, or cpu")
+def add_flags(parser: ParserOrGroup, options: Iterable[Option[Any]]) -> None:
+    """Add the flag of each of these options that has one."""
+    for option in options:
+        if (flag := option.flag) is None:
+            continue
+        how: dict[str, Any] = {"default": option.default, "metavar": flag.metavar, "choices": flag.choices}
+        if option.default is False:
+            how = {"action": "store_true"}
+        elif option.minimum is not None:
+            how["type"] = whole_number(option.minimum)
+        elif option.choices == tuple(AUTO_ON_OFF.values()):
+            how["type"] = auto_on_or_off
+        parser.add_argument(f"--{option.name.replace('_', '-')}", help=flag.help, **how)
+
+
+def add_rank_arguments(parser: ParserOrGroup) -> None:
+    add_flags(parser, (SP_DEGREE, DEVICES))

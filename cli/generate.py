@@ -9,9 +9,10 @@ from typing import Any
 
 import wan_sp
 from wan_sp.cli import causal
-from wan_sp.cli.arguments import add_rank_arguments, auto_on_or_off, file_and_strength, number, whole_number
+from wan_sp.cli.arguments import add_flags, file_and_strength, number, whole_number
 from wan_sp.cli.console import quiet_imports, say, stage
 from wan_sp.media.video_write import check_writable, write_video
+from wan_sp.models.options import OPTIONS
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.recording.log import Log
 
@@ -79,31 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--high-noise-lora", **lora)
     add("--low-noise-lora", **lora)
 
-    ranks = parser.add_argument_group("the ranks")
-    add_rank_arguments(ranks)
-    add = ranks.add_argument
-    add(
-        "--cfg-parallel",
-        type=auto_on_or_off,
-        default="auto",
-        metavar="WHEN",
-        help="guidance passes on two halves of the ranks: auto (the default), on or off",
-    )
-    add(
-        "--device-speeds",
-        default="auto",
-        metavar="LIST",
-        help="what shares of work follow: auto (the default), measure, or numbers such as 1,0.5",
-    )
-    add(
-        "--fp8-exchange", action="store_true", help="attention's exchange in fp8: half the bytes, approximate"
-    )
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16, or float32 on CPUs")
-    add("--weight-placement", default="auto", metavar="HOW", help="auto, replicate, shard or offload")
-    add("--fp8-matmul", action="store_true", help="for fp8 weights: faster, and approximate")
-    add("--low-bit-matmul", action="store_true", help="the same for int8, mxfp8 and nvfp4 weights")
-    add("--vae-split", default="auto", metavar="SPLIT", help="auto (the default), rows, cache, halo or off")
-    add("--vae-halo-latents", type=whole_number(0), metavar="N", help="for halo; the default is exact")
+    add_flags(parser.add_argument_group("the ranks"), OPTIONS.values())
 
 
 def main(args: argparse.Namespace) -> None:

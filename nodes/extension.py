@@ -1,6 +1,7 @@
 """The three nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
 import importlib
+from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,23 +9,29 @@ from typing import Any
 import torch
 from comfy_api.latest import ComfyExtension, io
 
+from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
 from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.settings import (
-    ATTENTION_BACKENDS,
-    CFG_PARALLEL,
-    COMPUTE_DTYPES,
-    FP8_MATMUL,
-    WEIGHT_PLACEMENTS,
-    Settings,
-)
+from wan_sp.nodes.settings import Settings
 from wan_sp.sp_backend.errors import WanSPError
 
 _CATEGORY = "wan-sp"
+_LARGEST_NUMBER = 1024
 _Settings = io.Custom("WAN_SP_SETTINGS")
 
 
-def _choice(name: str, options: Any, tooltip: str) -> Any:
-    return io.Combo.Input(name, options=list(options), default="auto", optional=True, tooltip=tooltip)
+def _option_input(option: Option[Any]) -> Any:
+    """Build the node input for one entry of the table of options."""
+    node, default = option.node, option.node_default
+    assert node is not None
+    name = node.name or option.name
+    common = {"default": default, "optional": node.optional, "tooltip": node.tooltip}
+    if isinstance(default, bool):
+        return io.Boolean.Input(name, **common)
+    if isinstance(default, int):  # The default stands for None, just below the option's own minimum.
+        return io.Int.Input(name, min=default, max=_LARGEST_NUMBER, **common)
+    if choices := node.choices or option.choices:
+        return io.Combo.Input(name, options=list(choices), **common)
+    return io.String.Input(name, **common)
 
 
 def _settings_input() -> Any:
@@ -39,62 +46,7 @@ class WanSPSettings(io.ComfyNode):
             display_name="Wan SP Settings",
             category=_CATEGORY,
             description="Which GPUs share a Wan video, and how. Connect it to the Wan SP loaders.",
-            inputs=[
-                io.Int.Input(
-                    "sp_degree",
-                    default=0,
-                    min=0,
-                    max=1024,
-                    tooltip="How many GPUs share one video. 0 means all, or all that are named in devices.",
-                ),
-                io.String.Input(
-                    "devices",
-                    default="",
-                    optional=True,
-                    tooltip="Which GPUs, such as 0,2 or cuda:1,cuda:3. Empty means the first ones.",
-                ),
-                _choice(
-                    "attention_backend",
-                    ATTENTION_BACKENDS,
-                    "The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention.",
-                ),
-                _choice(
-                    "compute_dtype",
-                    COMPUTE_DTYPES,
-                    "The precision of the model's arithmetic. auto is what the stock loader would choose.",
-                ),
-                _choice(
-                    "weight_placement",
-                    WEIGHT_PLACEMENTS,
-                    "replicate: a whole model on each GPU. shard: a share on each. offload: streamed from "
-                    "system memory. auto: the fastest that fits.",
-                ),
-                _choice(
-                    "fp8_matmul",
-                    FP8_MATMUL,
-                    "Multiply fp8 weights in fp8, on RTX 40 and later: faster, and less exact. "
-                    "auto does so where ComfyUI would.",
-                ),
-                _choice(
-                    "cfg_parallel",
-                    CFG_PARALLEL,
-                    "Run the positive and the negative prompt at once, each on half of the GPUs. "
-                    "auto does so where it is faster and fits.",
-                ),
-                io.String.Input(
-                    "device_speeds",
-                    default="auto",
-                    optional=True,
-                    tooltip="Faster GPUs get more of the work. A number for each, such as 1,0.5; measure; "
-                    "or auto, which measures if they are of different models.",
-                ),
-                io.Boolean.Input(
-                    "fp8_exchange",
-                    default=False,
-                    optional=True,
-                    tooltip="Send attention's tensors between GPUs in fp8: for slow links, and less exact.",
-                ),
-            ],
+            inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
             outputs=[_Settings.Output(display_name="settings", tooltip="For the Wan SP loaders.")],
         )
 
@@ -153,21 +105,8 @@ class WanSPVAELoader(io.ComfyNode):
                     options=comfy_compat.file_names("vae"),
                     tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
                 ),
-                _choice(
-                    "split",
-                    ("auto", "rows", "cache", "halo", "off"),
-                    "rows: each GPU takes a band of the picture. cache and halo: each takes frames. "
-                    "off: one does it all. auto chooses for each clip.",
-                ),
-                io.Int.Input(
-                    "halo_latents",
-                    default=-1,
-                    min=-1,
-                    max=1024,
-                    optional=True,
-                    tooltip="For halo only: the earlier latent frames that each GPU runs again. "
-                    "-1 is as many as an exact result needs.",
-                ),
+                _option_input(VAE_SPLIT),
+                _option_input(VAE_HALO_LATENTS),
                 _settings_input(),
             ],
             outputs=[io.Vae.Output(tooltip="For the stock encode, decode and Wan conditioning nodes.")],
@@ -179,9 +118,14 @@ class WanSPVAELoader(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, vae_name: str, split: str = "auto", halo_latents: int = -1, settings: Settings | None = None
+        cls,
+        vae_name: str,
+        split: str = VAE_SPLIT.node_default,
+        halo_latents: int = VAE_HALO_LATENTS.node_default,
+        settings: Settings | None = None,
     ) -> Any:
-        path, halo = comfy_compat.file_path("vae", vae_name), None if halo_latents == -1 else halo_latents
+        path = comfy_compat.file_path("vae", vae_name)
+        halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
         return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
 
 

@@ -5,28 +5,32 @@ from dataclasses import dataclass
 
 import torch
 
+from wan_sp.models import options
 from wan_sp.sp_backend.device_speeds import read_speeds
 from wan_sp.sp_backend.devices import check_halves, resolve_devices
 from wan_sp.sp_backend.errors import UnsupportedError
 
-ATTENTION_BACKENDS = ("auto", "native", "sage", "flash", "_flash_3", "xformers")
-COMPUTE_DTYPES = {"auto": None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-WEIGHT_PLACEMENTS = ("auto", "replicate", "shard", "offload")
-FP8_MATMUL = {"auto": None, "on": True, "off": False}
-CFG_PARALLEL: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
+COMPUTE_DTYPES: dict[str, torch.dtype | None] = {
+    "auto": None,
+    **{choice: getattr(torch, name) for choice, name in options.DTYPE_NAMES.items()},
+}
+FP8_MATMUL = {choice: x if isinstance(x, bool) else None for choice, x in options.AUTO_ON_OFF.items()}
+CFG_PARALLEL = options.AUTO_ON_OFF
 
 
 @dataclass(frozen=True)
 class Settings:
-    sp_degree: int = 0
-    devices: str = ""
-    attention_backend: str = "auto"
-    compute_dtype: str = "auto"
-    weight_placement: str = "auto"
-    fp8_matmul: str = "auto"
-    cfg_parallel: str = "auto"
-    device_speeds: str = "auto"
-    fp8_exchange: bool = False
+    """The settings node's inputs. Saved workflows store them by position, so add new ones at the end."""
+
+    sp_degree: int = options.SP_DEGREE.node_default
+    devices: str = options.DEVICES.node_default
+    attention_backend: str = options.ATTENTION_BACKEND.node_default
+    compute_dtype: str = options.COMPUTE_DTYPE.node_default
+    weight_placement: str = options.WEIGHT_PLACEMENT.node_default
+    fp8_matmul: str = options.FP8_MATMUL.node_default
+    cfg_parallel: str = options.CFG_PARALLEL.node_default
+    device_speeds: str = options.DEVICE_SPEEDS.node_default
+    fp8_exchange: bool = options.FP8_EXCHANGE.node_default
 
     @property
     def speeds(self) -> str:

@@ -6,36 +6,33 @@ from typing import Any
 
 import torch
 
-from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.models import options
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.sp_backend.device_speeds import Wanted, read_speeds
 from wan_sp.sp_backend.devices import Devices, check_halves, resolve_devices
-from wan_sp.sp_backend.errors import InputError, check_choice, check_count, suggest
+from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.mesh import launched_world_size
 
 
 @dataclass(frozen=True)
 class Options:
-    sp_degree: int | None = None
-    devices: Devices | None = None
-    cfg_parallel: bool | str = "auto"
-    vae_split: str = "auto"
-    vae_halo_latents: int | None = None
-    weight_placement: str = "auto"
-    fp8_matmul: bool = False
-    device_speeds: Wanted = "auto"
-    fp8_exchange: bool = False
-    low_bit_matmul: bool = False
+    """The pipelines' keyword options, checked. Defaults and choices are in `models/options.py`."""
+
+    sp_degree: int | None = options.SP_DEGREE.default
+    devices: Devices | None = options.DEVICES.default
+    cfg_parallel: bool | str = options.CFG_PARALLEL.default
+    vae_split: str = options.VAE_SPLIT.default
+    vae_halo_latents: int | None = options.VAE_HALO_LATENTS.default
+    weight_placement: str = options.WEIGHT_PLACEMENT.default
+    fp8_matmul: bool = options.FP8_MATMUL.default
+    device_speeds: Wanted = options.DEVICE_SPEEDS.default
+    fp8_exchange: bool = options.FP8_EXCHANGE.default
+    low_bit_matmul: bool = options.LOW_BIT_MATMUL.default
 
     def __post_init__(self) -> None:
-        if self.sp_degree is not None:
-            check_count("sp_degree", self.sp_degree, 1)
-        check_choice("cfg_parallel", self.cfg_parallel, ("auto", True, False))
-        check_choice("weight_placement", self.weight_placement, ("auto", *PLACEMENTS))
-        check_choice("fp8_matmul", self.fp8_matmul, (True, False))
-        check_choice("fp8_exchange", self.fp8_exchange, (True, False))
-        check_choice("low_bit_matmul", self.low_bit_matmul, (True, False))
+        for name, value in vars(self).items():
+            options.OPTIONS[name].check(value)
         read_speeds(self.device_speeds)
         _ = self.vae  # It checks itself.
 

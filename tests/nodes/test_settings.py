@@ -1,5 +1,7 @@
 """The choice of GPUs, which a ComfyUI on a CPU cannot show."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -46,3 +48,17 @@ def test_what_does_not_suit_the_number_of_gpus_is_refused(settings, named):
 def test_another_kind_of_accelerator_is_refused():
     with pytest.raises(WanSPError, match="ComfyUI runs on 'mps'"):
         Settings().pool_devices(torch.device("mps"))
+
+
+def test_the_inputs_keep_the_order_and_defaults_that_saved_workflows_rely_on():
+    assert list(dataclasses.asdict(Settings()).items()) == [
+        ("sp_degree", 0),
+        ("devices", ""),
+        ("attention_backend", "auto"),
+        ("compute_dtype", "auto"),
+        ("weight_placement", "auto"),
+        ("fp8_matmul", "auto"),
+        ("cfg_parallel", "auto"),
+        ("device_speeds", "auto"),
+        ("fp8_exchange", False),
+    ]
