@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from wan_sp.cli.arguments import add_rank_arguments, number, whole_number
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.tools.text_table import format_table
 
 if TYPE_CHECKING:
     from wan_sp.tools.planner.hardware import Machine
@@ -73,7 +74,7 @@ def main(args: argparse.Namespace) -> None:
     say("\n".join(_describe(machine)))
 
     ways = Planner(video).ways(machine)
-    say("\n" + "\n".join(_table(ways)))
+    say("\n" + _table(ways))
     say("\nLoading, the encoders and writing the file come on top.")
     best = choose(ways)
     say(f"Predicted best: {_duration(best.seconds)}, {ways[0].seconds / best.seconds:.2f}x one card, with\n")
@@ -93,38 +94,24 @@ def _describe(machine: "Machine") -> Iterator[str]:
         yield f"Link: {machine.link.rate / 1e9:.3g} GB/s from each card, {machine.link_source}"
 
 
-def _table(ways: Sequence["Way"]) -> Iterator[str]:
+def _table(ways: Sequence["Way"]) -> str:
+    times = ("Denoise", "Waiting", "Decode", "Speed-up")
+    header = ("Cards", "Halves", "Weights", *times, "GiB denoise", "GiB decode", "")
     rows = [
-        [
-            "Cards",
-            "Halves",
-            "Weights",
-            "Denoise",
-            "Waiting",
-            "Decode",
-            "Speed-up",
-            "GiB denoise",
-            "GiB decode",
-            "",
-        ]
-    ]
-    for way in ways:
-        rows.append(
-            [
-                str(len(way.cards)),
-                "yes" if way.halves else "no",
-                way.placement,
-                _duration(way.denoising.seconds),
-                f"{max(0, way.denoising.waiting) / way.denoising.seconds:.0%}",
-                _duration(way.decode.seconds),
-                f"{ways[0].seconds / way.seconds:.2f}x",
-                *(f"{max(part.memory) / _GIB:.1f}" for part in (way.denoising, way.decode)),
-                "does not fit" if way.lacks else "",
-            ]
+        (
+            str(len(way.cards)),
+            "yes" if way.halves else "no",
+            way.placement,
+            _duration(way.denoising.seconds),
+            f"{max(0, way.denoising.waiting) / way.denoising.seconds:.0%}",
+            _duration(way.decode.seconds),
+            f"{ways[0].seconds / way.seconds:.2f}x",
+            *(f"{max(part.memory) / _GIB:.1f}" for part in (way.denoising, way.decode)),
+            "does not fit" if way.lacks else "",
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for way in ways
+    ]
+    return format_table(header, rows)
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:

@@ -7,8 +7,12 @@ from pathlib import Path
 
 from wan_sp.sp_backend.recording.log import Log, Tally
 from wan_sp.tools.profiler import chrome_trace
+from wan_sp.tools.text_table import format_table
 
 Row = Sequence[str]
+
+_WORK_COLUMNS = ("Rank", "Work", "Count", "Seconds", "Waiting", "Share")
+_TRAFFIC_COLUMNS = ("Rank", "Collective", "Count", "MB sent", "Seconds", "Waiting")
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,9 @@ class Report:
     def __str__(self) -> str:
         parts = [
             f"Profile of {len(self.ranks)} rank(s) over {self.seconds:.3f} s",
-            _table(("Caller", "Count", "Seconds"), list(self._stages()), names=1),
-            _table(("Rank", "Work", "Count", "Seconds", "Waiting", "Share"), list(self._work())),
-            _table(("Rank", "Collective", "Count", "MB sent", "Seconds", "Waiting"), list(self._traffic()))
+            format_table(("Caller", "Count", "Seconds"), list(self._stages()), left_columns=1),
+            format_table(_WORK_COLUMNS, list(self._work()), left_columns=2),
+            format_table(_TRAFFIC_COLUMNS, list(self._traffic()), left_columns=2)
             or "No collectives were recorded.",
             *self.gaps,
         ]
@@ -57,13 +61,3 @@ class Report:
 
 def _times(tally: Tally) -> Row:
     return f"{tally.seconds:.3f}", f"{tally.waiting:.3f}"
-
-
-def _table(header: Row, rows: Sequence[Row], names: int = 2) -> str:
-    """The first `names` columns are set to the left. With no rows there is no table."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = (
-        "  ".join((str.ljust if at < names else str.rjust)(cell, widths[at]) for at, cell in enumerate(row))
-        for row in (header, *rows)
-    )
-    return "\n".join(lines) if rows else ""
