@@ -7,17 +7,14 @@ They work in place and are for inference. Videos are (B, C, frames, rows, column
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from wan_sp.sp_backend.collectives import neighbour_exchange, resized
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import overlap, within
 
-Padding = Literal["zeros", "repeat"]
 TIME, ROWS = 2, -2
 
 
@@ -34,8 +31,6 @@ class CausalCache:
     context: int
     """How many earlier frames an output sees: (kernel - 1) x dilation."""
     stride: int = 1
-    padding: Padding = "zeros"
-    """What stands before the first frame."""
     _history: Tensor | None = field(default=None, repr=False)
 
     def outputs(self, frames: range) -> range:
@@ -56,8 +51,6 @@ class CausalCache:
             if group.rank == keeper and start:
                 assert self._history is not None, "a round must go on from the one before it"
                 padded[:, :, : self.context] = self._history
-            elif group.rank == keeper and self.padding == "repeat":
-                padded[:, :, : self.context] = padded[:, :, self.context, None]
             held = list(owned)
             held[keeper] = range(start - self.context, owned[keeper].stop)
 
@@ -75,29 +68,6 @@ class CausalCache:
     def _context_of(self, frames: range) -> range:
         outputs = self.outputs(frames)
         return range(outputs.start * self.stride - self.context, frames.start) if outputs else range(0)
-
-
-class ShardedCausalConv3d(nn.Module):
-    """Runs a plain `Conv3d`, made causal, over the ranks' frames. Its own time padding is not used."""
-
-    def __init__(self, conv: nn.Conv3d, group: Group, padding: Padding = "zeros") -> None:
-        super().__init__()
-        self.conv = conv
-        self.group = group
-        self.cache = CausalCache((conv.kernel_size[0] - 1) * conv.dilation[0], conv.stride[0], padding)
-
-    @torch.no_grad()
-    def forward(self, shard: Tensor, owned: Sequence[range]) -> tuple[Tensor, list[range]]:
-        """Takes this rank's frames and who owns which; returns the same for the output."""
-        conv, context = self.conv, self.cache.context
-        window = self.cache.fill(F.pad(shard, (0, 0, 0, 0, context, 0)), owned, self.group)
-        outputs = [self.cache.outputs(frames) for frames in owned]
-        if not outputs[self.group.rank]:  # torch refuses an empty video, but not an empty batch.
-            window = shard.new_empty(0, shard.shape[1], context + 1, *shard.shape[3:])
-        padding = (0, *conv.padding[1:])
-        result = F.conv3d(window, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
-        shape = (len(shard), conv.out_channels, len(outputs[self.group.rank]), *result.shape[3:])
-        return result.reshape(shape), outputs
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ def values(*shape, seed):
 def inputs_of(name, rank):
     if name == "all_to_all":
         return [values((rank + peer) % 3, 2, seed=10 * rank + peer) for peer in range(4)]
-    return [values(2, SIZES[rank] if name in ("gather", "neighbours") else sum(SIZES), seed=rank)]
+    return [values(2, SIZES[rank], seed=rank)]
 
 
 def distributed(name, inputs, group):
@@ -29,11 +29,7 @@ def distributed(name, inputs, group):
         parts = {} if group.next is None else {group.next: x}
         shapes = {} if group.previous is None else {group.previous: (2, SIZES[group.previous])}
         return collectives.neighbour_exchange(parts, shapes, x, group)[max(0, rank - 1)]
-    if name == "gather":
-        return collectives.gather(x, SIZES, 1, group)
-    if name == "scatter":
-        return collectives.scatter(x, SIZES, 1, group, source=2)
-    return collectives.broadcast(x, group, source=2)
+    return collectives.gather(x, SIZES, 1, group)
 
 
 def plain(name, inputs, rank):
@@ -41,8 +37,6 @@ def plain(name, inputs, rank):
         "all_to_all": lambda: torch.cat([parts[rank] for parts in inputs]),
         "neighbours": lambda: inputs[rank - 1][0] if rank else torch.empty(0),
         "gather": lambda: torch.cat([parts[0] for parts in inputs], 1),
-        "scatter": lambda: inputs[2][0].split(SIZES, 1)[rank],
-        "broadcast": lambda: inputs[2][0],
     }[name]()
 
 
@@ -59,7 +53,7 @@ def forward_and_backward(mesh, name, staged):
 
 
 @pytest.mark.parametrize("staged", [False, True], ids=["direct", "staged"])
-@pytest.mark.parametrize("name", ["all_to_all", "neighbours", "gather", "scatter", "broadcast"])
+@pytest.mark.parametrize("name", ["all_to_all", "neighbours", "gather"])
 def test_values_and_gradients_are_those_of_one_process(ranks, name, staged):
     inputs = [[x.requires_grad_() for x in inputs_of(name, rank)] for rank in range(4)]
     outputs = [plain(name, inputs, rank) for rank in range(4)]
@@ -72,6 +66,17 @@ def test_values_and_gradients_are_those_of_one_process(ranks, name, staged):
         assert torch.equal(output, outputs[rank])
         expected = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs[rank]]
         torch.testing.assert_close(grads, expected)
+
+
+def broadcast_from_rank_2(mesh, staged):
+    flat = torch.arange(3.0) + 10 * mesh.sp.rank
+    dataclasses.replace(mesh.sp, staged=staged).start_broadcast(flat, source=2).wait()
+    return flat.tolist()
+
+
+@pytest.mark.parametrize("staged", [False, True], ids=["direct", "staged"])
+def test_a_broadcast_gives_every_rank_the_sources_values(ranks, staged):
+    assert ranks(4).run(broadcast_from_rank_2, staged) == [[20, 21, 22]] * 4
 
 
 def gather_as(mesh, dtype):

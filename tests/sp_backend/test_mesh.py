@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import wan_sp
-from wan_sp.sp_backend.collectives import broadcast, gather, neighbour_exchange
+from wan_sp.sp_backend.collectives import gather, neighbour_exchange
 from wan_sp.sp_backend.mesh import build_mesh
 
 
@@ -11,10 +11,12 @@ def use_interleaved_groups(outer):
     with build_mesh([[0, 2], [1, 3]], outer.device) as mesh:
         me, sp = torch.tensor([dist.get_rank()]), mesh.sp
         peer = sp.next if sp.is_leader else sp.previous
+        last = me.clone()
+        sp.start_broadcast(last, source=1).wait()
         return {
             "sp": gather(me, [1, 1], 0, sp).tolist(),
             "dp": gather(me, [1, 1], 0, mesh.dp).tolist(),
-            "last": broadcast(me, sp, source=1).item(),
+            "last": last.item(),
             "neighbour": neighbour_exchange({peer: me}, {peer: (1,)}, me, sp)[peer].item(),
             "leader": sp.share(me.item()),
         }

@@ -12,7 +12,7 @@ import torch
 
 import wan_sp
 from support.traces import slices_by_track
-from wan_sp.sp_backend.collectives import Exchange, all_to_all, broadcast, neighbour_exchange
+from wan_sp.sp_backend.collectives import Exchange, all_to_all, neighbour_exchange
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.recording import clock, log
@@ -37,7 +37,7 @@ def use_every_kind(group):
     all_to_all([zeros[: 10 * me + peer] for peer in peers], [(10 * peer + me,) for peer in peers], group)
     parts = {} if group.next is None else {group.next: zeros[:7].half()}
     neighbour_exchange(parts, {} if group.previous is None else {group.previous: (7,)}, zeros.half(), group)
-    broadcast(zeros[:5].byte(), group, group.size - 1)
+    group.start_broadcast(zeros[:5].byte(), group.size - 1).wait()
     group.share("a heron")
     group.collect(me)
     group.any(False)
