@@ -13,10 +13,11 @@ from diffusers import WanTransformer3DModel
 from torch._subclasses import FakeTensorMode
 
 import wan_sp
+from wan_sp.models.catalog import SIZES
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.sizes import SIZES
-from wan_sp.models.transformer.weight_placement import GIB, PLACEMENTS, activation_bytes
+from wan_sp.models.transformer.weight_placement import PLACEMENTS, activation_bytes
 from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import PeakMemory
 from wan_sp.tools.planner.tracing import TransformerTracer
 from wan_sp.tools.planner.workload import Video

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import wan_sp
 from support import files
 from wan_sp.media.video_write import write_video
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.catalog import SIZES
 from wan_sp.tools import tiny_models
 
 PROMPT, SEED, STRENGTHS = "a heron takes off", 7, (0.25, 0.1)

@@ -16,7 +16,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import wan_sp
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.catalog import SIZES
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import PeakMemory
 
 HEIGHT, WIDTH, FRAMES = 720, 1280, 81
@@ -37,7 +38,7 @@ def trace(version: str, encodes: bool, frames: int, split: str | None, degree: i
         with PeakMemory() as memory:
             output = vae.encode(video).latent_dist.parameters if encodes else vae.decode(latents).sample
     dist.destroy_process_group()
-    return (memory.peak - output.numel() * output.itemsize) / 2**30
+    return (memory.peak - output.numel() * output.itemsize) / GIB
 
 
 def report(version: str, encodes: bool) -> None:

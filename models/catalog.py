@@ -1,10 +1,10 @@
-"""What a Wan model takes and was trained for, from its small config files alone."""
+"""The published Wan models, and what any Wan model takes and was trained for, from its configs alone."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusers import (
     AutoencoderKLWan,
@@ -19,10 +19,42 @@ from wan_sp.models.limits import check_request, check_video
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.models.loading.folders import EXPERTS, components_in, read_index
 from wan_sp.models.registry import TASKS, TRANSFORMERS
+from wan_sp.models.video_size import check_sides, is_valid_length, nearest_length, nearest_side
 from wan_sp.sp_backend.errors import InputError
 
 _WIDTH_OF_14B = 5120
 _PICTURES = ("no picture", "a first frame (--image)", "a first and a last frame (--image and --last-image)")
+
+
+class Size(NamedTuple):
+    """A published Wan transformer, and the video that it was made for."""
+
+    config: Mapping[str, Any]
+    """Where it differs from the defaults of `WanTransformer3DModel`."""
+    width: int
+    height: int
+    frames: int
+    cell: int = 8
+    """The pixels along the side of one latent."""
+    timestep_per_token: bool = False
+    experts: int = 1
+
+    @property
+    def vae(self) -> Mapping[str, Any]:
+        """Where it differs from the defaults of `AutoencoderKLWan`."""
+        return _VAE_2_2 if self.cell == _VAE_2_2["scale_factor_spatial"] else {}
+
+
+_VAE_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+_VAE_2_2 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+_FIVE_B = {"num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30, "in_channels": 48}
+
+SIZES = {
+    "1.3B": Size({"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}, 832, 480, 81),
+    "5B": Size({**_FIVE_B, "out_channels": 48}, 1280, 704, 121, cell=16, timestep_per_token=True),
+    "14B": Size({}, 1280, 720, 81),
+    "A14B": Size({}, 1280, 720, 81, experts=2),
+}
 
 
 @dataclass(frozen=True)
@@ -118,11 +150,7 @@ class ModelCard:
         self, height: int | None, width: int | None, picture: tuple[float, float] | None
     ) -> tuple[int, int]:
         """Height and width. What is not given keeps the model's area, and the shape of the picture."""
-        for name, side in (("height", height), ("width", width)):
-            if side and side % self.cell:
-                raise InputError(
-                    f"The {name} {side} is not a multiple of {self.cell}; try {self._round(side)}."
-                )
+        check_sides(height, width, self.cell)
         aspect = picture[0] / picture[1] if picture else self.width / self.height
         if height is None:
             height = self._round(width / aspect if width else math.sqrt(self.height * self.width / aspect))
@@ -131,15 +159,15 @@ class ModelCard:
     def length(self, frames: int | None, pictures: int) -> int:
         if frames is None:
             return self.frames
-        if frames % 4 != 1 or frames < pictures:
+        if not is_valid_length(frames) or frames < pictures:
             raise InputError(
                 f"This model cannot make {frames} frames, only one more than a multiple of 4; "
-                f"try {max(5, round((frames - 1) / 4) * 4 + 1)}."
+                f"try {max(5, nearest_length(frames))}."
             )
         return frames
 
     def _round(self, side: float) -> int:
-        return max(1, round(side / self.cell)) * self.cell
+        return nearest_side(side, self.cell)
 
 
 def _config(kind: Any, model: str, component: str, is_optional: bool = False) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 A half has half as many peers to talk to, and one rank has none. But it holds twice the tokens.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Protocol
 
 from torch import nn
 
+from wan_sp.models.patching import is_watched
 from wan_sp.models.transformer.step_caches import ACROSS_PASSES, caches_on
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.partition import Speeds
@@ -17,45 +18,84 @@ _BALANCE = 0.9
 the smaller exchange is likely to save."""
 
 
-def may_halve(cfg_parallel: bool | str, speeds: Speeds) -> bool:
-    """As far as the ranks alone can tell."""
-    middle, is_odd = divmod(len(speeds), 2)
-    slower, faster = sorted((sum(speeds[:middle]), sum(speeds[middle:])))
-    return not is_odd and (cfg_parallel is True or (cfg_parallel == "auto" and slower >= _BALANCE * faster))
+class CfgPolicy:
+    """Decides whether a guided step runs CFG-parallel. Pipelines, ComfyUI nodes and the benchmark all ask it.
+
+    It keeps its answers, so make one for each video.
+
+    Args:
+        cfg_parallel: The user's option: True, False or "auto".
+        speeds: The relative speed of each rank.
+        agree: Turns this process's answer into that of all the ranks, where each decides for itself.
+    """
+
+    def __init__(
+        self, cfg_parallel: bool | str, speeds: Speeds, agree: Callable[[bool], bool] = bool
+    ) -> None:
+        middle, is_odd = divmod(len(speeds), 2)
+        slower, faster = sorted((sum(speeds[:middle]), sum(speeds[middle:])))
+        is_balanced = slower >= _BALANCE * faster
+        self.is_forced = cfg_parallel is True
+        self.is_possible = not is_odd and (self.is_forced or (cfg_parallel == "auto" and is_balanced))
+        """Whether the option and the ranks allow it, whatever the model and the video."""
+        self._agree = agree
+        self._answers: dict[tuple[nn.Module, Hashable], bool] = {}
+
+    def allows(self, model: nn.Module, fits: Callable[[], bool], key: Hashable = None) -> bool:
+        """Whether to run the two passes of `model` at once.
+
+        Under "auto", a script's own hooks prevent it, since they may count on seeing both passes.
+
+        Args:
+            fits: Whether a CFG group has the memory. It is called at most once for each model and `key`.
+            key: Tells apart inputs that need different amounts of memory.
+        """
+        if not self.is_possible or self.is_forced:
+            return self.is_possible
+        if (model, key) not in self._answers:
+            self._answers[model, key] = self._agree(not is_watched(model) and fits())
+        return self._answers[model, key]
+
+
+class SamplingLoop(Protocol):
+    """The part of a diffusers pipeline that tells which step is running, and whether it is guided."""
+
+    @property
+    def current_timestep(self) -> object: ...
+
+    @property
+    def do_classifier_free_guidance(self) -> bool: ...
 
 
 class Turns:
     """Deals the forwards of one call of a pipeline to the halves. A callback may end guidance at any step."""
 
-    def __init__(self, pipe: Any, cfg_parallel: bool | str) -> None:
+    def __init__(self, pipe: SamplingLoop, policy: CfgPolicy) -> None:
         self._pipe = pipe
-        self._is_forced = cfg_parallel is True
+        self._policy = policy
         self._step: object = None
         self._forwards = 0  # Of this step.
         self._is_halved = False
-        self._helps: dict[nn.Module, bool] = {}
         self._cached: dict[nn.Module, bool] = {}
 
-    def half(self, model: nn.Module, helps: Callable[[], bool]) -> int | None:
-        """Which half runs the next forward, or None for all the ranks. `helps` is asked once for a model."""
+    def half(self, model: nn.Module, fits: Callable[[], bool]) -> int | None:
+        """Which half runs the next forward, or None for all the ranks. `fits` is for `CfgPolicy.allows`."""
         if self._pipe.current_timestep is not self._step:
             self._step, self._forwards = self._pipe.current_timestep, 0
-            self._is_halved = self._decide(model, helps)
+            self._is_halved = self._decide(model, fits)
         self._forwards += 1
         return (self._forwards - 1) % 2 if self._is_halved else None
 
-    def _decide(self, model: nn.Module, helps: Callable[[], bool]) -> bool:
+    def _decide(self, model: nn.Module, fits: Callable[[], bool]) -> bool:
         caches, is_guided = caches_on(model), self._pipe.do_classifier_free_guidance
         if caches & ACROSS_PASSES:
-            if self._is_forced and is_guided:
+            if self._policy.is_forced and is_guided:
                 raise UnsupportedError(
                     f"{min(caches & ACROSS_PASSES)} hands one guidance pass what the other computed, so they "
                     "cannot run at once; set cfg_parallel='auto', or use another cache."
                 )
             return False
-        if is_guided and model not in self._helps:
-            self._helps[model] = self._is_forced or helps()
-        is_halved = is_guided and self._helps[model]
+        is_halved = is_guided and self._policy.allows(model, fits)
         if caches:  # What a cache holds of a pass stays on the ranks that ran it.
             return self._cached.setdefault(model, is_halved)
         self._cached.pop(model, None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from wan_sp.models.video_size import whole_latent_frames
 from wan_sp.sp_backend.errors import InputError
 
 TOKENS = 2**21
@@ -29,7 +30,7 @@ def check_request(arguments: Mapping[str, Any], transformer: Any, cell: int) -> 
     size: list[Any] = [frames or (len(source) if isinstance(source, list) else 1)]
     size += [given.get(name, 1) for name in ("height", "width")]
     check_video(videos * given.get("num_videos_per_prompt", 1), *size)
-    check_latents(transformer, ((size[0] - 1) // 4 + 1, size[1] // cell, size[2] // cell))
+    check_latents(transformer, (whole_latent_frames(size[0]), size[1] // cell, size[2] // cell))
 
 
 def check_video(videos: int, frames: int, height: int, width: int) -> None:

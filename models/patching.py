@@ -1,18 +1,88 @@
-"""The hooks that diffusers, accelerate and scripts put on models."""
+"""Temporary patches, and every private name of diffusers and accelerate that wan-sp uses.
 
-from collections.abc import Callable
+An upgrade of those libraries has this file to check, and the subclasses that override a private method.
+torch's private names are in `sp_backend/torch_internals.py`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from diffusers.hooks.group_offloading import GroupOffloadingHook
-from torch import nn
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from torch import Tensor, nn
+
+from wan_sp.sp_backend.torch_internals import (
+    CALL_SLOT,
+    CONVOLUTION_METHOD,
+    buffer_dict,
+    call_of,
+    forward_hooks,
+)
+
+FIRST_BLOCK_CACHE_DECISION = "_should_compute_remaining_blocks"
+"""The method of FirstBlockCache's hook that decides whether to run the other blocks."""
+MAG_CACHE_CALIBRATION = "_perform_calibration_step"
+"""The method of MagCache's hook that records one step's magnitude ratio."""
+RESET_CACHE = "_reset_stateful_cache"
+"""The method of a transformer that empties its step cache."""
+CALLBACK_SETTINGS = ("_interrupt", "_guidance_scale", "_attention_kwargs")
+"""The attributes that callbacks set on a pipeline to steer it."""
+CONTEXT_PARALLEL_MESHES = ("_ulysses_mesh", "_flattened_mesh")
+"""The attributes of a `ContextParallelConfig` that hold its device meshes."""
 
 _LIBRARIES = ("wan_sp.", "diffusers.", "torch.", "peft.", "bitsandbytes.")
+
+# Temporary patches.
+
+
+@contextmanager
+def patch_attr(owner: object, name: str, value: object, *, keep_replacement: bool = False) -> Iterator[None]:
+    """Give `owner` this attribute for the length of a `with` block, bypassing its `__setattr__`.
+
+    Args:
+        keep_replacement: If other code sets the attribute within the block, leave its value in place.
+    """
+    buffers = buffer_dict(owner) if isinstance(owner, nn.Module) else {}
+    attributes = buffers if name in buffers else vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if not keep_replacement or attributes.get(name) is value:
+            attributes.pop(name, None)
+            attributes.update(before)
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route calls of `module` through `wrapper(call, ...)`, outside all of its hooks.
+
+    Unlike a hook, the wrapper can skip the forward. A `Module.compile` within the block outlasts it.
+    """
+    return patch_attr(module, CALL_SLOT, partial(wrapper, call_of(module)), keep_replacement=True)
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route the forward through `wrapper(forward, ...)`, inside the hooks of group offloading."""
+    owner = next(iter(_hook_chain(module)), module)
+    return patch_attr(owner, "forward", partial(wrapper, owner.forward))
+
+
+def wrap_convolution(conv: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route a layer's convolution through `wrapper(convolve, input, weight, bias)`."""
+    return patch_attr(conv, CONVOLUTION_METHOD, partial(wrapper, getattr(conv, CONVOLUTION_METHOD)))
+
+
+# The hooks that diffusers, accelerate and scripts put on models.
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a script's own code surrounds the forward, and may count on the stock calls and shapes."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    hooks = forward_hooks(module).values()
     forward = vars(module).get("_old_forward", module.forward)  # accelerate keeps the real one there.
     homes = (str(getattr(getattr(x, "func", x), "__module__", "")) for x in (*hooks, forward))
     return not all(home.startswith(_LIBRARIES) for home in homes)
@@ -38,9 +108,19 @@ def replace_innermost_forward(module: nn.Module, forward: Callable[..., Any] | N
 
 
 def _forward_slot(module: nn.Module) -> tuple[Any, str]:
-    for first in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())[:1]:
+    for first in _hook_chain(module)[:1]:
         return first, "forward" if first.original_forward is None else "original_forward"
     return module, "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _hook_chain(module: nn.Module) -> list[Any]:
+    """The records in which diffusers' hooks keep the forwards that they wrap, innermost first."""
+    return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", [])
+
+
+def has_accelerate_hook(module: nn.Module) -> bool:
+    """Whether accelerate has hooked the module, as a pipeline's CPU offloading does."""
+    return hasattr(module, "_hf_hook")
 
 
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
@@ -56,3 +136,98 @@ def is_offloaded_by_others(model: nn.Module) -> bool:
     """Whether hooks move its layers to and from the device."""
     layers = (vars(module) for module in model.modules() if module is not model)
     return any("_hf_hook" in layer for layer in layers) or bool(group_offloads(model))
+
+
+# Attention.
+
+
+def default_processor_class(attn: Any) -> Any:
+    """The class of the processor that diffusers gives this attention layer."""
+    return attn._default_processor_cls
+
+
+def attention_backend_of(processor: Any) -> Any:
+    """The backend that `set_attention_backend` gave a processor, or None."""
+    return getattr(processor, "_attention_backend", None)
+
+
+def copy_attention_backend(source: Any, target: Any) -> None:
+    """Give the processor `target` the backend of the processor `source`."""
+    target._attention_backend = source._attention_backend
+
+
+def active_attention_backend() -> Any:
+    """The backend of processors that have none of their own."""
+    return _AttentionBackendRegistry._active_backend
+
+
+def uses_context_parallel(model_or_processor: Any) -> bool:
+    """Whether diffusers' own `enable_parallelism` was applied."""
+    return getattr(model_or_processor, "_parallel_config", None) is not None
+
+
+# Transformers and VAEs.
+
+
+def cache_config_of(model: nn.Module) -> Any:
+    """The config that was given to `enable_cache`, or None."""
+    return getattr(model, "_cache_config", None)
+
+
+def reset_cache(model: nn.Module) -> None:
+    """Empty a transformer's step cache."""
+    getattr(model, RESET_CACHE)()
+
+
+def stays_in_fp32(model: Any, parameter: str) -> bool:
+    """Whether diffusers loads the parameter of this name in fp32, whatever dtype is asked for."""
+    return not set(model._keep_in_fp32_modules or ()).isdisjoint(parameter.split("."))
+
+
+def override_vae_methods(vae: nn.Module, encode: Callable[..., Any], decode: Callable[..., Any]) -> None:
+    """Replace what `vae.encode` and `vae.decode` call for a batch, or for each slice of it."""
+    vars(vae).update(_encode=encode, _decode=decode)
+
+
+def restore_vae_methods(vae: nn.Module) -> None:
+    """Undo `override_vae_methods`."""
+    for name in ("_encode", "_decode"):
+        vars(vae).pop(name, None)
+
+
+def upstream_encode(vae: Any, x: Tensor) -> Tensor:
+    """Encode with the class's own method, ignoring `override_vae_methods`."""
+    return type(vae)._encode(vae, x)
+
+
+def upstream_decode(vae: Any, z: Tensor, return_dict: bool) -> Any:
+    """Decode with the class's own method, ignoring `override_vae_methods`."""
+    return type(vae)._decode(vae, z, return_dict)
+
+
+def copy_conv_counts(source: Any, target: Any) -> None:
+    """Give the VAE `target` the counts of causal convolutions that `clear_cache` reads."""
+    target._cached_conv_counts = source._cached_conv_counts
+
+
+# Pipelines.
+
+
+def execution_device(pipe: Any) -> torch.device:
+    """The device on which a pipeline runs its models, also when they are offloaded."""
+    return pipe._execution_device
+
+
+def progress_bar_config(pipe: Any) -> dict[str, Any]:
+    """The arguments that were given to `set_progress_bar_config`."""
+    return getattr(pipe, "_progress_bar_config", {})
+
+
+def fetch_lora_file(source: str, weight_name: str | None, **hub_options: Any) -> str:
+    """The local path of a LoRA in a folder or hub repository. With no `weight_name`, diffusers guesses."""
+    # Imported here since it brings in peft, which workers do not need.
+    from diffusers.loaders.lora_base import _best_guess_weight_name
+    from diffusers.utils import _get_model_file
+
+    weight_name = weight_name or _best_guess_weight_name(source, file_extension=".safetensors")
+    return _get_model_file(source, weights_name=weight_name or "?", **hub_options)

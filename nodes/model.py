@@ -10,7 +10,7 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
 
-from wan_sp.models.cfg_policy import may_halve
+from wan_sp.models.cfg_policy import CfgPolicy
 from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.loading.lora_files import Changes
@@ -118,7 +118,7 @@ class Transformer(Absent):
         self.dim = len(self.patch_embedding.weight)  # By this, nodes tell that it is a Wan model.
         self._kernels = kernels
         self._settings = settings
-        self._halves_help: dict[torch.Size, bool] = {}  # In this run, by the shape of a video.
+        self._cfg_policy: CfgPolicy | None = None  # That of this run.
         self._compiler: Compiler | None = None
         self._weights = kernels.weights(is_cast=False)
         self._patches = Patches()
@@ -147,7 +147,7 @@ class Transformer(Absent):
             self.lodger.unload()
 
     def end_run(self) -> None:
-        run, self._run = self._run, None
+        run, self._run, self._cfg_policy = self._run, None, None
         if run:
             run[1].close()
         if self._leaves_after_run:  # ComfyUI has taken it off its list, and would never ask again.
@@ -211,18 +211,17 @@ class Transformer(Absent):
 
     def _is_halved(self, stand_in: AnyTransformerStandIn, arguments: dict[str, Any]) -> bool:
         """ComfyUI joins the guided and the unguided pass in one batch."""
-        wanted, shape = CFG_PARALLEL[self._settings.cfg_parallel], arguments["hidden_states"].shape
-        if shape not in self._halves_help:
-            is_allowed = may_halve(wanted, stand_in.speeds)
-            self._halves_help[shape] = is_allowed and (wanted is True or stand_in.suits_halves(arguments))
-        return self._halves_help[shape]
+        if self._cfg_policy is None:
+            self._cfg_policy = CfgPolicy(CFG_PARALLEL[self._settings.cfg_parallel], stand_in.speeds)
+        shape = arguments["hidden_states"].shape
+        return self._cfg_policy.allows(stand_in, lambda: stand_in.suits_halves(arguments), key=shape)
 
     def _generation(self, stand_in: AnyTransformerStandIn) -> Generation:
         """It fails if a worker dies, whose successor would not have the LoRAs."""
         if self._run is None or self._run[0] is not stand_in:
             self.end_run()
             stand_in.set_up(self._weights)
-            stand_in.fp8_exchange, self._halves_help = self._settings.fp8_exchange, {}
+            stand_in.fp8_exchange = self._settings.fp8_exchange
             generation = self.lodger.pool.generation()
             with generation.resumed():
                 self._patches.put(stand_in.resident, self._changes)

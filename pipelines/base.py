@@ -4,9 +4,10 @@ import functools
 import inspect
 import json
 import os
+import threading
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -14,17 +15,18 @@ import accelerate
 import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline, ModelMixin, WanTransformer3DModel
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.limits import check_request
 from wan_sp.models.loading.folders import EXPERTS, PARALLEL_MODELS, read_index
 from wan_sp.models.oom import ENCODERS, bytes_of, memory_advice
+from wan_sp.models.patching import patch_attr, progress_bar_config, reset_cache
 from wan_sp.models.registry import TASKS, kind_of
 from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.models.vae.parallelize import coder_of
 from wan_sp.pipelines.executors import Driver, open_driver, stand_in_class
 from wan_sp.pipelines.lora import LoraMethods
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
-from wan_sp.pipelines.turns import turn_at
 from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
@@ -33,6 +35,20 @@ from wan_sp.sp_backend.mesh import own_device
 from wan_sp.sp_backend.pool.pool import Pool
 
 P = TypeVar("P", bound="ParallelPipeline")
+
+_locks = WeakIdKeyDictionary()  # Not on the objects, which could then no longer be copied.
+_making = threading.Lock()
+
+
+@contextmanager
+def turn_at(shared: Iterable[object]) -> Iterator[None]:
+    """Lock these objects, so that threads take turns at them: a scheduler holds the state of one run."""
+    with ExitStack() as held:
+        for each in sorted((x for x in shared if x is not None), key=id):  # In one order, or they deadlock.
+            with _making:
+                lock = _locks.setdefault(each, threading.RLock())
+            held.enter_context(lock)
+        yield
 
 
 def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
@@ -73,12 +89,12 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
         ):
             self._adopt_models()
             if self.vae is not None and driver.is_leader:
-                coder_of(self.vae).progress = getattr(self, "_progress_bar_config", {})
+                coder_of(self.vae).progress = progress_bar_config(self)
             with driver.generation(self, bound.arguments) as arguments:
                 for name in models.keys() & EXPERTS:
                     check_request(arguments, models[name].config, self.vae_scale_factor_spatial)
                     if models[name].is_cache_enabled:  # A call that failed has left its steps there.
-                        models[name]._reset_stateful_cache()
+                        reset_cache(models[name])
                 return stock_call(self, **arguments)
 
     return call
@@ -239,18 +255,16 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
         args = tuple(own(x) if isinstance(x, (str, int, torch.device)) else x for x in args)
         if kwargs.get("device") is not None:
             kwargs["device"] = own(kwargs["device"])
-        left_behind = {}
+        left_behind = []
         if any(isinstance(x, torch.device) and x != CPU for x in (*args, *kwargs.values())):
             if not driver.is_leader:  # It never runs the encoders.
-                left_behind = {name: vars(self)[name] for name in ENCODERS if name in vars(self)}
+                left_behind = [name for name in ENCODERS if name in vars(self)]
             elif size := sum(bytes_of(encoder, CPU) for encoder in self._encoders()):
                 driver.make_room(size + SPARE)
-        self.__dict__.update(dict.fromkeys(left_behind))
-        try:
-            with memory_advice(driver.options.weight_placement):
-                return super().to(*args, **kwargs)
-        finally:
-            self.__dict__.update(left_behind)
+        with ExitStack() as hidden, memory_advice(driver.options.weight_placement):
+            for name in left_behind:
+                hidden.enter_context(patch_attr(self, name, None))
+            return super().to(*args, **kwargs)
 
     @property
     def device(self) -> torch.device:

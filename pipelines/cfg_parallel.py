@@ -14,8 +14,8 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from wan_sp.models.cfg_policy import Turns
-from wan_sp.models.patching import is_watched
+from wan_sp.models.cfg_policy import CfgPolicy, SamplingLoop, Turns
+from wan_sp.models.patching import wrap_call
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.input_checks import output_shape
 from wan_sp.models.transformer.memory_estimate import Video, suits_halves
@@ -31,36 +31,31 @@ from wan_sp.sp_backend.mesh import Mesh
 class Halves:
     """For one call of a pipeline."""
 
-    def __init__(self, turns: Turns, mesh: Mesh, room: Room) -> None:
-        self._turns, self._mesh, self._room = turns, mesh, room
+    def __init__(self, pipe: SamplingLoop, cfg_parallel: bool | str, mesh: Mesh, room: Room) -> None:
+        self._policy = CfgPolicy(cfg_parallel, mesh.sp.speeds, agree=lambda own: not mesh.sp.any(not own))
+        self._turns, self._mesh, self._room = Turns(pipe, self._policy), mesh, room
         self._unswapped: list[tuple[int, Tensor]] = []  # The half that runs a pass, and its result.
 
     @contextmanager
     def dealing(self, models: Iterable[nn.Module]) -> Iterator[None]:
         with ExitStack() as undo:
-            for model in set(models):
-                undo.enter_context(self._intercepting(model))
+            for model in set(models) if self._policy.is_possible else ():
+                undo.callback(self._rejoin_all_ranks, model)
+                undo.enter_context(wrap_call(model, partial(self._call, model)))
             yield
             self._swap()
 
-    @contextmanager
-    def _intercepting(self, model: Any) -> Iterator[None]:
-        """A hook cannot leave a forward out. This slot, which `Module.compile` fills, is outside them all."""
-        before = model._compiled_call_impl
-        model._compiled_call_impl = ours = partial(self._call, model, before or model._call_impl)
-        try:
-            yield
-        finally:
-            if model._compiled_call_impl is ours:
-                model._compiled_call_impl = before
-            if placement := placement_of(model):
-                placement.join(self._mesh.sp, self._room)
+    def _rejoin_all_ranks(self, model: nn.Module) -> None:
+        if placement := placement_of(model):
+            placement.join(self._mesh.sp, self._room)
 
     def _call(self, model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
         if not self._unswapped:  # Else the other half is at work.
             check_same("the transformer", settings_of(model, arguments), self._mesh.sp)
-        half = self._turns.half(model, partial(self._helps, model, arguments))
+        half = self._turns.half(
+            model, lambda: suits_halves(model, Video.of(arguments), self._mesh, self._room)
+        )
         if half is None:
             return call(*args, **kwargs)
 
@@ -85,10 +80,6 @@ class Halves:
 
         pending = PendingTensor(fetch, shape, dtype, x.device)
         return Transformer2DModelOutput(sample=pending) if arguments.get("return_dict", True) else (pending,)
-
-    def _helps(self, model: Any, arguments: dict[str, Any]) -> bool:
-        suits = not is_watched(model) and suits_halves(model, Video.of(arguments), self._mesh, self._room)
-        return not self._mesh.sp.any(not suits)
 
     def _swap(self) -> None:
         passes, self._unswapped, group = self._unswapped, [], self._mesh.sp

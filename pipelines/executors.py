@@ -10,10 +10,10 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from wan_sp.models.cfg_policy import Turns, may_halve
-from wan_sp.models.loading.folders import EXPERTS
+from wan_sp.models.cfg_policy import CfgPolicy, Turns
+from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import Guest
-from wan_sp.models.patching import group_offloads
+from wan_sp.models.patching import execution_device, group_offloads, has_accelerate_hook
 from wan_sp.models.transformer.compile import compile_by_block
 from wan_sp.models.transformer.parallelize import parallelize_transformer, restore_transformer
 from wan_sp.models.transformer.weight_placement import placement_of
@@ -33,6 +33,7 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
 from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.torch_internals import unwrap_compiled
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
@@ -126,9 +127,9 @@ class RankDriver(Driver):
             parallelize_vae(model, self._mesh, self.options.vae_split, self.options.vae_halo_latents)
             coder_of(model).room = self.room
             return model
-        if self._mesh.sp.size > 1 or placement_of(getattr(model, "_orig_mod", model)):
+        if self._mesh.sp.size > 1 or placement_of(unwrap_compiled(model)):
             model = compile_by_block(model)
-        inner = getattr(model, "_orig_mod", model)
+        inner = unwrap_compiled(model)
         parallelize_transformer(inner, self._mesh, fp8_exchange=self.options.fp8_exchange)
         set_up_weights(inner, self.options.weights, self._mesh.sp, self.room)
         return model
@@ -142,9 +143,8 @@ class RankDriver(Driver):
     @contextmanager
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
         self._settle_on_device(pipe)
-        halves = Halves(Turns(pipe, self.options.cfg_parallel), self._mesh, self.room)
-        experts = _experts(pipe) if may_halve(self.options.cfg_parallel, self._mesh.sp.speeds) else []
-        with agreed_call(pipe, arguments, self._mesh.sp) as agreed, halves.dealing(experts):
+        halves = Halves(pipe, self.options.cfg_parallel, self._mesh, self.room)
+        with agreed_call(pipe, arguments, self._mesh.sp) as agreed, halves.dealing(experts_of(pipe).values()):
             yield agreed
 
     def prepare(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
@@ -153,7 +153,7 @@ class RankDriver(Driver):
 
     def _settle_on_device(self, pipe: DiffusionPipeline) -> None:
         # Not at load time, since the script may ask for offloading first.
-        device = pipe._execution_device
+        device = execution_device(pipe)
         if self.device.type != "cpu" and (device.type == "cpu" or self._is_anothers(device)):
             pipe.to(self.device)
         for name, model in pipe.components.items():
@@ -214,7 +214,7 @@ class PoolDriver(Driver):
 
     def prepare(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
         for model in pipe.components.values():
-            if isinstance(model, StandIn) and hasattr(model, "_hf_hook"):
+            if isinstance(model, StandIn) and has_accelerate_hook(model):
                 model.to("cpu")  # It is offloaded, but fresh workers load straight onto the GPU.
 
     @contextmanager
@@ -226,8 +226,11 @@ class PoolDriver(Driver):
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
         self.prepare(pipe, arguments)
         with self._pool.generation():
-            wanted, speeds = self.options.cfg_parallel, self._pool.speeds(self.options.device_speeds)
-            turns, experts = Turns(pipe, wanted), _experts(pipe) if may_halve(wanted, speeds) else []
+            policy = CfgPolicy(self.options.cfg_parallel, self._pool.speeds(self.options.device_speeds))
+            turns, experts = (
+                Turns(pipe, policy),
+                list(experts_of(pipe).values()) if policy.is_possible else [],
+            )
             try:
                 for expert in experts:
                     expert.turns = turns
@@ -240,10 +243,6 @@ class PoolDriver(Driver):
         super().close(models)
         for _, model in models:
             cast(StandIn, model).release(self)
-
-
-def _experts(pipe: DiffusionPipeline) -> list[Any]:
-    return [model for name in EXPERTS if (model := vars(pipe).get(name)) is not None]
 
 
 def _elsewhere(name: str) -> InputError:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusers.loaders.lora_base import _best_guess_weight_name
-from diffusers.utils import _get_model_file
 from torch import Tensor, nn
 
-from wan_sp.models.loading.folders import EXPERTS, HUB_OPTIONS
+from wan_sp.models.loading.folders import EXPERTS, HUB_OPTIONS, experts_of
+from wan_sp.models.patching import fetch_lora_file
 from wan_sp.models.transformer.lora import Names, adapters_of, among, listed
 from wan_sp.pipelines.options import check_names
 from wan_sp.remote.transformer import AnyTransformerStandIn
@@ -30,7 +29,7 @@ class LoraMethods:
         source = pretrained_model_name_or_path_or_dict
         check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
         name = EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
-        if (model := self._experts().get(name)) is None:
+        if (model := experts_of(self).get(name)) is None:
             raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
         if hasattr(model, "peft_config"):
             super().load_lora_weights(source, adapter_name, hotswap, **kwargs)  # type: ignore[misc]
@@ -61,7 +60,7 @@ class LoraMethods:
             getattr(self, name).unfuse_lora()
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        return {expert: names for expert, model in self._experts().items() if (names := _names_in(model))}
+        return {expert: names for expert, model in experts_of(self).items() if (names := _names_in(model))}
 
     def get_active_adapters(self) -> list[str]:
         active = (
@@ -71,9 +70,6 @@ class LoraMethods:
 
     def set_lora_device(self, adapter_names: list[str], device: object) -> None:
         raise UnsupportedError("LoRAs stay on their ranks' devices; free one with delete_adapters().")
-
-    def _experts(self) -> dict[str, Any]:
-        return {name: model for name in EXPERTS if (model := vars(self).get(name)) is not None}
 
     def _loaded(self, adapter_names: Names) -> list[str]:
         known = sorted({name for names in self.get_list_adapters().values() for name in names})
@@ -94,7 +90,6 @@ def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Pat
         return path.absolute()
     where = {key: options[key] for key in _WHERE if key in options}
     try:
-        file = where.pop("weight_name", None) or _best_guess_weight_name(name, file_extension=".safetensors")
-        return Path(_get_model_file(name, weights_name=file or "?", **where)).absolute()
+        return Path(fetch_lora_file(name, where.pop("weight_name", None), **where)).absolute()
     except (OSError, ValueError) as error:
         raise InputError(f"No LoRA was found in {name!r} ({error}); check it, and weight_name.") from error

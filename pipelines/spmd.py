@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from wan_sp.models.patching import CALLBACK_SETTINGS
 from wan_sp.pipelines.options import OPTION_NAMES
 from wan_sp.sp_backend.consistency import check_same, together
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.torch_internals import tree_map
 
 T = TypeVar("T")
 
@@ -25,8 +26,6 @@ _VIDEOS = ("video", "mask", "pose_video", "face_video", "background_video", "mas
 _EMBEDDINGS = ("prompt_embeds", "negative_prompt_embeds", "image_embeds")
 _CALLBACK, _CALLBACK_INPUTS = "callback_on_step_end", "callback_on_step_end_tensor_inputs"
 _MODEL_SETTINGS = ("boundary_ratio", "expand_timesteps")
-_STEERING = ("_interrupt", "_guidance_scale", "_attention_kwargs")
-"""What callbacks set on the pipeline to steer it."""
 
 
 @contextmanager
@@ -83,7 +82,9 @@ def _agreed_callback(callback: Callable[..., Any] | None, group: Group) -> Calla
         for rank, failure in zip(group.ranks, group.collect(""), strict=True):
             if failure:
                 raise WanSPError(f"The callback of rank {rank} raised {failure}")
-        changed, steering = _leaders((changed, {name: getattr(pipe, name) for name in _STEERING}), group)
+        changed, steering = _leaders(
+            (changed, {name: getattr(pipe, name) for name in CALLBACK_SETTINGS}), group
+        )
         vars(pipe).update(steering)
         _follow_random_state(group)
         return changed

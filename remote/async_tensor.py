@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from wan_sp.sp_backend.torch_internals import make_wrapper_tensor, tree_map_only
 
 _KNOWN_EARLY = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
 
@@ -23,7 +24,7 @@ class PendingTensor(Tensor):
     def __new__(
         cls, fetch: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = make_wrapper_tensor(cls, shape, dtype, device)
         self._fetch, self._value = fetch, None
         return self
 

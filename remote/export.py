@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.patching import diffusers_hooks, group_offloads
+from wan_sp.models.patching import attention_backend_of, diffusers_hooks, group_offloads, has_accelerate_hook
+from wan_sp.models.state import state_of
 from wan_sp.models.transformer.attention import UlyssesProcessor
 from wan_sp.models.transformer.block import is_lean
 from wan_sp.models.transformer.block_prompts import PromptsProcessor
@@ -18,6 +19,7 @@ from wan_sp.models.transformer.cross_attention import CrossProcessor
 from wan_sp.models.transformer.parallelize import own_hooks
 from wan_sp.models.transformer.step_caches import is_cache_hook
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+from wan_sp.sp_backend.torch_internals import forward_hooks, is_compiled_in_place
 
 _OFFLOAD_HOOKS = {"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"}
 _OFFLOAD_SETTINGS = (
@@ -58,7 +60,7 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
     """The calls, by method, that give a rebuilt model the settings of this one."""
     calls: dict[str, dict[str, Any]] = {}
     for module in model.modules():
-        if backend := getattr(getattr(module, "processor", None), "_attention_backend", None):
+        if backend := attention_backend_of(getattr(module, "processor", None)):
             calls["set_attention_backend"] = {"backend": backend}
     for hook in group_offloads(model)[:1]:
         calls["enable_group_offload"] = {
@@ -72,7 +74,7 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
 def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
         return "quantised weights"
-    if "_wan_sp_placement" in vars(model):
+    if state_of(model).placement is not None:
         return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
     kinds = {name: type(module) for name, module in stock.items()}
@@ -85,13 +87,13 @@ def _obstacle(model: ModelMixin) -> str | None:
         hooks = {name for name, x in diffusers_hooks(module).items() if not (has_cache and is_cache_hook(x))}
         if unknown := hooks - _OFFLOAD_HOOKS:
             return f"the hook {min(unknown)!r} {where}"
-        if {*module._forward_hooks, *module._forward_pre_hooks} - ours:
+        if forward_hooks(module).keys() - ours:
             return f"a forward hook {where}"
-        if module._compiled_call_impl is not None:
+        if is_compiled_in_place(module):
             return f"compiled code {where}"
         forward = vars(module).get("forward")
         is_stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
-        if not (is_stock or is_lean(module) or diffusers_hooks(module) or hasattr(module, "_hf_hook")):
+        if not (is_stock or is_lean(module) or diffusers_hooks(module) or has_accelerate_hook(module)):
             return f"a replaced forward {where}"
         processor, default = (type(getattr(x, "processor", None)) for x in (module, stock[name]))
         if processor not in (default, UlyssesProcessor, CrossProcessor, PromptsProcessor):

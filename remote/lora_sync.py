@@ -11,7 +11,8 @@ from diffusers import WanTransformer3DModel
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from wan_sp.models.loading.lora_files import Change, Changes
-from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.state import state_of, update_state
+from wan_sp.models.transformer.lora import LoraCache, adapters_of
 from wan_sp.sp_backend.pool.pool import Resident
 from wan_sp.sp_backend.pool.worker import Worker
 
@@ -42,40 +43,34 @@ class Patches:
         return tuple(self._numbers.setdefault(x, next(self._counter)) for x in tensors)
 
 
-class _Shelf:
-    """A worker's side. Changes in force move to the device and back, so they are not also kept loose."""
-
-    def __init__(self) -> None:
-        self.loose: dict[Key, Change] = {}
-        self.keys: dict[str, list[Key]] = {}
-        self.in_force: Changes = {}
-
-
-def _shelf_of(model: WanTransformer3DModel) -> _Shelf:
-    return vars(model).setdefault("_wan_sp_shelf", _Shelf())
+def _cache_of(model: WanTransformer3DModel) -> LoraCache:
+    cache = state_of(model).lora_cache or LoraCache()
+    update_state(model, lora_cache=cache)
+    return cache
 
 
 def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: Wanted) -> set[Key]:
     """Take all changes off, and say which of the wanted ones are not here."""
-    shelf = _shelf_of(model)
-    for name, keys in shelf.keys.items():
-        shelf.loose.update(zip(keys, shelf.in_force[name], strict=True))
+    cache = _cache_of(model)
+    for name, keys in cache.keys.items():
+        cache.cached.update(zip(keys, cache.active[name], strict=True))
     needed = {key for each in wanted.values() for key, _ in each}
-    shelf.loose = {key: x for key, x in shelf.loose.items() if key in needed}
-    shelf.keys, shelf.in_force = {}, {}
+    cache.cached = {key: x for key, x in cache.cached.items() if key in needed}
+    cache.keys, cache.active = {}, {}
     adapters_of(model).put(_ADAPTER, {})
-    return needed - shelf.loose.keys()
+    return needed - cache.cached.keys()
 
 
 def _receive(worker: Worker, model: WanTransformer3DModel, sent: Mapping[Key, Change]) -> None:
-    _shelf_of(model).loose.update(sent)
+    _cache_of(model).cached.update(sent)
 
 
 def _apply(worker: Worker, model: WanTransformer3DModel, wanted: Wanted) -> None:
-    shelf = _shelf_of(model)
-    shelf.keys = {name: [key for key, _ in each] for name, each in wanted.items()}
-    shelf.in_force = {
-        name: [shelf.loose[key]._replace(scale=scale) for key, scale in each] for name, each in wanted.items()
+    cache = _cache_of(model)
+    cache.keys = {name: [key for key, _ in each] for name, each in wanted.items()}
+    cache.active = {
+        name: [cache.cached[key]._replace(scale=scale) for key, scale in each]
+        for name, each in wanted.items()
     }
-    shelf.loose = {}
-    adapters_of(model).put(_ADAPTER, shelf.in_force)
+    cache.cached = {}
+    adapters_of(model).put(_ADAPTER, cache.active)

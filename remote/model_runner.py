@@ -21,7 +21,7 @@ from wan_sp.models.transformer.frame_metadata import with_lasting_cache
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.memory_estimate import Video, suits_halves
 from wan_sp.models.transformer.overrides import Variation
-from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.models.transformer.parallelize import parallelize_transformer, set_mesh
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.geometry import Geometry
@@ -55,7 +55,7 @@ class Seating(NamedTuple):
 
 def load(worker: Worker, source: Source) -> ModelMixin:
     disable_progress_bar()
-    return _abandonable(source.load(worker.mesh.device), worker)
+    return _prepared(source.load(worker.mesh.device), worker)
 
 
 def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
@@ -65,7 +65,14 @@ def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file
     for name, _ in list(model.named_buffers()):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, stored.tensors[name].clone())
-    return _abandonable(model.to(worker.mesh.device), worker)
+    return _prepared(model.to(worker.mesh.device), worker)
+
+
+def _prepared(model: ModelMixin, worker: Worker) -> ModelMixin:
+    """Set a new model up, once. A proxy cannot replace its attention processors, so that lasts."""
+    if kind_of(model):
+        parallelize_transformer(model, worker.mesh)
+    return _abandonable(model, worker)
 
 
 def _abandonable(model: ModelMixin, worker: Worker) -> ModelMixin:
@@ -171,7 +178,8 @@ def forward(
 ) -> Tensor | None:
     device = _wake(worker, model)
     worker.pace(seating.speeds)
-    parallelize_transformer(model, worker.mesh, fp8_exchange=seating.fp8_exchange)
+    # Each call names its own ranks (all, or one CFG group) and options: pipelines may share the model.
+    set_mesh(model, worker.mesh, seating.fp8_exchange)
     if placement := placement_of(model):
         placement.join((seating.weights_by_half and worker.mesh.half) or worker.mesh.sp, worker.room)
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}

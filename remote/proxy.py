@@ -27,6 +27,7 @@ from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.memory.manager import Tenant
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
+from wan_sp.sp_backend.torch_internals import parse_to_arguments
 
 S = TypeVar("S", bound="StandIn")
 
@@ -149,7 +150,7 @@ class StandIn(ModelMixin):
 
     def to(self: S, *args: Any, **kwargs: Any) -> S:
         """Cast the workers' weights. They stay on their own ranks' devices, or wait in host memory."""
-        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, _, memory_format = parse_to_arguments(*args, **kwargs)
         if changes := {name: x for name, x in (("dtype", dtype), ("memory_format", memory_format)) if x}:
             self._change("to", **changes)
         if device is not None:

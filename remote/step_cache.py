@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
+from wan_sp.models.patching import cache_config_of
 from wan_sp.models.transformer.step_caches import check_cache
 from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -55,7 +56,7 @@ class CacheStep(NamedTuple):
     @contextmanager
     def applied(self, model: Any) -> Iterator[None]:
         for name, value in self.answers.items():
-            getattr(model._cache_config, name).value = value
+            getattr(cache_config_of(model), name).value = value
         with model.cache_context(self.context[0], **self.context[1]) if self.context else nullcontext():
             yield
 

@@ -15,7 +15,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from wan_sp.models.cfg_policy import Turns
-from wan_sp.models.patching import is_watched
+from wan_sp.models.patching import RESET_CACHE, cache_config_of
 from wan_sp.models.torch_settings import Ambient, output_dtype
 from wan_sp.models.transformer.input_checks import check_inputs, output_shape
 from wan_sp.models.transformer.lora import METHODS as LORA_METHODS
@@ -51,7 +51,7 @@ class AnyTransformerStandIn(StandIn):
         check_inputs(self.config, arguments)
         half = None
         if self.turns:
-            half = self.turns.half(self, lambda: not is_watched(self) and self.suits_halves(arguments))
+            half = self.turns.half(self, lambda: self.suits_halves(arguments))
         sample = self.start(arguments, Ambient.capture(arguments["hidden_states"].device), Variation(), half)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
@@ -140,7 +140,7 @@ class AnyTransformerStandIn(StandIn):
     def _reset_stateful_cache(self, recurse: bool = True) -> None:
         self._cache_holders = None
         if self._cache_config is not None:
-            self.resident.submit(model_runner.call, "_reset_stateful_cache", (recurse,), {}, local=True)
+            self.resident.submit(model_runner.call, RESET_CACHE, (recurse,), {}, local=True)
 
     def _check_cache_holders(self) -> None:
         """A pipeline's call fails by itself if a worker dies. A script's own loop would not."""
@@ -153,7 +153,7 @@ class AnyTransformerStandIn(StandIn):
     def _copy_settings(self, model: ModelMixin) -> None:
         super()._copy_settings(model)
         if model.is_cache_enabled:
-            self.enable_cache(model._cache_config)
+            self.enable_cache(cache_config_of(model))
 
 
 class TransformerStandIn(AnyTransformerStandIn, WanTransformer3DModel, forwarded=_FORWARDED):

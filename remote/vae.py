@@ -7,9 +7,12 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.patching import copy_conv_counts
+from wan_sp.models.state import update_state
 from wan_sp.models.torch_settings import Ambient
 from wan_sp.models.vae.codec import Coder
 from wan_sp.models.vae.geometry import Geometry
+from wan_sp.models.vae.parallelize import coder_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Ranks, Task
 from wan_sp.remote import model_runner
@@ -29,8 +32,8 @@ class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
         if is_new:
             layers = skeleton(self.stock, facts.config)
             self._copy_attributes(layers)
-            self._cached_conv_counts = layers._cached_conv_counts
-            self._wan_sp_coder = _PoolCoder(self, layers, SplitOptions())
+            copy_conv_counts(layers, self)
+            update_state(self, codec=_PoolCoder(self, layers, SplitOptions()))
 
     def _copy_settings(self, model: AutoencoderKLWan) -> None:
         super()._copy_settings(model)
@@ -44,11 +47,11 @@ class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
 
     def _encode(self, x: Tensor) -> Tensor:
         self._check_call(x)
-        return self._wan_sp_coder.encode(x)
+        return coder_of(self).encode(x)
 
     def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._check_call(z)
-        return self._wan_sp_coder.decode(z, return_dict)
+        return coder_of(self).decode(z, return_dict)
 
 
 class _PoolCoder(Coder):

@@ -13,7 +13,8 @@ from wan_sp.models.limits import check_latents
 from wan_sp.models.loading.folders import EXPERTS, read_index, read_json
 from wan_sp.models.registry import TASKS
 from wan_sp.models.source import Source, find_sources
-from wan_sp.pipelines.causal.recipes import Recipe, check_streamable, latent_frames
+from wan_sp.models.video_size import latent_frames
+from wan_sp.pipelines.causal.recipes import Recipe, check_streamable
 from wan_sp.pipelines.generate import TEXT_TOKENS, download
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.training.config import Config

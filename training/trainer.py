@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
+from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.fsdp import sharding_mesh
@@ -82,9 +83,7 @@ class Learner:
 
     def dtype_of(self, name: str) -> torch.dtype:
         """As stock diffusers would load that parameter."""
-        return (
-            self.dtype if set(self.model._keep_in_fp32_modules).isdisjoint(name.split(".")) else torch.float32
-        )
+        return torch.float32 if stays_in_fp32(self.model, name) else self.dtype
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

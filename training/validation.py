@@ -15,7 +15,8 @@ from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.latents import normalised
 from wan_sp.models.vae.parallelize import parallelize_vae
-from wan_sp.pipelines.causal.recipes import Recipe, latent_frames
+from wan_sp.models.video_size import latent_frames
+from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import Sampler
 from wan_sp.pipelines.generate import decode, quiet_loading
 from wan_sp.sp_backend.memory.manager import Room

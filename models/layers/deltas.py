@@ -9,10 +9,10 @@ from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from wan_sp.models.loading.lora_files import Change
 from wan_sp.models.patching import unpatched
+from wan_sp.sp_backend.torch_internals import count_hooks, has_global_hooks
 
 ATTRIBUTE = "_wan_sp_lora"
 _STOCK_FORWARDS = unpatched("forward", nn.Linear, nn.RMSNorm, FP32LayerNorm, GELU, FeedForward)
@@ -105,8 +105,7 @@ def is_bare(layer: nn.Module, kind: Any) -> bool:
 
 def is_unhooked(layer: nn.Module) -> bool:
     """But for our LoRAs' hooks."""
-    if "forward" in layer.__dict__ or _has_any_global_hook():
+    if "forward" in layer.__dict__ or has_global_hooks():
         return False
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
     loras = getattr(layer, ATTRIBUTE, None)
-    return sum(len(each) for each in hooks) == (0 if loras is None else loras.hooks)
+    return count_hooks(layer) == (0 if loras is None else loras.hooks)

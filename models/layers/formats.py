@@ -14,6 +14,7 @@ from torch import Tensor
 
 from wan_sp.models.layers import fused, kitchen
 from wan_sp.models.layers.fused import FP8
+from wan_sp.sp_backend.torch_internals import scaled_mm
 
 
 class Scales(NamedTuple):
@@ -70,8 +71,8 @@ class Format:
         """What `quantise_input` gave -> (n, O), in the dtype of `bias`."""
         factors = x, data.view(FP8).t(), _or_one(scales.input, x), _or_one(scales.weight, x)
         if bias.itemsize == 2:
-            return torch._scaled_mm(*factors, bias=bias, out_dtype=bias.dtype)
-        return torch._scaled_mm(*factors, out_dtype=bias.dtype).add_(bias)  # cuBLAS takes no bias in fp32.
+            return scaled_mm(*factors, bias=bias, out_dtype=bias.dtype)
+        return scaled_mm(*factors, out_dtype=bias.dtype).add_(bias)  # cuBLAS takes no bias in fp32.
 
     @classmethod
     def _example(cls, weight: Tensor) -> tuple["Format", Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.layers import kitchen
+from wan_sp.sp_backend.torch_internals import version_of
 
 FP8 = torch.float8_e4m3fn
 
@@ -95,7 +96,7 @@ _matrices = WeakIdKeyDictionary()
 
 def _rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
     """(1, s, 1, D) twice, with each angle twice -> (1, s, 1, D / 2, 2, 2)"""
-    state = [(id(x), x.is_inference() or x._version) for x in (cos, sin)]
+    state = [(id(x), x.is_inference() or version_of(x)) for x in (cos, sin)]
     made_for, _, matrices = _matrices.get(cos, (None, None, None))
     if made_for != state:
         with torch.inference_mode(False):

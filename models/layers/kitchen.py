@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wan_sp.sp_backend.torch_internals import is_in_function_transform
+
 logger = logging.getLogger(__name__)
 
 Kernel = Callable[..., Tensor]
@@ -49,7 +51,7 @@ def needs_plain_torch() -> bool:
     """torch.compile fuses it better. torch.func and forward-mode gradients cannot see through a kernel."""
     if torch.compiler.is_compiling():
         return True
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return is_in_function_transform()
 
 
 def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:

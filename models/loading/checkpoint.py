@@ -25,6 +25,7 @@ from wan_sp.models.loading.files import Stored, open_weights
 from wan_sp.models.loading.folders import read_json
 from wan_sp.models.loading.lora_files import is_lora
 from wan_sp.models.loading.quantization import split_formats
+from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.registry import is_in_block
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
@@ -145,12 +146,11 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
     keeps its own.
     """
     model = skeleton(checkpoint.kind, checkpoint.config)
-    in_fp32 = set(model._keep_in_fp32_modules or ())
     sources: dict[str, Tensor] = {}
     for name, parameter in list(model.named_parameters()):
         layer, _, leaf = name.rpartition(".")
         data, stored_as = checkpoint.tensors[name], checkpoint.formats.get(name)
-        is_sensitive = not in_fp32.isdisjoint(name.split("."))
+        is_sensitive = stays_in_fp32(model, name)
         used = data.dtype if dtype is None else torch.float32 if is_sensitive else dtype
         owner = model.get_submodule(layer)
         in_block = is_in_block(name)

@@ -20,6 +20,11 @@ HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "to
 _EXAMPLE = "a Wan model in the diffusers layout, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 
+def experts_of(pipe: object) -> dict[str, Any]:
+    """The transformers that a pipeline holds, by component name."""
+    return {name: model for name in EXPERTS if (model := vars(pipe).get(name)) is not None}
+
+
 def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
     """The checked `model_index.json` of a folder or hub id. Components in `options` are not checked."""
     name, folder = os.fspath(model), Path(model)

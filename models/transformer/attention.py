@@ -18,7 +18,12 @@ from torch import Tensor, nn
 from wan_sp.models.layers.deltas import adapted, is_bare
 from wan_sp.models.layers.fused import rms_norm, rotate
 from wan_sp.models.layers.linear import Input, prepared, project, takes_pieces
-from wan_sp.models.patching import unpatched
+from wan_sp.models.patching import (
+    attention_backend_of,
+    default_processor_class,
+    unpatched,
+    uses_context_parallel,
+)
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.sp_backend.attention.masks import Kernel, masked_attention
 from wan_sp.sp_backend.attention.ulysses import Ulysses, join
@@ -46,10 +51,10 @@ class LeanProcessor(WanAttnProcessor):
 
     def needs_stock(self, attn: WanAttention) -> bool:
         """Under diffusers' own context parallelism, or if a script has patched the stock class."""
-        return self._parallel_config is not None or attn._default_processor_cls.__call__ not in _STOCK_CALLS
+        return uses_context_parallel(self) or default_processor_class(attn).__call__ not in _STOCK_CALLS
 
     def stock(self, attn: WanAttention, *args: Any) -> Tensor:
-        return attn._default_processor_cls.__call__(self, attn, *args)
+        return default_processor_class(attn).__call__(self, attn, *args)
 
 
 class UlyssesProcessor(LeanProcessor):
@@ -74,7 +79,7 @@ class UlyssesProcessor(LeanProcessor):
         qkv = _Projections(attn, x, cos, sin)
         value, key, query = qkv.value(), qkv.key(), qkv.queries()(_ALL)
         del qkv
-        attended = dispatch_attention_fn(query, key, value, backend=self._attention_backend).type_as(query)
+        attended = dispatch_attention_fn(query, key, value, backend=attention_backend_of(self)).type_as(query)
         del value, key, query
         return attn.to_out[1](project(attn.to_out[0], attended.flatten(2)))
 
@@ -89,7 +94,7 @@ class UlyssesProcessor(LeanProcessor):
         else:
             exchange.project_queries(qkv.queries())
         del qkv
-        return attn.to_out[1](exchange.attend(self._attention_backend, attn.to_out[0]))
+        return attn.to_out[1](exchange.attend(attention_backend_of(self), attn.to_out[0]))
 
 
 class _Projections:

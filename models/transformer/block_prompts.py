@@ -8,10 +8,12 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from wan_sp.models.patching import copy_attention_backend
 from wan_sp.models.transformer.attention import Positions
 from wan_sp.models.transformer.cross_attention import CrossProcessor
 from wan_sp.sp_backend.attention.ulysses import join
 from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.torch_internals import forward_hooks
 
 
 class _Prompts(NamedTuple):
@@ -40,13 +42,13 @@ def allow_prompts(transformer: WanTransformer3DModel) -> list[RemovableHandle]:
     for block in transformer.blocks:
         if (kind := type(block.attn2.processor)) in (WanAttnProcessor, CrossProcessor):
             processor = PromptsProcessor()
-            processor._attention_backend = block.attn2.processor._attention_backend
+            copy_attention_backend(block.attn2.processor, processor)
             block.attn2.set_processor(processor)
         elif kind is not PromptsProcessor:
             raise UnsupportedError(
                 f"{kind.__name__} cannot take a prompt for each block; keep the stock one."
             )
-        if _hand_down not in block._forward_pre_hooks.values():
+        if _hand_down not in forward_hooks(block).values():
             handles.append(block.register_forward_pre_hook(_hand_down))
     return handles
 

@@ -6,6 +6,8 @@ from typing import Any
 from diffusers.utils.torch_utils import is_compiled_module
 from torch import nn
 
+from wan_sp.sp_backend.torch_internals import compile_backend_of, unwrap_compiled
+
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
@@ -31,16 +33,14 @@ def compile_by_block(transformer: nn.Module) -> nn.Module:
         "call transformer.compile_repeated_blocks() to do that directly.",
         stacklevel=1,
     )
-    model: Any = transformer._orig_mod
+    model = unwrap_compiled(transformer)
     model.compile_repeated_blocks(**_options_of(transformer))
     return model
 
 
 def _options_of(wrapper: Any) -> dict[str, Any]:
-    """torch keeps the arguments of `compile` only at the end of a chain of callbacks."""
-    backend = wrapper.dynamo_ctx.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
+    """The arguments of the `torch.compile` that made `wrapper`, without CUDA graphs."""
+    backend = compile_backend_of(wrapper)
     options = {
         "backend": getattr(backend, "compiler_name", "inductor"),
         "dynamic": getattr(backend, "dynamic", None),

@@ -5,11 +5,12 @@ Shapes:  B batch    s this rank's tokens    L tokens of the context    H heads  
 
 from typing import Any
 
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_wan import WanAttention
 from torch import Tensor, nn
 
 from wan_sp.models.layers.linear import Input, prepared, project
+from wan_sp.models.patching import active_attention_backend, attention_backend_of
 from wan_sp.models.transformer.attention import LeanProcessor, rms_normed
 
 _TEXT_TOKENS = 512
@@ -29,9 +30,9 @@ class CrossProcessor(LeanProcessor):
         if context is None or not is_plain or attn.fused_projections or self.needs_stock(attn):
             return self.stock(attn, hidden_states, context, attention_mask, rotary_emb)
         if attn.add_k_proj is None:
-            return cross_attend(attn, hidden_states, context, None, self._attention_backend)
+            return cross_attend(attn, hidden_states, context, None, attention_backend_of(self))
         image, text = context.tensor_split([context.shape[1] - _TEXT_TOKENS], dim=1)
-        return cross_attend(attn, hidden_states, text, image, self._attention_backend)
+        return cross_attend(attn, hidden_states, text, image, attention_backend_of(self))
 
 
 def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | None, backend: Any) -> Tensor:
@@ -53,5 +54,5 @@ def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | No
 
 def _in_full_precision(backend: Any) -> Any:
     """SageAttention can give NaN on the picture's tokens. They are so few that it gains nothing there."""
-    name = _AttentionBackendRegistry._active_backend if backend is None else backend
+    name = active_attention_backend() if backend is None else backend
     return "native" if "sage" in getattr(name, "value", name) else backend

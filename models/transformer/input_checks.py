@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from wan_sp.models.limits import check_latents
+from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.errors import InputError
 
 
@@ -41,7 +42,7 @@ def check_inputs(config: Any, arguments: Mapping[str, Any]) -> None:
             raise InputError(f"control_hidden_states_scale has {len(scale)} values; give {layers}.")
     if "motion_encoder_size" in config:  # The first latent frame is the reference, and has no pose or face.
         _check_video(arguments, "pose_hidden_states", (channels - 4) // 2, range(frames - 1, frames), size)
-        faces = range(max(1, 4 * frames - 7), 4 * frames - 3)
+        faces = range(max(1, video_frames(frames - 1)), video_frames(frames))
         _check_video(arguments, "face_pixel_values", 3, faces, [config.motion_encoder_size] * 2)
 
 

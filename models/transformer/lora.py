@@ -26,8 +26,10 @@ from wan_sp.models.layers.linear import QuantisedLinear
 from wan_sp.models.loading.files import Stored, open_weights
 from wan_sp.models.loading.lora_files import Change, Changes, match_lora
 from wan_sp.models.registry import blocks_of, is_in_block
+from wan_sp.models.state import state_of, update_state
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.torch_internals import is_compiled_in_place, parameter_dict, register_state_dict_hook
 
 METHODS = (
     *("load_lora_adapter", "set_adapters", "delete_adapters", "active_adapters", "enable_lora"),
@@ -43,12 +45,26 @@ class _Adapter:
     is_active: bool = True
 
 
+class LoraCache:
+    """The LoRA tensors that a worker was sent, by the caller's keys, so that none is sent twice.
+
+    Active ones move to the device and back, so they are not also kept in `cached`.
+    """
+
+    def __init__(self) -> None:
+        self.cached: dict[tuple[int, ...], Change] = {}
+        self.active: Changes = {}
+        self.keys: dict[str, list[tuple[int, ...]]] = {}  # Those of `active`, in the same order.
+
+
 def adapters_of(model: nn.Module) -> "Adapters":
     """From the first call on, the model's LoRA methods are these."""
-    if "_wan_sp_adapters" not in vars(model):
+    adapters = state_of(model).adapters
+    if adapters is None:
         adapters = Adapters(model)
-        vars(model).update({name: getattr(adapters, name) for name in METHODS}, _wan_sp_adapters=adapters)
-    return vars(model)["_wan_sp_adapters"]
+        vars(model).update({name: getattr(adapters, name) for name in METHODS})
+        update_state(model, adapters=adapters)
+    return adapters
 
 
 def listed(names: Names) -> list[str]:
@@ -216,7 +232,7 @@ class Adapters:
         self._hooks, self._layers = [], {}
         if adapters:
             self._hooks.append(self._model.register_forward_pre_hook(self._read_arguments, with_kwargs=True))
-            self._hooks.append(self._model._register_state_dict_hook(self._add_fused))
+            self._hooks.append(register_state_dict_hook(self._model, self._add_fused))
         parameters = sorted({name.rpartition(".")[::2] for adapter in adapters for name in adapter.changes})
         for name, of_layer in itertools.groupby(parameters, lambda parameter: parameter[0]):
             layer, leaves = self._model.get_submodule(name), [leaf for _, leaf in of_layer]
@@ -229,7 +245,7 @@ class Adapters:
         for block in blocks_of(self._model) if adapters else ():
             own = [self._layers[layer] for layer in block.modules() if layer in self._layers]
             self._hooks.append(block.register_forward_pre_hook(partial(_make_deltas, own)))
-        if any(block._compiled_call_impl for block in self._model.blocks):
+        if any(is_compiled_in_place(block) for block in self._model.blocks):
             torch.compiler.reset()  # Compiled code does not notice new hooks.
 
     def _hook_layer(self, layer: nn.Module) -> list[RemovableHandle]:
@@ -276,14 +292,14 @@ class Adapters:
 
     @torch.compiler.disable
     def _substitute(self, layer: nn.Module, args: object) -> None:
-        parameters: Any = layer._parameters
+        parameters = parameter_dict(layer)
         changed = {leaf: adapted(layer, leaf) for leaf in deltas_of(layer)}
         self._originals[layer] = {leaf: parameters[leaf] for leaf in changed}
         parameters.update(changed)
 
     @torch.compiler.disable
     def _restore(self, layer: nn.Module, args: object, output: object) -> None:
-        layer._parameters.update(self._originals.pop(layer, {}))
+        parameter_dict(layer).update(self._originals.pop(layer, {}))
 
     def _add_fused(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
         for _, adapter in self._fused:

@@ -17,9 +17,11 @@ from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanAttention, WanRotaryPosEmbed
 from torch import Tensor, nn
 
+from wan_sp.models.patching import patch_attr
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer.block import lean_forward_of
 from wan_sp.models.transformer.cross_attention import cross_attend
+from wan_sp.sp_backend.torch_internals import dynamo_config
 
 _DYNAMO = {"skip_nnmodule_hook_guards": False, "recompile_limit": 64}
 """All models in a worker share the compiled code, with their various sizes, formats and LoRAs' hooks."""
@@ -65,10 +67,10 @@ class Variation(NamedTuple):
 
             def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
                 """The module's hooks still run, once, so weights stream and LoRAs hold as ever."""
-                changes.enter_context(_shadowed(vars(module), "forward", forward))
+                changes.enter_context(patch_attr(module, "forward", forward))
 
             if self.compiler:
-                changes.enter_context(torch._dynamo.config.patch(_DYNAMO))
+                changes.enter_context(dynamo_config(**_DYNAMO))
                 for block in blocks_of(model):
                     replace_forward(block, partial(_compiled(lean_forward_of(block), self.compiler), block))
             if self.control_strengths:
@@ -78,25 +80,14 @@ class Variation(NamedTuple):
                     replace_forward(block, partial(_run_controls, block.forward, self))
             if self.positions:
                 for name, table in _rotary_tables(model.rope, self.positions).items():
-                    changes.enter_context(_shadowed(model.rope._buffers, name, table))
+                    changes.enter_context(patch_attr(model.rope, name, table))
             for index, block in enumerate(model.blocks):
                 if index in self.skipped_blocks:
                     replace_forward(block, lambda x, *_: x)
                 elif self.context:
                     processor = _CrossAttention(self.context)
-                    changes.enter_context(_shadowed(vars(block.attn2), "processor", processor))
+                    changes.enter_context(patch_attr(block.attn2, "processor", processor))
             yield
-
-
-@contextmanager
-def _shadowed(table: dict[str, Any], name: str, value: object) -> Iterator[None]:
-    before = {name: table[name]} if name in table else {}
-    table[name] = value
-    try:
-        yield
-    finally:
-        del table[name]
-        table.update(before)
 
 
 @cache

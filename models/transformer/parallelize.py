@@ -12,8 +12,15 @@ from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVA
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from wan_sp.models.patching import is_watched
+from wan_sp.models.patching import (
+    cache_config_of,
+    default_processor_class,
+    is_watched,
+    patch_attr,
+    uses_context_parallel,
+)
 from wan_sp.models.registry import blocks_of, kind_of
+from wan_sp.models.state import state_of, update_state
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.attention import LeanProcessor, Positions, UlyssesProcessor
 from wan_sp.models.transformer.block import make_lean, make_stock
@@ -45,8 +52,6 @@ PLANS: Mapping[type | None, Plan] = {
     },
 }
 
-_ATTRIBUTE = "_wan_sp_hooks"
-
 
 def parallelize_transformer(
     transformer: WanTransformer3DModel, mesh: Mesh, *, fp8_exchange: bool = False
@@ -71,41 +76,43 @@ def parallelize_transformer(
         check_splittable(transformer)
         vars(transformer)["compile_repeated_blocks"] = partial(compile_blocks, transformer)
     _install_processors(transformer)
-    if _ATTRIBUTE not in vars(transformer):
+    if state_of(transformer).hooks is None:
         for block in blocks_of(transformer):
             make_lean(block)
-        vars(transformer)[_ATTRIBUTE] = _Hooks(transformer, plan, mesh)
-    hooks: _Hooks = vars(transformer)[_ATTRIBUTE]
+        update_state(transformer, hooks=ParallelHooks(transformer, plan, mesh))
+    set_mesh(transformer, mesh, fp8_exchange)
+
+
+def set_mesh(transformer: WanTransformer3DModel, mesh: Mesh, fp8_exchange: bool) -> None:
+    """Choose the ranks and the exchange for a parallelized model's next forwards. No layer is touched."""
+    hooks = _hooks_of(transformer)
     hooks.mesh, hooks.fp8_exchange = mesh, fp8_exchange
 
 
 @contextmanager
 def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> Iterator[None]:
     """For a model that is parallelised already."""
-    hooks: _Hooks = vars(transformer)[_ATTRIBUTE]
-    home, hooks.mesh = hooks.mesh, mesh
-    try:
+    with patch_attr(_hooks_of(transformer), "mesh", mesh):
         yield
-    finally:
-        hooks.mesh = home
 
 
 def own_hooks(model: nn.Module) -> set[int]:
     """The ids of the hooks that `parallelize_transformer` has put on its layers."""
-    hooks: _Hooks | None = vars(model).get(_ATTRIBUTE)
+    hooks = state_of(model).hooks
     return {handle.id for handle in hooks.handles} if hooks else set()
 
 
 def restore_transformer(transformer: WanTransformer3DModel) -> None:
     """Undo `parallelize_transformer`."""
-    if hooks := vars(transformer).pop(_ATTRIBUTE, None):
+    if hooks := state_of(transformer).hooks:
+        update_state(transformer, hooks=None)
         for handle in hooks.handles:
             handle.remove()
         for block in blocks_of(transformer):
             make_stock(block)
             for attn in (block.attn1, block.attn2):
                 if isinstance(attn.processor, LeanProcessor):
-                    _swap_processor(attn, attn._default_processor_cls)
+                    _swap_processor(attn, default_processor_class(attn))
         if not placement_of(transformer):
             vars(transformer).pop("compile_repeated_blocks", None)
 
@@ -113,11 +120,11 @@ def restore_transformer(transformer: WanTransformer3DModel) -> None:
 def check_splittable(transformer: WanTransformer3DModel) -> None:
     """Refuse what would go wrong unnoticed when each rank sees only its own tokens."""
     if transformer.is_cache_enabled:
-        check_cache(transformer._cache_config)
-    if getattr(transformer, "_parallel_config", None) is not None:
+        check_cache(cache_config_of(transformer))
+    if uses_context_parallel(transformer):
         raise UnsupportedError("The transformer already uses diffusers' enable_parallelism; use only one.")
     for attn in (block.attn1 for block in blocks_of(transformer)):
-        if (kind := type(attn.processor)) not in (attn._default_processor_cls, UlyssesProcessor):
+        if (kind := type(attn.processor)) not in (default_processor_class(attn), UlyssesProcessor):
             raise UnsupportedError(
                 f"The attention processor {kind.__name__} cannot be split over ranks; "
                 "keep the stock one, and choose a kernel with set_attention_backend."
@@ -131,7 +138,7 @@ def settings_of(transformer: WanTransformer3DModel, arguments: Mapping[str, Any]
     for name, x in arguments.items():
         if isinstance(x, Tensor):
             settings |= {f"{name}.shape": tuple(x.shape), f"{name}.dtype": x.dtype}
-    adapters, placement = vars(transformer).get("_wan_sp_adapters"), placement_of(transformer)
+    adapters, placement = state_of(transformer).adapters, placement_of(transformer)
     return (
         settings
         | cache_settings(transformer)
@@ -140,22 +147,28 @@ def settings_of(transformer: WanTransformer3DModel, arguments: Mapping[str, Any]
             "the LoRA strengths": adapters.strengths if adapters else [],
             "the LoRA scale": (arguments.get("attention_kwargs") or {}).get("scale", 1.0),
             "weight_placement": placement and placement.wanted,
-            "fp8_exchange": vars(transformer)[_ATTRIBUTE].fp8_exchange,
+            "fp8_exchange": _hooks_of(transformer).fp8_exchange,
             "torch.is_grad_enabled()": torch.is_grad_enabled(),
         }
     )
 
 
+def _hooks_of(transformer: WanTransformer3DModel) -> "ParallelHooks":
+    hooks = state_of(transformer).hooks
+    assert hooks is not None, "parallelize_transformer comes first"
+    return hooks
+
+
 def _is_anothers(transformer: WanTransformer3DModel) -> bool:
     """On one rank nothing is refused, so a script or diffusers may have made anything of the forward."""
-    return is_watched(transformer) or getattr(transformer, "_parallel_config", None) is not None
+    return is_watched(transformer) or uses_context_parallel(transformer)
 
 
 def _install_processors(transformer: WanTransformer3DModel) -> None:
     """Ours, in place of the stock ones. A script's own stay."""
     for block in blocks_of(transformer):
         for attn, kind in ((block.attn1, UlyssesProcessor), (block.attn2, CrossProcessor)):
-            if type(attn.processor) is attn._default_processor_cls:
+            if type(attn.processor) is default_processor_class(attn):
                 _swap_processor(attn, kind)
 
 
@@ -165,7 +178,9 @@ def _swap_processor(attn: Any, kind: type) -> None:
     attn.set_processor(processor)
 
 
-class _Hooks:
+class ParallelHooks:
+    """The forward hooks that shard a transformer's inputs over `mesh.sp` and gather its output."""
+
     def __init__(self, transformer: WanTransformer3DModel, plan: Plan, mesh: Mesh) -> None:
         self.mesh = mesh
         self.fp8_exchange = False

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.patching import is_watched
 from wan_sp.models.transformer.layout import TokenLayout
+from wan_sp.sp_backend.torch_internals import version_of
 
 _latest = WeakIdKeyDictionary()
 """By the buffer that it was made from. So it goes when the model is cast, moved or dropped."""
@@ -54,5 +55,5 @@ def _key(rope: Any, layout: TokenLayout, video: Tensor) -> tuple[object, ...] | 
     """None if a script has changed the layer, which may then depend on anything."""
     if is_watched(rope):
         return None
-    buffers = [(id(x), x.is_inference() or x._version) for x in (rope.freqs_cos, rope.freqs_sin)]
+    buffers = [(id(x), x.is_inference() or version_of(x)) for x in (rope.freqs_cos, rope.freqs_sin)]
     return layout.grid, layout.carried, buffers, type(video), torch.is_inference_mode_enabled()

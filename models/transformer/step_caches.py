@@ -11,7 +11,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from wan_sp.models.patching import diffusers_hooks
+from wan_sp.models.patching import (
+    FIRST_BLOCK_CACHE_DECISION,
+    MAG_CACHE_CALIBRATION,
+    cache_config_of,
+    diffusers_hooks,
+)
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -48,7 +53,7 @@ def is_cache_hook(hook: object) -> bool:
 def caches_on(model: nn.Module) -> set[str]:
     """By the names of their configs. One that was applied by its own function shows only in its hooks."""
     homes = {_home_of(hook) for module in model.modules() for hook in diffusers_hooks(module).values()}
-    kinds = {kind.__name__ for kind in type(getattr(model, "_cache_config", None)).__mro__}
+    kinds = {kind.__name__ for kind in type(cache_config_of(model)).__mro__}
     return {name for name, home in _KNOWN.items() if name in kinds or home in homes}
 
 
@@ -77,7 +82,7 @@ def _check_faster_cache(settings: Any) -> None:
 
 def cache_settings(model: nn.Module) -> dict[str, object]:
     """In a form that can be compared between ranks."""
-    config = getattr(model, "_cache_config", None)
+    config = cache_config_of(model)
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {
         name: x.tolist() if isinstance(x, Tensor) else x for name, x in fields.items() if not callable(x)
@@ -125,7 +130,7 @@ class _Shared:
 
 
 class _FirstBlockChange(_Shared):
-    method = "_should_compute_remaining_blocks"
+    method = FIRST_BLOCK_CACHE_DECISION
 
     def over_ranks(self, split: Split, residual: Tensor) -> bool:
         before = self.owner.state_manager.get_state().head_block_residual
@@ -137,7 +142,7 @@ class _FirstBlockChange(_Shared):
 
 
 class _MagnitudeRatio(_Shared):
-    method = "_perform_calibration_step"
+    method = MAG_CACHE_CALIBRATION
 
     def over_ranks(self, split: Split, state: Any, residual: Tensor) -> None:
         self.stock(state, residual)

@@ -5,7 +5,7 @@ cost, and come back under any placement. Weights that are not on the device are 
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from wan_sp.models.layers.linear import BLOCK_SCALES, QuantisedLinear
 from wan_sp.models.loading.files import Stored
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
+from wan_sp.models.state import state_of, update_state
 from wan_sp.models.transformer.attention import Positions
 from wan_sp.models.transformer.lora import Adapters
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -24,13 +25,26 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory.manager import SPARE, Room
 from wan_sp.sp_backend.memory.prefetch import SLOTS, FromHost, FromRanks, Streamer, Weight
 from wan_sp.sp_backend.partition import split
+from wan_sp.sp_backend.torch_internals import (
+    convert_tensors,
+    override_conversion,
+    parameter_dict,
+    register_state_dict_hook,
+    storage_id,
+    version_of,
+)
+from wan_sp.sp_backend.units import GIB
 
 logger = logging.getLogger(__name__)
 
 PLACEMENTS = ("replicate", "shard", "offload")
 """The fastest first."""
 
-GIB = 2**30
+
+def placement_bytes(block_bytes: Sequence[int], ranks: int) -> dict[str, int]:
+    """The bytes that one rank holds of blocks of these sizes under each placement, with prefetch buffers."""
+    total, buffers = sum(block_bytes), SLOTS * max(block_bytes)
+    return {"replicate": total, "shard": total // ranks + buffers, "offload": buffers}
 
 
 def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
@@ -55,7 +69,7 @@ def _cache_to_come(config: Any, block: Any, rotary: object, dtype: torch.dtype) 
 
 
 def placement_of(model: nn.Module) -> "Placement | None":
-    return vars(model).get("_wan_sp_placement")
+    return state_of(model).placement
 
 
 class Placement:
@@ -83,10 +97,11 @@ class Placement:
             # Self-attention is under way by now, and its exchange is over.
             block.attn2.register_forward_pre_hook(partial(self._prefetch, index + 1))
             block.register_forward_hook(self._leave, always_call=True)
-        model._register_state_dict_hook(self._fill_state)
+        register_state_dict_hook(model, self._fill_state)
         for stack in (getattr(model, name) for name in STACKS if hasattr(model, name)):
-            vars(stack)["_apply"] = partial(self._apply, stack)
-        vars(model).update(_wan_sp_placement=self, enable_group_offload=self._enable_group_offload)
+            override_conversion(stack, partial(self._apply, stack))
+        vars(model)["enable_group_offload"] = self._enable_group_offload
+        update_state(model, placement=self)
 
     def join(self, group: Group, room: Room, wanted: str | None = None) -> None:
         """Serve as a rank of `group`. This needs no other rank."""
@@ -107,11 +122,8 @@ class Placement:
 
     def _sizes(self, ranks: int) -> dict[str, int]:
         sizes = [sum(x.numel() * x.itemsize for x in block.parameters()) for _, block in self._blocks]
-        shares = {"replicate": sum(sizes), "shard": sum(sizes) // ranks, "offload": 0}
         loras = self._adapters.size() if self._adapters else 0
-        return {
-            each: shares[each] + (each != "replicate") * SLOTS * max(sizes) + loras for each in PLACEMENTS
-        }
+        return {each: size + loras for each, size in placement_bytes(sizes, ranks).items()}
 
     def lacks(self, activations: int) -> bool:
         """Whether more free memory would let it run faster, or at all."""
@@ -144,7 +156,7 @@ class Placement:
 
     @property
     def _adapters(self) -> Adapters | None:
-        return vars(self._model).get("_wan_sp_adapters")
+        return state_of(self._model).adapters
 
     @property
     def _fastest(self) -> str:
@@ -241,14 +253,14 @@ class Placement:
     def _bind(self, index: int, tensors: list[Tensor]) -> None:
         self._resting = []
         for (_, layer, leaf, old), tensor in zip(self._parameters(index), tensors, strict=True):
-            layer._parameters[leaf] = nn.Parameter(tensor, old.requires_grad and not self._streamer)
+            parameter_dict(layer)[leaf] = nn.Parameter(tensor, old.requires_grad and not self._streamer)
             self._resting.append((layer, leaf, old))
 
     @torch.inference_mode(False)
     def _empty(self) -> None:
         self._resting = []
         for _, layer, leaf, old in self._parameters():
-            layer._parameters[leaf] = nn.Parameter(old.detach().to("meta"), old.requires_grad)
+            parameter_dict(layer)[leaf] = nn.Parameter(old.detach().to("meta"), old.requires_grad)
 
     # Hooks, and stock methods.
 
@@ -276,7 +288,7 @@ class Placement:
     def _leave(self, *_: object) -> None:
         while self._resting:
             layer, leaf, resting = self._resting.pop()
-            layer._parameters[leaf] = resting
+            parameter_dict(layer)[leaf] = resting
 
     def _apply(
         self, blocks: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
@@ -293,7 +305,7 @@ class Placement:
             for name, _, _, x in self._parameters()
             if not x.is_meta and self._marks.get(name) == _mark(x) and self._sources[name].dtype == x.dtype
         ]
-        nn.Module._apply(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
+        convert_tensors(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
         marks = self._survey()
         self._marks |= {name: marks[name] for name in exact}  # A cast of its source gives the same again.
         return blocks
@@ -321,4 +333,4 @@ class Placement:
 
 def _mark(parameter: Tensor) -> object:
     """Changes when someone replaces, casts or writes to it."""
-    return parameter.dtype, parameter.untyped_storage()._cdata, parameter._version
+    return parameter.dtype, storage_id(parameter), version_of(parameter)

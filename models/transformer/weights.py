@@ -14,6 +14,7 @@ from wan_sp.models.loading.files import Stored
 from wan_sp.models.oom import bytes_of
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import blocks_of, is_in_block
+from wan_sp.models.state import state_of, update_state
 from wan_sp.models.transformer.compile import compile_blocks
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weight_placement import Placement, placement_of
@@ -34,20 +35,21 @@ class WeightOptions(NamedTuple):
 
 def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: Group, room: Room) -> None:
     """This needs no other rank. With the same options again, it keeps what the script has changed since."""
-    before = vars(model).get("_wan_sp_weights", WeightOptions())
+    applied = state_of(model).weight_options
+    before = applied or WeightOptions()
     if placement_of(model) is None:
         _take_over(model, options.placement, room)
     if placement := placement_of(model):
         vars(model)["compile_repeated_blocks"] = partial(compile_blocks, model)
         placement.join(group, room, None if options.placement == before.placement else options.placement)
-        if "_wan_sp_weights" not in vars(model):
+        if applied is None:
             placement.preload()
     for option in _MATMULS:
         if (wanted := getattr(options, option)) != getattr(before, option):
             _set_matmul(model, option, wanted, group.device)
     if not hasattr(model, "peft_config"):  # LoRAs that peft has put there stay peft's.
         adapters_of(model)
-    vars(model)["_wan_sp_weights"] = options
+    update_state(model, weight_options=options)
 
 
 def _take_over(model: WanTransformer3DModel, placement: str, room: Room) -> None:

@@ -7,9 +7,13 @@ and it leaves out their width, so bands qualify. A GPU needs neither, and has no
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from wan_sp.sp_backend.devices import holds_data
+from wan_sp.sp_backend.torch_internals import (
+    is_in_torch_dispatch_mode,
+    onednn_convolution,
+    pack_onednn_weight,
+)
 
 _NO_PADDING = (0, 0, 0)
 
@@ -30,7 +34,5 @@ class CpuConvolutions:
         if weight is not conv.weight or is_in_torch_dispatch_mode():
             return torch.mkldnn_convolution(padded, weight, bias, *geometry)
         if conv not in self._packed:
-            self._packed[conv] = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, padded.shape)
-        return torch.ops.mkldnn._convolution_pointwise(
-            padded, self._packed[conv], bias, *geometry, "none", [], ""
-        )
+            self._packed[conv] = pack_onednn_weight(weight, geometry, padded.shape)
+        return onednn_convolution(padded, self._packed[conv], bias, geometry)

@@ -9,6 +9,8 @@ from diffusers import AutoencoderKLWan
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
+from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
+from wan_sp.models.state import state_of, update_state
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.vae.codec import Coder
 from wan_sp.models.vae.geometry import Geometry
@@ -38,13 +40,14 @@ def parallelize_vae(
     _check_kind(vae)
     mesh.check_open()
     coder = _MeshCoder(vae, mesh, SplitOptions(split, halo_latents))
-    vars(vae).update(_wan_sp_coder=coder, _encode=coder.encode, _decode=coder.decode)
+    update_state(vae, codec=coder)
+    override_vae_methods(vae, coder.encode, coder.decode)
 
 
 def restore_vae(vae: AutoencoderKLWan) -> None:
     """Undo `parallelize_vae`."""
-    for name in ("_wan_sp_coder", "_encode", "_decode"):
-        vars(vae).pop(name, None)
+    update_state(vae, codec=None)
+    restore_vae_methods(vae)
 
 
 def stream_encode(vae: AutoencoderKLWan, video: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
@@ -68,7 +71,7 @@ def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> 
 def coder_of(vae: AutoencoderKLWan) -> Coder:
     """What runs this VAE: its mesh, its pool, or else this process alone."""
     _check_kind(vae)
-    return vars(vae).get("_wan_sp_coder") or _MeshCoder(vae, Mesh.solo(vae.device), SplitOptions())
+    return state_of(vae).codec or _MeshCoder(vae, Mesh.solo(vae.device), SplitOptions())
 
 
 def _stream(coder: Coder, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
@@ -98,13 +101,13 @@ class _MeshCoder(Coder):
 
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
-            return type(self.vae)._encode(self.vae, x)
+            return upstream_encode(self.vae, x)
         with self._together():
             return super().encode(x)
 
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
-            return type(self.vae)._decode(self.vae, z, return_dict)
+            return upstream_decode(self.vae, z, return_dict)
         with self._together():
             return super().decode(z, return_dict)
 

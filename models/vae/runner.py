@@ -17,6 +17,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock, 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from wan_sp.models.patching import wrap_convolution, wrap_forward
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.vae import cpu_conv
 from wan_sp.models.vae.geometry import Geometry, Stage, frames_of, stages
@@ -86,22 +87,20 @@ class Runner:
             reach = 0  # How many input frames the encoder sees back, up to here.
             for stage in self._stages:
                 for conv in stage.convs:
-                    stack.enter_context(_wrapped(conv, "_conv_forward", partial(self._causal, conv, stage)))
+                    stack.enter_context(wrap_convolution(conv, partial(self._causal, conv, stage)))
                 if stage.mode and len(self._bands) > 1:
                     flat = stage.module.resample[1]
-                    stack.enter_context(_wrapped(flat, "_conv_forward", partial(self._spatial, flat)))
+                    stack.enter_context(wrap_convolution(flat, partial(self._spatial, flat)))
                 if stage.mode in ("upsample3d", "downsample3d"):
                     resample = self._upsample if stage.mode == "upsample3d" else self._downsample
-                    stack.enter_context(_wrapped(stage.module, "forward", partial(resample, stage)))
+                    stack.enter_context(wrap_forward(stage.module, partial(resample, stage)))
                 if self._geometry.encodes:
                     reach += stage.context * self._geometry.source.rate // stage.rate
-                    stack.enter_context(
-                        _wrapped(stage.module, "forward", partial(self._unless_still, stage, reach))
-                    )
+                    stack.enter_context(wrap_forward(stage.module, partial(self._unless_still, stage, reach)))
             if len(self._bands) > 1:
                 for module in self._network.modules():
                     if isinstance(module, WanAttentionBlock):
-                        stack.enter_context(_wrapped(module, "forward", self._attend_to_whole_frame))
+                        stack.enter_context(wrap_forward(module, self._attend_to_whole_frame))
             yield
 
     # Each of these stands in for a stock method, which it is given first.
@@ -179,19 +178,3 @@ class _AllKeys(TorchFunctionMode):
             query, key, value = args
             args = (query, *fetch(torch.stack([key, value]), -2, self._held, self._wanted, self._group))
         return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _wrapped(module: nn.Module, name: str, wrapper: Forward) -> Iterator[None]:
-    """Wrap a method of one module. Group offloading stays outside, so the weights are there within."""
-    hooked = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", None)
-    owner = hooked[0] if hooked and name == "forward" else module
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = partial(wrapper, getattr(owner, name))
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = earlier

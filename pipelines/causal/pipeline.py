@@ -14,16 +14,18 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from wan_sp.models.limits import check_request, check_video
+from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import memory_advice
+from wan_sp.models.patching import execution_device
 from wan_sp.models.transformer.step_caches import caches_on
 from wan_sp.models.vae.latents import normalised, restored
 from wan_sp.models.vae.parallelize import stream_decode
-from wan_sp.pipelines.base import ParallelPipeline, once, with_options
+from wan_sp.models.video_size import latent_frames, video_frames
+from wan_sp.pipelines.base import ParallelPipeline, once, turn_at, with_options
 from wan_sp.pipelines.causal import recipes
-from wan_sp.pipelines.causal.recipes import Recipe, latent_frames
+from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import Sampler
 from wan_sp.pipelines.lora import find_lora
-from wan_sp.pipelines.turns import turn_at
 from wan_sp.sp_backend.atomic import drafting
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
@@ -88,7 +90,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             sink_frames: The first latent frames of the video, which every block sees.
             output_type: "np", "pt" or "pil" for single frames, or "latent" for blocks.
         """
-        experts = list(self._experts().values())
+        experts = list(experts_of(self).values())
         known = self._own_recipe() if recipe is None else recipes.named_recipe(recipe)
         chosen = (known or Recipe()).changed(
             block_frames=block_frames,
@@ -121,7 +123,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             )
 
         self._adopt_models()
-        device, cell = self._execution_device, self.vae_scale_factor_spatial
+        device, cell = execution_device(self), self.vae_scale_factor_spatial
         shape = (1, experts[0].config.in_channels, chosen.block_frames, height // cell, width // cell)
         with memory_advice(driver.options.weight_placement):
             negative = [self._embed(against, max_sequence_length)] if chosen.is_guided else []
@@ -145,7 +147,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             raise UnsupportedError(
                 "Both guidance passes share the ranks that hold the cache; set cfg_parallel='auto'."
             )
-        for expert in self._experts().values():
+        for expert in experts_of(self).values():
             recipes.check_streamable(expert.config)
             if caches := caches_on(expert):
                 raise UnsupportedError(f"{min(caches)} would skip work that later blocks need; disable it.")
@@ -156,7 +158,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
                 raise InputError(f"The height and width must be multiples of {side}; change them.")
             at_once = recipe.sink_frames + recipe.window_frames if recipe.recaches else recipe.block_frames
             frames = max(recipe.block_frames, min(at_once, latent_frames(settings["num_frames"])))
-            check_request(settings | {"num_frames": 4 * frames - 3}, expert.config, cell)
+            check_request(settings | {"num_frames": video_frames(frames)}, expert.config, cell)
 
     def _embed(self, prompt: str | Tensor | None, tokens: int) -> Tensor:
         if isinstance(prompt, Tensor):
@@ -168,7 +170,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         pixels = self._open_driver().once(lambda: self.video_processor.preprocess(image, height, width))
         if len(pixels) != 1:
             raise InputError(f"A stream is one video, but {len(pixels)} first frames were given; give one.")
-        encoded = self.vae.encode(pixels[:, :, None].to(self._execution_device, self.vae.dtype))
+        encoded = self.vae.encode(pixels[:, :, None].to(execution_device(self), self.vae.dtype))
         return normalised(self.vae, encoded.latent_dist.mode())
 
     def _blocks(self, sampler: Sampler, frames: int) -> Iterator[Tensor]:
@@ -191,7 +193,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
 
     def _own_recipe(self, with_loras: bool = True) -> Recipe | None:
         active = self.get_active_adapters() if with_loras and self._lora_recipes else []
-        config = next(iter(self._experts().values())).config
+        config = next(iter(experts_of(self).values())).config
         of_lora = next((self._lora_recipes[name] for name in active if name in self._lora_recipes), None)
         path = config.get("_name_or_path")
         return of_lora or (recipes.recipe_of(Path(path), config) if path else None)
@@ -208,7 +210,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         before = {name for names in self.get_list_adapters().values() for name in names}
         super().load_lora_weights(source, adapter_name, hotswap, **kwargs)
         names = {adapter_name} if adapter_name else set(self.get_active_adapters()) - before
-        config = next(iter(self._experts().values())).config
+        config = next(iter(experts_of(self).values())).config
         recipe = None if isinstance(source, Mapping) else recipes.recipe_of(find_lora(source, kwargs), config)
         kept = {name: x for name, x in self._lora_recipes.items() if name not in names}
         self._lora_recipes = kept | (dict.fromkeys(names, recipe) if recipe else {})
@@ -218,7 +220,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         recipe = self._own_recipe(with_loras=False)
         super().save_pretrained(save_directory, *args, **kwargs)
         if recipe:
-            with drafting(Path(save_directory, next(iter(self._experts()))), {}) as draft:
+            with drafting(Path(save_directory, next(iter(experts_of(self)))), {}) as draft:
                 (draft / recipes.FILE).write_text(recipe.as_json())
 
 

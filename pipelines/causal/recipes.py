@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wan_sp.models.loading.files import TABLE, open_weights
+from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
 FILE = "causal.json"
@@ -88,11 +89,6 @@ RECIPES = {
     "longlive": replace(_FEW_STEPS, is_distilled=True, recaches=True),
     "longlive-2": replace(_FEW_STEPS, block_frames=8, window_frames=24, sink_frames=8),
 }
-
-
-def latent_frames(frames: int) -> int:
-    """As many as cover them."""
-    return (frames + 2) // 4 + 1
 
 
 def named_recipe(name: str) -> Recipe:

@@ -9,11 +9,11 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import wan_sp
 from support import models
+from support.flops import count_flops
 from support.models import assert_same, distance
 from support.ranks import DEGREES
 from wan_sp.models.transformer.parallelize import restore_transformer
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.tools.planner.counting import count_flops
 
 
 @torch.no_grad()

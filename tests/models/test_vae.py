@@ -11,10 +11,10 @@ from diffusers import AutoencoderKLWan
 
 import wan_sp
 from support import models
+from support.flops import count_flops
 from support.models import assert_same, distance, randn
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.tools.planner.counting import count_flops
 
 SPLITS = ("cache", "rows", "halo")
 LONG = (

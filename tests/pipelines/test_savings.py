@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wan_sp
 from support import models
 from support.models import assert_same, distance
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.catalog import SIZES
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.group import Group, Transfer
 from wan_sp.sp_backend.mesh import Mesh

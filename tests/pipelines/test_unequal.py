@@ -5,10 +5,10 @@ import torch
 
 import wan_sp
 from support import models
+from support.flops import count_flops
 from support.models import assert_same, randn, request
 from support.ranks import job
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.tools.planner.counting import count_flops
 
 SPEEDS = [(1, 0.5), (0.3, 1, 0.7), (1, 0.001, 1, 0.4)]
 

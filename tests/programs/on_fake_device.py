@@ -52,6 +52,7 @@ def forward(mesh, model, kind):
     worker = Worker()
     worker.whole = worker.mesh = mesh
     worker.room, worker.state = Room(DEVICE), {}
+    wan_sp.parallelize_transformer(model, mesh)
     parts = ContextParts(slice(3), slice(3, None)) if model.config.image_dim else None
     plain, unequal = (
         model_runner.Seating((1, 1, 1), False, False),

@@ -16,6 +16,7 @@ from support.models import assert_same, distance, randn, request
 from support.processes import eventually
 from support.ranks import job
 from wan_sp import WanSPError
+from wan_sp.remote import model_runner
 
 CPU = torch.device("cpu")
 SHORT = {"num_frames": 5, "num_inference_steps": 2, "output_type": "latent"}
@@ -50,6 +51,31 @@ def test_autocast_reaches_the_workers(load, stock):
             ours, theirs = (pipe.transformer(**inputs).sample for pipe in pipes)
     assert ours.dtype == theirs.dtype == torch.bfloat16
     assert 1e-4 < distance(ours, exact) <= 2 * distance(theirs, exact)
+
+
+def start_counting_set_ups(worker):
+    real = model_runner.parallelize_transformer
+    worker.set_ups, worker.patch = [], pytest.MonkeyPatch()
+    worker.patch.setattr(
+        model_runner, "parallelize_transformer", lambda *x, **y: worker.set_ups.append(1) or real(*x, **y)
+    )
+
+
+def stop_counting_set_ups(worker):
+    worker.patch.undo()
+    return len(worker.set_ups)
+
+
+def test_a_worker_parallelizes_its_model_once_whichever_ranks_run_each_forward(ranks, load, stock):
+    pool = ranks(2).pool
+    pool.submit(*job(start_counting_set_ups), local=True).result()
+    try:
+        pipe = load()
+        for scale in (5.0, 1.0, 5.0):  # On the CFG groups, on all the ranks, and on the groups again.
+            assert_same(short(pipe, guidance_scale=scale), short(stock(), guidance_scale=scale))
+    finally:
+        counts = pool.submit(*job(stop_counting_set_ups), local=True).result()
+    assert counts == [1, 1]
 
 
 def tf32(worker):

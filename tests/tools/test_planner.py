@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from support import models
+from support.flops import count_flops
 from wan_sp.models.source import assemble
 from wan_sp.models.transformer.weight_placement import PLACEMENTS, placement_of
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.tools.planner.counting import PeakMemory, Work, WorkCounter, count_flops
-from wan_sp.tools.planner.hardware import GIB, Link, Rates, named_machine
+from wan_sp.sp_backend.units import GIB
+from wan_sp.tools.planner.counting import PeakMemory, Work, WorkCounter
+from wan_sp.tools.planner.hardware import Link, Rates, named_machine
 from wan_sp.tools.planner.planner import Planner, choose
 from wan_sp.tools.planner.predictor import Predictor
 from wan_sp.tools.planner.simulator import Step, Trace, play

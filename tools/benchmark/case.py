@@ -8,9 +8,11 @@ import torch
 from diffusers import AutoencoderKLWan, ModelMixin, WanTransformer3DModel
 from torch import Tensor
 
+from wan_sp.models.catalog import SIZES
 from wan_sp.models.limits import check_latents, check_video
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.patching import stays_in_fp32
+from wan_sp.models.video_size import check_sides, is_valid_length, latent_frames, nearest_length
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.group import Group
 
@@ -64,20 +66,16 @@ class Case:
         return case
 
     def _check(self) -> None:
-        patch = self.cell * self.transformer["patch_size"][1]
-        for name, side in (("height", self.height), ("width", self.width)):
-            if side % patch:
-                nearest = max(1, round(side / patch)) * patch
-                raise InputError(f"The {name} {side} is not a multiple of {patch}; try {nearest}.")
-        if self.frames % 4 != 1:
-            nearest = round((self.frames - 1) / 4) * 4 + 1
+        check_sides(self.height, self.width, self.cell * self.transformer["patch_size"][1])
+        if not is_valid_length(self.frames):
+            nearest = nearest_length(self.frames)
             raise InputError(f"{self.frames} frames are not one more than a multiple of 4; try {nearest}.")
         check_video(1, self.frames, self.height, self.width)
         check_latents(self.transformer, self.latents)
 
     @property
     def latents(self) -> tuple[int, int, int]:
-        return self.frames // 4 + 1, self.height // self.cell, self.width // self.cell
+        return latent_frames(self.frames), self.height // self.cell, self.width // self.cell
 
     @property
     def tokens(self) -> int:
@@ -98,7 +96,7 @@ class Case:
 
     def clip(self, vae: AutoencoderKLWan) -> Tensor:
         """Latents to decode."""
-        shape = (1, vae.config.z_dim, self.decoded_frames // 4 + 1, *self.latents[1:])
+        shape = (1, vae.config.z_dim, latent_frames(self.decoded_frames), *self.latents[1:])
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device)
 
 
@@ -112,7 +110,7 @@ def random_model(
     model, weights = skeleton(kind, config), {}
     generator = torch.Generator(group.device).manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_fp32 = not set(name.split(".")).isdisjoint(kind._keep_in_fp32_modules or ())
+        is_fp32 = stays_in_fp32(model, name)
         x = torch.empty(parameter.shape, dtype=torch.float32 if is_fp32 else dtype, device=group.device)
         gain = _GAIN if "attn1.norm_q" in name or "attn1.to_out" in name else 1.0
         if "norm" in name or name.endswith(("gamma", "bias")):

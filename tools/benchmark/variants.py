@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,9 +13,11 @@ from diffusers import AutoencoderKLWan, ContextParallelConfig, ModelMixin, WanTr
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from wan_sp.models.patching import CONTEXT_PARALLEL_MESHES, patch_attr
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
-from wan_sp.sp_backend.collectives import neighbour_exchange
+from wan_sp.pipelines.cfg_parallel import Halves
+from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.benchmark.case import Case
 
@@ -80,11 +81,11 @@ def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
 def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
     config = ContextParallelConfig(ulysses_degree=mesh.sp.size)
     cards = max(1, torch.cuda.device_count())
-    with _quiet(), mock.patch("torch.accelerator.device_count", return_value=cards):
+    with _quiet(), patch_attr(torch.accelerator, "device_count", lambda: cards):
         model.enable_parallelism(config=config)  # It divides by that number, even on CPUs.
     # Its groups take after the world, which in a pool is gloo. Give it the backend that ours have.
     link = dist.new_group(backend=dist.get_backend(mesh.sp.data))
-    for name in ("_ulysses_mesh", "_flattened_mesh"):
+    for name in CONTEXT_PARALLEL_MESHES:
         if getattr(config, name, None) is None:
             raise NotImplementedError("this version of diffusers cannot be given the same link as wan-sp")
         setattr(config, name, DeviceMesh.from_group(link, mesh.device.type))
@@ -109,16 +110,21 @@ def _step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
     return lambda: torch.cat([forward() for forward in passes])
 
 
+class _GuidedStep(NamedTuple):
+    """The state of a sampling loop that is in a guided step."""
+
+    current_timestep: int = 0
+    do_classifier_free_guidance: bool = True
+
+
 def _step_on_halves(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
-    """Each rank ends with both predictions, having swapped with its twin in the other half."""
-    parallelize_transformer(model, mesh.halved())
-    forward, group = _forward(model, case, mesh, mesh.side), mesh.sp
-    twin = (group.rank + group.size // 2) % group.size
+    """Run the same two passes as `_step`, as a pipeline with `cfg_parallel=True` does under `wan-sp run`."""
+    parallelize_transformer(model, mesh)
+    both_passes, memory = _step(model, case, mesh), Room(mesh.device, mesh.sp.size)
 
     def step() -> Tensor:
-        own = forward()
-        other = neighbour_exchange({twin: own}, {twin: own.shape}, own, group)[twin]
-        return torch.cat([other, own] if mesh.side else [own, other])
+        with Halves(_GuidedStep(), cfg_parallel=True, mesh=mesh, room=memory).dealing([model]):
+            return both_passes()
 
     return step
 

@@ -3,34 +3,25 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_flop_count
+
+from wan_sp.sp_backend.torch_internals import CPU_FLASH_ATTENTION, TorchDispatchMode, is_mutating, tree_leaves
 
 Kind = Literal["matmul", "attention", "convolution", "elementwise"]
 Work = Counter[Kind]
 """FLOPs, except for element-wise work, which is the bytes read and written."""
 
-_CPU_FORMULAS = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda query, key, value, *_, **__: (
-        sdpa_flop_count(query, key, value)
-    ),
+CPU_FORMULAS = {
+    CPU_FLASH_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value),
     torch.ops.aten.mkldnn_convolution: lambda x, weight, *_, out_shape, **__: conv_flop_count(
         x, weight, out_shape
     ),
 }
 """The kernels that torch's counter leaves out."""
-
-
-def count_flops(work: Callable[[], object]) -> int:
-    with FlopCounterMode(display=False, custom_mapping=_CPU_FORMULAS) as counter:
-        work()
-    return counter.get_total_flops()
 
 
 class PeakMemory(TorchDispatchMode):
@@ -48,7 +39,7 @@ class PeakMemory(TorchDispatchMode):
         for storage in new:
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
-        if new or func._schema.is_mutable:
+        if new or is_mutating(func):
             self._ran(func, args, kwargs or {}, result)
         return result
 
@@ -66,7 +57,7 @@ class WorkCounter(PeakMemory):
     def __init__(self) -> None:
         super().__init__()
         self.work = Work()
-        self._formulas = FlopCounterMode(display=False, custom_mapping=_CPU_FORMULAS).flop_registry
+        self._formulas = FlopCounterMode(display=False, custom_mapping=CPU_FORMULAS).flop_registry
 
     def _ran(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = func.overloadpacket.__name__

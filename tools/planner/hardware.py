@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wan_sp.sp_backend.errors import InputError, suggest
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Kind, Work
 
-GIB = 2**30
 MOST_CARDS = 64
 
 # Assumptions. None was measured by us on a GPU, or fitted to published timings.

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.sp_backend.devices import CPU
@@ -19,6 +18,7 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.link_check import try_links
 from wan_sp.sp_backend.pool.pool import Pool, Resident
 from wan_sp.sp_backend.pool.worker import Worker, nothing
+from wan_sp.sp_backend.torch_internals import FakeTensorMode
 from wan_sp.tools.planner.counting import Kind, WorkCounter
 from wan_sp.tools.planner.hardware import Card, Link, Machine, Rates
 from wan_sp.tools.planner.workload import Forward

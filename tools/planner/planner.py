@@ -8,7 +8,8 @@ from wan_sp.models.transformer.weight_placement import PLACEMENTS
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory.manager import SPARE
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.tools.planner.hardware import GIB, Card, Link, Machine
+from wan_sp.sp_backend.units import GIB
+from wan_sp.tools.planner.hardware import Card, Link, Machine
 from wan_sp.tools.planner.predictor import Prediction, Predictor, predict_decode
 from wan_sp.tools.planner.tracing import DecoderTracer
 from wan_sp.tools.planner.workload import Video

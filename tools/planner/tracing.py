@@ -8,24 +8,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 from wan_sp.models.loading.checkpoint import build, skeleton
+from wan_sp.models.patching import patch_attr
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer.input_checks import channels_of
 from wan_sp.models.transformer.parallelize import parallelize_transformer
+from wan_sp.models.transformer.weight_placement import placement_bytes
 from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
+from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.prefetch import SLOTS
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.torch_internals import FakeTensorMode, tree_map_only
 from wan_sp.tools.planner.counting import Work, WorkCounter
 from wan_sp.tools.planner.simulator import Event, Step, Trace
 from wan_sp.tools.planner.workload import Forward
@@ -45,8 +45,7 @@ class TransformerTracer:
 
     def weights(self, placement: str, ranks: int) -> int:
         """The bytes that a rank holds."""
-        share = {"replicate": sum(self.blocks), "shard": sum(self.blocks) // ranks, "offload": 0}[placement]
-        return self._outside_blocks + share + (placement != "replicate") * SLOTS * max(self.blocks)
+        return self._outside_blocks + placement_bytes(self.blocks, ranks)[placement]
 
     def trace(self, speeds: Speeds = (1.0,), rank: int = 0) -> Trace:
         if (speeds, rank) not in self._traces:
@@ -74,7 +73,7 @@ class TransformerTracer:
             parallelize_transformer(self._model, _mesh(speeds, rank, notes))
             for block in blocks_of(self._model):
                 stack.enter_context(
-                    mock.patch.object(block, "forward", partial(once_for_each_kind, block, block.forward))
+                    patch_attr(block, "forward", partial(once_for_each_kind, block, block.forward))
                 )
                 stack.enter_context(block.attn2.register_forward_pre_hook(lambda *_: notes.note("prefetch")))
             inputs = _inputs(self.forward, self._model.config)
@@ -223,5 +222,5 @@ def _inputs(forward: Forward, config: Any) -> dict[str, Tensor]:
         inputs["control_hidden_states"] = empty(1, config.vace_in_channels, frames, *size)
     if "motion_encoder_size" in config:
         inputs["pose_hidden_states"] = empty(1, latent_channels, frames - 1, *size)
-        inputs["face_pixel_values"] = empty(1, 3, 4 * frames - 7, *[config.motion_encoder_size] * 2)
+        inputs["face_pixel_values"] = empty(1, 3, video_frames(frames - 1), *[config.motion_encoder_size] * 2)
     return inputs

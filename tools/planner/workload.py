@@ -12,13 +12,13 @@ from diffusers import AutoencoderKLWan, ModelMixin, WanAnimateTransformer3DModel
 from diffusers.quantizers.gguf.utils import dequantize_functions
 from torch import Tensor
 
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import SIZES, ModelCard
 from wan_sp.models.layers.formats import GGUF, Format, Scales
 from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
 from wan_sp.models.loading.files import Stored
 from wan_sp.models.loading.folders import read_index
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.errors import InputError, suggest
 
 FORMATS: Mapping[str, torch.dtype | gguf.GGMLQuantizationType] = {
@@ -97,14 +97,14 @@ class Video:
         height, width = card.size(height, width, None)
         if card.kind is WanAnimateTransformer3DModel:  # Segments share a frame, and begin with the character.
             frames, at_once = frames or card.frames, card.frames
-            segments, latent_frames = max(1, math.ceil((frames - 1) / (at_once - 1))), at_once // 4 + 2
+            segments, length = max(1, math.ceil((frames - 1) / (at_once - 1))), latent_frames(at_once) + 1
         else:
             frames = at_once = card.length(frames, 0)
-            segments, latent_frames = 1, frames // 4 + 1
+            segments, length = 1, latent_frames(frames)
         steps = steps or card.steps
         card.check_limits(frames, height, width, steps, at_once)
         cell = card.cell // card.transformer["patch_size"][1]
-        latents = (latent_frames, height // cell, width // cell)
+        latents = (length, height // cell, width // cell)
         forward = Forward(
             card.transformer, latents, dtype, _format(weights), timestep_per_token, kind=card.kind
         )

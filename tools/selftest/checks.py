@@ -15,6 +15,7 @@ from wan_sp.models.source import Source
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.models.video_size import latent_frames
 from wan_sp.pipelines.wan import WanSPPipeline
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.group import Group
@@ -147,7 +148,11 @@ def _vae(subject: Subject, pool: Pool, encodes: bool) -> Finding:
     size, device = subject.size, subject.device
     vae = random_model(AutoencoderKLWan, size.vae, torch.float32, Group(device))
     rows, columns = (min(side, _VAE_SIZE) // 8 | 1 for side in (size.height, size.width))
-    shape = (3, _VAE_FRAMES, 8 * rows, 8 * columns) if encodes else (16, _VAE_FRAMES // 4 + 1, rows, columns)
+    shape = (
+        (3, _VAE_FRAMES, 8 * rows, 8 * columns)
+        if encodes
+        else (16, latent_frames(_VAE_FRAMES), rows, columns)
+    )
     x = noise(1, *shape).clamp(-1, 1).to(device)
 
     def run(model: AutoencoderKLWan) -> Tensor:

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.torch_internals import TorchDispatchMode, cuda_sleep
 
 _CHANCE = 0.1
 _LONGEST_SECONDS = {"cuda": 0.01, "cpu": 0.0005}
@@ -33,7 +33,7 @@ class Delays(TorchDispatchMode):
         if not func.is_view and self._random.random() < _CHANCE:
             seconds = self._random.random() * _LONGEST_SECONDS[self._device.type]
             if self._device.type == "cuda":
-                torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+                cuda_sleep(int(seconds * _CYCLES_A_SECOND))
             else:
                 time.sleep(seconds)
         result = func(*args, **(kwargs or {}))

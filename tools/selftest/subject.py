@@ -12,11 +12,14 @@ from diffusers import UniPCMultistepScheduler, WanPipeline, WanTransformer3DMode
 from safetensors.torch import save_file
 from torch import Tensor
 
+from wan_sp.models.catalog import SIZES
 from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.registry import is_in_block
-from wan_sp.models.sizes import SIZES
+from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.benchmark.case import random_model
 
 BLOCKS = 3
@@ -24,7 +27,7 @@ BLOCKS = 3
 TURNS = 3
 
 _LORA_RANK = 16
-_ROOM_FOR_14B = 10 * 2**30
+_ROOM_FOR_14B = 10 * GIB
 """For each rank on a card, and as much again for stock."""
 ABSENT = dict.fromkeys(("tokenizer", "text_encoder", "vae"))
 
@@ -51,7 +54,7 @@ class Size(NamedTuple):
 
     @property
     def latents(self) -> tuple[int, int, int]:
-        return self.frames // 4 + 1, self.height // 8, self.width // 8
+        return latent_frames(self.frames), self.height // 8, self.width // 8
 
 
 class Timed(NamedTuple):
@@ -96,11 +99,7 @@ def step(pipe: Any, size: Size, device: torch.device) -> Tensor:
 def stock_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
     """In the dtypes in which diffusers would load it."""
     model = skeleton(WanTransformer3DModel, config)
-    wide = set(model._keep_in_fp32_modules)
-    cast = {
-        name: x.to(dtype if wide.isdisjoint(name.split(".")) else torch.float32)
-        for name, x in weights.items()
-    }
+    cast = {name: x.to(torch.float32 if stays_in_fp32(model, name) else dtype) for name, x in weights.items()}
     model.load_state_dict(cast, assign=True)
     return model.eval()
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from wan_sp.media.images import flatten
 from wan_sp.media.video_decode import decode, unreadable
 from wan_sp.media.video_read import read_frames
+from wan_sp.models.video_size import video_frames, whole_latent_frames
 from wan_sp.sp_backend.errors import InputError
 
 
@@ -27,7 +28,7 @@ class Cut(NamedTuple):
 def read_clip(file: Path, cut: Cut) -> list[Image.Image]:
     """Its start, cropped about the middle: one more frame than a multiple of 4. A picture is one frame."""
     frames = list(_frames(file, cut))
-    return frames[: (len(frames) - 1) // 4 * 4 + 1]
+    return frames[: video_frames(whole_latent_frames(len(frames)))]
 
 
 def check_clips(files: Sequence[Path], cut: Cut, shows_progress: bool = True) -> list[str]:

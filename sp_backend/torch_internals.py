@@ -1,0 +1,169 @@
+"""Every private name of torch that wan-sp uses, so that a torch upgrade has one file to check.
+
+Those of diffusers and accelerate are in `models/patching.py`, since this layer imports only torch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.nn.modules.module import _has_any_global_hook
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode as is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+CALL_SLOT = "_compiled_call_impl"
+"""The attribute that a module calls in place of its hooks and forward, if set. `Module.compile` sets it."""
+CONVOLUTION_METHOD = "_conv_forward"
+"""The method of a convolution layer that takes the input, the weight and the bias."""
+CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+# Modules.
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's forward hooks and pre-hooks, by the ids of their handles."""
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def count_hooks(module: nn.Module) -> int:
+    """The number of the module's own forward and backward hooks."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules."""
+    return bool(_has_any_global_hook())
+
+
+def register_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Register a hook to run after `state_dict`. The public method cannot take a bound method."""
+    return module._register_state_dict_hook(hook)
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's own parameters. Writing to it skips `setattr`'s checks."""
+    return module._parameters
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's own buffers."""
+    return module._buffers
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+    """Convert the module's parameters and buffers as `to` does, ignoring `override_conversion`."""
+    nn.Module._apply(module, convert, recurse)
+
+
+def override_conversion(module: nn.Module, method: Callable[..., nn.Module]) -> None:
+    """Have `to`, `cuda`, `half` and the like call `method(convert, recurse)` for this module."""
+    vars(module)["_apply"] = method
+
+
+def parse_to_arguments(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
+    """The device, dtype, `non_blocking` and memory format that these arguments of `Module.to` name."""
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What calling the module runs: its hooks and forward, compiled if `Module.compile` was called."""
+    return module._compiled_call_impl or module._call_impl
+
+
+# torch.compile.
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `Module.compile` was called on the module."""
+    return module._compiled_call_impl is not None
+
+
+def unwrap_compiled(module: nn.Module) -> Any:
+    """The module inside a `torch.compile` wrapper, or `module` itself if it is not one."""
+    return getattr(module, "_orig_mod", module)
+
+
+def compile_backend_of(wrapper: Any) -> Any:
+    """The backend of a `torch.compile` wrapper, which torch keeps at the end of a chain of callbacks."""
+    backend = wrapper.dynamo_ctx.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
+
+
+def dynamo_config(**settings: Any) -> AbstractContextManager[Any]:
+    """Change Dynamo's settings for the length of a `with` block."""
+    return torch._dynamo.config.patch(settings)
+
+
+# Tensors and operators.
+
+
+def version_of(x: Tensor) -> int:
+    """The counter that rises at each in-place write. Inference tensors have none."""
+    return x._version
+
+
+def storage_id(x: Tensor) -> int:
+    """A number that identifies the tensor's storage, on the meta device too."""
+    return x.untyped_storage()._cdata
+
+
+def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has this metadata and no storage."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def is_in_function_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_mutating(operator: Any) -> bool:
+    """Whether an ATen operator writes to one of its arguments."""
+    return operator._schema.is_mutable
+
+
+def scaled_mm(*factors: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """An fp8 matmul. `factors` are the two matrices, then their two scales."""
+    a, b, scale_a, scale_b = factors
+    return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
+
+
+def pack_onednn_weight(weight: Tensor, geometry: Sequence[Any], input_shape: Sequence[int]) -> Tensor:
+    """A convolution's weight in oneDNN's layout. `geometry` is padding, stride, dilation and groups."""
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
+
+
+def onednn_convolution(x: Tensor, packed: Tensor, bias: Tensor, geometry: Sequence[Any]) -> Tensor:
+    """Convolve with a weight from `pack_onednn_weight`."""
+    return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
+
+
+def cuda_sleep(cycles: int) -> None:
+    """Keep the current CUDA stream busy for this many clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+# torch.distributed.
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    """Set the timeout in a process group's backend options."""
+    options._timeout = timeout
+
+
+def parse_rendezvous_config(text: str) -> Mapping[str, str]:
+    """Parse the `key=value,...` of torchrun's `--rdzv-conf`."""
+    from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config  # Slow to import.
+
+    return _parse_rendezvous_config(text)

@@ -1,0 +1,49 @@
+"""The training checkpoints, latent caches and saved pipelines of earlier releases still open."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from compatibility import scenarios
+from compatibility.releases import RELEASES, incompatibilities, read_json
+from safetensors.torch import load_file
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def cache_files(folder):
+    files = (folder / "run" / "cache").rglob("*.safetensors")
+    return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files}
+
+
+def test_a_run_resumes_on_the_same_curve_and_encodes_nothing_again(release, tmp_path, capsys):
+    folder, recorded = tmp_path.resolve(), read_json(release / "training.json")
+    shutil.unpack_archive(release / "training.zip", folder)
+    scenarios.add_model(folder)
+    # A clip's key holds its absolute path, so its entry gets the name that the release would give it here.
+    for key in recorded["cache keys"]:
+        scenarios.move_entry(folder, key, key.replace(scenarios.FOLDER, json.dumps(str(folder))[1:-1]))
+    cached = cache_files(folder)
+
+    curves = scenarios.train(folder)
+
+    assert cache_files(folder) == cached
+    assert "than before" not in capsys.readouterr().err  # The warning that settings have changed.
+    for name, curve in recorded["resumed"].items():
+        assert curves[name] == pytest.approx(curve, rel=1e-4), name
+
+
+def test_a_saved_causal_pipeline_keeps_its_recipe(release, tmp_path):
+    scenarios.add_model(tmp_path)
+    shutil.copy(release / "causal.json", tmp_path / "toy" / "transformer")
+
+    latents = scenarios.stream_and_save(tmp_path / "toy", tmp_path / "saved")
+
+    old, new = (read_json(folder / "causal.json") for folder in (release, tmp_path / "saved" / "transformer"))
+    assert incompatibilities(old, new) == []
+    expected = load_file(release / "causal_latents.safetensors")["latents"]
+    torch.testing.assert_close(latents, expected, atol=1e-4, rtol=0)
