@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wan_sp.cli.arguments import whole_number
+from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.errors import InputError
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def read_stream(args: argparse.Namespace, card: "ModelCard") -> tuple[int, dict[
     recipe.check_prompts(prompts(args), frames)
     image = read_picture(args.image) if args.image else None
     height, width = card.size(args.height, args.width, image.size if image else None)
-    card.check_limits(4 * recipe.block_frames - 3, height, width, args.steps)
+    card.check_limits(video_frames(recipe.block_frames), height, width, args.steps)
     request = {"image": image, "height": height, "width": width, "num_frames": frames}
     return frames, {**request, "recipe": args.recipe, **sizes}
 

@@ -19,6 +19,7 @@ import wan_sp
 from wan_sp.cli.arguments import add_rank_arguments
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.units import GIB
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +28,6 @@ Finding = tuple[Literal["ok", "note", "FAIL"], str]
 
 FLOORS = {"torch": "2.10", "diffusers": "0.36", "transformers": "4.57", "accelerate": "1.0", "gguf": "0.10"}
 
-_GIB = 2**30
 _TRIAL_BYTES = 2**24
 
 
@@ -87,7 +87,7 @@ def _devices(devices: Sequence["torch.device"]) -> Iterator[Finding]:
         return
     cards = {device: torch.cuda.get_device_properties(device) for device in devices}
     for device, card in cards.items():
-        yield "ok", f"{device}: {card.name}, {card.total_memory / _GIB:.1f} GiB"
+        yield "ok", f"{device}: {card.name}, {card.total_memory / GIB:.1f} GiB"
     if len({card.name for card in cards.values()}) > 1:
         yield "note", "The cards differ, and the slowest sets the pace"
     if not torch.distributed.is_nccl_available():
@@ -107,18 +107,18 @@ def _room(devices: Sequence["torch.device"]) -> Iterator[Finding]:
     from wan_sp.sp_backend.tempdir import Scratch
 
     memory = psutil.virtual_memory()
-    yield "ok", f"Host memory: {memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB available"
+    yield "ok", f"Host memory: {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB available"
     if sys.platform == "linux":
         free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
-        if free >= _GIB // 2:
-            yield "ok", f"Shared memory: {free / _GIB:.1f} GiB free in /dev/shm"
+        if free >= GIB // 2:
+            yield "ok", f"Shared memory: {free / GIB:.1f} GiB free in /dev/shm"
         else:
             need = "CPU ranks use none" if devices[0].type == "cpu" else "NCCL may need more (--shm-size=1g)"
             yield "note", f"Shared memory: {free // 2**20} MiB free in /dev/shm; {need}"
     try:
         with Scratch.temporary() as folder:
             free = shutil.disk_usage(folder).free
-        yield "ok", f"Temporary files: {free / _GIB:.1f} GiB free in {tempfile.gettempdir()}"
+        yield "ok", f"Temporary files: {free / GIB:.1f} GiB free in {tempfile.gettempdir()}"
     except WanSPError as error:
         yield "FAIL", str(error)
 

@@ -14,6 +14,7 @@ from wan_sp.cli import causal
 from wan_sp.media.images import as_mask, flatten, read_picture
 from wan_sp.media.video_read import read_frames, video_shape
 from wan_sp.models.catalog import ModelCard
+from wan_sp.models.video_size import is_valid_length
 from wan_sp.sp_backend.errors import InputError
 
 _USERS = {
@@ -123,7 +124,7 @@ def _animate(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
     if args.negative_prompt and args.guidance <= 1:
         raise InputError("--negative-prompt has no effect at a guidance of 1; drop it, or raise --guidance.")
     segment, frames = args.segment_frames or card.frames, args.frames or card.frames
-    if segment % 4 != 1:
+    if not is_valid_length(segment):
         raise InputError(
             f"--segment-frames {segment} is not one more than a multiple of 4; try {segment // 4 * 4 + 1}."
         )

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from wan_sp.cli.arguments import add_rank_arguments, number, whole_number
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.text_table import format_table
 
 if TYPE_CHECKING:
     from wan_sp.tools.planner.hardware import Machine
     from wan_sp.tools.planner.planner import Way
-
-_GIB = 2**30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +87,7 @@ def _describe(machine: "Machine") -> Iterator[str]:
         yield (
             f"  {count} x {name}: {rates.matmul / 1e12:.3g} TFLOP/s in matmul, "
             f"{rates.attention / 1e12:.3g} in attention, {rates.elementwise / 1e9:,.0f} GB/s element-wise, "
-            f"{memory / _GIB:.1f} GiB to use"
+            f"{memory / GIB:.1f} GiB to use"
         )
     if len(machine.cards) > 1:
         yield f"Link: {machine.link.rate / 1e9:.3g} GB/s from each card, {machine.link_source}"
@@ -106,7 +105,7 @@ def _table(ways: Sequence["Way"]) -> str:
             f"{max(0, way.denoising.waiting) / way.denoising.seconds:.0%}",
             _duration(way.decode.seconds),
             f"{ways[0].seconds / way.seconds:.2f}x",
-            *(f"{max(part.memory) / _GIB:.1f}" for part in (way.denoising, way.decode)),
+            *(f"{max(part.memory) / GIB:.1f}" for part in (way.denoising, way.decode)),
             "does not fit" if way.lacks else "",
         )
         for way in ways

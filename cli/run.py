@@ -82,18 +82,19 @@ def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "Ending":
 
 def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
     from torch.distributed.elastic.rendezvous import RendezvousParameters
-    from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config, parse_rendezvous_endpoint
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
     from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
 
     from wan_sp.sp_backend.launch.node_monitor import Hosts
     from wan_sp.sp_backend.launch.rendezvous import interface_variables, meet
+    from wan_sp.sp_backend.torch_internals import parse_rendezvous_config
 
     fewest, most = parse_min_max_nnodes(args.nnodes)
     is_static = args.rdzv_backend == "static"
     args.master_port = args.master_port or _STATIC_PORT
     usual_port = args.master_port if is_static else _C10D_PORT
     try:
-        options = _parse_rendezvous_config(args.rdzv_conf)
+        options = parse_rendezvous_config(args.rdzv_conf)
         given = RendezvousParameters(args.rdzv_backend, "", args.rdzv_id, fewest, most, **options)
         seconds = given.get_as_int("timeout" if is_static else "join_timeout") or _MEETING_SECONDS
         is_first = args.node_rank == 0 if is_static else given.get_as_bool("is_host")

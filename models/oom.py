@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.models.patching import is_offloaded_by_others
+from wan_sp.models.patching import has_accelerate_hook, is_offloaded_by_others
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
 from wan_sp.sp_backend.memory.manager import SPARE
@@ -49,7 +49,7 @@ class Guest:
 
 
 def _is_ours_to_move(model: nn.Module) -> bool:
-    is_hooked = hasattr(model, "_hf_hook") or is_offloaded_by_others(model)
+    is_hooked = has_accelerate_hook(model) or is_offloaded_by_others(model)
     return not (is_hooked or getattr(model, "is_quantized", False))
 
 

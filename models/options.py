@@ -13,6 +13,7 @@ from wan_sp.sp_backend.errors import check_choice, check_count
 T = TypeVar("T")
 
 PLACEMENTS = ("replicate", "shard", "offload")
+"""Fastest first."""
 SPLITS = ("auto", "cache", "rows", "halo", "off")
 AUTO_ON_OFF: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
 """How flags and nodes spell the values "auto", True and False."""

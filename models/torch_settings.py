@@ -5,9 +5,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry, attention_backend
+from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from wan_sp.models.patching import active_attention_backend
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
@@ -29,11 +31,10 @@ class Ambient(NamedTuple):
 
     @classmethod
     def capture(cls, device: torch.device) -> "Ambient":
-        backend, _ = _AttentionBackendRegistry.get_active_backend()
         backends: Any = torch.backends
         return cls(
             autocast=_autocast_dtype(device),
-            attention=backend.value,
+            attention=active_attention_backend().value,
             matmul_tf32=backends.cuda.matmul.fp32_precision == "tf32",
             conv_tf32=backends.cudnn.conv.fp32_precision == "tf32",
             fp16_accumulation=backends.cuda.matmul.allow_fp16_accumulation,

@@ -116,36 +116,6 @@ def gather(shard: Tensor, sizes: Sequence[int], dim: int, group: Group) -> Tenso
     return _with_backward(whole, lambda grad: [grad.split(list(sizes), dim)[group.rank]], [shard])
 
 
-def scatter(whole: Tensor, sizes: Sequence[int], dim: int, group: Group, source: int = 0) -> Tensor:
-    """Deal the source's tensor along `dim`. Elsewhere only the shape of `whole` is read.
-
-    Backward: the shards' gradients, joined at the source.
-    """
-    parts = whole.split(list(sizes), dim)
-    shapes = [parts[group.rank].shape if peer == source else (0,) for peer in range(group.size)]
-    if group.rank != source:
-        parts = tuple(part.narrow(dim, 0, 0) for part in parts)
-    return all_to_all(parts, shapes, group)[source]
-
-
-def broadcast(tensor: Tensor, group: Group, source: int = 0) -> Tensor:
-    """The source's tensor, on every rank. Elsewhere only the shape of `tensor` is read.
-
-    Backward: the sum of the ranks' gradients at the source, and zeros elsewhere.
-    """
-    result = tensor.detach().clone(memory_format=torch.contiguous_format)
-    group.start_broadcast(result.view(-1), source).wait()
-
-    def backward(grad: Tensor) -> list[Tensor]:
-        parts = [grad if peer == source else grad.new_empty(0) for peer in range(group.size)]
-        if group.rank == source:
-            return [torch.stack(all_to_all(parts, [grad.shape] * group.size, group)).sum(0)]
-        all_to_all(parts, [(0,)] * group.size, group)
-        return [torch.zeros_like(grad)]
-
-    return _with_backward(result, backward, [tensor])
-
-
 def resized(shape: Shape, dim: int, size: int) -> Shape:
     """`shape` with another size along `dim`."""
     sizes = list(shape)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from wan_sp.sp_backend.errors import InputError, check_choice
+from wan_sp.sp_backend.torch_internals import set_backend_timeout
 
 TRANSPORT_VARIABLE = "WAN_SP_TRANSPORT"
 
@@ -58,5 +59,5 @@ def nccl_options(device: torch.device, timeout: timedelta | None) -> dict[str, A
     """For `new_group`. At normal priority, an exchange would wait behind the attention that is to hide it."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     if timeout is not None:
-        options._timeout = timeout  # torch warns if it differs from that of `new_group`.
+        set_backend_timeout(options, timeout)  # torch warns if it differs from that of `new_group`.
     return {"backend": "nccl", "device_id": device, "pg_options": options}

@@ -7,7 +7,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from wan_sp.models.vae.schedule import SPLITS
+from wan_sp.models.options import SPLITS
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.fsdp import SHARDINGS
 from wan_sp.training.data.text import as_path, locate, read_text

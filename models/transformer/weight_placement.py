@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantisedLinear
 from wan_sp.models.loading.files import Stored
+from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
 from wan_sp.models.state import state_of, update_state
@@ -36,9 +37,6 @@ from wan_sp.sp_backend.torch_internals import (
 from wan_sp.sp_backend.units import GIB
 
 logger = logging.getLogger(__name__)
-
-PLACEMENTS = ("replicate", "shard", "offload")
-"""The fastest first."""
 
 
 def placement_bytes(block_bytes: Sequence[int], ranks: int) -> dict[str, int]:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from wan_sp.sp_backend.errors import InputError, check_choice, check_count
+from wan_sp.models.options import VAE_HALO_LATENTS, VAE_SPLIT
+from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.partition import Speeds, spans, split
-
-SPLITS = ("auto", "cache", "rows", "halo", "off")
 
 _ROWS_ALLOWANCE = 1.25
 """`auto` takes `rows` until its busiest rank has this much more work than under `cache`, which
@@ -20,14 +19,13 @@ class SplitOptions:
     halo_latents: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("vae_split", self.split, SPLITS)
-        if self.halo_latents is not None:
-            check_count("vae_halo_latents", self.halo_latents, 0)
-            if self.split != "halo":
-                raise InputError(
-                    f"vae_halo_latents has no effect with vae_split={self.split!r}; "
-                    "set vae_split='halo', or leave it out."
-                )
+        VAE_SPLIT.check(self.split)
+        VAE_HALO_LATENTS.check(self.halo_latents)
+        if self.halo_latents is not None and self.split != "halo":
+            raise InputError(
+                f"vae_halo_latents has no effect with vae_split={self.split!r}; "
+                "set vae_split='halo', or leave it out."
+            )
 
 
 class Piece(NamedTuple):

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from wan_sp.sp_backend.torch_internals import dynamo_config
+
 _SIDE = 128
 """Of the squares of tokens that its kernel skips, takes whole, or masks."""
 _LEAST_HEAD_SIZE = 16
@@ -22,7 +24,7 @@ def suits(query: Tensor) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
     """All are (batch, tokens, heads, head size)."""
-    with torch._dynamo.config.patch(recompile_limit=_SHAPES, accumulated_recompile_limit=_SHAPES):
+    with dynamo_config(recompile_limit=_SHAPES, accumulated_recompile_limit=_SHAPES):
         return _compiled()(*(x.transpose(1, 2) for x in (query, key, value)), block_mask=mask).transpose(1, 2)
 
 

@@ -11,7 +11,7 @@ from support.contenders import attend_locally
 from support.contenders import run_out_on_the_first_rank as run_out
 from support.processes import children, python
 from wan_sp.cli.main import main
-from wan_sp.models.sizes import SIZES, Size
+from wan_sp.models.catalog import SIZES, Size
 from wan_sp.sp_backend.group import Group
 from wan_sp.tools.benchmark import case as cases
 from wan_sp.tools.benchmark import runner, variants

@@ -23,7 +23,6 @@ from wan_sp.pipelines.causal.recipes import RECIPES
 from wan_sp.pipelines.causal.sampler import Sampler
 from wan_sp.remote import model_runner
 from wan_sp.sp_backend.attention.token_order import sorting
-from wan_sp.sp_backend.collectives import broadcast, scatter
 from wan_sp.sp_backend.memory.manager import Room
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
@@ -95,8 +94,6 @@ def run_rank(rank, staged, split):
         wan_sp.parallelize_vae(vae, mesh, split)
         latents = torch.zeros(1, vae.config.z_dim, 3 if split == "cache" else 2, 3, 1, device=DEVICE)
         assert vae.encode(vae.decode(latents).sample).latent_dist.mean.device == DEVICE
-        whole = broadcast(torch.zeros(3, device=DEVICE), mesh.sp)
-        assert scatter(whole, [1, 2, 0], 0, mesh.sp).device == DEVICE
         assert {"cpu" if staged else DEVICE.type} == WIRE
 
         with pytest.MonkeyPatch.context() as patch:  # The check can fail.

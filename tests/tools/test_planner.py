@@ -8,8 +8,9 @@ import torch
 
 from support import models
 from support.flops import count_flops
+from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.source import assemble
-from wan_sp.models.transformer.weight_placement import PLACEMENTS, placement_of
+from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import PeakMemory, Work, WorkCounter

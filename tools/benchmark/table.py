@@ -13,10 +13,10 @@ import torch
 import wan_sp
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.benchmark.case import Case
 from wan_sp.tools.benchmark.runner import TURNS, Outcome
 
-_GIB = 2**30
 _TRIAL_BYTES = 2**24
 _COLUMNS = ("Work", "Contender", "Seconds", "Speed-up", "Range", "Peak GiB", "Error against stock")
 
@@ -37,7 +37,7 @@ def _describe(rank: worker.Worker) -> Rank:
     link, rates = worker.measure_links(rank, _TRIAL_BYTES)
     if rank.mesh.device.type == "cuda":
         card = torch.cuda.get_device_properties(rank.mesh.device)
-        device = f"{card.name} ({card.total_memory / _GIB:.0f} GiB)"
+        device = f"{card.name} ({card.total_memory / GIB:.0f} GiB)"
         link += " " + ".".join(map(str, torch.cuda.nccl.version())) if link == "nccl" else ""
     else:
         device = f"CPU, {torch.get_num_threads()} thread(s) of {os.cpu_count()}"
@@ -83,7 +83,7 @@ def row(outcome: Outcome) -> str:
             f"{statistics.median(outcome.seconds):.3f}",
             f"{statistics.median(ratios):.2f}x" if ratios else "",
             f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios and not is_stock else "",
-            f"{outcome.peak_bytes / _GIB:.1f}" if outcome.peak_bytes else "",
+            f"{outcome.peak_bytes / GIB:.1f}" if outcome.peak_bytes else "",
             "" if is_stock else error,
         )
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.models.options import PLACEMENTS
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory.manager import SPARE
 from wan_sp.sp_backend.partition import Speeds

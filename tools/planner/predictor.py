@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wan_sp.models.transformer.weight_placement import PLACEMENTS
+from wan_sp.models.options import PLACEMENTS
 from wan_sp.sp_backend.device_speeds import read_speeds, rounded
 from wan_sp.sp_backend.errors import InputError, check_choice
 from wan_sp.sp_backend.partition import Speeds
