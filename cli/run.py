@@ -85,7 +85,7 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
     from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
     from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
 
-    from wan_sp.sp_backend.launch.node_monitor import Hosts
+    from wan_sp.sp_backend.launch.host_monitor import Hosts
     from wan_sp.sp_backend.launch.rendezvous import interface_variables, meet
     from wan_sp.sp_backend.torch_internals import parse_rendezvous_config
 

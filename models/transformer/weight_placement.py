@@ -46,7 +46,7 @@ def placement_bytes(block_bytes: Sequence[int], ranks: int) -> dict[str, int]:
 
 
 def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
-    """What a forward on this many of a rank's tokens needs. `benchmarks/card_memory.py` checks it."""
+    """What a forward on this many of a rank's tokens needs. `benchmarks/gpu_memory.py` checks it."""
     width = config.num_attention_heads * config.attention_head_dim
     per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
     if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.

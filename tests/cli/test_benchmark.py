@@ -7,8 +7,8 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from support import models
-from support.contenders import attend_locally
-from support.contenders import run_out_on_the_first_rank as run_out
+from support.variants import attend_locally
+from support.variants import run_out_on_the_first_rank as run_out
 from support.processes import children, python
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import SIZES, Size
