@@ -23,7 +23,7 @@ from support import files
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 
 IS_GPU = torch.cuda.is_available()
@@ -49,7 +49,9 @@ def load_stock(path: Path, lora: dict[str, torch.Tensor]) -> tuple[Forward, torc
 
 def load_ours(path: Path, lora: dict[str, torch.Tensor]) -> tuple[Forward, torch.nn.Module]:
     model, mesh = Source(WanTransformer3DModel, path, torch.float16).load(DEVICE), Mesh.solo(DEVICE)
-    set_up_weights(model, WeightOptions("replicate", fp8_matmul=bool(lora) and IS_GPU), mesh.sp, Room(DEVICE))
+    set_up_weights(
+        model, WeightOptions("replicate", fp8_matmul=bool(lora) and IS_GPU), mesh.sp, DeviceMemory(DEVICE)
+    )
     wan_sp.parallelize_transformer(model, mesh)
     if lora:
         adapters_of(model).load_lora_adapter(lora)
@@ -71,7 +73,7 @@ def block_seconds(forward: Forward, block: torch.nn.Module, inputs: tuple[torch.
 
 @torch.no_grad()
 def main(repeats: int) -> None:
-    video, text = (torch.randn(x, device=DEVICE).half() for x in ((1, 16, *LATENTS), (1, 512, 4096)))
+    video, text = (torch.randn(x, device=DEVICE).cfg_group() for x in ((1, 16, *LATENTS), (1, 512, 4096)))
     inputs = video, torch.tensor([500.0], device=DEVICE), text
     print(torch.cuda.get_device_name() if IS_GPU else "A narrow block on a CPU, which shows nothing of a GPU")
     print("\n| Weights | ComfyUI, ms | wan-sp, ms | Ratio | Range |\n|---|---|---|---|---|")
@@ -81,8 +83,8 @@ def main(repeats: int) -> None:
             path = files.write_transformer(Path(folder, "wan.safetensors"), model, form)
             lora = {} if form == "fp16" else files.distillation_lora(model)[0]
             lora = {key: x / 8 for key, x in lora.items() if not key.endswith("diff_m")}
-            contenders = load_stock(path, lora), load_ours(path, lora)
-            _, *turns = ([block_seconds(*each, inputs) for each in contenders] for _ in range(1 + repeats))
+            variants = load_stock(path, lora), load_ours(path, lora)
+            _, *turns = ([block_seconds(*each, inputs) for each in variants] for _ in range(1 + repeats))
         ratios = [ours / stock for stock, ours in turns]
         stock, ours = (1000 * statistics.median(each) for each in zip(*turns, strict=True))
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"

@@ -7,7 +7,7 @@ where trained ones do not, so the queries are also scaled up to sharpen attentio
 import torch
 from diffusers import WanTransformer3DModel
 from side_by_side import is_rank, launch
-from transformer import forward, parallelised
+from transformer import forward, parallelized
 
 import wan_sp
 
@@ -27,8 +27,8 @@ def on_ranks() -> None:
         for name, x in model.named_parameters():
             if not {*name.split(".")} & {*model._keep_in_fp32_modules}:
                 x.data = x.data.bfloat16()
-        contenders = model, parallelised(model, mesh), parallelised(model, mesh, fp8_exchange=True)
-        outputs = (forward(each, (video.bfloat16(), timestep, text.bfloat16())) for each in contenders)
+        variants = model, parallelized(model, mesh), parallelized(model, mesh, fp8_exchange=True)
+        outputs = (forward(each, (video.bfloat16(), timestep, text.bfloat16())) for each in variants)
         errors = (f"{(x - exact).norm() / exact.norm():.1%}" for x in outputs)
         rows.append(f"| {sharpness} | {' | '.join(errors)} |")
     if mesh.sp.is_leader:

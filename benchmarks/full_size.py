@@ -1,7 +1,7 @@
 """The main job from end to end, on a model of real size, against stock diffusers.
 
 It writes the 1.3B architecture with random weights as a scaled-fp8 single file, and two LoRAs. `wan-sp
-generate` makes an mp4 from those on two CPU ranks. Stock then makes the same video from the dequantised
+generate` makes an mp4 from those on two CPU ranks. Stock then makes the same video from the dequantized
 weights with the LoRAs merged. It needs 16 GB of memory.
 """
 

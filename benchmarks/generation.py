@@ -46,7 +46,7 @@ def serve(folder: Path) -> None:
     """As a rank under torchrun: make a video for each line that comes in, and save the last."""
     with wan_sp.init_mesh(devices="cpu") as mesh:
         pipe = wan_sp.WanSPPipeline.from_pretrained(folder, devices="cpu")
-        while mesh.sp.share(mesh.sp.is_leader and sys.stdin.readline()):
+        while mesh.sp.broadcast_object(mesh.sp.is_leader and sys.stdin.readline()):
             video = generate(pipe)
             if mesh.sp.is_leader:
                 print("done", flush=True)
@@ -90,7 +90,7 @@ def compare(megabits: int, repeats: int) -> None:
         stock.save_pretrained(folder := Path(name))
         ours = running.enter_context(wan_sp.WanSPPipeline.from_pretrained(folder, sp_degree=2, devices="cpu"))
         plain = running.enter_context(wan_sp.WanSPPipeline.from_pipe(ours, cfg_parallel=False))
-        pool, samples = ours.transformer.resident.pool, []
+        pool, samples = ours.transformer.handle.pool, []
         pipes = {STOCK: stock, SEQUENCE: plain, POOL: ours}
         works: dict[str, Work] = {name: partial(generate, pipe) for name, pipe in pipes.items()}
         with under_torchrun(folder) as works[TORCHRUN]:
@@ -108,7 +108,7 @@ def compare(megabits: int, repeats: int) -> None:
     predicted = {
         STOCK: step(rates[:1], link, is_guided=True),
         SEQUENCE: step(rates, link, is_guided=True, speeds=(1, 1)),
-        POOL: step(rates, link, is_guided=True, speeds=(1, 1), halves=True),
+        POOL: step(rates, link, is_guided=True, speeds=(1, 1), cfg_parallel=True),
     }
     title = f"A guided generation of {STEPS} steps, {link_name(megabits)}"
     times.report(title, {name: STEPS * each.seconds for name, each in predicted.items()})

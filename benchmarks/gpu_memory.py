@@ -1,6 +1,6 @@
 """Predicted memory for each card, from traces of the real transformers in bf16 on fake tensors.
 
-A figure is the weights on the card, plus the traced peak of one forward, which includes dequantising a
+A figure is the weights on the card, plus the traced peak of one forward, which includes dequantizing a
 layer. It leaves out the CUDA context, the allocator's waste, the text encoder and the VAE. The last line
 checks the estimate from which weight_placement="auto" chooses.
 """
@@ -17,15 +17,15 @@ from wan_sp.models.catalog import SIZES
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.transformer.weight_placement import activation_bytes
-from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import PeakMemory
 from wan_sp.tools.planner.tracing import TransformerTracer
-from wan_sp.tools.planner.workload import Video
+from wan_sp.tools.planner.workload import VideoWorkload
 
 DEGREES = (1, 2, 4, 8)
-VIDEOS = [(name, Video.of(name)) for name in ("1.3B", "5B")]
-VIDEOS += [("A14B", Video.of("A14B", width=832, height=480)), ("A14B", Video.of("A14B"))]
+VIDEOS = [(name, VideoWorkload.of(name)) for name in ("1.3B", "5B")]
+VIDEOS += [("A14B", VideoWorkload.of("A14B", width=832, height=480)), ("A14B", VideoWorkload.of("A14B"))]
 FORMATS = {"bf16": None, "fp8, int8": "fp8", "GGUF Q4_K": "Q4_K"}
 
 
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     ratios = []
     for name, video in VIDEOS:
         forward = video.forward
-        config, tokens = skeleton(forward.kind, forward.config).config, math.prod(forward.latents) // 4
+        config, tokens = skeleton(forward.model_cls, forward.config).config, math.prod(forward.latents) // 4
         for form, weights in FORMATS.items():
             tracer, cells = TransformerTracer(replace(forward, weights=weights)), []
             for degree in DEGREES:
@@ -63,7 +63,7 @@ if __name__ == "__main__":
                 sizes = (tracer.weights(placement, degree) + peak for placement in PLACEMENTS)
                 cells.append(" / ".join(f"{size / GIB:.1f}" for size in sizes))
                 ratios.append(
-                    (activation_bytes(config, tokens // degree, forward.dtype, False) - SPARE) / peak
+                    (activation_bytes(config, tokens // degree, forward.dtype, False) - HEADROOM_BYTES) / peak
                 )
             title = f"{name}, {video.width}x{video.height}x{video.frames}"
             print(f"| {title} | {form} | {' | '.join(cells)} |", flush=True)

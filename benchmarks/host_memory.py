@@ -51,7 +51,7 @@ def measure(folder: Path, file: Path, placement: str) -> tuple[int, int]:
     options = {"sp_degree": RANKS, "devices": "cpu", "torch_dtype": torch.bfloat16}
     with wan_sp.WanSPPipeline.from_pretrained(folder, **options) as tiny:
         forward(tiny)
-        pool = tiny.transformer.resident.pool
+        pool = tiny.transformer.handle.pool
         workers, before = [psutil.Process(pid) for pid in pool.pids], pool.submit(own_bytes).result()
         samples, done = [memory(workers)], threading.Event()
 

@@ -24,9 +24,9 @@ def speed_up(cell: str) -> float:
 
 def measured(axes: Axes) -> None:
     rows = table("Transformer")
-    for contender in ("wan-sp", "diffusers"):
-        own = [row for row in rows if row["Contender"] == contender]
-        axes.plot([x["Link"] for x in own], [speed_up(x["Speed-up"]) for x in own], "o-", label=contender)
+    for variant in ("wan-sp", "diffusers"):
+        own = [row for row in rows if row["Contender"] == variant]
+        axes.plot([x["Link"] for x in own], [speed_up(x["Speed-up"]) for x in own], "o-", label=variant)
     axes.set(title="Measured: one forward on two CPU ranks", xlabel="Link", ylim=(0, 2.2))
 
 

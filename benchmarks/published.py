@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from wan_sp.tools.planner.hardware import Machine, named_machine
 from wan_sp.tools.planner.planner import Planner, choose
-from wan_sp.tools.planner.workload import Video
+from wan_sp.tools.planner.workload import VideoWorkload
 
 
 class Case(NamedTuple):
     source: str
     title: str
-    video: Video
-    card: str
+    video: VideoWorkload
+    gpu: str
     seconds: float
     """On one card."""
     speed_ups: Mapping[int, float]
@@ -28,21 +28,23 @@ class Case(NamedTuple):
     """Else the time is of a whole run, which includes work that the plan leaves out."""
 
 
-def from_a_picture(video: Video) -> Video:
+def from_a_picture(video: VideoWorkload) -> VideoWorkload:
     config = {**video.forward.config, "in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
     return replace(video, forward=replace(video.forward, config=config))
 
 
-I2V = from_a_picture(Video.of("14B", width=832, height=480, steps=1))
-SMALL = Video.of("14B", width=480, height=480, frames=33, steps=1, guidance=1, weights="fp8")
+I2V = from_a_picture(VideoWorkload.of("14B", width=832, height=480, steps=1))
+SMALL = VideoWorkload.of("14B", width=480, height=480, frames=33, steps=1, guidance=1, weights="fp8")
 
 # From the READMEs of Wan-Video/Wan2.1, Wan-Video/Wan2.2, ModelTC/LightX2V and komikndr/raylight.
 # Wan's 1.3B figure on eight cards is of ring attention, and LightX2V has kernels of its own.
 CASES = [
-    Case("Wan2.1", "14B 720p", Video.of("14B"), "H100", 1838, {2: 1.94, 4: 3.70, 8: 6.38}, "shard"),
-    Case("Wan2.1", "1.3B 480p", Video.of("1.3B"), "4090", 261, {2: 1.39, 4: 2.16, 8: 2.33}),
-    Case("Wan2.2", "A14B 720p", Video.of("A14B", steps=40), "H100", 1042, {4: 3.61, 8: 6.72}, "shard"),
-    Case("Wan2.2", "5B 720p", Video.of("5B"), "4090", 535, {4: 2.31, 8: 3.40}),
+    Case("Wan2.1", "14B 720p", VideoWorkload.of("14B"), "H100", 1838, {2: 1.94, 4: 3.70, 8: 6.38}, "shard"),
+    Case("Wan2.1", "1.3B 480p", VideoWorkload.of("1.3B"), "4090", 261, {2: 1.39, 4: 2.16, 8: 2.33}),
+    Case(
+        "Wan2.2", "A14B 720p", VideoWorkload.of("A14B", steps=40), "H100", 1042, {4: 3.61, 8: 6.72}, "shard"
+    ),
+    Case("Wan2.2", "5B 720p", VideoWorkload.of("5B"), "4090", 535, {4: 2.31, 8: 3.40}),
     Case("LightX2V", "I2V 14B 480p, a step", I2V, "H100", 5.18, {8: 6.9}, is_one_step=True),
     Case("LightX2V", "I2V 14B 480p, a step", I2V, "4090D", 20.26, {8: 4.3}, "offload", is_one_step=True),
     Case("raylight", "14B fp8 480x480x33, a step", SMALL, "2000Ada", 9.23, {2: 1.78}, is_one_step=True),
@@ -51,20 +53,22 @@ CASES = [
 
 def ours(planner: Planner, machine: Machine, case: Case) -> dict[int, float]:
     """The speed-up of the way that the plan chooses at each degree."""
-    alone, *ways = planner.ways(machine)
-    chosen = {n: choose([way for way in ways if len(way.cards) == n]) for n in case.speed_ups}
+    alone, *candidates = planner.candidates(machine)
+    chosen = {
+        n: choose([candidate for candidate in candidates if len(candidate.gpus) == n]) for n in case.speed_ups
+    }
     if case.is_one_step:
-        return {n: alone.denoising.seconds / way.denoising.seconds for n, way in chosen.items()}
-    return {n: alone.seconds / way.seconds for n, way in chosen.items()}
+        return {n: alone.denoising.seconds / candidate.denoising.seconds for n, candidate in chosen.items()}
+    return {n: alone.seconds / candidate.seconds for n, candidate in chosen.items()}
 
 
 def rows(case: Case) -> Iterator[list[str]]:
-    planner, machine = Planner(case.video), named_machine(f"{max(case.speed_ups)}x{case.card}")
-    decode = 0 if case.is_one_step else planner.ways(machine)[0].decode.seconds
+    planner, machine = Planner(case.video), named_machine(f"{max(case.speed_ups)}x{case.gpu}")
+    decode = 0 if case.is_one_step else planner.candidates(machine)[0].decode.seconds
 
     def theirs(degree: int) -> float:
         step = planner.predictor.step(
-            [card.rates for card in machine.cards[:degree]],
+            [gpu.rates for gpu in machine.gpus[:degree]],
             machine.link,
             is_guided=case.video.is_guided,
             placement=case.placement,
@@ -73,7 +77,7 @@ def rows(case: Case) -> Iterator[list[str]]:
         return step.seconds * case.video.steps + decode
 
     alone = theirs(1)
-    title = [f"{case.source}: {case.title}", case.card]
+    title = [f"{case.source}: {case.title}", case.gpu]
     digits = 1 if case.is_one_step else 0
     times = [f"{seconds:,.{digits}f} s" for seconds in (case.seconds, alone)]
     yield [*title, "1", *times, f"{alone / case.seconds - 1:+.0%}", "", ""]

@@ -92,7 +92,7 @@ def on_first_rank(work: Work) -> Work:
     return work if dist.get_rank() == 0 else lambda: torch.empty(0)
 
 
-def race(title: str, stock: Work, contenders: Mapping[str, Work], repeats: int) -> None:
-    times = take_turns({STOCK: on_first_rank(stock), **contenders}, repeats)
+def race(title: str, stock: Work, variants: Mapping[str, Work], repeats: int) -> None:
+    times = take_turns({STOCK: on_first_rank(stock), **variants}, repeats)
     if dist.get_rank() == 0:
         times.report(title)

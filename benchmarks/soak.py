@@ -41,7 +41,7 @@ FAULTS = {
 def attempt(
     pipe: Any, fault: str, rank: int, place: str, request: dict[str, Any], mark: Path
 ) -> torch.Tensor:
-    pool = pipe.vae.resident.pool
+    pool = pipe.vae.handle.pool
 
     def on_step_end(*_: object) -> dict[str, Any]:
         mark.touch()
@@ -110,7 +110,7 @@ def main(generations: int, seed: int, folder: Path) -> None:
             worst = max(worst, difference := models.distance(ours, expected))
             if words or not difference <= models.TOLERANCE:
                 sys.exit(f"Generation {index}, with {fault!r}, gave a video that differs by {difference}.")
-            held.append(holdings(pipe.vae.resident.pool))
+            held.append(holdings(pipe.vae.handle.pool))
         mark.unlink(missing_ok=True)
         counts[fault] += 1
 

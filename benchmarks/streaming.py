@@ -42,7 +42,7 @@ def compare(length: int) -> None:
             running.enter_context(WanSPCausalPipeline.from_pretrained(folder, sp_degree=n, devices="cpu"))
             for n in (1, 2)
         )
-        workers = [psutil.Process(pid) for pid in two.transformer.resident.pool.pids]
+        workers = [psutil.Process(pid) for pid in two.transformer.handle.pool.pids]
         streams, rows = [stream(one), stream(two)], []
         for block in range(10 * length):  # They take turns, so a change in the machine's speed falls on both.
             seconds, frames = [], []

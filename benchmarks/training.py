@@ -15,28 +15,28 @@ from transformer import BOTH, FORWARD, build
 
 import wan_sp
 from wan_sp.models.loading.checkpoint import read_model
-from wan_sp.training.config import Config
+from wan_sp.training.config import TrainingConfig
 from wan_sp.training.loss import Example, Objective
-from wan_sp.training.trainer import Learner
+from wan_sp.training.trainer import Trainer
 
 RATE = 1e-5
 
 
 @torch.enable_grad()
-def stock_step(model: torch.nn.Module, optimiser: torch.optim.Optimizer, x: Example) -> torch.Tensor:
+def stock_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, x: Example) -> torch.Tensor:
     noisy, timestep = x.latents.lerp(x.noise, x.levels[0])[None], torch.tensor([1000 * x.levels[0]])
     loss = (model(noisy, timestep, x.texts[0][None]).sample - (x.noise - x.latents)).square().mean()
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimiser.step()
-    optimiser.zero_grad()
+    optimizer.step()
+    optimizer.zero_grad()
     return loss.detach()
 
 
 @torch.enable_grad()
-def our_step(learner: Learner, x: Example) -> torch.Tensor:
-    loss = learner.backward(Objective(), [[x]])
-    learner.update(RATE)
+def our_step(trainer: Trainer, x: Example) -> torch.Tensor:
+    loss = trainer.backward(Objective(), [[x]])
+    trainer.update(RATE)
     return torch.tensor(loss)
 
 
@@ -51,17 +51,17 @@ def activations(step: partial[torch.Tensor], model: torch.nn.Module) -> int:
 
 
 def on_ranks(repeats: int) -> None:
-    mesh, (stock, (latents, _, text)), (twin, _) = wan_sp.init_mesh(), build(), build()
+    mesh, (stock, (latents, _, text)), (cfg_peer, _) = wan_sp.init_mesh(), build(), build()
     example, works = Example(latents[0], torch.randn(16, *FORWARD.latents), [0.5], {0: text[0]}), {}
-    for name, model in ((STOCK, stock), (BOTH, twin)):
+    for name, model in ((STOCK, stock), (BOTH, cfg_peer)):
         model.train().enable_gradient_checkpointing()
         works[name] = partial(stock_step, model, torch.optim.AdamW(model.parameters(), RATE), example)
     with tempfile.TemporaryDirectory() as folder:
         stock.save_pretrained(folder)
         for sharding in ("none", "full"):
-            config = Config("", Path(), Path(), method="full", sharding=sharding)
-            learner = Learner(read_model(type(stock), Path(folder)), config, mesh)
-            works[f"wan-sp, sharding {sharding}"] = partial(our_step, learner, example)
+            config = TrainingConfig("", Path(), Path(), method="full", sharding=sharding)
+            trainer = Trainer(read_model(type(stock), Path(folder)), config, mesh)
+            works[f"wan-sp, sharding {sharding}"] = partial(our_step, trainer, example)
     times = take_turns(works | {STOCK: on_first_rank(works[STOCK])}, repeats)
     times.seconds[BOTH] = [seconds / 2 for seconds in times.seconds[BOTH]]  # What the two cores can give.
 
@@ -69,7 +69,7 @@ def on_ranks(repeats: int) -> None:
     with wan_sp.profile(mesh) as profile:
         for _ in range(3):
             ours()
-    sizes = mesh.sp.collect(activations(ours, ours.args[0].model))
+    sizes = mesh.sp.all_gather_object(activations(ours, ours.args[0].model))
     if mesh.is_leader:
         times.report("A step of training")
         alone = activations(works[STOCK], stock)

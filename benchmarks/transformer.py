@@ -19,10 +19,10 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.planner.hardware import Link
 from wan_sp.tools.planner.measuring import measure_link, measure_rates
 from wan_sp.tools.planner.predictor import Predictor
-from wan_sp.tools.planner.workload import Forward
+from wan_sp.tools.planner.workload import ForwardWorkload
 
 CONFIG = {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536, "num_layers": 2}
-FORWARD = Forward(CONFIG, (8, 48, 64), torch.float32)
+FORWARD = ForwardWorkload(CONFIG, (8, 48, 64), torch.float32)
 OURS, ALONE, BOTH = "wan-sp", "wan-sp, one rank", "stock on both cores at once"
 
 
@@ -37,7 +37,7 @@ def forward(model: WanTransformer3DModel, inputs: tuple[torch.Tensor, ...]) -> t
     return model(*inputs, return_dict=False)[0]
 
 
-def parallelised(model: WanTransformer3DModel, mesh: Mesh, **options: bool) -> WanTransformer3DModel:
+def parallelized(model: WanTransformer3DModel, mesh: Mesh, **options: bool) -> WanTransformer3DModel:
     model = copy.deepcopy(model)
     wan_sp.parallelize_transformer(model, mesh, **options)
     return model
@@ -52,18 +52,18 @@ def on_ranks(megabits: int, repeats: int) -> None:
     theirs = copy.deepcopy(stock)
     with mock.patch("torch.accelerator.device_count", return_value=1):  # It assumes an accelerator.
         theirs.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
-    models = {STOCK: stock, OURS: parallelised(stock, mesh), "diffusers": theirs}
+    models = {STOCK: stock, OURS: parallelized(stock, mesh), "diffusers": theirs}
     if megabits:
-        models["wan-sp, fp8 exchange"] = parallelised(stock, mesh, fp8_exchange=True)
+        models["wan-sp, fp8 exchange"] = parallelized(stock, mesh, fp8_exchange=True)
     else:
-        models[ALONE] = parallelised(stock, Mesh.solo(mesh.device))
+        models[ALONE] = parallelized(stock, Mesh.solo(mesh.device))
     works = {name: partial(forward, model, inputs) for name, model in (models | {BOTH: stock}).items()}
     works |= {name: on_first_rank(works[name]) for name in works.keys() & {STOCK, ALONE}}
 
     samples = []
     times = take_turns(works, repeats, lambda: samples.append(measure_rates(FORWARD, mesh.device)))
     times.seconds[BOTH] = [seconds / 2 for seconds in times.seconds[BOTH]]  # What the two cores can give.
-    rates, link = mesh.sp.collect(median_rates(samples)), link_of(mesh.sp, megabits)
+    rates, link = mesh.sp.all_gather_object(median_rates(samples)), link_of(mesh.sp, megabits)
     with wan_sp.profile(mesh) as profile, torch.no_grad():
         for _ in range(5):
             works[OURS]()

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch.distributed as dist
 from side_by_side import STOCK, is_rank, launch, median_rates, on_first_rank, take_turns
-from transformer import FORWARD, build, forward, parallelised
+from transformer import FORWARD, build, forward, parallelized
 
 import wan_sp
 from wan_sp.tools.planner.measuring import measure_link, measure_rates
@@ -44,10 +44,10 @@ def on_ranks(repeats: int) -> None:
             f"measured as {', '.join(f'{x:g}' for x in measured.sp.speeds)}": measured,
         }
         works = {STOCK: on_first_rank(partial(forward, stock, inputs))}
-        works |= {name: partial(forward, parallelised(stock, mesh), inputs) for name, mesh in meshes.items()}
+        works |= {name: partial(forward, parallelized(stock, mesh), inputs) for name, mesh in meshes.items()}
         samples = []
         times = take_turns(works, repeats, lambda: samples.append(measure_rates(FORWARD, equal.device)))
-        rates, link = equal.sp.collect(median_rates(samples)), measure_link(equal.sp)
+        rates, link = equal.sp.all_gather_object(median_rates(samples)), measure_link(equal.sp)
     if equal.sp.is_leader:
         step = Predictor(FORWARD).step
         predicted = {name: step(rates, link, speeds=mesh.sp.speeds).seconds for name, mesh in meshes.items()}

@@ -32,9 +32,11 @@ def trace(version: str, encodes: bool, frames: int, split: str | None, degree: i
         vae = AutoencoderKLWan(**VAES[version])
         if split:
             wan_sp.parallelize_vae(vae, wan_sp.init_mesh(devices="cpu"), split)
-        cell = vae.spatial_compression_ratio
+        spatial_stride = vae.spatial_compression_ratio
         video = torch.empty(1, 3, frames, HEIGHT, WIDTH)
-        latents = torch.empty(1, vae.config.z_dim, (frames + 3) // 4, HEIGHT // cell, WIDTH // cell)
+        latents = torch.empty(
+            1, vae.config.z_dim, (frames + 3) // 4, HEIGHT // spatial_stride, WIDTH // spatial_stride
+        )
         with PeakMemory() as memory:
             output = vae.encode(video).latent_dist.parameters if encodes else vae.decode(latents).sample
     dist.destroy_process_group()

@@ -29,12 +29,12 @@ def main(args: argparse.Namespace) -> None:
 
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
-        from wan_sp.sp_backend.pool.pool import Pool, Resident
+        from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
         from wan_sp.sp_backend.pool.worker import nothing
         from wan_sp.tools.benchmark import table
         from wan_sp.tools.benchmark.case import Case
-        from wan_sp.tools.benchmark.runner import race
-        from wan_sp.tools.benchmark.variants import events
+        from wan_sp.tools.benchmark.runner import run_benchmark
+        from wan_sp.tools.benchmark.variants import workloads
 
     if (launched_world_size() or 1) > 1:
         raise InputError("wan-sp benchmark starts its own ranks; run it without torchrun.")
@@ -44,13 +44,13 @@ def main(args: argparse.Namespace) -> None:
         args.model, devices[0], args.blocks, width=args.width, height=args.height, frames=args.frames
     )
 
-    with closing(Resident(pool := Pool.shared(devices), nothing)):  # The workers last as long as it does.
+    with closing(RemoteHandle(pool := Pool.shared(devices), nothing)):  # The workers last as long as it does.
         ranks = table.describe_ranks(pool)
-        work = events(case, len(ranks), ranks[0].is_staged)
-        outcomes = race(pool, case, tqdm(work, desc="Timing", unit="kind of work", leave=False))
+        work = workloads(case, len(ranks), ranks[0].is_staged)
+        outcomes = run_benchmark(pool, case, tqdm(work, desc="Timing", unit="kind of work", leave=False))
     # All at once, so that nothing which the workers print lands within it.
     say("\n".join([*table.heading(case, ranks), *map(table.row, outcomes)]))
-    if any(each.is_wrong and each.contender.is_ours for each in outcomes):
+    if any(each.is_wrong and each.variant.is_ours for each in outcomes):
         raise WanSPError("A result of wan-sp's is not the stock one; please report this table as a bug.")
     if all(each.failure for each in outcomes):
         raise WanSPError("No contender could run; ask for a smaller video or fewer blocks.")

@@ -9,7 +9,7 @@ from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.errors import InputError
 
 if TYPE_CHECKING:
-    from wan_sp.models.catalog import ModelCard
+    from wan_sp.models.catalog import ModelDefaults
 
 _SIZES = ("block_frames", "window_frames", "sink_frames")
 FLAGS = ("prompt_at", "recipe", *_SIZES)
@@ -36,17 +36,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sink-frames", type=whole_number(0), metavar="N", help="the first, which every block sees")
 
 
-def read_stream(args: argparse.Namespace, card: "ModelCard") -> tuple[int, dict[str, Any]]:
+def read_stream(args: argparse.Namespace, defaults: "ModelDefaults") -> tuple[int, dict[str, Any]]:
     """It fills in the steps and the guidance of `args`."""
-    from wan_sp.media.images import read_picture
+    from wan_sp.media.images import read_image
     from wan_sp.pipelines.causal import recipes
 
-    recipes.check_streamable(card.transformer)
+    recipes.check_streamable(defaults.transformer)
     if args.cfg_parallel is True:
         raise InputError("With --causal both guidance passes share all ranks; leave --cfg-parallel out.")
     files = [file for file, _ in (*args.lora, *args.high_noise_lora, *args.low_noise_lora)]
-    files.append(args.transformer or Path(args.model, card.experts[0]))
-    found = filter(None, (recipes.recipe_of(file.expanduser(), card.transformer) for file in files))
+    files.append(args.transformer or Path(args.model, defaults.experts[0]))
+    found = filter(None, (recipes.recipe_of(file.expanduser(), defaults.transformer) for file in files))
     sizes = {name: getattr(args, name) for name in _SIZES}
     recipe = next(found, recipes.Recipe()) if args.recipe is None else recipes.named_recipe(args.recipe)
     recipe = recipe.changed(**sizes, num_inference_steps=args.steps, guidance_scale=args.guidance)
@@ -54,11 +54,11 @@ def read_stream(args: argparse.Namespace, card: "ModelCard") -> tuple[int, dict[
     if args.negative_prompt and not recipe.is_guided:
         raise InputError("--negative-prompt has no effect at a guidance of 1; drop it, or raise --guidance.")
 
-    frames = args.frames or card.frames
+    frames = args.frames or defaults.frames
     recipe.check_prompts(prompts(args), frames)
-    image = read_picture(args.image) if args.image else None
-    height, width = card.size(args.height, args.width, image.size if image else None)
-    card.check_limits(video_frames(recipe.block_frames), height, width, args.steps)
+    image = read_image(args.image) if args.image else None
+    height, width = defaults.size(args.height, args.width, image.size if image else None)
+    defaults.check_limits(video_frames(recipe.block_frames), height, width, args.steps)
     request = {"image": image, "height": height, "width": width, "num_frames": frames}
     return frames, {**request, "recipe": args.recipe, **sizes}
 

@@ -10,7 +10,7 @@ from wan_sp.cli.arguments import whole_number
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.media.video_write import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.tempdir import Scratch
+from wan_sp.sp_backend.tempdir import ScratchDir
 
 _TOLERANCE = 1e-4
 _PROMPTS = "a red|green|blue|yellow ball|square moves left|right|up|down"
@@ -55,7 +55,7 @@ def main(args: argparse.Namespace) -> None:
     torch.backends.cudnn.allow_tf32 = False  # TF32 would round more than we may differ.
     with (
         quiet_loading(),
-        Scratch.temporary() as folder,
+        ScratchDir.temporary() as folder,
         WanSPPipeline.from_pretrained(tiny_models.TOY, devices=devices) as toy,
     ):
         video = clip(toy)

@@ -24,11 +24,11 @@ from wan_sp.sp_backend.units import GIB
 if TYPE_CHECKING:
     import torch
 
-Finding = tuple[Literal["ok", "note", "FAIL"], str]
+Diagnosis = tuple[Literal["ok", "note", "FAIL"], str]
 
 FLOORS = {"torch": "2.10", "diffusers": "0.36", "transformers": "4.57", "accelerate": "1.0", "gguf": "0.10"}
 
-_TRIAL_BYTES = 2**24
+_CHECK_BYTES = 2**24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,13 +45,17 @@ def main(args: argparse.Namespace) -> None:
 
     has_choice = args.sp_degree or args.devices or torch.cuda.is_available()
     devices = resolve_devices(args.sp_degree if has_choice else 2, args.devices)
-    parts = {"Devices": _devices(devices), "Memory and disks": _room(devices), "Links": _links(devices)}
+    parts = {
+        "Devices": _devices(devices),
+        "Memory and disks": _memory_and_disks(devices),
+        "Links": _links(devices),
+    }
     if failed := [title for title, findings in parts.items() if not _report(title, findings)]:
         raise WanSPError(f"A check failed, under {failed[0]!r}; see the page on troubleshooting.")
     say("No check failed.")
 
 
-def _report(title: str, findings: Iterator[Finding]) -> bool:
+def _report(title: str, findings: Iterator[Diagnosis]) -> bool:
     """Each is printed as it is made, so that a check which hangs shows."""
     say(title)
     is_sound = True
@@ -61,7 +65,7 @@ def _report(title: str, findings: Iterator[Finding]) -> bool:
     return is_sound
 
 
-def _versions() -> Iterator[Finding]:
+def _versions() -> Iterator[Diagnosis]:
     yield "ok", f"wan-sp {wan_sp.__version__}, Python {platform.python_version()}, {platform.platform()}"
     for name, floor in FLOORS.items():
         try:
@@ -78,33 +82,33 @@ def _versions() -> Iterator[Finding]:
         yield "FAIL", f"The pipelines cannot be imported: {str(error).strip().splitlines()[-1]}"
 
 
-def _devices(devices: Sequence["torch.device"]) -> Iterator[Finding]:
+def _devices(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:
     import torch
 
     if devices[0].type == "cpu":
         why = "as asked" if torch.cuda.is_available() else "since PyTorch sees no GPU"
         yield "note", f"{len(devices)} rank(s) on {os.cpu_count()} CPU cores, {why}"
         return
-    cards = {device: torch.cuda.get_device_properties(device) for device in devices}
-    for device, card in cards.items():
-        yield "ok", f"{device}: {card.name}, {card.total_memory / GIB:.1f} GiB"
-    if len({card.name for card in cards.values()}) > 1:
+    gpus = {device: torch.cuda.get_device_properties(device) for device in devices}
+    for device, gpu in gpus.items():
+        yield "ok", f"{device}: {gpu.name}, {gpu.total_memory / GIB:.1f} GiB"
+    if len({gpu.name for gpu in gpus.values()}) > 1:
         yield "note", "The cards differ, and the slowest sets the pace"
     if not torch.distributed.is_nccl_available():
         yield "note", f"CUDA {torch.version.cuda} without NCCL: tensors pass through host memory"
     else:
         yield "ok", f"CUDA {torch.version.cuda}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
-    for a, b in itertools.combinations(cards, 2):
+    for a, b in itertools.combinations(gpus, 2):
         if torch.cuda.can_device_access_peer(a, b) and torch.cuda.can_device_access_peer(b, a):
             yield "ok", f"{a} and {b} have peer access"
         else:
             yield "note", f"{a} and {b} have no peer access, as is usual on GeForce cards"
 
 
-def _room(devices: Sequence["torch.device"]) -> Iterator[Finding]:
+def _memory_and_disks(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:
     import psutil
 
-    from wan_sp.sp_backend.tempdir import Scratch
+    from wan_sp.sp_backend.tempdir import ScratchDir
 
     memory = psutil.virtual_memory()
     yield "ok", f"Host memory: {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB available"
@@ -116,20 +120,20 @@ def _room(devices: Sequence["torch.device"]) -> Iterator[Finding]:
             need = "CPU ranks use none" if devices[0].type == "cpu" else "NCCL may need more (--shm-size=1g)"
             yield "note", f"Shared memory: {free // 2**20} MiB free in /dev/shm; {need}"
     try:
-        with Scratch.temporary() as folder:
+        with ScratchDir.temporary() as folder:
             free = shutil.disk_usage(folder).free
         yield "ok", f"Temporary files: {free / GIB:.1f} GiB free in {tempfile.gettempdir()}"
     except WanSPError as error:
         yield "FAIL", str(error)
 
 
-def _links(devices: Sequence["torch.device"]) -> Iterator[Finding]:
+def _links(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:
     from wan_sp.sp_backend.pool import worker
     from wan_sp.sp_backend.pool.pool import Pool
 
     pool = Pool(devices)
     try:
-        answers = pool.submit(worker.measure_links, _TRIAL_BYTES).result()
+        answers = pool.submit(worker.measure_links, _CHECK_BYTES).result()
     except InputError:
         raise
     except WanSPError as error:
@@ -137,8 +141,8 @@ def _links(devices: Sequence["torch.device"]) -> Iterator[Finding]:
         return
     finally:
         pool.close()
-    for remedy in pool.remedies:
-        yield "note", f"The workers reached each other only with {remedy.notice}"
+    for fallback in pool.fallbacks:
+        yield "note", f"The workers reached each other only with {fallback.notice}"
     backend, rates = answers[0]
     yield "ok", f"{len(devices)} worker(s) started" + (f", and talk over {backend}" if rates else "")
     for kind in rates:

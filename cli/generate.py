@@ -94,7 +94,7 @@ def main(args: argparse.Namespace) -> None:
         from tqdm import tqdm
 
         from wan_sp.cli.inputs import read_request
-        from wan_sp.models.catalog import ModelCard
+        from wan_sp.models.catalog import ModelDefaults
         from wan_sp.models.oom import memory_advice
         from wan_sp.models.source import given_files
         from wan_sp.pipelines import generate
@@ -109,12 +109,12 @@ def main(args: argparse.Namespace) -> None:
     options.check_ranks(len(devices))
     dtype = getattr(torch, args.dtype or ("float32" if devices[0].type == "cpu" else "bfloat16"))
     files = given_files(vars(args))
-    card = ModelCard.read(args.model, files)
-    loras = [generate.Lora(file, x, expert) for file, x in args.lora for expert in card.experts]
+    defaults = ModelDefaults.read(args.model, files)
+    loras = [generate.Lora(file, x, expert) for file, x in args.lora for expert in defaults.experts]
     loras += [generate.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
     loras += [generate.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
-    generate.check_loras(loras, card)
-    task, frames, request = read_request(args, card)
+    generate.check_loras(loras, defaults)
+    task, frames, request = read_request(args, defaults)
     size = "{width}x{height}".format(**request)
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
     names = ", ".join(map(str, devices))

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from wan_sp.cli import causal
-from wan_sp.media.images import as_mask, flatten, read_picture
+from wan_sp.media.images import as_mask, flatten, read_image
 from wan_sp.media.video_read import read_frames, video_shape
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.video_size import is_valid_length
 from wan_sp.sp_backend.errors import InputError
 
@@ -40,9 +40,9 @@ class Request(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_request(args: Namespace, card: ModelCard) -> Request:
+def read_request(args: Namespace, defaults: ModelDefaults) -> Request:
     """It fills in the model's own rate, steps and guidance."""
-    task = "causal" if args.causal else card.task(bool(args.image), bool(args.video))
+    task = "causal" if args.causal else defaults.task(bool(args.image), bool(args.video))
     for name, (tasks, users) in _USERS.items():
         if getattr(args, name) is not None and task not in tasks:
             if args.causal:
@@ -51,42 +51,42 @@ def read_request(args: Namespace, card: ModelCard) -> Request:
             raise InputError(f"{_flag(name)} is only for {users}; leave it out, or {remedy}.")
     for name in ("fps",) if args.causal else ("fps", "steps", "guidance"):
         if getattr(args, name) is None:
-            setattr(args, name, getattr(card, name))
+            setattr(args, name, getattr(defaults, name))
     readers = {"v2v": _video_to_video, "vace": _vace, "animate": _animate, "causal": causal.read_stream}
-    return Request(task, *readers.get(task, _plain)(args, card))
+    return Request(task, *readers.get(task, _plain)(args, defaults))
 
 
-def _plain(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
+def _plain(args: Namespace, defaults: ModelDefaults) -> tuple[int, dict[str, Any]]:
     if args.last_image and not args.image:
         raise InputError("--last-image needs a first frame too; add --image.")
-    pictures = _first_and_last(args)
-    card.check_pictures(len(pictures))
-    height, width = card.size(args.height, args.width, pictures["image"].size if pictures else None)
-    frames = card.length(args.frames, len(pictures))
-    card.check_limits(frames, height, width, args.steps)
-    return frames, {**pictures, "height": height, "width": width, "num_frames": frames}
+    images = _first_and_last(args)
+    defaults.check_images(len(images))
+    height, width = defaults.size(args.height, args.width, images["image"].size if images else None)
+    frames = defaults.length(args.frames, len(images))
+    defaults.check_limits(frames, height, width, args.steps)
+    return frames, {**images, "height": height, "width": width, "num_frames": frames}
 
 
-def _video_to_video(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
+def _video_to_video(args: Namespace, defaults: ModelDefaults) -> tuple[int, dict[str, Any]]:
     strength = _STRENGTH if args.strength is None else args.strength
     if not 0 < strength <= 1:
         raise InputError(f"--strength {strength:g} is out of range; give a number above 0 and up to 1.")
     if args.steps * strength < 1:
         raise InputError(f"--strength {strength:g} leaves none of the {args.steps} steps; raise either.")
-    height, width = card.size(args.height, args.width, video_shape(args.video))
-    frames = card.length(args.frames, 0)
-    card.check_limits(frames, height, width, args.steps)
+    height, width = defaults.size(args.height, args.width, video_shape(args.video))
+    frames = defaults.length(args.frames, 0)
+    defaults.check_limits(frames, height, width, args.steps)
     video = _leading(args, args.video, frames, (width, height))
     return len(video), {"video": video, "strength": strength, "height": height, "width": width}
 
 
-def _vace(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
+def _vace(args: Namespace, defaults: ModelDefaults) -> tuple[int, dict[str, Any]]:
     _needs(args, "mask", "video")
-    ends, references = _first_and_last(args), [read_picture(file) for file in args.reference or ()]
+    ends, references = _first_and_last(args), [read_image(file) for file in args.reference or ()]
     shape = video_shape(args.video) if args.video else next((x.size for x in ends.values()), None)
-    height, width = card.size(args.height, args.width, shape)
-    size, frames = (width, height), card.length(args.frames, len(ends))
-    card.check_limits(frames + 4 * len(references), height, width, args.steps)
+    height, width = defaults.size(args.height, args.width, shape)
+    size, frames = (width, height), defaults.length(args.frames, len(ends))
+    defaults.check_limits(frames + 4 * len(references), height, width, args.steps)
 
     video = mask = None
     if args.video:
@@ -97,9 +97,9 @@ def _vace(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
     if ends:  # Frames to keep, among grey ones to generate.
         video = video or [Image.new("RGB", size, (128, 128, 128))] * frames
         mask = mask or [Image.new("L", size, 255)] * frames
-        for name, picture in ends.items():
+        for name, image in ends.items():
             index = 0 if name == "image" else -1
-            video[index], mask[index] = picture.resize(size), Image.new("L", size, 0)
+            video[index], mask[index] = image.resize(size), Image.new("L", size, 0)
     if len(references) > frames // 4 + 1:
         raise InputError(
             f"{len(references)} references need at least {4 * len(references) - 3} frames, not {frames}; "
@@ -116,25 +116,27 @@ def _vace(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
     }
 
 
-def _animate(args: Namespace, card: ModelCard) -> tuple[int, dict[str, Any]]:
+def _animate(args: Namespace, defaults: ModelDefaults) -> tuple[int, dict[str, Any]]:
     if missing := [_flag(name) for name in ("image", "pose_video", "face_video") if not getattr(args, name)]:
         raise InputError(f"An Animate model needs a character and its motion; add {' and '.join(missing)}.")
     _needs(args, "mask", "video")
     _needs(args, "video", "mask")
     if args.negative_prompt and args.guidance <= 1:
         raise InputError("--negative-prompt has no effect at a guidance of 1; drop it, or raise --guidance.")
-    segment, frames = args.segment_frames or card.frames, args.frames or card.frames
+    segment, frames = args.segment_frames or defaults.frames, args.frames or defaults.frames
     if not is_valid_length(segment):
         raise InputError(
             f"--segment-frames {segment} is not one more than a multiple of 4; try {segment // 4 * 4 + 1}."
         )
     if frames < 2:
         raise InputError("An Animate model cannot make a single frame; raise --frames.")
-    height, width = card.size(args.height, args.width, video_shape(args.pose_video))
-    size, face = (width, height), card.transformer["motion_encoder_size"]
-    card.check_limits(frames, height, width, args.steps, at_once=segment + 4)  # With the character's picture.
+    height, width = defaults.size(args.height, args.width, video_shape(args.pose_video))
+    size, face = (width, height), defaults.transformer["motion_encoder_size"]
+    defaults.check_limits(
+        frames, height, width, args.steps, at_once=segment + 4
+    )  # With the character's picture.
 
-    arguments: dict[str, Any] = {"image": read_picture(args.image), "segment_frame_length": segment}
+    arguments: dict[str, Any] = {"image": read_image(args.image), "segment_frame_length": segment}
     on_black = partial(flatten, backdrop="black")  # As skeletons are drawn.
     pose = _leading(args, args.pose_video, frames, size, on_black, least=2, stride=1)
     for file in filter(None, (args.face_video, args.video)):
@@ -196,7 +198,7 @@ def _check_length(args: Namespace, file: Path, found: int, wanted: int) -> None:
 
 
 def _first_and_last(args: Namespace) -> dict[str, Image.Image]:
-    return {name: read_picture(file) for name in ("image", "last_image") if (file := getattr(args, name))}
+    return {name: read_image(file) for name in ("image", "last_image") if (file := getattr(args, name))}
 
 
 def _needs(args: Namespace, given: str, needed: str) -> None:

@@ -14,7 +14,7 @@ from wan_sp.tools.text_table import format_table
 
 if TYPE_CHECKING:
     from wan_sp.tools.planner.hardware import Machine
-    from wan_sp.tools.planner.planner import Way
+    from wan_sp.tools.planner.planner import Candidate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, metavar="S")
     add("--guidance", type=number, metavar="SCALE", help="1 turns it off")
 
-    cards = parser.add_argument_group("the cards (default: this machine's, which are measured)")
-    cards.add_argument(
+    gpus = parser.add_argument_group("the cards (default: this machine's, which are measured)")
+    gpus.add_argument(
         "--cards", metavar="LIST", help="such as 8x4090, 2xH100,A100, or 4x165/24/1008 (TFLOP/s, GiB, GB/s)"
     )
-    cards.add_argument(
-        "--link", type=number, metavar="GB/S", help="what each card really sends to the others"
-    )
-    add_rank_arguments(cards)
+    gpus.add_argument("--link", type=number, metavar="GB/S", help="what each card really sends to the others")
+    add_rank_arguments(gpus)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -52,7 +50,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.tools.planner.hardware import named_machine
         from wan_sp.tools.planner.measuring import measured_machine
         from wan_sp.tools.planner.planner import Planner, choose
-        from wan_sp.tools.planner.workload import Video
+        from wan_sp.tools.planner.workload import VideoWorkload
 
     named = None if args.cards is None else named_machine(args.cards)
     devices = () if named else resolve_devices(args.sp_degree, args.devices)
@@ -60,7 +58,7 @@ def main(args: argparse.Namespace) -> None:
     asked = {
         name: getattr(args, name) for name in ("width", "height", "frames", "steps", "guidance", "weights")
     }
-    video = Video.of(args.model, **asked, dtype=dtype)
+    video = VideoWorkload.of(args.model, **asked, dtype=dtype)
     weights = video.forward.weights or str(dtype).removeprefix("torch.")
     say("This is a prediction, from traces of the model: no video is made, and real times will differ.\n")
     say(
@@ -72,43 +70,45 @@ def main(args: argparse.Namespace) -> None:
         machine = replace(machine, link=machine.link._replace(rate=args.link * 1e9), link_source="as given")
     say("\n".join(_describe(machine)))
 
-    ways = Planner(video).ways(machine)
-    say("\n" + _table(ways))
+    candidates = Planner(video).candidates(machine)
+    say("\n" + _table(candidates))
     say("\nLoading, the encoders and writing the file come on top.")
-    best = choose(ways)
-    say(f"Predicted best: {_duration(best.seconds)}, {ways[0].seconds / best.seconds:.2f}x one card, with\n")
+    best = choose(candidates)
+    say(
+        f"Predicted best: {_duration(best.seconds)}, {candidates[0].seconds / best.seconds:.2f}x one card, with\n"
+    )
     say("  " + ", ".join(f"{name}={value!r}" for name, value in best.options.items()).replace("'", '"'))
     say("  " + " ".join(_flags(best.options)))
 
 
 def _describe(machine: "Machine") -> Iterator[str]:
-    yield f"Cards: {machine.card_source}"
-    for (name, rates, memory), count in Counter(card[:3] for card in machine.cards).items():
+    yield f"Cards: {machine.gpu_source}"
+    for (name, rates, memory), count in Counter(gpu[:3] for gpu in machine.gpus).items():
         yield (
             f"  {count} x {name}: {rates.matmul / 1e12:.3g} TFLOP/s in matmul, "
             f"{rates.attention / 1e12:.3g} in attention, {rates.elementwise / 1e9:,.0f} GB/s element-wise, "
             f"{memory / GIB:.1f} GiB to use"
         )
-    if len(machine.cards) > 1:
+    if len(machine.gpus) > 1:
         yield f"Link: {machine.link.rate / 1e9:.3g} GB/s from each card, {machine.link_source}"
 
 
-def _table(ways: Sequence["Way"]) -> str:
+def _table(candidates: Sequence["Candidate"]) -> str:
     times = ("Denoise", "Waiting", "Decode", "Speed-up")
     header = ("Cards", "Halves", "Weights", *times, "GiB denoise", "GiB decode", "")
     rows = [
         (
-            str(len(way.cards)),
-            "yes" if way.halves else "no",
-            way.placement,
-            _duration(way.denoising.seconds),
-            f"{max(0, way.denoising.waiting) / way.denoising.seconds:.0%}",
-            _duration(way.decode.seconds),
-            f"{ways[0].seconds / way.seconds:.2f}x",
-            *(f"{max(part.memory) / GIB:.1f}" for part in (way.denoising, way.decode)),
-            "does not fit" if way.lacks else "",
+            str(len(candidate.gpus)),
+            "yes" if candidate.cfg_parallel else "no",
+            candidate.placement,
+            _duration(candidate.denoising.seconds),
+            f"{max(0, candidate.denoising.waiting) / candidate.denoising.seconds:.0%}",
+            _duration(candidate.decode.seconds),
+            f"{candidates[0].seconds / candidate.seconds:.2f}x",
+            *(f"{max(part.memory) / GIB:.1f}" for part in (candidate.denoising, candidate.decode)),
+            "does not fit" if candidate.lacks else "",
         )
-        for way in ways
+        for candidate in candidates
     ]
     return format_table(header, rows)
 

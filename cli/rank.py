@@ -31,12 +31,12 @@ def main() -> None:
 
     import torch
 
-    from wan_sp.sp_backend.launch.supervisor import note_error, send_pulses
+    from wan_sp.sp_backend.launch.supervisor import note_error, send_heartbeats
     from wan_sp.sp_backend.mesh import own_device
 
     if (device := own_device()).type == "cuda":
         torch.cuda.set_device(device)
-    send_pulses(str(device))
+    send_heartbeats(str(device))
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from wan_sp.cli.arguments import Parser, add_rank_arguments
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
-from wan_sp.sp_backend.tempdir import Scratch
+from wan_sp.sp_backend.tempdir import ScratchDir
 
 if TYPE_CHECKING:
-    from wan_sp.sp_backend.launch.supervisor import Ending
+    from wan_sp.sp_backend.launch.supervisor import ExitReason
 
-_STATIC_PORT, _C10D_PORT, _MEETING_SECONDS = 29500, 29400, 600  # As in torchrun.
+_STATIC_PORT, _C10D_PORT, _RENDEZVOUS_SECONDS = 29500, 29400, 600  # As in torchrun.
 
 
 def main(words: Sequence[str]) -> int:
@@ -47,7 +47,7 @@ def main(words: Sequence[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
 
     try:
-        with Scratch.temporary() as scratch:
+        with ScratchDir.temporary() as scratch:
             if not (args.no_python or args.run_path):
                 args.training_script_args[:0] = ["-m"] * args.module + [args.training_script]
                 args.module, args.training_script = False, str(Path(__file__).with_name("rank.py"))
@@ -55,19 +55,19 @@ def main(words: Sequence[str]) -> int:
             if not args.log_dir and args.redirects == args.tee == "0":  # torchrun never removes its own.
                 args.log_dir = str(scratch)
             run = _run_on_one_host if args.nnodes in ("1", "1:1") else _run_on_several_hosts
-            ending = run(args, scratch)
+            reason = run(args, scratch)
     except SignalException as stopped:
         return 128 + stopped.sigval
-    if ending.cause:
-        _report(ending.cause)
-    return ending.status
+    if reason.cause:
+        _report(reason.cause)
+    return reason.status
 
 
 def _report(cause: str) -> None:
     print(f"wan-sp: {cause}", file=sys.stderr, flush=True)
 
 
-def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "Ending":
+def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "ExitReason":
     from wan_sp.sp_backend.launch.rendezvous import LOOPBACK, serve_on_loopback
     from wan_sp.sp_backend.mesh import loopback_variables
 
@@ -80,13 +80,13 @@ def _run_on_one_host(args: argparse.Namespace, scratch: Path) -> "Ending":
     return _launch(args, scratch)
 
 
-def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
+def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "ExitReason":
     from torch.distributed.elastic.rendezvous import RendezvousParameters
     from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
     from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
 
-    from wan_sp.sp_backend.launch.host_monitor import Hosts
-    from wan_sp.sp_backend.launch.rendezvous import interface_variables, meet
+    from wan_sp.sp_backend.launch.host_monitor import HostMonitor
+    from wan_sp.sp_backend.launch.rendezvous import interface_variables, join_rendezvous
     from wan_sp.sp_backend.torch_internals import parse_rendezvous_config
 
     fewest, most = parse_min_max_nnodes(args.nnodes)
@@ -96,7 +96,7 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
     try:
         options = parse_rendezvous_config(args.rdzv_conf)
         given = RendezvousParameters(args.rdzv_backend, "", args.rdzv_id, fewest, most, **options)
-        seconds = given.get_as_int("timeout" if is_static else "join_timeout") or _MEETING_SECONDS
+        seconds = given.get_as_int("timeout" if is_static else "join_timeout") or _RENDEZVOUS_SECONDS
         is_first = args.node_rank == 0 if is_static else given.get_as_bool("is_host")
         first, port = parse_rendezvous_endpoint(get_rdzv_endpoint(args), usual_port)
     except ValueError as error:
@@ -110,47 +110,53 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path) -> "Ending":
 
     if fewest > 1:
         _report(f"Waiting for {fewest} hosts to meet at {first}, port {port}.")
-    meeting = meet(first, port, is_first, fewest, args.rdzv_id, seconds)
-    args.rdzv_endpoint, args.local_addr = f"{first}:{port}", args.local_addr or meeting.address
-    for name, value in (interface_variables(args.local_addr) or interface_variables(meeting.address)).items():
+    rendezvous = join_rendezvous(first, port, is_first, fewest, args.rdzv_id, seconds)
+    args.rdzv_endpoint, args.local_addr = f"{first}:{port}", args.local_addr or rendezvous.address
+    for name, value in (
+        interface_variables(args.local_addr) or interface_variables(rendezvous.address)
+    ).items():
         os.environ.setdefault(name, value)
     if not is_static:  # torchrun would go by this host's name.
-        args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf.strip(), f"is_host={meeting.is_first}"]))
+        args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf.strip(), f"is_host={rendezvous.is_first}"]))
     if fewest != most or args.max_restarts:  # Hosts may come and go.
         return _launch(args, scratch)
 
-    def abort(verdict: str) -> None:
-        _report(verdict)
+    def abort(failure: str) -> None:
+        _report(failure)
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(1)
 
-    hosts = Hosts(meeting, first, abort)
-    return hosts.leave(_launch(args, scratch))
+    monitor = HostMonitor(rendezvous, first, abort)
+    return monitor.leave(_launch(args, scratch))
 
 
-def _launch(args: argparse.Namespace, scratch: Path) -> "Ending":
+def _launch(args: argparse.Namespace, scratch: Path) -> "ExitReason":
     from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from wan_sp.sp_backend.launch.supervisor import Ending, Overseer, first_cause
+    from wan_sp.sp_backend.launch.supervisor import ExitReason, Supervisor, first_cause
 
-    overseer = Overseer()
+    supervisor = Supervisor()
     try:
-        with overseer:
+        with supervisor:
             torchrun.run(args)
     except ChildFailedError as error:
-        return Ending(str(overseer.verdict), 1) if overseer.verdict else first_cause(scratch, error.failures)
+        return (
+            ExitReason(str(supervisor.failure), 1)
+            if supervisor.failure
+            else first_cause(scratch, error.failures)
+        )
     except SignalException as stopped:
-        return Ending(f"The run was interrupted by {stopped.sigval.name}.", 128 + stopped.sigval)
+        return ExitReason(f"The run was interrupted by {stopped.sigval.name}.", 128 + stopped.sigval)
     except (DistError, RendezvousError) as error:
         cause = str(error).partition("\n")[0]
-        return Ending(
+        return ExitReason(
             f"torchrun lost touch with the run ({cause}); check each host and the network.", 1, True
         )
-    return Ending()
+    return ExitReason()
 
 
 def _ranks_on_this_host(args: argparse.Namespace) -> int | None:

@@ -22,12 +22,12 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.devices import resolve_devices
         from wan_sp.sp_backend.mesh import launched_world_size
         from wan_sp.sp_backend.pool.pool import Pool
-        from wan_sp.sp_backend.tempdir import Scratch
+        from wan_sp.sp_backend.tempdir import ScratchDir
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
         from wan_sp.tools.benchmark.table import describe_ranks
         from wan_sp.tools.selftest.checks import checks
-        from wan_sp.tools.selftest.report import Report, verdict
-        from wan_sp.tools.selftest.runner import LAST_SECOND, Outcome, Runner, survey_kernels
+        from wan_sp.tools.selftest.report import SelftestReport, verdict
+        from wan_sp.tools.selftest.runner import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
         from wan_sp.tools.selftest.subject import Subject
 
     if (launched_world_size() or 1) > 1:
@@ -48,9 +48,9 @@ def main(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         stack.enter_context(quiet_loading())
         stack.enter_context(quiet_imports())  # What matters of the logs is in the report.
-        scratch = Scratch.temporary()
-        report = Report(subject := Subject(devices, stack.enter_context(scratch)))
-        runner = stack.enter_context(closing(Runner(pool := Pool.shared(devices))))
+        scratch = ScratchDir.temporary()
+        report = SelftestReport(subject := Subject(devices, stack.enter_context(scratch)))
+        runner = stack.enter_context(closing(CheckRunner(pool := Pool.shared(devices))))
         stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
 
         def give_up() -> None:
@@ -73,14 +73,14 @@ def main(args: argparse.Namespace) -> None:
             del os.environ[TRANSPORT_VARIABLE]
         kernels = runner.run(lambda: pool.submit(survey_kernels).result())
         report.ranks, report.kernels = links.value or (), kernels.value or ()
-        report.remedies = pool.remedies
+        report.fallbacks = pool.fallbacks
         for name, outcome in (("links", links), ("kernels", kernels)):
             if outcome.failure:
-                report.outcomes[name] = Outcome(failure=outcome.failure, details=outcome.details)
+                report.outcomes[name] = CheckOutcome(failure=outcome.failure, details=outcome.details)
 
         for name, run, obstacle in checks(subject):
             report.outcomes[name] = (
-                Outcome(skipped=obstacle) if obstacle else runner.run(partial(run, subject, pool))
+                CheckOutcome(skipped=obstacle) if obstacle else runner.run(partial(run, subject, pool))
             )
             print(f"{name}: {verdict(report.outcomes[name])}", file=sys.stderr, flush=True)
     if report.failed:

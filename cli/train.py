@@ -29,7 +29,7 @@ def main(args: argparse.Namespace) -> int:
         from wan_sp.sp_backend.mesh import Mesh, init_mesh, launched_world_size
         from wan_sp.training import loop
         from wan_sp.training.config import read_config
-        from wan_sp.training.run_spec import Job
+        from wan_sp.training.run_spec import RunSpec
 
     launched = launched_world_size()
     ranks = launched or len(
@@ -41,10 +41,10 @@ def main(args: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         if args.checked:
             warnings.simplefilter("ignore")
-        job = Job.of(read_config(args.config))
+        spec = RunSpec.of(read_config(args.config))
 
     if ranks > 1 and not launched:
-        loop.check(job, Mesh.solo(CPU))
+        loop.check(spec, Mesh.solo(CPU))
         devices = ["--devices", args.devices] if args.devices else []
         config = str(args.config.absolute()).replace("$", "$$")  # torchrun fills in templates.
         train = ["-m", "wan_sp", "train", config, "--sp-degree", str(degree), "--checked"]
@@ -52,13 +52,11 @@ def main(args: argparse.Namespace) -> int:
 
     with init_mesh(degree, devices=args.devices) as mesh:
         if not args.checked:
-            loop.check(job, mesh)
+            loop.check(spec, mesh)
         if mesh.is_leader:
-            size = (
-                f"{job.cut.width}x{job.cut.height}, up to {job.cut.frames} frames at {job.cut.fps} a second"
-            )
-            say(f"{len(job.clips)} clips at {size}, on {mesh.dp.size} x {degree} ranks")
-        result = loop.train(job, mesh)
+            size = f"{spec.clip_spec.width}x{spec.clip_spec.height}, up to {spec.clip_spec.frames} frames at {spec.clip_spec.fps} a second"
+            say(f"{len(spec.clips)} clips at {size}, on {mesh.dp.size} x {degree} ranks")
+        result = loop.train(spec, mesh)
         if mesh.is_leader:
             say(f"Wrote {result}")
     return 0

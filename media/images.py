@@ -15,13 +15,13 @@ _MODE_OF_PROFILE = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _DAMAGE = (OSError, EOFError, IndexError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError)
 
 
-def read_picture(file: Path) -> Image.Image:
-    with reading_picture(file), Image.open(file) as stored:
+def read_image(file: Path) -> Image.Image:
+    with reading_image(file), Image.open(file) as stored:
         return flatten(as_shown(stored))
 
 
 @contextmanager
-def reading_picture(file: Path) -> Iterator[None]:
+def reading_image(file: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -34,32 +34,32 @@ def reading_picture(file: Path) -> Iterator[None]:
 
 def as_shown(stored: Image.Image) -> Image.Image:
     """In RGBA."""
-    picture = ImageOps.exif_transpose(stored)
-    if picture.mode == "F":
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, with no set white")
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale.
-        deep = np.asarray(picture)
-        alpha = np.where(deep == picture.info.get("transparency", -1), 0, 255)
-        picture = Image.fromarray(np.dstack([(deep / 257).round().clip(0, 255), alpha]).astype(np.uint8))
-    shown = picture.convert("RGBA")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale.
+        deep = np.asarray(image)
+        alpha = np.where(deep == image.info.get("transparency", -1), 0, 255)
+        image = Image.fromarray(np.dstack([(deep / 257).round().clip(0, 255), alpha]).astype(np.uint8))
+    shown = image.convert("RGBA")
     if profile := stored.info.get("icc_profile"):
         alpha_band = shown.getchannel("A")
-        shown = _in_srgb(picture if picture.mode == "CMYK" else shown, profile)
+        shown = _in_srgb(image if image.mode == "CMYK" else shown, profile)
         shown.putalpha(alpha_band)
     return shown
 
 
-def flatten(picture: Image.Image, backdrop: str = "white") -> Image.Image:
+def flatten(image: Image.Image, backdrop: str = "white") -> Image.Image:
     """RGBA to RGB. The colour that is stored under a transparent pixel has no effect."""
-    flat = Image.new("RGB", picture.size, backdrop)
-    flat.paste(picture, mask=picture)
+    flat = Image.new("RGB", image.size, backdrop)
+    flat.paste(image, mask=image)
     return flat
 
 
-def as_mask(picture: Image.Image, file: Path) -> Image.Image:
+def as_mask(image: Image.Image, file: Path) -> Image.Image:
     """RGBA to grey. White paint on a clear layer is a mask; a picture with a hole may mean its opposite."""
-    mask = flatten(picture, "black").convert("L")
-    alpha = np.asarray(picture.getchannel("A"))
+    mask = flatten(image, "black").convert("L")
+    alpha = np.asarray(image.getchannel("A"))
     if alpha.min() < 128 and (np.asarray(mask)[alpha == 255] < 128).any():
         raise InputError(
             f"The mask {str(file)!r} has both transparent and dark parts, and either could be the one to "
@@ -68,15 +68,15 @@ def as_mask(picture: Image.Image, file: Path) -> Image.Image:
     return mask
 
 
-def _in_srgb(picture: Image.Image, profile: bytes) -> Image.Image:
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     """Like a viewer, pass over a profile that is damaged, or is for another kind of pixel."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = _MODE_OF_PROFILE[source.profile.xcolor_space]
-        is_grey = len({band.tobytes() for band in picture.split()[:3]}) == 1
-        if (mode == "CMYK") == (picture.mode == "CMYK") and (mode != "L" or is_grey):
+        is_grey = len({band.tobytes() for band in image.split()[:3]}) == 1
+        if (mode == "CMYK") == (image.mode == "CMYK") and (mode != "L" or is_grey):
             transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-            return transform.apply(picture.convert(mode))
+            return transform.apply(image.convert(mode))
     except (OSError, KeyError, ImageCms.PyCMSError):
         pass
-    return picture.convert("RGB")
+    return image.convert("RGB")

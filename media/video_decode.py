@@ -11,10 +11,10 @@ import av.filter
 import numpy as np
 from PIL import Image, ImageSequence, UnidentifiedImageError
 
-from wan_sp.media.images import as_shown, reading_picture
+from wan_sp.media.images import as_shown, reading_image
 from wan_sp.sp_backend.errors import InputError
 
-_PICTURES = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_IMAGES = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _ANIMATIONS = ("GIF", "PNG", "WEBP")
 # Only containers that hold their own data, since a playlist would have FFmpeg open whatever it names.
 # Those for sound are here so that they can be told from damaged files.
@@ -33,7 +33,7 @@ _WIDE_GAMUTS = {  # Linear light in BT.2020 and in Display P3, to BT.709.
 _GAMMA = 2.4
 
 # By the signs of a display matrix's upper left corner.
-_TURNS: dict[tuple[int, ...], Image.Transpose | None] = {
+_ROTATIONS: dict[tuple[int, ...], Image.Transpose | None] = {
     (1, 0, 0, 1): None,
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -49,7 +49,7 @@ class Shown(NamedTuple):
     start: float
     duration: float
     """In seconds. A still picture's is infinite."""
-    picture: Callable[[], Image.Image]
+    image: Callable[[], Image.Image]
     """Upright, in RGBA. It is worked out only for the frames that are used."""
     pixel_aspect: float = 1.0
 
@@ -57,14 +57,14 @@ class Shown(NamedTuple):
 def decode(file: Path) -> Iterator[Shown]:
     if not file.is_file():
         raise InputError(f"{str(file)!r} does not exist, or is not a file; give the path of a local file.")
-    with reading_picture(file):
+    with reading_image(file):
         try:
-            stored = Image.open(file, formats=_PICTURES)
+            stored = Image.open(file, formats=_IMAGES)
         except UnidentifiedImageError:
             pass
         else:
             with stored:
-                yield from _decode_picture(stored)
+                yield from _decode_image(stored)
             return
     try:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
@@ -81,15 +81,15 @@ def unreadable(file: Path) -> InputError:
     )
 
 
-def _decode_picture(stored: Image.Image) -> Iterator[Shown]:
+def _decode_image(stored: Image.Image) -> Iterator[Shown]:
     if stored.format not in _ANIMATIONS or not getattr(stored, "is_animated", False):
         yield Shown(0.0, float("inf"), as_shown(stored).copy)
         return
     start = 0.0
     for frame in ImageSequence.Iterator(stored):
-        picture = as_shown(frame)
+        image = as_shown(frame)
         duration = (frame.info.get("duration") or 100) / 1000  # Browsers too take none for a tenth.
-        yield Shown(start, duration, picture.copy)
+        yield Shown(start, duration, image.copy)
         start += duration
 
 
@@ -109,7 +109,7 @@ def _decode_video(container: Any, file: Path) -> Iterator[Shown]:
     converter = lru_cache(1)(_converter)
     start = end = 0.0
     for index, frame in enumerate(x for packet in container.demux(stream) for x in decoder.decode(packet)):
-        if index == 0 and (signs := _display_signs(frame)) not in _TURNS:
+        if index == 0 and (signs := _display_signs(frame)) not in _ROTATIONS:
             raise InputError(f"{str(file)!r} is shown at a slant; export it again, upright.")
         if frame.is_corrupt:
             raise unreadable(file)
@@ -124,8 +124,8 @@ def _decode_video(container: Any, file: Path) -> Iterator[Shown]:
         end = start + duration
         graph = converter(frame.width, frame.height, frame.format.name, frame.colorspace)
         primaries = getattr(frame, "color_primaries", decoder.color_primaries)
-        picture = partial(_as_picture, frame, graph, primaries, _TURNS[signs])
-        yield Shown(start, duration, picture, aspect if signs[0] else 1 / aspect)
+        image = partial(_as_image, frame, graph, primaries, _ROTATIONS[signs])
+        yield Shown(start, duration, image, aspect if signs[0] else 1 / aspect)
 
 
 def _display_signs(frame: Any) -> tuple[int, ...]:
@@ -148,11 +148,11 @@ def _converter(width: int, height: int, pixels: Any, colorspace: int) -> av.filt
     return graph
 
 
-def _as_picture(frame: Any, graph: Any, primaries: int, turn: Image.Transpose | None) -> Image.Image:
+def _as_image(frame: Any, graph: Any, primaries: int, rotation: Image.Transpose | None) -> Image.Image:
     graph.push(frame)
     pixels = graph.pull().to_ndarray().copy()
     if primaries in _WIDE_GAMUTS:
         light = (pixels[..., :3] / np.float32(255)) ** _GAMMA @ np.array(_WIDE_GAMUTS[primaries], "f").T
         pixels[..., :3] = (light.clip(0, 1) ** (1 / _GAMMA) * 255).round()
-    picture = Image.fromarray(pixels)
-    return picture if turn is None else picture.transpose(turn)
+    image = Image.fromarray(pixels)
+    return image if rotation is None else image.transpose(rotation)

@@ -20,7 +20,7 @@ def video_shape(file: Path) -> tuple[float, float]:
         raise unreadable(file)
     if math.isinf(first.duration):
         raise InputError(f"{str(file)!r} is a still picture; give a video in its place.")
-    width, height = first.picture().size
+    width, height = first.image().size
     return width * first.pixel_aspect, height
 
 
@@ -33,8 +33,8 @@ def read_frames(
         assert shown is not None
         origin = shown.start if origin is None else origin
         end = (following.start if following else shown.start + shown.duration) - origin
-        picture = None
+        image = None
         while ticks / fps + min(_ROUNDING, shown.duration / 4) < end:
-            picture = picture or opaque(shown.picture()).resize(size, Image.Resampling.LANCZOS)
-            yield picture
+            image = image or opaque(shown.image()).resize(size, Image.Resampling.LANCZOS)
+            yield image
             ticks += 1

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import nn
 
-from wan_sp.models.patching import is_watched
+from wan_sp.models.patching import has_user_hooks
 from wan_sp.models.transformer.step_caches import ACROSS_PASSES, caches_on
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.partition import Speeds
@@ -53,7 +53,7 @@ class CfgPolicy:
         if not self.is_possible or self.is_forced:
             return self.is_possible
         if (model, key) not in self._answers:
-            self._answers[model, key] = self._agree(not is_watched(model) and fits())
+            self._answers[model, key] = self._agree(not has_user_hooks(model) and fits())
         return self._answers[model, key]
 
 
@@ -67,7 +67,7 @@ class SamplingLoop(Protocol):
     def do_classifier_free_guidance(self) -> bool: ...
 
 
-class Turns:
+class CfgScheduler:
     """Deals the forwards of one call of a pipeline to the halves. A callback may end guidance at any step."""
 
     def __init__(self, pipe: SamplingLoop, policy: CfgPolicy) -> None:
@@ -75,16 +75,16 @@ class Turns:
         self._policy = policy
         self._step: object = None
         self._forwards = 0  # Of this step.
-        self._is_halved = False
+        self._is_cfg_parallel = False
         self._cached: dict[nn.Module, bool] = {}
 
-    def half(self, model: nn.Module, fits: Callable[[], bool]) -> int | None:
+    def next_cfg_rank(self, model: nn.Module, fits: Callable[[], bool]) -> int | None:
         """Which half runs the next forward, or None for all the ranks. `fits` is for `CfgPolicy.allows`."""
         if self._pipe.current_timestep is not self._step:
             self._step, self._forwards = self._pipe.current_timestep, 0
-            self._is_halved = self._decide(model, fits)
+            self._is_cfg_parallel = self._decide(model, fits)
         self._forwards += 1
-        return (self._forwards - 1) % 2 if self._is_halved else None
+        return (self._forwards - 1) % 2 if self._is_cfg_parallel else None
 
     def _decide(self, model: nn.Module, fits: Callable[[], bool]) -> bool:
         caches, is_guided = caches_on(model), self._pipe.do_classifier_free_guidance
@@ -95,8 +95,8 @@ class Turns:
                     "cannot run at once; set cfg_parallel='auto', or use another cache."
                 )
             return False
-        is_halved = is_guided and self._policy.allows(model, fits)
+        is_cfg_parallel = is_guided and self._policy.allows(model, fits)
         if caches:  # What a cache holds of a pass stays on the ranks that ran it.
-            return self._cached.setdefault(model, is_halved)
+            return self._cached.setdefault(model, is_cfg_parallel)
         self._cached.pop(model, None)
-        return is_halved
+        return is_cfg_parallel

@@ -18,8 +18,8 @@ SIDE = 16_384
 _COUNTS = {"num_inference_steps": 10_000, "num_videos_per_prompt": 1024, "max_sequence_length": 4096}
 
 
-def check_request(arguments: Mapping[str, Any], transformer: Any, cell: int) -> None:
-    """The arguments of a pipeline's call, before anything is allocated. `cell` is a latent's side."""
+def check_request(arguments: Mapping[str, Any], transformer: Any, spatial_stride: int) -> None:
+    """The arguments of a pipeline's call, before anything is allocated. `spatial_stride` is a latent's side."""
     given = {name: x for name, x in arguments.items() if isinstance(x, Real)}
     for name, most in _COUNTS.items():
         _check(name, given.get(name, 0), most, "lower it")
@@ -30,7 +30,9 @@ def check_request(arguments: Mapping[str, Any], transformer: Any, cell: int) -> 
     size: list[Any] = [frames or (len(source) if isinstance(source, list) else 1)]
     size += [given.get(name, 1) for name in ("height", "width")]
     check_video(videos * given.get("num_videos_per_prompt", 1), *size)
-    check_latents(transformer, (whole_latent_frames(size[0]), size[1] // cell, size[2] // cell))
+    check_latents(
+        transformer, (whole_latent_frames(size[0]), size[1] // spatial_stride, size[2] // spatial_stride)
+    )
 
 
 def check_video(videos: int, frames: int, height: int, width: int) -> None:

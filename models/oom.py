@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from wan_sp.models.patching import has_accelerate_hook, is_offloaded_by_others
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
-from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 
 ENCODERS = ("text_encoder", "image_encoder")
 
@@ -21,30 +21,30 @@ def bytes_of(model: nn.Module, device: torch.device) -> int:
     return sum(x.numel() * x.itemsize for x in model.parameters() if x.device == device)
 
 
-class Guest:
+class EvictableEncoder:
     """An encoder as a tenant: it waits in host memory when asked, and follows its input back."""
 
-    def __init__(self, model: nn.Module, device: torch.device, make_room: Callable[[int], None]) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, free_memory: Callable[[int], None]) -> None:
         self._model = weakref.ref(model)
         self._device = device
-        self._make_room = make_room
+        self._free_memory = free_memory
         self.hook = model.register_forward_pre_hook(self._follow, with_kwargs=True)
 
     @property
-    def held(self) -> int:
+    def resident_bytes(self) -> int:
         model = self._model()
         return (
             bytes_of(model, self._device) if model and self._device != CPU and _is_ours_to_move(model) else 0
         )
 
-    def release(self) -> None:
+    def evict(self) -> None:
         if model := self._model():
             model.to(CPU)
 
     def _follow(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         if device != CPU and (size := bytes_of(model, CPU)) and _is_ours_to_move(model):
-            self._make_room(size + SPARE)
+            self._free_memory(size + HEADROOM_BYTES)
             model.to(device)
 
 

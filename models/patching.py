@@ -80,7 +80,7 @@ def wrap_convolution(conv: nn.Module, wrapper: Callable[..., Any]) -> AbstractCo
 # The hooks that diffusers, accelerate and scripts put on models.
 
 
-def is_watched(module: nn.Module) -> bool:
+def has_user_hooks(module: nn.Module) -> bool:
     """Whether a script's own code surrounds the forward, and may count on the stock calls and shapes."""
     hooks = forward_hooks(module).values()
     forward = vars(module).get("_old_forward", module.forward)  # accelerate keeps the real one there.

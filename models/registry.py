@@ -11,8 +11,8 @@ from diffusers import (
 from torch import nn
 
 TRANSFORMERS: dict[str, type[ModelMixin]] = {
-    kind.__name__: kind
-    for kind in (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
+    model_cls.__name__: model_cls
+    for model_cls in (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
 }
 TASKS = {
     WanTransformer3DModel: "text-, image- or video-to-video",
@@ -23,9 +23,9 @@ STACKS = ("vace_blocks", "blocks")
 """The lists of blocks, in the order in which they run."""
 
 
-def kind_of(model: object) -> type[ModelMixin] | None:
+def model_class_of(model: object) -> type[ModelMixin] | None:
     """The stock class of a transformer, or of its stand-in."""
-    return next((kind for kind in TRANSFORMERS.values() if isinstance(model, kind)), None)
+    return next((model_cls for model_cls in TRANSFORMERS.values() if isinstance(model, model_cls)), None)
 
 
 def named_blocks(model: nn.Module) -> dict[str, Any]:

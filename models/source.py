@@ -10,7 +10,7 @@ from diffusers import ModelMixin
 
 from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
 from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
-from wan_sp.models.registry import TASKS, TRANSFORMERS, kind_of
+from wan_sp.models.registry import TASKS, TRANSFORMERS, model_class_of
 from wan_sp.models.transformer.weight_placement import Placement
 from wan_sp.sp_backend.errors import InputError
 
@@ -25,18 +25,18 @@ LOADING_OPTIONS = (
 
 
 class Source(NamedTuple):
-    kind: type[ModelMixin]
+    model_cls: type[ModelMixin]
     path: Path
     dtype: torch.dtype = torch.float32
     hint: dict[str, Any] | None = None
     variant: str | None = None
     stock_options: dict[str, Any] | None = None
-    """Set for a folder that only diffusers can load: pickled weights, or its own quantisers."""
+    """Set for a folder that only diffusers can load: pickled weights, or its own quantizers."""
     rounded_to: torch.dtype | None = None
     """A dtype, narrower than `dtype`, in which to keep the weights."""
 
     def read(self) -> Checkpoint:
-        checkpoint = read_model(self.kind, self.path, self.hint, self.variant)
+        checkpoint = read_model(self.model_cls, self.path, self.hint, self.variant)
         if self.rounded_to:
             checkpoint.round_to(self.rounded_to)
         return checkpoint
@@ -45,13 +45,13 @@ class Source(NamedTuple):
         if self.stock_options is None:
             return assemble(self.read(), self.dtype).to(device)
         options = {"torch_dtype": self.dtype, "variant": self.variant, **self.stock_options}
-        return self.kind.from_pretrained(self.path, device_map={"": device}, **options)
+        return self.model_cls.from_pretrained(self.path, device_map={"": device}, **options)
 
 
 def assemble(checkpoint: Checkpoint, dtype: torch.dtype | None) -> ModelMixin:
     """A transformer's blocks stay in their file until they are placed."""
     model, sources = build(checkpoint, dtype)
-    if kind_of(model):
+    if model_class_of(model):
         Placement(model, sources, checkpoint.stored)
     return model
 
@@ -67,9 +67,12 @@ def given_files(given: Mapping[str, Any]) -> dict[str, Path]:
 
 
 def find_sources(
-    folder: Path, index: Mapping[str, Any], given: Mapping[str, Any], kinds: Mapping[str, type[ModelMixin]]
+    folder: Path,
+    index: Mapping[str, Any],
+    given: Mapping[str, Any],
+    model_classes: Mapping[str, type[ModelMixin]],
 ) -> dict[str, Source]:
-    """For each of `kinds` that is not passed as an object. Their headers are checked."""
+    """For each of `model_classes` that is not passed as an object. Their headers are checked."""
     files = given_files(given)
     if "transformer_2" in files and given.get("boundary_ratio", index.get("boundary_ratio")) is None:
         raise InputError(
@@ -77,10 +80,10 @@ def find_sources(
             "take the rest from a Wan 2.2 A14B model."
         )
     sources = {}
-    for name in sorted((components_in(index) & kinds.keys()) - given.keys() | files.keys()):
+    for name in sorted((components_in(index) & model_classes.keys()) - given.keys() | files.keys()):
         own = folder / name
         config = read_json(own / "config.json") if (own / "config.json").exists() else {}
-        source = Source(kinds[name], files.get(name, own), _dtype(name, given), config)
+        source = Source(model_classes[name], files.get(name, own), _dtype(name, given), config)
         if name not in files:
             variant = given.get("variant")
             source = source._replace(variant=variant if any(own.glob(f"*.{variant}[.-]*")) else None)
@@ -89,10 +92,10 @@ def find_sources(
                     stock_options={key: given[key] for key in _FOR_STOCK if key in given}
                 )
         is_ours = source.stock_options is None
-        found = source.read().kind if is_ours else TRANSFORMERS.get(index[name][1], source.kind)
-        if found is not source.kind:
+        found = source.read().model_cls if is_ours else TRANSFORMERS.get(index[name][1], source.model_cls)
+        if found is not source.model_cls:
             raise InputError(
-                f"{str(source.path)!r} is for {TASKS[found]}, not {TASKS[source.kind]}; "
+                f"{str(source.path)!r} is for {TASKS[found]}, not {TASKS[source.model_cls]}; "
                 "use the pipeline that suits it."
             )
         sources[name] = source

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from wan_sp.models.transformer.parallelize import ParallelHooks
     from wan_sp.models.transformer.weight_placement import Placement
     from wan_sp.models.transformer.weights import WeightOptions
-    from wan_sp.models.vae.codec import Coder
+    from wan_sp.models.vae.codec import Codec
 
 _ATTRIBUTE = "_wan_sp_state"
 
@@ -33,7 +33,7 @@ class ParallelState:
     """The transformer's LoRAs."""
     lora_cache: "LoraCache | None" = None
     """In a worker, the LoRA tensors that the caller has already sent."""
-    codec: "Coder | None" = None
+    codec: "Codec | None" = None
     """Runs a VAE's encode and decode over the ranks."""
 
 

@@ -17,7 +17,7 @@ def output_dtype(x: Tensor) -> torch.dtype:
     return _autocast_dtype(x.device) or x.dtype
 
 
-class Ambient(NamedTuple):
+class TorchSettings(NamedTuple):
     """The caller's settings at the time of a call, for its workers to follow."""
 
     autocast: torch.dtype | None
@@ -30,7 +30,7 @@ class Ambient(NamedTuple):
     """torch's attention kernels by name. Not captured: torch suits the order to a GPU once it uses one."""
 
     @classmethod
-    def capture(cls, device: torch.device) -> "Ambient":
+    def capture(cls, device: torch.device) -> "TorchSettings":
         backends: Any = torch.backends
         return cls(
             autocast=_autocast_dtype(device),

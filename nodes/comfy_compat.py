@@ -109,7 +109,7 @@ def uses_fp8_matmul(is_asked_for: bool) -> bool:
 # Models without weights.
 
 
-class Shell(NamedTuple):
+class EmptyModel(NamedTuple):
     """ComfyUI's wrapper of a transformer, with no transformer in it."""
 
     model: nn.Module
@@ -118,13 +118,13 @@ class Shell(NamedTuple):
     compute_dtype: torch.dtype
 
 
-def model_shell(
+def empty_model(
     header: Mapping[str, Tensor],
     metadata: Mapping[str, str],
     weight_dtype: torch.dtype | None,
     compute_dtype: torch.dtype | None,
     has_scales: bool,
-) -> Shell | None:
+) -> EmptyModel | None:
     """For meta tensors under the original names, if ComfyUI knows them. Dtypes left open are as in stock."""
     config = comfy.model_detection.model_config_from_unet(header, "", metadata=metadata)
     if config is None:
@@ -141,7 +141,7 @@ def model_shell(
     model = config.get_model(header, "")
     # By this ComfyUI would evict models, and split batches, for memory that only the workers use.
     model.memory_required = lambda *_, **__: 0
-    return Shell(model, config.unet_config, weight_dtype, compute_dtype or cast or weight_dtype)
+    return EmptyModel(model, config.unet_config, weight_dtype, compute_dtype or cast or weight_dtype)
 
 
 class _Header(dict[str, Tensor]):
@@ -157,7 +157,7 @@ class _Header(dict[str, Tensor]):
         return self._tensors[key]
 
 
-def vae_shell(tensors: Mapping[str, Tensor]) -> Any | None:
+def empty_vae(tensors: Mapping[str, Tensor]) -> Any | None:
     """A stock VAE object with its layers on the meta device, if ComfyUI knows these tensors."""
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -193,8 +193,8 @@ class LoadedModels:
         return [loaded for loaded in here if self._spared(loaded.model) == are_spared]
 
     @property
-    def held(self) -> int:
+    def resident_bytes(self) -> int:
         return sum(loaded.model.loaded_size() for loaded in self._loaded(are_spared=False))
 
-    def release(self) -> None:
+    def evict(self) -> None:
         management.free_memory(1e30, self._device, keep_loaded=self._loaded(are_spared=True))

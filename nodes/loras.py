@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from wan_sp.models.loading.key_mapping import transformer_name
-from wan_sp.models.loading.lora_files import Change, Changes
+from wan_sp.models.loading.lora_files import LoraDelta, LoraDeltas
 from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.patcher import refuse
 from wan_sp.sp_backend.errors import InputError
@@ -34,7 +34,7 @@ def check_new(patches: Mapping[Any, Any], strength_model: float, header: Mapping
         )
 
 
-def changes_of(patches: Mapping[str, Sequence[Any]], header: Mapping[str, Tensor]) -> Changes:
+def changes_of(patches: Mapping[str, Sequence[Any]], header: Mapping[str, Tensor]) -> LoraDeltas:
     """All that a patcher holds, under diffusers' names."""
     changes = {}
     for key, entries in patches.items():
@@ -49,7 +49,7 @@ def changes_of(patches: Mapping[str, Sequence[Any]], header: Mapping[str, Tensor
     return changes
 
 
-def _change(strength: float, patch: Any, strength_model: float, *adjustments: object) -> Change:
+def _change(strength: float, patch: Any, strength_model: float, *adjustments: object) -> LoraDelta:
     if isinstance(patch, list) or strength_model != 1.0:
         refuse("Merging models")
     if any(each is not None for each in adjustments):
@@ -59,13 +59,13 @@ def _change(strength: float, patch: Any, strength_model: float, *adjustments: ob
         for kind, extra in zip(("Tucker", "DoRA", "reshaping"), extras, strict=False):
             if extra is not None:
                 refuse(f"A {kind} LoRA")
-        return Change(_matrix(up), _matrix(down), strength * (1.0 if alpha is None else alpha / len(down)))
+        return LoraDelta(_matrix(up), _matrix(down), strength * (1.0 if alpha is None else alpha / len(down)))
     if not isinstance(patch, tuple):
         refuse(f"A {type(patch).__name__}")
     kind, (diff, *options) = patch if len(patch) == 2 else ("diff", patch)
     if kind != "diff" or any(option.get("pad_weight") for option in options):
         refuse(f"A weight patch of the kind {'padded diff' if kind == 'diff' else kind!r}")
-    return Change(diff, scale=strength)
+    return LoraDelta(diff, scale=strength)
 
 
 def _matrix(x: Tensor) -> Tensor:

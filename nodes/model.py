@@ -13,19 +13,19 @@ from torch import Tensor
 from wan_sp.models.cfg_policy import CfgPolicy
 from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.loading.key_mapping import transformer_name
-from wan_sp.models.loading.lora_files import Changes
+from wan_sp.models.loading.lora_files import LoraDeltas
 from wan_sp.models.source import Source
-from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.overrides import Compiler
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.nodes import comfy_compat, loras, translate, variants
-from wan_sp.nodes.patcher import Absent, Patcher, refuse
-from wan_sp.nodes.pooled_model import Lodger
+from wan_sp.nodes.patcher import ModuleStub, Patcher, refuse
+from wan_sp.nodes.pooled_model import PooledModel
 from wan_sp.nodes.settings import CFG_PARALLEL, COMPUTE_DTYPES, FP8_MATMUL, Settings, home_device
-from wan_sp.remote.lora_sync import Patches
-from wan_sp.remote.transformer import AnyTransformerStandIn, stand_in_for
+from wan_sp.remote.lora_sync import LoraSync
+from wan_sp.remote.transformer import BaseTransformerProxy, proxy_for
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.pool.pool import Generation
+from wan_sp.sp_backend.pool.pool import Session
 
 _WEIGHT_DTYPES = {
     "default": None,
@@ -42,20 +42,20 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatch
     checkpoint = Source(WanTransformer3DModel, path).read()
     header = _header_of(checkpoint)
     dtypes = _WEIGHT_DTYPES[weight_dtype], COMPUTE_DTYPES[settings.compute_dtype]
-    shell = comfy_compat.model_shell(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
-    if shell is None or not variants.agree(shell, checkpoint):
+    empty = comfy_compat.empty_model(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
+    if empty is None or not variants.agree(empty, checkpoint):
         variants.refuse_file(path)
 
-    rounded_to = shell.weight_dtype if shell.weight_dtype.itemsize < shell.compute_dtype.itemsize else None
+    rounded_to = empty.weight_dtype if empty.weight_dtype.itemsize < empty.compute_dtype.itemsize else None
     fp8_matmul = if_cast = FP8_MATMUL[settings.fp8_matmul]
     if fp8_matmul is None:
         fp8_matmul = _stock_uses_fp8_matmul(checkpoint, rounded_to, weight_dtype)
         if_cast = fp8_matmul and not checkpoint.has_scales
-    source = Source(checkpoint.kind, path, rounded_to=rounded_to)
-    lodger = Lodger(stand_in_for(checkpoint.kind), source, devices, settings.speeds)
+    source = Source(checkpoint.model_cls, path, rounded_to=rounded_to)
+    pooled_model = PooledModel(proxy_for(checkpoint.model_cls), source, devices, settings.speeds)
     kernels = _Kernels(_attention(settings), settings.weight_placement, fp8_matmul, bool(if_cast))
-    shell.model.diffusion_model = Transformer(lodger, header, shell.weight_dtype, kernels, settings)
-    return ModelPatcher.around(shell.model, home_device(devices, comfy_compat.model_device()))
+    empty.model.diffusion_model = Transformer(pooled_model, header, empty.weight_dtype, kernels, settings)
+    return ModelPatcher.around(empty.model, home_device(devices, comfy_compat.model_device()))
 
 
 def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -100,18 +100,18 @@ class _Kernels(NamedTuple):
         return WeightOptions(self.placement, self.fp8_matmul_if_cast if is_cast else self.fp8_matmul)
 
 
-class Transformer(Absent):
+class Transformer(ModuleStub):
     """In place of ComfyUI's WanModel. A sampler's run is one generation, with one set of LoRAs."""
 
     def __init__(
         self,
-        lodger: Lodger[AnyTransformerStandIn],
+        pooled_model: PooledModel[BaseTransformerProxy],
         header: Mapping[str, Tensor],
         dtype: torch.dtype,
         kernels: _Kernels,
         settings: Settings,
     ) -> None:
-        super().__init__(lodger, frozenset(name.partition(".")[0] for name in header))
+        super().__init__(pooled_model, frozenset(name.partition(".")[0] for name in header))
         self.header = header
         self.dtype = dtype
         self.patch_embedding = SimpleNamespace(weight=header["patch_embedding.weight"])
@@ -121,9 +121,9 @@ class Transformer(Absent):
         self._cfg_policy: CfgPolicy | None = None  # That of this run.
         self._compiler: Compiler | None = None
         self._weights = kernels.weights(is_cast=False)
-        self._patches = Patches()
-        self._changes: Changes = {}
-        self._run: tuple[AnyTransformerStandIn, Generation] | None = None
+        self._lora_sync = LoraSync()
+        self._changes: LoraDeltas = {}
+        self._run: tuple[BaseTransformerProxy, Session] | None = None
         self._leaves_after_run = False
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -142,9 +142,9 @@ class Transformer(Absent):
         """Not in a run: a preview's decoder may ask for room at each step, and we would load at each."""
         self._leaves_after_run = self._run is not None
         if self._leaves_after_run:
-            self.lodger.empty_cache()
+            self.pooled_model.empty_cache()
         else:
-            self.lodger.unload()
+            self.pooled_model.unload()
 
     def end_run(self) -> None:
         run, self._run, self._cfg_policy = self._run, None, None
@@ -187,52 +187,52 @@ class Transformer(Absent):
 
         # The fast kernels take no fp32, and ComfyUI too falls back on torch's.
         attention = "native" if x.dtype == torch.float32 else self._kernels.attention
-        ambient = Ambient.capture(x.device)._replace(
+        torch_settings = TorchSettings.capture(x.device)._replace(
             attention=attention, sdpa_priority=comfy_compat.sdpa_priority()
         )
         outputs = []
-        with self.lodger.serving(x.dtype) as stand_in, self._generation(stand_in).resumed():
+        with self.pooled_model.acquire(x.dtype) as proxy, self._session(proxy).resumed():
             # A video at a time, or one on each half: the memory needed does not depend on the batch.
             for row in range(len(x)):
                 one = slice(row, row + 1)
                 inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
-                arguments, variation = translate.translate(stand_in.config, *inputs, transformer_options)
+                arguments, overrides = translate.translate(proxy.config, *inputs, transformer_options)
                 if vace_context is not None:
                     controls = translate.padded(vace_context[row], patch)
-                    arguments, variation = translate.with_controls(
-                        arguments, variation, controls, vace_strength
+                    arguments, overrides = translate.with_controls(
+                        arguments, overrides, controls, vace_strength
                     )
-                variation = variation._replace(compiler=self._compiler)
-                half = row % 2 if len(x) % 2 == 0 and self._is_halved(stand_in, arguments) else None
-                outputs.append(stand_in.start(arguments, ambient, variation, half))
+                overrides = overrides._replace(compiler=self._compiler)
+                cfg_rank = row % 2 if len(x) % 2 == 0 and self._is_cfg_parallel(proxy, arguments) else None
+                outputs.append(proxy.start(arguments, torch_settings, overrides, cfg_rank))
             output = torch.cat([each.resolve() for each in outputs])
         frames, rows, columns = x.shape[2:]
         return output[:, :, :frames, :rows, :columns]
 
-    def _is_halved(self, stand_in: AnyTransformerStandIn, arguments: dict[str, Any]) -> bool:
+    def _is_cfg_parallel(self, proxy: BaseTransformerProxy, arguments: dict[str, Any]) -> bool:
         """ComfyUI joins the guided and the unguided pass in one batch."""
         if self._cfg_policy is None:
-            self._cfg_policy = CfgPolicy(CFG_PARALLEL[self._settings.cfg_parallel], stand_in.speeds)
+            self._cfg_policy = CfgPolicy(CFG_PARALLEL[self._settings.cfg_parallel], proxy.speeds)
         shape = arguments["hidden_states"].shape
-        return self._cfg_policy.allows(stand_in, lambda: stand_in.suits_halves(arguments), key=shape)
+        return self._cfg_policy.allows(proxy, lambda: proxy.fits_cfg_parallel(arguments), key=shape)
 
-    def _generation(self, stand_in: AnyTransformerStandIn) -> Generation:
+    def _session(self, proxy: BaseTransformerProxy) -> Session:
         """It fails if a worker dies, whose successor would not have the LoRAs."""
-        if self._run is None or self._run[0] is not stand_in:
+        if self._run is None or self._run[0] is not proxy:
             self.end_run()
-            stand_in.set_up(self._weights)
-            stand_in.fp8_exchange = self._settings.fp8_exchange
-            generation = self.lodger.pool.generation()
-            with generation.resumed():
-                self._patches.put(stand_in.resident, self._changes)
-            self._run = stand_in, generation
+            proxy.set_up(self._weights)
+            proxy.fp8_exchange = self._settings.fp8_exchange
+            session = self.pooled_model.pool.session()
+            with session.resumed():
+                self._lora_sync.put(proxy.handle, self._changes)
+            self._run = proxy, session
         return self._run[1]
 
 
 class ModelPatcher(Patcher):
     @property
-    def lodger(self) -> Lodger[Any]:
-        return self.model.diffusion_model.lodger
+    def pooled_model(self) -> PooledModel[Any]:
+        return self.model.diffusion_model.pooled_model
 
     def add_patches(
         self, patches: Mapping[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
@@ -254,7 +254,7 @@ class ModelPatcher(Patcher):
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI calls this before each use, on the clone whose patches are to hold."""
         try:
-            if self.load_device != home_device(self.lodger.pool.devices, comfy_compat.model_device()):
+            if self.load_device != home_device(self.pooled_model.pool.devices, comfy_compat.model_device()):
                 refuse(f"Moving the model to {self.load_device}", "and set devices in Wan SP Settings")
             translate.check_model_options(self.model_options)
             compiler = translate.compiler_of(self.model_options)

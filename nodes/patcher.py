@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.pooled_model import Lodger
+from wan_sp.nodes.pooled_model import PooledModel
 from wan_sp.sp_backend.errors import UnsupportedError
 
 
@@ -21,12 +21,12 @@ def refuse(what: str, remedy: str = "or use the stock loader") -> NoReturn:
     )
 
 
-class Absent(nn.Module):
+class ModuleStub(nn.Module):
     """Stands where ComfyUI expects a model's layers."""
 
-    def __init__(self, lodger: Lodger[Any], layers: frozenset[str]) -> None:
+    def __init__(self, pooled_model: PooledModel[Any], layers: frozenset[str]) -> None:
         super().__init__()
-        self.lodger = lodger
+        self.pooled_model = pooled_model
         self._layers = layers
 
     def __getattr__(self, name: str) -> Any:
@@ -49,11 +49,11 @@ class Patcher(comfy_compat.ModelPatcher):
         return cls(model, load_device=device, offload_device=torch.device("cpu"), size=1)
 
     @property
-    def lodger(self) -> Lodger[Any]:
-        return self.model.lodger
+    def pooled_model(self) -> PooledModel[Any]:
+        return self.model.pooled_model
 
     def unload(self) -> None:
-        self.lodger.unload()
+        self.pooled_model.unload()
 
     def detach(self, unpatch_all: bool = True) -> Any:
         """Without `unpatch_all`, a clone is only taking its place."""

@@ -7,7 +7,7 @@ import torch
 
 from wan_sp.models import options
 from wan_sp.sp_backend.device_speeds import read_speeds
-from wan_sp.sp_backend.devices import check_halves, resolve_devices
+from wan_sp.sp_backend.devices import check_cfg_parallel, resolve_devices
 from wan_sp.sp_backend.errors import UnsupportedError
 
 COMPUTE_DTYPES: dict[str, torch.dtype | None] = {
@@ -45,7 +45,7 @@ class Settings:
             )
         devices = resolve_devices(self.sp_degree or None, self.devices.strip() or comfyuis.type)
         read_speeds(self.speeds, len(devices))
-        check_halves(CFG_PARALLEL[self.cfg_parallel], len(devices))
+        check_cfg_parallel(CFG_PARALLEL[self.cfg_parallel], len(devices))
         return devices
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch.nn.functional as F
 from torch import Tensor
 
-from wan_sp.models.transformer.overrides import Axis, Compiler, ContextParts, Variation
+from wan_sp.models.transformer.overrides import Axis, Compiler, ContextParts, ForwardOverrides
 from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.patcher import refuse
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
@@ -70,8 +70,8 @@ def padded(x: Tensor, patch: tuple[int, ...]) -> Tensor:
 
 
 def with_controls(
-    arguments: dict[str, Any], variation: Variation, controls: Tensor, strengths: Sequence[float]
-) -> tuple[dict[str, Any], Variation]:
+    arguments: dict[str, Any], overrides: ForwardOverrides, controls: Tensor, strengths: Sequence[float]
+) -> tuple[dict[str, Any], ForwardOverrides]:
     """Add VACE's controls (K, C, F, H, W). ComfyUI makes a blank one if the graph has none."""
     wanted, given = tuple(arguments["hidden_states"].shape[2:]), tuple(controls.shape[2:])
     if given != wanted:
@@ -80,12 +80,12 @@ def with_controls(
             "sample the latent that WanVaceToVideo gives, and trim it only afterwards."
         )
     arguments = {**arguments, "control_hidden_states": controls}
-    return arguments, variation._replace(control_strengths=tuple(strengths[: len(controls)]))
+    return arguments, overrides._replace(control_strengths=tuple(strengths[: len(controls)]))
 
 
 def translate(
     config: Any, x: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], Variation]:
+) -> tuple[dict[str, Any], ForwardOverrides]:
     """For one video of a batch: x (1, C, F, H, W) in whole patches, and timestep (1,) or (1, F)."""
     _check_width("text", text, config.text_dim, "use the UMT5-XXL text encoder, with the type 'wan'")
     if timestep.numel() > 1:
@@ -98,7 +98,7 @@ def translate(
         "encoder_hidden_states": text,
         "encoder_hidden_states_image": image,
     }
-    return arguments, Variation(parts, _positions(options), _skipped_blocks(options))
+    return arguments, ForwardOverrides(parts, _positions(options), _skipped_blocks(options))
 
 
 def _image_context(config: Any, image: Tensor | None) -> tuple[Tensor | None, ContextParts | None]:

@@ -10,14 +10,14 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from wan_sp.models.source import Source
-from wan_sp.models.vae.codec import Coder
-from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.models.vae.codec import Codec
+from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.patcher import Absent, Patcher, refuse
-from wan_sp.nodes.pooled_model import Lodger
+from wan_sp.nodes.patcher import ModuleStub, Patcher, refuse
+from wan_sp.nodes.pooled_model import PooledModel
 from wan_sp.nodes.settings import Settings, home_device
-from wan_sp.remote.vae import VAEStandIn
+from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.errors import InputError
 
 
@@ -27,44 +27,44 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
     devices = settings.pool_devices(comfy_compat.vae_device())
     source = Source(AutoencoderKLWan, path)
     checkpoint = source.read()
-    vae = comfy_compat.vae_shell(checkpoint.stored.tensors)
+    vae = comfy_compat.empty_vae(checkpoint.stored.tensors)
     if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
         raise InputError(
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
-    model = Autoencoder(Lodger(VAEStandIn, source, devices, settings.speeds), options)
+    model = Autoencoder(PooledModel(VAEProxy, source, devices, settings.speeds), options)
     comfy_compat.fill_vae(vae, model, Patcher.around(model, home_device(devices, comfy_compat.vae_device())))
     return vae
 
 
-class Autoencoder(Absent):
+class Autoencoder(ModuleStub):
     """In place of ComfyUI's WanVAE. A batch is run a clip at a time, to bound the workers' memory."""
 
-    def __init__(self, lodger: Lodger[VAEStandIn], options: SplitOptions) -> None:
-        super().__init__(lodger, frozenset({"encoder", "decoder", "conv1", "conv2"}))
+    def __init__(self, pooled_model: PooledModel[VAEProxy], options: SplitOptions) -> None:
+        super().__init__(pooled_model, frozenset({"encoder", "decoder", "conv1", "conv2"}))
         self._options = options
 
     def encode(self, x: Tensor) -> Tensor:
-        """The mean, as it is: the MODEL normalises latents."""
-        with self._coder(x) as coder:
-            return _joined([coder.encode(clip).chunk(2, dim=1)[0] for clip in x.split(1)])
+        """The mean, as it is: the MODEL normalizes latents."""
+        with self._codec(x) as codec:
+            return _joined([codec.encode(clip).chunk(2, dim=1)[0] for clip in x.split(1)])
 
     def decode(self, z: Tensor) -> Tensor:
-        with self._coder(z) as coder:
-            return _joined([coder.decode(clip, return_dict=False)[0] for clip in z.split(1)])
+        with self._codec(z) as codec:
+            return _joined([codec.decode(clip, return_dict=False)[0] for clip in z.split(1)])
 
     def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("Saving the VAE")
 
     @contextmanager
-    def _coder(self, x: Tensor) -> Iterator[Coder]:
+    def _codec(self, x: Tensor) -> Iterator[Codec]:
         if torch.is_grad_enabled() and x.requires_grad:
             refuse("Training")
-        with self.lodger.serving(x.dtype) as stand_in:
-            coder = coder_of(stand_in)
-            coder.options, coder.clamps = self._options, False
-            yield coder
+        with self.pooled_model.acquire(x.dtype) as proxy:
+            codec = codec_of(proxy)
+            codec.options, codec.clamps = self._options, False
+            yield codec
 
 
 def _joined(clips: list[Tensor]) -> Tensor:

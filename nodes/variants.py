@@ -45,10 +45,10 @@ def check_file(path: Path) -> None:
             refuse_file(path, name)
 
 
-def agree(shell: comfy_compat.Shell, checkpoint: Checkpoint) -> bool:
+def agree(empty: comfy_compat.EmptyModel, checkpoint: Checkpoint) -> bool:
     """A file's header can override any of ComfyUI's config, and of ours only the heads."""
-    theirs, ours = shell.config, checkpoint.config
-    if _KINDS.get(type(shell.model).__name__) is not checkpoint.kind:
+    theirs, ours = empty.config, checkpoint.config
+    if _KINDS.get(type(empty.model).__name__) is not checkpoint.model_cls:
         return False
     layers, controlled = theirs["num_layers"], theirs.get("vace_layers")
     pairs = (

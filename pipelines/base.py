@@ -21,16 +21,16 @@ from wan_sp.models.limits import check_request
 from wan_sp.models.loading.folders import EXPERTS, PARALLEL_MODELS, read_index
 from wan_sp.models.oom import ENCODERS, bytes_of, memory_advice
 from wan_sp.models.patching import patch_attr, progress_bar_config, reset_cache
-from wan_sp.models.registry import TASKS, kind_of
+from wan_sp.models.registry import TASKS, model_class_of
 from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
-from wan_sp.models.vae.parallelize import coder_of
-from wan_sp.pipelines.executors import Driver, open_driver, stand_in_class
+from wan_sp.models.vae.parallelize import codec_of
+from wan_sp.pipelines.executors import Executor, open_executor, proxy_class
 from wan_sp.pipelines.lora import LoraMethods
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
-from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
-from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 from wan_sp.sp_backend.mesh import own_device
 from wan_sp.sp_backend.pool.pool import Pool
 
@@ -41,7 +41,7 @@ _making = threading.Lock()
 
 
 @contextmanager
-def turn_at(shared: Iterable[object]) -> Iterator[None]:
+def lock_all(shared: Iterable[object]) -> Iterator[None]:
     """Lock these objects, so that threads take turns at them: a scheduler holds the state of one run."""
     with ExitStack() as held:
         for each in sorted((x for x in shared if x is not None), key=id):  # In one order, or they deadlock.
@@ -59,7 +59,7 @@ def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock_init)
     def init(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> None:
         options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
-        self._driver = open_driver(options)
+        self._executor = open_executor(options)
         try:
             stock_init(self, *args, **kwargs)  # Each model is adopted as it is assigned.
         except BaseException:
@@ -81,16 +81,16 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
         del bound.arguments["self"]
-        driver = self._open_driver()
+        executor = self._open_executor()
         models = dict(self._parallel_models())
         with (
-            turn_at([self, self.scheduler, *models.values()]),
-            memory_advice(driver.options.weight_placement),
+            lock_all([self, self.scheduler, *models.values()]),
+            memory_advice(executor.options.weight_placement),
         ):
-            self._adopt_models()
-            if self.vae is not None and driver.is_leader:
-                coder_of(self.vae).progress = progress_bar_config(self)
-            with driver.generation(self, bound.arguments) as arguments:
+            self._prepare_models()
+            if self.vae is not None and executor.is_leader:
+                codec_of(self.vae).progress = progress_bar_config(self)
+            with executor.generation(self, bound.arguments) as arguments:
                 for name in models.keys() & EXPERTS:
                     check_request(arguments, models[name].config, self.vae_scale_factor_spatial)
                     if models[name].is_cache_enabled:  # A call that failed has left its steps there.
@@ -100,60 +100,62 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def once(stock_method: Callable[..., Any]) -> Callable[..., Any]:
+def run_on_rank0(stock_method: Callable[..., Any]) -> Callable[..., Any]:
     """A stock method that only one rank runs, for all."""
 
     @functools.wraps(stock_method)
     def method(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> Any:
-        return self._open_driver().once(lambda: stock_method(self, *args, **kwargs))
+        return self._open_executor().run_on_rank0(lambda: stock_method(self, *args, **kwargs))
 
     return method
 
 
 class ParallelPipeline(LoraMethods, DiffusionPipeline):
     stock: ClassVar[type[DiffusionPipeline]]
-    transformer_kind: ClassVar[type[ModelMixin]] = WanTransformer3DModel
-    _driver: Driver | None = None
+    transformer_cls: ClassVar[type[ModelMixin]] = WanTransformer3DModel
+    _executor: Executor | None = None
 
     @classmethod
-    def _kinds(cls) -> dict[str, type[ModelMixin]]:
+    def _model_classes(cls) -> dict[str, type[ModelMixin]]:
         """The stock class of each model that runs over ranks."""
-        kinds = dict.fromkeys(EXPERTS, cls.transformer_kind) | {"vae": AutoencoderKLWan}
-        return {name: kind for name, kind in kinds.items() if name in cls._keywords()}
+        model_classes = dict.fromkeys(EXPERTS, cls.transformer_cls) | {"vae": AutoencoderKLWan}
+        return {name: model_cls for name, model_cls in model_classes.items() if name in cls._keywords()}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in PARALLEL_MODELS and value is not None and (kind := self._kinds().get(name)):
-            if name in EXPERTS and (found := kind_of(value) or kind) is not kind:
+        if name in PARALLEL_MODELS and value is not None and (model_cls := self._model_classes().get(name)):
+            if name in EXPERTS and (found := model_class_of(value) or model_cls) is not model_cls:
                 raise InputError(
-                    f"The {name} is for {TASKS[found]}, but {type(self).__name__} is for {TASKS[kind]}; "
+                    f"The {name} is for {TASKS[found]}, but {type(self).__name__} is for {TASKS[model_cls]}; "
                     "use the pipeline that suits it."
                 )
-            value = self._open_driver().adopt(name, value, kind)
+            value = self._open_executor().prepare_model(name, value, model_cls)
         elif name in ENCODERS and isinstance(value, nn.Module) and value is not vars(self).get(name):
-            self._open_driver().host(value)
+            self._open_executor().register_encoder(value)
         super().__setattr__(name, value)
 
     def _parallel_models(self) -> list[tuple[str, ModelMixin]]:
-        return [(name, model) for name in self._kinds() if (model := vars(self).get(name)) is not None]
+        return [
+            (name, model) for name in self._model_classes() if (model := vars(self).get(name)) is not None
+        ]
 
-    def _adopt_models(self) -> None:
+    def _prepare_models(self) -> None:
         """Before each generation, since another pipeline may share them, with other options."""
         for name, model in self._parallel_models():
-            self._open_driver().adopt(name, model, self._kinds()[name])
+            self._open_executor().prepare_model(name, model, self._model_classes()[name])
 
     def _encoders(self) -> list[nn.Module]:
         return [model for name in ENCODERS if (model := vars(self).get(name)) is not None]
 
-    def _open_driver(self) -> Driver:
-        if self._driver is None:
+    def _open_executor(self) -> Executor:
+        if self._executor is None:
             raise WanSPError("This pipeline was closed; load it again.")
-        return self._driver
+        return self._executor
 
     def close(self) -> None:
         """Free what the ranks hold for this pipeline. Workers end with the last pipeline that uses them."""
-        driver, self._driver = self._driver, None
-        if driver:
-            driver.close(self._parallel_models())
+        executor, self._executor = self._executor, None
+        if executor:
+            executor.close(self._parallel_models())
 
     def __enter__(self: P) -> P:
         return self
@@ -181,21 +183,21 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
         index = read_index(model, kwargs)
         folder = Path(model if Path(model).is_dir() else cls.download(os.fspath(model), **kwargs)).absolute()
 
-        is_quantising = kwargs.get("quantization_config") is not None
-        if is_quantising and devices:
+        is_quantizing = kwargs.get("quantization_config") is not None
+        if is_quantizing and devices:
             raise UnsupportedError(
                 "quantization_config does not reach worker processes; pass an fp8 or GGUF file as the "
                 "transformer, or start the script with `wan-sp run`."
             )
         files = given_files(kwargs)
-        sources = find_sources(folder, index, kwargs, cls._kinds())
+        sources = find_sources(folder, index, kwargs, cls._model_classes())
 
-        with Pool.shared(devices).moving_in() if devices else nullcontext(), ExitStack() as on_failure:
+        with Pool.shared(devices).loading() if devices else nullcontext(), ExitStack() as on_failure:
             for name, source in sources.items():
                 if devices:
-                    kwargs[name] = stand_in_class(source.kind).load(Pool.shared(devices), source)
-                    on_failure.callback(kwargs[name].resident.close)
-                elif name in files or not is_quantising:
+                    kwargs[name] = proxy_class(source.model_cls).load(Pool.shared(devices), source)
+                    on_failure.callback(kwargs[name].handle.close)
+                elif name in files or not is_quantizing:
                     kwargs[name] = source.load(own_device(options.devices))
             pipe = super().from_pretrained(str(folder), **kwargs)
             on_failure.pop_all()
@@ -234,7 +236,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """As in stock, but no file there changes until all are written."""
-        with drafting(save_directory, kwargs) as draft:
+        with atomic_save(save_directory, kwargs) as draft:
             super().save_pretrained(str(draft), *args, **kwargs)
 
     def to_json_string(self) -> str:
@@ -243,25 +245,27 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
             name: x for name, x in json.loads(super().to_json_string()).items() if name not in OPTION_NAMES
         }
         index["_class_name"] = self.stock.__name__
-        index |= {name: ["diffusers", self._kinds()[name].__name__] for name, _ in self._parallel_models()}
+        index |= {
+            name: ["diffusers", self._model_classes()[name].__name__] for name, _ in self._parallel_models()
+        }
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
     # Devices.
 
     def to(self: P, *args: Any, **kwargs: Any) -> P:
         """As in stock, but "cuda" means this process's own device. Workers stay on theirs."""
-        driver = self._open_driver()
-        own = driver.own_device
+        executor = self._open_executor()
+        own = executor.own_device
         args = tuple(own(x) if isinstance(x, (str, int, torch.device)) else x for x in args)
         if kwargs.get("device") is not None:
             kwargs["device"] = own(kwargs["device"])
         left_behind = []
         if any(isinstance(x, torch.device) and x != CPU for x in (*args, *kwargs.values())):
-            if not driver.is_leader:  # It never runs the encoders.
+            if not executor.is_leader:  # It never runs the encoders.
                 left_behind = [name for name in ENCODERS if name in vars(self)]
             elif size := sum(bytes_of(encoder, CPU) for encoder in self._encoders()):
-                driver.make_room(size + SPARE)
-        with ExitStack() as hidden, memory_advice(driver.options.weight_placement):
+                executor.free_memory(size + HEADROOM_BYTES)
+        with ExitStack() as hidden, memory_advice(executor.options.weight_placement):
             for name in left_behind:
                 hidden.enter_context(patch_attr(self, name, None))
             return super().to(*args, **kwargs)
@@ -289,8 +293,8 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
                 accelerate.cpu_offload(encoder, target)
 
     def _offload_target(self, gpu_id: int | None, device: Any) -> torch.device | None:
-        driver = self._open_driver()
-        if driver.device.type == "cpu":
+        executor = self._open_executor()
+        if executor.device.type == "cpu":
             warnings.warn("The ranks run on CPUs, so there is nothing to offload.", stacklevel=3)
             return None
-        return driver.own_device(gpu_id if gpu_id is not None else device or "cuda")
+        return executor.own_device(gpu_id if gpu_id is not None else device or "cuda")

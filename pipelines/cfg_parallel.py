@@ -14,30 +14,32 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from wan_sp.models.cfg_policy import CfgPolicy, SamplingLoop, Turns
+from wan_sp.models.cfg_policy import CfgPolicy, CfgScheduler, SamplingLoop
 from wan_sp.models.patching import wrap_call
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.input_checks import output_shape
-from wan_sp.models.transformer.memory_estimate import Video, suits_halves
+from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
 from wan_sp.models.transformer.parallelize import moved_to, settings_of
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.remote.async_tensor import PendingTensor
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import WanSPError
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 
 
-class Halves:
+class CfgParallel:
     """For one call of a pipeline."""
 
-    def __init__(self, pipe: SamplingLoop, cfg_parallel: bool | str, mesh: Mesh, room: Room) -> None:
+    def __init__(
+        self, pipe: SamplingLoop, cfg_parallel: bool | str, mesh: Mesh, memory: DeviceMemory
+    ) -> None:
         self._policy = CfgPolicy(cfg_parallel, mesh.sp.speeds, agree=lambda own: not mesh.sp.any(not own))
-        self._turns, self._mesh, self._room = Turns(pipe, self._policy), mesh, room
-        self._unswapped: list[tuple[int, Tensor]] = []  # The half that runs a pass, and its result.
+        self._scheduler, self._mesh, self._memory = CfgScheduler(pipe, self._policy), mesh, memory
+        self._pending: list[tuple[int, Tensor]] = []  # The half that runs a pass, and its result.
 
     @contextmanager
-    def dealing(self, models: Iterable[nn.Module]) -> Iterator[None]:
+    def routing(self, models: Iterable[nn.Module]) -> Iterator[None]:
         with ExitStack() as undo:
             for model in set(models) if self._policy.is_possible else ():
                 undo.callback(self._rejoin_all_ranks, model)
@@ -47,34 +49,34 @@ class Halves:
 
     def _rejoin_all_ranks(self, model: nn.Module) -> None:
         if placement := placement_of(model):
-            placement.join(self._mesh.sp, self._room)
+            placement.join(self._mesh.sp, self._memory)
 
     def _call(self, model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
-        if not self._unswapped:  # Else the other half is at work.
+        if not self._pending:  # Else the other half is at work.
             check_same("the transformer", settings_of(model, arguments), self._mesh.sp)
-        half = self._turns.half(
-            model, lambda: suits_halves(model, Video.of(arguments), self._mesh, self._room)
+        cfg_rank = self._scheduler.next_cfg_rank(
+            model, lambda: fits_cfg_parallel(model, ForwardShape.of(arguments), self._mesh, self._memory)
         )
-        if half is None:
+        if cfg_rank is None:
             return call(*args, **kwargs)
 
-        x, halved = arguments["hidden_states"], self._mesh.halved()
+        x, cfg_mesh = arguments["hidden_states"], self._mesh.cfg_mesh()
         shape, dtype = output_shape(model.config, x), output_dtype(x)
         sample = torch.empty(shape, dtype=dtype, device=self._mesh.device)
         if placement := placement_of(model):  # It stays so if guidance ends, or shards would be dealt again.
-            placement.join(halved.sp, self._room)
-        if half == self._mesh.side:
+            placement.join(cfg_mesh.sp, self._memory)
+        if cfg_rank == self._mesh.cfg_rank:
             try:
-                with moved_to(model, halved):
+                with moved_to(model, cfg_mesh):
                     sample.copy_(call(*args, **kwargs)[0])
             except Exception as error:
-                self._mesh.sp.collect(f"{type(error).__name__}: {error}")
+                self._mesh.sp.all_gather_object(f"{type(error).__name__}: {error}")
                 raise
-        self._unswapped.append((half, sample))
+        self._pending.append((cfg_rank, sample))
 
         def fetch() -> Tensor:
-            if any(sample is each for _, each in self._unswapped):
+            if any(sample is each for _, each in self._pending):
                 self._swap()
             return sample
 
@@ -82,16 +84,18 @@ class Halves:
         return Transformer2DModelOutput(sample=pending) if arguments.get("return_dict", True) else (pending,)
 
     def _swap(self) -> None:
-        passes, self._unswapped, group = self._unswapped, [], self._mesh.sp
+        passes, self._pending, group = self._pending, [], self._mesh.sp
         if not passes:
             return
-        for rank, failure in zip(group.ranks, group.collect(""), strict=True):  # A long wait is not for NCCL.
+        for rank, failure in zip(
+            group.ranks, group.all_gather_object(""), strict=True
+        ):  # A long wait is not for NCCL.
             if failure:
                 raise WanSPError(f"The guidance pass of rank {rank} raised {failure}")
-        twin, transfers = (group.rank + group.size // 2) % group.size, []
-        for half, sample in passes:
-            flat = {twin: sample.view(-1)}
-            is_ours = half == self._mesh.side
-            transfers.append(group.start_swap(flat, {}) if is_ours else group.start_swap({}, flat))
+        cfg_peer, transfers = (group.rank + group.size // 2) % group.size, []
+        for cfg_rank, sample in passes:
+            flat = {cfg_peer: sample.view(-1)}
+            is_ours = cfg_rank == self._mesh.cfg_rank
+            transfers.append(group.start_send_recv(flat, {}) if is_ours else group.start_send_recv({}, flat))
         for transfer in transfers:
             transfer.wait()

@@ -14,11 +14,11 @@ from diffusers import AutoencoderKLWan, DiffusionPipeline, WanPipeline
 from torch import Tensor
 from transformers import AutoTokenizer, UMT5EncoderModel
 
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.lora_files import match_lora
-from wan_sp.models.vae.latents import restored
+from wan_sp.models.vae.latents import denormalize
 from wan_sp.models.vae.parallelize import stream_decode
 from wan_sp.pipelines import wan
 from wan_sp.pipelines.causal.pipeline import WanSPCausalPipeline
@@ -74,11 +74,13 @@ class Lora(NamedTuple):
     expert: str
 
 
-def check_loras(loras: Sequence[Lora], card: ModelCard) -> None:
+def check_loras(loras: Sequence[Lora], defaults: ModelDefaults) -> None:
     """Find out now, not after the models are loaded."""
-    shapes = {name: x.shape for name, x in skeleton(card.kind, card.transformer).named_parameters()}
+    shapes = {
+        name: x.shape for name, x in skeleton(defaults.model_cls, defaults.transformer).named_parameters()
+    }
     for file, _, expert in loras:
-        if expert not in card.experts:
+        if expert not in defaults.experts:
             raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
         stored = open_weights(file)
         match_lora(stored.name, stored.tensors, stored.metadata, shapes)
@@ -110,7 +112,7 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def decode(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[np.ndarray]:
-    for chunk in stream_decode(vae, restored(vae, latents)):
+    for chunk in stream_decode(vae, denormalize(vae, latents)):
         yield from as_pixels(chunk[0].transpose(0, 1) / 2 + 0.5)
 
 

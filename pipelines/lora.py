@@ -11,7 +11,7 @@ from wan_sp.models.loading.folders import EXPERTS, HUB_OPTIONS, experts_of
 from wan_sp.models.patching import fetch_lora_file
 from wan_sp.models.transformer.lora import Names, adapters_of, among, listed
 from wan_sp.pipelines.options import check_names
-from wan_sp.remote.transformer import AnyTransformerStandIn
+from wan_sp.remote.transformer import BaseTransformerProxy
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")
@@ -25,7 +25,7 @@ class LoraMethods:
         hotswap: bool = False,
         **kwargs: Any,
     ) -> None:
-        """As in stock, for every spelling of a Wan LoRA, and over quantised or streamed weights."""
+        """As in stock, for every spelling of a Wan LoRA, and over quantized or streamed weights."""
         source = pretrained_model_name_or_path_or_dict
         check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
         name = EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
@@ -77,9 +77,9 @@ class LoraMethods:
 
 
 def _names_in(model: nn.Module) -> list[str]:
-    if isinstance(model, AnyTransformerStandIn):
+    if isinstance(model, BaseTransformerProxy):
         model.wait_until_loaded()
-        return model.facts.adapters if model.facts else []
+        return model.info.adapters if model.info else []
     return list(getattr(model, "peft_config", None) or adapters_of(model).names)
 
 

@@ -9,8 +9,8 @@ import torch
 from wan_sp.models import options
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.sp_backend.device_speeds import Wanted, read_speeds
-from wan_sp.sp_backend.devices import Devices, check_halves, resolve_devices
+from wan_sp.sp_backend.device_speeds import SpeedsOption, read_speeds
+from wan_sp.sp_backend.devices import Devices, check_cfg_parallel, resolve_devices
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.mesh import launched_world_size
 
@@ -26,7 +26,7 @@ class Options:
     vae_halo_latents: int | None = options.VAE_HALO_LATENTS.default
     weight_placement: str = options.WEIGHT_PLACEMENT.default
     fp8_matmul: bool = options.FP8_MATMUL.default
-    device_speeds: Wanted = options.DEVICE_SPEEDS.default
+    device_speeds: SpeedsOption = options.DEVICE_SPEEDS.default
     fp8_exchange: bool = options.FP8_EXCHANGE.default
     low_bit_matmul: bool = options.LOW_BIT_MATMUL.default
 
@@ -38,7 +38,7 @@ class Options:
 
     def check_ranks(self, ranks: int) -> None:
         read_speeds(self.device_speeds, ranks)
-        check_halves(self.cfg_parallel, ranks)
+        check_cfg_parallel(self.cfg_parallel, ranks)
 
     @property
     def vae(self) -> SplitOptions:

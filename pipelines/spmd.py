@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wan_sp.models.patching import CALLBACK_SETTINGS
 from wan_sp.pipelines.options import OPTION_NAMES
-from wan_sp.sp_backend.consistency import check_same, together
+from wan_sp.sp_backend.consistency import abort_on_error, check_same
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.torch_internals import tree_map
@@ -29,7 +29,9 @@ _MODEL_SETTINGS = ("boundary_ratio", "expand_timesteps")
 
 
 @contextmanager
-def agreed_call(pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group) -> Iterator[dict[str, Any]]:
+def synchronized_call(
+    pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group
+) -> Iterator[dict[str, Any]]:
     """Surround one call of `pipe` on every rank, and give the arguments that all make it with."""
     if group.size == 1:
         yield arguments
@@ -43,60 +45,62 @@ def agreed_call(pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group
     settings |= {f"the scheduler's {name}": x for name, x in pipe.scheduler.config.items() if name[0] != "_"}
     own = ("devices", "sp_degree")  # Each host names its devices, and the mesh has checked the degree.
     settings |= {name: pipe.config.get(name) for name in (*OPTION_NAMES, *_MODEL_SETTINGS) if name not in own}
-    with together(group):
+    with abort_on_error(group):
         check_same(type(pipe).__name__, settings, group)
-        agreed = {**arguments, **_leaders(inputs, group)}
+        agreed = {**arguments, **_broadcast(inputs, group)}
         if group.any((callback := arguments[_CALLBACK]) is not None):
-            agreed[_CALLBACK] = _agreed_callback(callback, group)
+            agreed[_CALLBACK] = _synchronized_callback(callback, group)
             agreed[_CALLBACK_INPUTS] = getattr(callback, "tensor_inputs", arguments[_CALLBACK_INPUTS])
         gpus = [group.device] if group.device.type == "cuda" else []
         with torch.random.fork_rng(gpus, enabled=not group.is_leader):  # The others only borrow its state.
-            _follow_random_state(group)
+            _broadcast_random_state(group)
             yield agreed
 
 
-def leaders_result(compute: Callable[[], T], group: Group) -> T:
+def broadcast_result(compute: Callable[[], T], group: Group) -> T:
     """Compute on the leader alone, and give every rank the result, or an error."""
     if not group.is_leader:
-        result, failure = _leaders(None, group)
+        result, failure = _broadcast(None, group)
         if failure:
             raise WanSPError(f"Rank {group.ranks[0]}, working for all, raised {failure}")
         return result
     try:
         result = compute()
     except Exception as error:
-        _leaders((None, f"{type(error).__name__}: {error}"), group)
+        _broadcast((None, f"{type(error).__name__}: {error}"), group)
         raise
-    return _leaders((result, None), group)[0]
+    return _broadcast((result, None), group)[0]
 
 
-def _agreed_callback(callback: Callable[..., Any] | None, group: Group) -> Callable[..., Any]:
+def _synchronized_callback(callback: Callable[..., Any] | None, group: Group) -> Callable[..., Any]:
     """Each rank runs its own callback, if it has one, and all go on as the leader's decided."""
 
     def on_step_end(pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Any]) -> Any:
         try:
             changed = callback(pipe, step, timestep, tensors) if callback else {}
         except Exception as error:
-            group.collect(f"{type(error).__name__}: {error}")
+            group.all_gather_object(f"{type(error).__name__}: {error}")
             raise
-        for rank, failure in zip(group.ranks, group.collect(""), strict=True):
+        for rank, failure in zip(group.ranks, group.all_gather_object(""), strict=True):
             if failure:
                 raise WanSPError(f"The callback of rank {rank} raised {failure}")
-        changed, steering = _leaders(
+        changed, steering = _broadcast(
             (changed, {name: getattr(pipe, name) for name in CALLBACK_SETTINGS}), group
         )
         vars(pipe).update(steering)
-        _follow_random_state(group)
+        _broadcast_random_state(group)
         return changed
 
     return on_step_end
 
 
-def _follow_random_state(group: Group) -> None:
+def _broadcast_random_state(group: Group) -> None:
     generators = [torch.default_generator]
     if group.device.type == "cuda":
         generators.append(torch.cuda.default_generators[group.device.index])
-    for generator, state in zip(generators, group.share([g.get_state() for g in generators]), strict=True):
+    for generator, state in zip(
+        generators, group.broadcast_object([g.get_state() for g in generators]), strict=True
+    ):
         generator.set_state(state)
 
 
@@ -108,7 +112,7 @@ class _Portable(NamedTuple):
     is_generator: bool
 
 
-def _leaders(value: Any, group: Group) -> Any:
+def _broadcast(value: Any, group: Group) -> Any:
     """The leader's value, with its GPU tensors and generators on this rank's GPU."""
 
     def detach(x: Any) -> Any:
@@ -126,5 +130,5 @@ def _leaders(value: Any, group: Group) -> Any:
 
     if group.size == 1:
         return value
-    shared = group.share(tree_map(detach, value) if group.is_leader else None)
+    shared = group.broadcast_object(tree_map(detach, value) if group.is_leader else None)
     return value if group.is_leader else tree_map(attach, shared, is_leaf=lambda x: isinstance(x, _Portable))

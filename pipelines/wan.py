@@ -10,7 +10,7 @@ from diffusers import (
     WanVideoToVideoPipeline,
 )
 
-from wan_sp.pipelines.base import ParallelPipeline, generation, once, with_options
+from wan_sp.pipelines.base import ParallelPipeline, generation, run_on_rank0, with_options
 
 
 class WanSPPipeline(ParallelPipeline, WanPipeline):
@@ -35,7 +35,7 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
     stock = WanPipeline
     __init__ = with_options(stock.__init__)
     __call__ = generation(stock.__call__)
-    encode_prompt = once(stock.encode_prompt)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
 
 
 class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
@@ -44,8 +44,8 @@ class WanSPImageToVideoPipeline(ParallelPipeline, WanImageToVideoPipeline):
     stock = WanImageToVideoPipeline
     __init__ = with_options(stock.__init__)
     __call__ = generation(stock.__call__)
-    encode_prompt = once(stock.encode_prompt)
-    encode_image = once(stock.encode_image)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
+    encode_image = run_on_rank0(stock.encode_image)
 
 
 class WanSPVideoToVideoPipeline(ParallelPipeline, WanVideoToVideoPipeline):
@@ -54,23 +54,23 @@ class WanSPVideoToVideoPipeline(ParallelPipeline, WanVideoToVideoPipeline):
     stock = WanVideoToVideoPipeline
     __init__ = with_options(stock.__init__)
     __call__ = generation(stock.__call__)
-    encode_prompt = once(stock.encode_prompt)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
 
 
 class WanSPVACEPipeline(ParallelPipeline, WanVACEPipeline):
     """`WanVACEPipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
 
-    stock, transformer_kind = WanVACEPipeline, WanVACETransformer3DModel
+    stock, transformer_cls = WanVACEPipeline, WanVACETransformer3DModel
     __init__ = with_options(stock.__init__)
     __call__ = generation(stock.__call__)
-    encode_prompt = once(stock.encode_prompt)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
 
 
 class WanSPAnimatePipeline(ParallelPipeline, WanAnimatePipeline):
     """`WanAnimatePipeline`, with each video made by several ranks. Options: see `WanSPPipeline`."""
 
-    stock, transformer_kind = WanAnimatePipeline, WanAnimateTransformer3DModel
+    stock, transformer_cls = WanAnimatePipeline, WanAnimateTransformer3DModel
     __init__ = with_options(stock.__init__)
     __call__ = generation(stock.__call__)
-    encode_prompt = once(stock.encode_prompt)
-    encode_image = once(stock.encode_image)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
+    encode_image = run_on_rank0(stock.encode_image)

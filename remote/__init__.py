@@ -1,6 +1,6 @@
 """Models that live in a pool, and the weightless stand-ins that call them.
 
-stand_in     what all stand-ins do: forward a stock method, or refuse it by name
+proxy     what all stand-ins do: forward a stock method, or refuse it by name
 transformer  the transformer's stand-in, whose forward returns at once
 caching      a step cache whose context and callbacks are the caller's
 vae          the VAE's stand-in

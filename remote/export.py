@@ -31,13 +31,15 @@ _OFFLOAD_SETTINGS = (
 )
 
 
-def check_portable(model: nn.Module, kind: type[ModelMixin]) -> None:
+def check_portable(model: nn.Module, model_cls: type[ModelMixin]) -> None:
     """Refuse a model that its config and weights do not describe."""
-    if type(model) is not kind:
-        raise UnsupportedError(f"A {type(model).__name__} cannot be sent to workers; pass a {kind.__name__}.")
+    if type(model) is not model_cls:
+        raise UnsupportedError(
+            f"A {type(model).__name__} cannot be sent to workers; pass a {model_cls.__name__}."
+        )
     if obstacle := _obstacle(model):
         raise UnsupportedError(
-            f"This {kind.__name__} cannot be sent to workers, since it has {obstacle}; pass it as loaded "
+            f"This {model_cls.__name__} cannot be sent to workers, since it has {obstacle}; pass it as loaded "
             "and make the change on the pipeline afterwards, or start the script with `wan-sp run`."
         )
 
@@ -73,16 +75,16 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
 
 def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
-        return "quantised weights"
+        return "quantized weights"
     if state_of(model).placement is not None:
         return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
-    kinds = {name: type(module) for name, module in stock.items()}
+    model_classes = {name: type(module) for name, module in stock.items()}
     has_cache = getattr(model, "is_cache_enabled", False)  # The stand-in enables it again.
     ours = own_hooks(model)
     for name, module in model.named_modules():
         where = f"at {name!r}" if name else "on it"
-        if type(module) is not kinds.get(name):
+        if type(module) is not model_classes.get(name):
             return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"
         hooks = {name for name, x in diffusers_hooks(module).items() if not (has_cache and is_cache_hook(x))}
         if unknown := hooks - _OFFLOAD_HOOKS:

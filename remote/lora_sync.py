@@ -10,35 +10,35 @@ from collections.abc import Mapping, Sequence
 from diffusers import WanTransformer3DModel
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from wan_sp.models.loading.lora_files import Change, Changes
+from wan_sp.models.loading.lora_files import LoraDelta, LoraDeltas
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.transformer.lora import LoraCache, adapters_of
-from wan_sp.sp_backend.pool.pool import Resident
+from wan_sp.sp_backend.pool.pool import RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker
 
 Key = tuple[int, ...]
 """Stands for the tensors of one change."""
-Wanted = Mapping[str, Sequence[tuple[Key, float]]]
+LoraSpec = Mapping[str, Sequence[tuple[Key, float]]]
 """The keys and scales of the changes to each parameter."""
 
 _ADAPTER = "patches"
 
 
-class Patches:
+class LoraSync:
     def __init__(self) -> None:
         self._numbers = WeakTensorKeyDictionary()
         self._counter = itertools.count()
 
-    def put(self, resident: Resident, changes: Changes) -> None:
+    def put(self, handle: RemoteHandle, changes: LoraDeltas) -> None:
         """Make these the only changes to the resident transformer."""
         wanted = {name: [(self._key(x), x.scale) for x in each] for name, each in changes.items()}
-        lacking = resident.submit(_keep_only, wanted, local=True).result()[0]
+        lacking = handle.submit(_keep_only, wanted, local=True).result()[0]
         for each in changes.values():  # A parameter at a time, so that only one is ever copied.
             if sent := {key: x for x in each if (key := self._key(x)) in lacking}:
-                resident.submit(_receive, sent, local=True).result()
-        resident.submit(_apply, wanted, local=True).result()
+                handle.submit(_receive, sent, local=True).result()
+        handle.submit(_apply, wanted, local=True).result()
 
-    def _key(self, change: Change) -> Key:
+    def _key(self, change: LoraDelta) -> Key:
         tensors = (x for x in (change.up, change.down) if x is not None)
         return tuple(self._numbers.setdefault(x, next(self._counter)) for x in tensors)
 
@@ -49,7 +49,7 @@ def _cache_of(model: WanTransformer3DModel) -> LoraCache:
     return cache
 
 
-def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: Wanted) -> set[Key]:
+def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: LoraSpec) -> set[Key]:
     """Take all changes off, and say which of the wanted ones are not here."""
     cache = _cache_of(model)
     for name, keys in cache.keys.items():
@@ -61,11 +61,11 @@ def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: Wanted) -> 
     return needed - cache.cached.keys()
 
 
-def _receive(worker: Worker, model: WanTransformer3DModel, sent: Mapping[Key, Change]) -> None:
+def _receive(worker: Worker, model: WanTransformer3DModel, sent: Mapping[Key, LoraDelta]) -> None:
     _cache_of(model).cached.update(sent)
 
 
-def _apply(worker: Worker, model: WanTransformer3DModel, wanted: Wanted) -> None:
+def _apply(worker: Worker, model: WanTransformer3DModel, wanted: LoraSpec) -> None:
     cache = _cache_of(model)
     cache.keys = {name: [key for key, _ in each] for name, each in wanted.items()}
     cache.active = {

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.loading.files import open_weights
-from wan_sp.models.registry import blocks_of, kind_of
+from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.source import Source, assemble
-from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.compile import compile_blocks
-from wan_sp.models.transformer.frame_metadata import with_lasting_cache
+from wan_sp.models.transformer.frame_metadata import with_session_cache
 from wan_sp.models.transformer.lora import adapters_of
-from wan_sp.models.transformer.memory_estimate import Video, suits_halves
-from wan_sp.models.transformer.overrides import Variation
+from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
+from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.parallelize import parallelize_transformer, set_mesh
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.models.vae.stream import Task
 from wan_sp.remote.step_cache import CacheStep
 from wan_sp.sp_backend.devices import CPU
@@ -33,7 +33,7 @@ from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
 
 
-class Facts(NamedTuple):
+class ModelInfo(NamedTuple):
     """What a stand-in tells its caller about the model."""
 
     config: dict[str, Any]
@@ -44,12 +44,12 @@ class Facts(NamedTuple):
     """Those of the latest change."""
 
 
-class Seating(NamedTuple):
+class ParallelConfig(NamedTuple):
     """How the ranks share one forward."""
 
     speeds: Speeds
     fp8_exchange: bool
-    weights_by_half: bool
+    weights_by_cfg_group: bool
     """If so also for a forward on all the ranks, or shards would be dealt again at each change."""
 
 
@@ -58,10 +58,10 @@ def load(worker: Worker, source: Source) -> ModelMixin:
     return _prepared(source.load(worker.mesh.device), worker)
 
 
-def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
+def receive(worker: Worker, model_cls: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
     """Rebuild a model that was handed over, with each tensor in the dtype that it had."""
     stored = open_weights(file)
-    model = assemble(Checkpoint(stored, kind, config, stored.tensors, {}), None)
+    model = assemble(Checkpoint(stored, model_cls, config, stored.tensors, {}), None)
     for name, _ in list(model.named_buffers()):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, stored.tensors[name].clone())
@@ -70,31 +70,31 @@ def receive(worker: Worker, kind: type[ModelMixin], config: dict[str, Any], file
 
 def _prepared(model: ModelMixin, worker: Worker) -> ModelMixin:
     """Set a new model up, once. A proxy cannot replace its attention processors, so that lasts."""
-    if kind_of(model):
+    if model_class_of(model):
         parallelize_transformer(model, worker.mesh)
-    return _abandonable(model, worker)
+    return _cancellable(model, worker)
 
 
-def _abandonable(model: ModelMixin, worker: Worker) -> ModelMixin:
+def _cancellable(model: ModelMixin, worker: Worker) -> ModelMixin:
     """A forward can end before any block. A round of the VAE is short, and runs to its end."""
 
     @torch.compiler.disable
-    def check_in(*_: object) -> None:
-        worker.check_in()
+    def check_cancelled(*_: object) -> None:
+        worker.check_cancelled()
 
     for block in blocks_of(model)[1:]:
-        block.register_forward_pre_hook(check_in, prepend=True)
+        block.register_forward_pre_hook(check_cancelled, prepend=True)
     return model
 
 
-def describe(worker: Worker, model: ModelMixin) -> Facts:
-    if not kind_of(model):
-        return Facts(dict(model.config), model.dtype, [], [], [])
+def describe(worker: Worker, model: ModelMixin) -> ModelInfo:
+    if not model_class_of(model):
+        return ModelInfo(dict(model.config), model.dtype, [], [], [])
     adapters = adapters_of(model)
-    return Facts(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
+    return ModelInfo(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
 
 
-def change(worker: Worker, model: ModelMixin, job: Any, *args: Any) -> Facts:
+def change(worker: Worker, model: ModelMixin, job: Any, *args: Any) -> ModelInfo:
     """Run a job that alters the model. Its warnings are for the caller to give, once."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -115,35 +115,37 @@ def call(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict
 
 
 def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions) -> None:
-    set_up_weights(model, options, worker.mesh.sp, worker.room)
+    set_up_weights(model, options, worker.mesh.sp, worker.memory)
 
 
 def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
-    worker.room.reserved = size
+    worker.memory.reserved = size
 
 
 def empty_cache(worker: Worker, model: ModelMixin) -> None:
     torch.cuda.empty_cache()
 
 
-def lacks_room(worker: Worker, model: ModelMixin, activations: int) -> bool:
+def lacks_memory(worker: Worker, model: ModelMixin, activations: int) -> bool:
     placement = placement_of(model)
-    return placement.lacks(activations) if placement else worker.room.free() < activations
+    return placement.lacks(activations) if placement else worker.memory.free_bytes() < activations
 
 
-def has_room_for_halves(worker: Worker, model: ModelMixin, video: Video, speeds: Speeds) -> bool:
-    worker.pace(speeds)
-    return suits_halves(model, video, worker.mesh, worker.room)
+def has_memory_for_cfg_parallel(
+    worker: Worker, model: ModelMixin, video: ForwardShape, speeds: Speeds
+) -> bool:
+    worker.set_speeds(speeds)
+    return fits_cfg_parallel(model, video, worker.mesh, worker.memory)
 
 
-def make_room(worker: Worker, device: torch.device, size: int) -> None:
+def free_memory(worker: Worker, device: torch.device, size: int) -> None:
     """For the caller, which shares `device`."""
     if worker.mesh.device == device:
-        worker.room.make(size)
+        worker.memory.evict_until(size)
         torch.cuda.empty_cache()
 
 
-def park(worker: Worker, model: ModelMixin) -> None:
+def offload_to_cpu(worker: Worker, model: ModelMixin) -> None:
     """Leave the GPU until the next call."""
     if model.device != CPU:
         model.to(CPU)
@@ -151,10 +153,10 @@ def park(worker: Worker, model: ModelMixin) -> None:
 
 
 def unload(worker: Worker, model: ModelMixin) -> None:
-    """As `park`, and on CPUs too a transformer keeps no copy of its blocks."""
+    """As `offload_to_cpu`, and on CPUs too a transformer keeps no copy of its blocks."""
     if placement := placement_of(model):
-        placement.release()
-    park(worker, model)
+        placement.evict()
+    offload_to_cpu(worker, model)
 
 
 def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> str | None:
@@ -171,35 +173,43 @@ def forward(
     worker: Worker,
     model: WanTransformer3DModel,
     arguments: dict[str, Any],
-    ambient: Ambient,
-    variation: Variation,
-    seating: Seating,
+    torch_settings: TorchSettings,
+    overrides: ForwardOverrides,
+    parallel: ParallelConfig,
     cache: CacheStep | None = None,
 ) -> Tensor | None:
-    device = _wake(worker, model)
-    worker.pace(seating.speeds)
+    device = _move_to_device(worker, model)
+    worker.set_speeds(parallel.speeds)
     # Each call names its own ranks (all, or one CFG group) and options: pipelines may share the model.
-    set_mesh(model, worker.mesh, seating.fp8_exchange)
+    set_mesh(model, worker.mesh, parallel.fp8_exchange)
     if placement := placement_of(model):
-        placement.join((seating.weights_by_half and worker.mesh.half) or worker.mesh.sp, worker.room)
+        placement.join(
+            (parallel.weights_by_cfg_group and worker.mesh.cfg_group) or worker.mesh.sp, worker.memory
+        )
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
-    with ambient.applied(device), variation.applied(model), cache.applied(model) if cache else nullcontext():
-        (sample,) = model(**with_lasting_cache(arguments, worker.state), return_dict=False)
+    with (
+        torch_settings.applied(device),
+        overrides.applied(model),
+        cache.applied(model) if cache else nullcontext(),
+    ):
+        (sample,) = model(**with_session_cache(arguments, worker.state), return_dict=False)
     return sample if worker.mesh.sp.is_leader else None
 
 
-def run_vae_task(worker: Worker, key: int, geometry: Geometry, task: Task, ambient: Ambient) -> Tensor:
+def run_vae_task(
+    worker: Worker, key: int, geometry: Geometry, task: Task, torch_settings: TorchSettings
+) -> Tensor:
     """Each rank gets only its own piece of the clip, and gives back only its own."""
-    vae: AutoencoderKLWan = worker.residents[key]
-    device = _wake(worker, vae)
-    if Runner not in worker.state:
+    vae: AutoencoderKLWan = worker.objects[key]
+    device = _move_to_device(worker, vae)
+    if VaeRunner not in worker.state:
         torch.cuda.empty_cache()  # The caller needs room for the video.
-        worker.state[Runner] = Runner(vae, geometry, worker.mesh.sp, worker.room)
-    with ambient.applied(device):
-        return worker.state[Runner].run(task._replace(x=task.x.to(device)))
+        worker.state[VaeRunner] = VaeRunner(vae, geometry, worker.mesh.sp, worker.memory)
+    with torch_settings.applied(device):
+        return worker.state[VaeRunner].run(task._replace(x=task.x.to(device)))
 
 
-def _wake(worker: Worker, model: ModelMixin) -> torch.device:
+def _move_to_device(worker: Worker, model: ModelMixin) -> torch.device:
     if model.device != worker.mesh.device:
         model.to(worker.mesh.device)
     return worker.mesh.device

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 from wan_sp.models.patching import diffusers_hooks
 from wan_sp.models.source import Source
 from wan_sp.remote import export, model_runner
-from wan_sp.sp_backend.atomic import drafting
-from wan_sp.sp_backend.device_speeds import Wanted
+from wan_sp.sp_backend.atomic import atomic_save
+from wan_sp.sp_backend.device_speeds import SpeedsOption
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.memory.manager import Tenant
+from wan_sp.sp_backend.memory.manager import Evictable
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.pool.pool import Job, Pool, Resident
+from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
 from wan_sp.sp_backend.torch_internals import parse_to_arguments
 
-S = TypeVar("S", bound="StandIn")
+S = TypeVar("S", bound="ModelProxy")
 
 _KEPT = {"register_to_config", "save_config", "to_json_file"}
 _FORWARDED = {"enable_layerwise_casting"}
@@ -42,7 +42,7 @@ class _NoSuchPart(UnsupportedError, AttributeError):
     pass
 
 
-class StandIn(ModelMixin):
+class ModelProxy(ModelMixin):
     stock: ClassVar[type[ModelMixin]]
 
     def __init_subclass__(
@@ -50,7 +50,7 @@ class StandIn(ModelMixin):
     ) -> None:
         """`kept` methods work as they are on a model without layers. `forwarded` ones run in the workers."""
         super().__init_subclass__()
-        ours = {name for base in cls.__mro__ if issubclass(base, StandIn) for name in vars(base)}
+        ours = {name for base in cls.__mro__ if issubclass(base, ModelProxy) for name in vars(base)}
         for name in dir(cls.stock) if "stock" in vars(cls) else ():
             is_method = inspect.isfunction(inspect.getattr_static(cls.stock, name))
             is_torchs = hasattr(nn.Module, name) and name not in _REFUSED_FROM_TORCH
@@ -58,14 +58,14 @@ class StandIn(ModelMixin):
             if is_method and not (name.startswith("_") or is_torchs or is_served):
                 setattr(cls, name, _forwarder(name) if name in forwarded | _FORWARDED else _refuser(name))
 
-    def __init__(self, resident: Resident) -> None:
+    def __init__(self, handle: RemoteHandle) -> None:
         ModelMixin.__init__(self)
-        self.resident = resident
+        self.handle = handle
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        self.neighbours: Mapping[torch.device, Iterable[Tenant]] = {}  # The caller's own models.
-        self.facts: model_runner.Facts | None = None
-        self.device_speeds: Wanted = "auto"
-        self._is_informed = False  # The workers make a change even if the wait for it is interrupted.
+        self.local_models: Mapping[torch.device, Iterable[Evictable]] = {}  # The caller's own models.
+        self.info: model_runner.ModelInfo | None = None
+        self.device_speeds: SpeedsOption = "auto"
+        self._is_info_current = False  # The workers make a change even if the wait for it is interrupted.
         # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
         self.eval()
@@ -73,42 +73,44 @@ class StandIn(ModelMixin):
     @classmethod
     def load(cls: type[S], pool: Pool, source: Source) -> S:
         """Have the workers start to load it. Call `wait_until_loaded` before anything else."""
-        return cls(Resident(pool, model_runner.load, source))
+        return cls(RemoteHandle(pool, model_runner.load, source))
 
     @classmethod
-    def hand_over(cls: type[S], pool: Pool, model: ModelMixin) -> S:
+    def from_model(cls: type[S], pool: Pool, model: ModelMixin) -> S:
         """Copy `model` into the workers. It stays as it is, and no reference to it is kept."""
         export.check_portable(model, cls.stock)
         file = export.write_weights(model, pool.scratch)
-        self = cls(Resident(pool, model_runner.receive, cls.stock, dict(model.config), file, files=[file]))
+        self = cls(
+            RemoteHandle(pool, model_runner.receive, cls.stock, dict(model.config), file, files=[file])
+        )
         try:
             self.wait_until_loaded()
             self._copy_settings(model)
         except BaseException:
-            self.resident.close()
+            self.handle.close()
             raise
         return self
 
     def wait_until_loaded(self) -> None:
-        self.resident.check_open()
-        if not self._is_informed:
-            self.resident.built.result()
-            self._learn(self.resident.submit(model_runner.describe, local=True).result()[0])
+        self.handle.check_open()
+        if not self._is_info_current:
+            self.handle.built.result()
+            self._update_info(self.handle.submit(model_runner.describe, local=True).result()[0])
 
     @property
     def speeds(self) -> Speeds:
-        return self.resident.pool.speeds(self.device_speeds)
+        return self.handle.pool.speeds(self.device_speeds)
 
     def release(self, user: object) -> None:
         """Free the workers' copy, unless another pipeline uses it."""
         self.users.discard(user)
         if not self.users:
-            self.resident.close()
+            self.handle.close()
 
-    def _learn(self, facts: model_runner.Facts) -> None:
-        self.facts, self._is_informed = facts, True
-        self.register_to_config(**facts.config)
-        self.placeholder.data = self.placeholder.data.to(facts.dtype)
+    def _update_info(self, info: model_runner.ModelInfo) -> None:
+        self.info, self._is_info_current = info, True
+        self.register_to_config(**info.config)
+        self.placeholder.data = self.placeholder.data.to(info.dtype)
 
     def _copy_settings(self, model: ModelMixin) -> None:
         self.placeholder.data = self.placeholder.data.to(model.device)
@@ -119,20 +121,24 @@ class StandIn(ModelMixin):
         self._run_change(model_runner.call, method, args, kwargs)
 
     def _run_change(self, job: Job, *args: Any) -> None:
-        self._is_informed = False
-        facts = self.resident.change(model_runner.change, job, *args)[0]
-        self._learn(facts)
-        for warning in facts.warnings:
+        self._is_info_current = False
+        info = self.handle.change(model_runner.change, job, *args)[0]
+        self._update_info(info)
+        for warning in info.warnings:
             warnings.warn(warning, stacklevel=1)
 
-    def claim_room(self, activations: int) -> None:
+    def claim_memory(self, activations: int) -> None:
         """The caller's own models leave each GPU on which a rank could use the room."""
-        if not any(tenant.held for tenants in self.neighbours.values() for tenant in tenants):
+        if not any(
+            evictable.resident_bytes for evictables in self.local_models.values() for evictable in evictables
+        ):
             return
-        lacks = self.resident.submit(model_runner.lacks_room, activations, local=True).result()
-        for device in itertools.compress(self.resident.pool.devices, lacks):
-            for tenant in [tenant for tenant in self.neighbours.get(device, ()) if tenant.held]:
-                tenant.release()
+        lacks = self.handle.submit(model_runner.lacks_memory, activations, local=True).result()
+        for device in itertools.compress(self.handle.pool.devices, lacks):
+            for evictable in [
+                evictable for evictable in self.local_models.get(device, ()) if evictable.resident_bytes
+            ]:
+                evictable.evict()
                 torch.cuda.empty_cache()
 
     def _check_call(self, *inputs: Tensor | None) -> None:
@@ -156,7 +162,7 @@ class StandIn(ModelMixin):
         if device is not None:
             self.placeholder.data = self.placeholder.data.to(device)
             if device.type == "cpu":
-                self.resident.submit(model_runner.park, local=True).result()
+                self.handle.submit(model_runner.offload_to_cpu, local=True).result()
         return self
 
     def cuda(self: S, device: int | torch.device | None = None) -> S:
@@ -171,7 +177,7 @@ class StandIn(ModelMixin):
     def enable_group_offload(self, onload_device: torch.device, *args: Any, **kwargs: Any) -> None:
         names = list(inspect.signature(self.stock.enable_group_offload).parameters)[2:]
         self._change("enable_group_offload", **dict(zip(names, args, strict=False)), **kwargs)
-        if self.resident.pool.devices[0].type != "cpu":
+        if self.handle.pool.devices[0].type != "cpu":
             self.to(onload_device)
 
     def save_pretrained(
@@ -188,8 +194,8 @@ class StandIn(ModelMixin):
             "variant": variant,
             "max_shard_size": max_shard_size,
         }
-        with drafting(save_directory, kwargs) as draft:
-            if problem := self.resident.submit(model_runner.save, draft, kwargs).result()[0]:
+        with atomic_save(save_directory, kwargs) as draft:
+            if problem := self.handle.submit(model_runner.save, draft, kwargs).result()[0]:
                 raise OSError(problem)
 
     def __getattr__(self, name: str) -> Any:
@@ -208,14 +214,14 @@ class StandIn(ModelMixin):
 
 
 def _forwarder(name: str) -> Callable[..., None]:
-    def forward(self: StandIn, *args: Any, **kwargs: Any) -> None:
+    def forward(self: ModelProxy, *args: Any, **kwargs: Any) -> None:
         self._change(name, *args, **kwargs)
 
     return forward
 
 
 def _refuser(name: str) -> Callable[..., NoReturn]:
-    def refuse(self: StandIn, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self: ModelProxy, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
             f"{self.stock.__name__}.{name}() does not work on worker processes; {_REMEDY}."
         )

@@ -14,17 +14,17 @@ from diffusers import (
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from wan_sp.models.cfg_policy import Turns
+from wan_sp.models.cfg_policy import CfgScheduler
 from wan_sp.models.patching import RESET_CACHE, cache_config_of
-from wan_sp.models.torch_settings import Ambient, output_dtype
+from wan_sp.models.torch_settings import TorchSettings, output_dtype
 from wan_sp.models.transformer.input_checks import check_inputs, output_shape
 from wan_sp.models.transformer.lora import METHODS as LORA_METHODS
-from wan_sp.models.transformer.memory_estimate import Video
-from wan_sp.models.transformer.overrides import Variation
+from wan_sp.models.transformer.memory_estimate import ForwardShape
+from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.remote import model_runner
 from wan_sp.remote.async_tensor import PendingTensor
-from wan_sp.remote.proxy import StandIn
+from wan_sp.remote.proxy import ModelProxy
 from wan_sp.remote.step_cache import CacheStep, Context, portable
 from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
 
@@ -32,12 +32,12 @@ _KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections u
 _FORWARDED = frozenset({*LORA_METHODS, *_KERNELS.split()})
 
 
-class AnyTransformerStandIn(StandIn):
+class BaseTransformerProxy(ModelProxy):
     fp8_exchange = False
-    turns: Turns | None = None
+    cfg_scheduler: CfgScheduler | None = None
     """Those of the pipeline's call that is under way."""
     _has_claimed = False
-    _has_halved = False
+    _has_run_cfg_parallel = False
     _options: WeightOptions | None = None
     _cache_config: Any = None
     _cache_context: Context | None = None
@@ -49,26 +49,32 @@ class AnyTransformerStandIn(StandIn):
         del arguments["self"]
         return_dict = arguments.pop("return_dict", True)
         check_inputs(self.config, arguments)
-        half = None
-        if self.turns:
-            half = self.turns.half(self, lambda: self.suits_halves(arguments))
-        sample = self.start(arguments, Ambient.capture(arguments["hidden_states"].device), Variation(), half)
+        cfg_rank = None
+        if self.cfg_scheduler:
+            cfg_rank = self.cfg_scheduler.next_cfg_rank(self, lambda: self.fits_cfg_parallel(arguments))
+        sample = self.start(
+            arguments, TorchSettings.capture(arguments["hidden_states"].device), ForwardOverrides(), cfg_rank
+        )
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
     def start(
-        self, arguments: dict[str, Any], ambient: Ambient, variation: Variation, half: int | None = None
+        self,
+        arguments: dict[str, Any],
+        torch_settings: TorchSettings,
+        overrides: ForwardOverrides,
+        cfg_rank: int | None = None,
     ) -> PendingTensor:
         x = arguments["hidden_states"]
         check_inputs(self.config, arguments)
         self._check_call(*(each for each in arguments.values() if isinstance(each, Tensor)))
         if not self._has_claimed:  # Only once, since it waits for the workers.
             self._has_claimed = True
-            self._claim_for(Video.of(arguments), in_halves=half is not None)
-        self._has_halved |= half is not None
-        seating = model_runner.Seating(self.speeds, self.fp8_exchange, self._has_halved)
+            self._claim_for(ForwardShape.of(arguments), is_cfg_parallel=cfg_rank is not None)
+        self._has_run_cfg_parallel |= cfg_rank is not None
+        parallel = model_runner.ParallelConfig(self.speeds, self.fp8_exchange, self._has_run_cfg_parallel)
         step = self._cache_config and CacheStep.of(self._cache_config, self._cache_context)
-        results = self.resident.submit(
-            model_runner.forward, arguments, ambient, variation, seating, step, half=half
+        results = self.handle.submit(
+            model_runner.forward, arguments, torch_settings, overrides, parallel, step, cfg_rank=cfg_rank
         )
         if step:
             self._check_cache_holders()
@@ -76,17 +82,19 @@ class AnyTransformerStandIn(StandIn):
             lambda: results.result()[0], output_shape(self.config, x), output_dtype(x), x.device
         )
 
-    def suits_halves(self, arguments: dict[str, Any]) -> bool:
+    def fits_cfg_parallel(self, arguments: dict[str, Any]) -> bool:
         """Whether every rank has the memory, once the caller's own models have made way."""
-        video = Video.of(arguments)
-        self._claim_for(video, in_halves=True)
+        video = ForwardShape.of(arguments)
+        self._claim_for(video, is_cfg_parallel=True)
         return all(
-            self.resident.submit(model_runner.has_room_for_halves, video, self.speeds, local=True).result()
+            self.handle.submit(
+                model_runner.has_memory_for_cfg_parallel, video, self.speeds, local=True
+            ).result()
         )
 
-    def _claim_for(self, video: Video, in_halves: bool) -> None:
-        share = max(self.speeds) / sum(self.speeds) * (1 + in_halves)
-        self.claim_room(video.activation_bytes(self, min(1, share)))
+    def _claim_for(self, video: ForwardShape, is_cfg_parallel: bool) -> None:
+        share = max(self.speeds) / sum(self.speeds) * (1 + is_cfg_parallel)
+        self.claim_memory(video.activation_bytes(self, min(1, share)))
 
     def compile_repeated_blocks(self, **options: Any) -> None:
         self._change("compile_repeated_blocks", **options)
@@ -95,7 +103,7 @@ class AnyTransformerStandIn(StandIn):
 
     def set_up(self, options: WeightOptions) -> None:
         """Before each generation."""
-        self._has_claimed = self._has_halved = False
+        self._has_claimed = self._has_run_cfg_parallel = False
         if options != self._options:
             self._options = None  # If the wait is cancelled, the workers make the change all the same.
             self._run_change(model_runner.set_up, options)
@@ -108,7 +116,7 @@ class AnyTransformerStandIn(StandIn):
 
     def active_adapters(self) -> list[str]:
         self.wait_until_loaded()
-        return self.facts.active_adapters if self.facts else []
+        return self.info.active_adapters if self.info else []
 
     # Step caches.
 
@@ -140,11 +148,11 @@ class AnyTransformerStandIn(StandIn):
     def _reset_stateful_cache(self, recurse: bool = True) -> None:
         self._cache_holders = None
         if self._cache_config is not None:
-            self.resident.submit(model_runner.call, RESET_CACHE, (recurse,), {}, local=True)
+            self.handle.submit(model_runner.call, RESET_CACHE, (recurse,), {}, local=True)
 
     def _check_cache_holders(self) -> None:
         """A pipeline's call fails by itself if a worker dies. A script's own loop would not."""
-        workers = self.resident.pool.pids
+        workers = self.handle.pool.pids
         if workers and self._cache_holders not in (None, workers):
             self._reset_stateful_cache()
             raise WorkerError("A worker died and its step cache was lost; start the loop again.")
@@ -156,17 +164,17 @@ class AnyTransformerStandIn(StandIn):
             self.enable_cache(cache_config_of(model))
 
 
-class TransformerStandIn(AnyTransformerStandIn, WanTransformer3DModel, forwarded=_FORWARDED):
+class TransformerProxy(BaseTransformerProxy, WanTransformer3DModel, forwarded=_FORWARDED):
     stock = WanTransformer3DModel
 
 
-class VACEStandIn(AnyTransformerStandIn, WanVACETransformer3DModel, forwarded=_FORWARDED):
+class VACEProxy(BaseTransformerProxy, WanVACETransformer3DModel, forwarded=_FORWARDED):
     stock = WanVACETransformer3DModel
 
 
-class AnimateStandIn(AnyTransformerStandIn, WanAnimateTransformer3DModel, forwarded=_FORWARDED):
+class AnimateProxy(BaseTransformerProxy, WanAnimateTransformer3DModel, forwarded=_FORWARDED):
     stock = WanAnimateTransformer3DModel
 
 
-def stand_in_for(kind: type[ModelMixin]) -> type[AnyTransformerStandIn]:
-    return next(each for each in (TransformerStandIn, VACEStandIn, AnimateStandIn) if each.stock is kind)
+def proxy_for(model_cls: type[ModelMixin]) -> type[BaseTransformerProxy]:
+    return next(each for each in (TransformerProxy, VACEProxy, AnimateProxy) if each.stock is model_cls)

@@ -9,31 +9,31 @@ from torch import Tensor
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.patching import copy_conv_counts
 from wan_sp.models.state import update_state
-from wan_sp.models.torch_settings import Ambient
-from wan_sp.models.vae.codec import Coder
+from wan_sp.models.torch_settings import TorchSettings
+from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Ranks, Task
 from wan_sp.remote import model_runner
-from wan_sp.remote.proxy import StandIn
+from wan_sp.remote.proxy import ModelProxy
 
 _KEPT = (
     "encode decode enable_tiling disable_tiling enable_slicing disable_slicing blend_h blend_v clear_cache"
 )
 
 
-class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
+class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
     stock = AutoencoderKLWan
 
-    def _learn(self, facts: model_runner.Facts) -> None:
-        is_new = self.facts is None
-        super()._learn(facts)
+    def _update_info(self, info: model_runner.ModelInfo) -> None:
+        is_new = self.info is None
+        super()._update_info(info)
         if is_new:
-            layers = skeleton(self.stock, facts.config)
+            layers = skeleton(self.stock, info.config)
             self._copy_attributes(layers)
             copy_conv_counts(layers, self)
-            update_state(self, codec=_PoolCoder(self, layers, SplitOptions()))
+            update_state(self, codec=_PoolCodec(self, layers, SplitOptions()))
 
     def _copy_settings(self, model: AutoencoderKLWan) -> None:
         super()._copy_settings(model)
@@ -47,14 +47,14 @@ class VAEStandIn(StandIn, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
 
     def _encode(self, x: Tensor) -> Tensor:
         self._check_call(x)
-        return coder_of(self).encode(x)
+        return codec_of(self).encode(x)
 
     def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._check_call(z)
-        return coder_of(self).decode(z, return_dict)
+        return codec_of(self).decode(z, return_dict)
 
 
-class _PoolCoder(Coder):
+class _PoolCodec(Codec):
     def open(self, geometry: Geometry) -> Ranks:
         return _PoolRanks(self.vae, geometry)
 
@@ -62,26 +62,26 @@ class _PoolCoder(Coder):
 class _PoolRanks:
     """The caches of a clip are the state of a generation."""
 
-    def __init__(self, vae: VAEStandIn, geometry: Geometry) -> None:
-        resident = vae.resident
-        resident.check_open()
+    def __init__(self, vae: VAEProxy, geometry: Geometry) -> None:
+        handle = vae.handle
+        handle.check_open()
         self.speeds = vae.speeds
         self._vae = vae
         self._has_claimed = False
         self._geometry = geometry
-        self._generation = resident.pool.generation()
+        self._session = handle.pool.session()
 
     def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
         if not self._has_claimed:
             self._has_claimed = True
-            self._vae.claim_room(self._geometry.activation_bytes(tasks[0].x))
+            self._vae.claim_memory(self._geometry.activation_bytes(tasks[0].x))
         device = tasks[0].x.device
-        ambient = Ambient.capture(device)
-        results = self._generation.submit_each(
+        torch_settings = TorchSettings.capture(device)
+        results = self._session.submit_each(
             model_runner.run_vae_task,
-            [(self._vae.resident.key, self._geometry, task, ambient) for task in tasks],
+            [(self._vae.handle.key, self._geometry, task, torch_settings) for task in tasks],
         )
         return lambda: [output.to(device) for output in results.result()]
 
     def close(self) -> None:
-        self._generation.close()
+        self._session.close()

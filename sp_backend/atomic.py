@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.tempdir import Scratch
+from wan_sp.sp_backend.tempdir import ScratchDir
 
 _SHARD_OR_INDEX = re.compile(r"-\d{5}-of-\d{5}|\.index(?=\.)|\.json$")
 
@@ -19,19 +19,19 @@ def atomic_write(file: Path) -> Iterator[Path]:
     A symbolic link is followed. Raises `OSError` if the file's folder cannot be written to.
     """
     file = file.resolve()
-    with Scratch(file.parent) as scratch:
+    with ScratchDir(file.parent) as scratch:
         yield scratch / "draft"
         (scratch / "draft").replace(file)
 
 
 def check_atomic_write(file: Path) -> None:
     """Raise `OSError` if `atomic_write` could not make its temporary file. `file` is left as it is."""
-    with Scratch(file.resolve().parent) as scratch:
+    with ScratchDir(file.resolve().parent) as scratch:
         (scratch / "draft").touch()
 
 
 @contextlib.contextmanager
-def drafting(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
+def atomic_save(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
     """A folder to write to. If all goes well, its files then take their places in `folder`."""
     # Imported here so that `wan-sp doctor` still starts, and says so, when safetensors is missing.
     from safetensors import SafetensorError
@@ -44,24 +44,24 @@ def drafting(folder: str | os.PathLike[str], options: Mapping[str, object]) -> I
         if options.get("push_to_hub"):  # It uploads the folder, and the files must stay if that fails.
             yield folder
             return
-        with Scratch(folder) as scratch:
+        with ScratchDir(folder) as scratch:
             draft = scratch / "draft"
             draft.mkdir()
             yield draft
-            _move_in(draft, folder)
+            _move_into_place(draft, folder)
     except (OSError, SafetensorError) as error:
         raise WanSPError(
             f"Saving to {str(folder)!r} failed ({error}); check that the disk has room, or choose another."
         ) from error
 
 
-def _move_in(draft: Path, folder: Path) -> None:
+def _move_into_place(draft: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     new = {each.name for each in draft.iterdir()}
     weights = {_weights_of(name) for name in new} - {None}
     for name in new:
         if (draft / name).is_dir():
-            _move_in(draft / name, folder / name)
+            _move_into_place(draft / name, folder / name)
         else:
             (draft / name).replace(folder / name)
     for old in list(folder.iterdir()):  # The same weights, cut into other shards, would be loaded first.

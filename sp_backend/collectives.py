@@ -20,7 +20,7 @@ Views = Callable[[Tensor], Sequence[Tensor]]
 Backward = Callable[[Tensor], Sequence[Tensor]]
 
 
-class Exchange:
+class AsyncAllToAll:
     """An all-to-all in flight. In its flat buffers, the peers' parts lie end to end.
 
     Backward: the reverse exchange. It is posted where this one was awaited, and awaited where this one
@@ -30,7 +30,7 @@ class Exchange:
     def __init__(
         self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int], group: Group
     ) -> None:
-        kind, reverse = type(self), list[Exchange]()
+        kind, reverse = type(self), list[AsyncAllToAll]()
 
         def post_reverse(grad: Tensor) -> list[Tensor]:
             reverse.append(kind(grad.contiguous(), receive_sizes, send_sizes, group))
@@ -57,7 +57,7 @@ class Exchange:
         return group.start_all_to_all(send, send_sizes, receive, receive_sizes)
 
 
-class _NeighbourExchange(Exchange):
+class _AsyncSendRecv(AsyncAllToAll):
     """The same exchange point to point, so that ranks with nothing to say need not be there."""
 
     @staticmethod
@@ -67,7 +67,7 @@ class _NeighbourExchange(Exchange):
         outgoing = dict(enumerate(send.split(list(send_sizes))))
         incoming = dict(enumerate(receive.split(list(receive_sizes))))
         incoming.pop(group.rank).copy_(outgoing.pop(group.rank))
-        return group.start_swap(outgoing, incoming)
+        return group.start_send_recv(outgoing, incoming)
 
 
 def fill(buffer: Tensor, views: Views, parts: Iterable[Tensor]) -> Tensor:
@@ -81,7 +81,7 @@ def fill(buffer: Tensor, views: Views, parts: Iterable[Tensor]) -> Tensor:
 
 def all_to_all(parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> list[Tensor]:
     """Send `parts[p]` to peer p, and get a tensor of `shapes[p]` from it. Backward: the reverse."""
-    return _exchange_parts(Exchange, parts, shapes, group)
+    return _exchange_parts(AsyncAllToAll, parts, shapes, group)
 
 
 def neighbour_exchange(
@@ -93,18 +93,18 @@ def neighbour_exchange(
     """
     nothing, peers = like.narrow(0, 0, 0), range(group.size)
     sent, wanted = [parts.get(peer, nothing) for peer in peers], [shapes.get(peer, (0,)) for peer in peers]
-    return _exchange_parts(_NeighbourExchange, sent, wanted, group)
+    return _exchange_parts(_AsyncSendRecv, sent, wanted, group)
 
 
 def _exchange_parts(
-    kind: type[Exchange], parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group
+    kind: type[AsyncAllToAll], parts: Sequence[Tensor], shapes: Sequence[Shape], group: Group
 ) -> list[Tensor]:
     sent = [part.shape for part in parts]
     send = fill(parts[0].new_empty(sum(sizes_of(sent))), partial(unflatten, shapes=sent), parts)
     return unflatten(kind(send, sizes_of(sent), sizes_of(shapes), group).wait(), shapes)
 
 
-def gather(shard: Tensor, sizes: Sequence[int], dim: int, group: Group) -> Tensor:
+def all_gather(shard: Tensor, sizes: Sequence[int], dim: int, group: Group) -> Tensor:
     """Join the ranks' shards along `dim`, on every rank.
 
     Backward: this rank's part of the gradient. Every rank goes on to compute the same loss from the

@@ -22,9 +22,9 @@ _PATIENCE_SECONDS = 3.0
 @torch.compiler.disable
 def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
     """Raise on every rank, unless all have come to make `call` with equal `settings`."""
-    if not _needs_care(group):
+    if not _is_unsupervised(group):
         return
-    first, *others = group.collect({"the call": call, **settings})
+    first, *others = group.all_gather_object({"the call": call, **settings})
     for rank, theirs in zip(group.ranks[1:], others, strict=True):
         for name in {**first, **theirs}:
             if theirs.get(name) != first.get(name):
@@ -35,53 +35,55 @@ def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
 
 
 @contextlib.contextmanager
-def together(group: Group) -> Iterator[None]:
+def abort_on_error(group: Group) -> Iterator[None]:
     """Surrounds work that the ranks do as one."""
     try:
         yield
     except GeneratorExit:  # The reader of a stream has had enough, between two rounds.
         raise
     except BaseException as error:
-        settle(group, error)
+        propagate_failure(group, error)
         raise
 
 
 @torch.compiler.disable
-def settle(group: Group, error: BaseException) -> None:
+def propagate_failure(group: Group, error: BaseException) -> None:
     """After `error` on this rank. Unless all ranks failed at one point, the group is given up."""
-    if not _needs_care(group):
+    if not _is_unsupervised(group):
         return
-    assert group.control is not None
-    if not group.record.failure:
+    assert group.cpu_group is not None
+    if not group.state.failure:
         with contextlib.suppress(torch.distributed.DistError):  # The store may have gone with a rank.
             if _have_all_failed_here(group):
                 return
-        group.record.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
+        group.state.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
         with contextlib.suppress(torch.distributed.DistError):
-            group.control.get_group_store().compare_set(CAUSE_KEY, "", group.record.failure)
+            group.cpu_group.get_group_store().compare_set(CAUSE_KEY, "", group.state.failure)
     # Also after another's failure: a third rank may be waiting for this one alone.
-    for link in (group.control, group.data):
-        if link is not None and torch.distributed.get_backend(link) == "gloo":
+    for process_group in (group.cpu_group, group.device_group):
+        if process_group is not None and torch.distributed.get_backend(process_group) == "gloo":
             # gloo has no abort, but it hangs up on every peer once a wait has timed out.
             for peer in set(range(group.size)) - {group.rank}:  # Some are gone, and raise at once.
                 with contextlib.suppress(RuntimeError):
-                    link.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+                    process_group.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
 
 
-def _needs_care(group: Group) -> bool:
+def _is_unsupervised(group: Group) -> bool:
     """Not in a pool, nor alone, nor in torch's fake world, which has one process."""
-    control = group.control
+    cpu_group = group.cpu_group
     return (
-        not group.is_supervised and control is not None and torch.distributed.get_backend(control) == "gloo"
+        not group.is_supervised
+        and cpu_group is not None
+        and torch.distributed.get_backend(cpu_group) == "gloo"
     )
 
 
 def _have_all_failed_here(group: Group) -> bool:
     """Whether each has posted as many exchanges with each other one as that has with it."""
-    assert group.control is not None
-    store, ranks = group.control.get_group_store(), range(group.size)
+    assert group.cpu_group is not None
+    store, ranks = group.cpu_group.get_group_store(), range(group.size)
     keys = [f"wan_sp/exchanges/{rank}" for rank in ranks]
-    store.set(keys[group.rank], json.dumps([group.record.exchanges[peer] for peer in ranks]))
+    store.set(keys[group.rank], json.dumps([group.state.exchanges[peer] for peer in ranks]))
     give_up = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < give_up and not store.check([CAUSE_KEY]):
         if store.check(keys):

@@ -11,7 +11,7 @@ from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Speeds
 
-Wanted = str | Sequence[float]
+SpeedsOption = str | Sequence[float]
 """The option `device_speeds`: "auto", "measure", or a number for each rank, perhaps in a string."""
 
 _SECONDS = 0.5
@@ -21,7 +21,7 @@ _STEPS = 10
 """Measured speeds are rounded to so many for each doubling, so that runs often get the same shares."""
 
 
-def read_speeds(wanted: Wanted, ranks: int | None = None) -> str | Speeds:
+def read_speeds(wanted: SpeedsOption, ranks: int | None = None) -> str | Speeds:
     """Check the option, against the number of ranks if that is known."""
     if isinstance(wanted, str) and (word := wanted.strip().lower()) in ("auto", "measure"):
         return word
@@ -39,21 +39,21 @@ def read_speeds(wanted: Wanted, ranks: int | None = None) -> str | Speeds:
     return speeds
 
 
-def find_speeds(wanted: Wanted, group: Group) -> Speeds:
+def find_speeds(wanted: SpeedsOption, group: Group) -> Speeds:
     """Every rank must call this. "auto" measures only if the cards are of different models."""
     own = read_speeds(wanted, group.size)
     device = group.device
     model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    if group.size > 1 and torch.distributed.get_backend(group.control) == "fake":  # One process traces.
+    if group.size > 1 and torch.distributed.get_backend(group.cpu_group) == "fake":  # One process traces.
         return (1.0,) * group.size if isinstance(own, str) else own
-    wishes, models = zip(*group.collect((own, model)), strict=True)
+    wishes, models = zip(*group.all_gather_object((own, model)), strict=True)
     if len(set(wishes)) > 1:
         raise InputError("The ranks differ in device_speeds; give all the same options.")
     if not isinstance(own, str):
         return own
     if group.size == 1 or (own == "auto" and len(set(models)) == 1):
         return (1.0,) * group.size
-    return rounded(group.collect(_measure(group)))
+    return rounded(group.all_gather_object(_measure(group)))
 
 
 def rounded(rates: Sequence[float]) -> Speeds:

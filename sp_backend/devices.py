@@ -55,7 +55,7 @@ def resolve_devices(ranks: int | None, devices: Devices | None) -> tuple[torch.d
     return tuple(named)
 
 
-def check_halves(cfg_parallel: bool | str, ranks: int) -> None:
+def check_cfg_parallel(cfg_parallel: bool | str, ranks: int) -> None:
     if cfg_parallel is True and ranks % 2:
         raise InputError(
             f"cfg_parallel needs an even number of ranks, not {ranks}; change sp_degree, or leave it at auto."

@@ -1,4 +1,4 @@
-"""The ranks over which FSDP2 deals a model's weights, gradients and optimiser state."""
+"""The ranks over which FSDP2 deals a model's weights, gradients and optimizer state."""
 
 import os
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
-from wan_sp.sp_backend.health.watchdog import link_timeout
+from wan_sp.sp_backend.health.watchdog import process_group_timeout
 from wan_sp.sp_backend.mesh import Mesh
 
 SHARDINGS = ("full", "hybrid", "none")
@@ -20,20 +20,23 @@ def sharding_mesh(mesh: Mesh, sharding: str, per_host: int | None = None) -> Dev
     """
     if sharding == "none" or mesh.size == 1:
         return None
-    link = mesh.sp if mesh.sp.size > 1 else mesh.dp
-    if link.staged:
+    group = mesh.sp if mesh.sp.size > 1 else mesh.dp
+    if group.staged:
         raise UnsupportedError(
             f"sharding={sharding!r} needs NCCL and a GPU for each rank; set sharding to 'none'."
         )
     if sharding == "full":
         per_host = mesh.size
-    sizes = set(mesh.collect(per_host or int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))))
+    sizes = set(mesh.all_gather_object(per_host or int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))))
     if len(sizes) > 1:
         raise InputError("sharding='hybrid' needs as many ranks on each host; use 'full'.")
-    grid, backend = torch.arange(mesh.size, device="cpu").view(-1, *sizes), dist.get_backend(link.data)
+    grid, backend = (
+        torch.arange(mesh.size, device="cpu").view(-1, *sizes),
+        dist.get_backend(group.device_group),
+    )
 
     def own(rows: torch.Tensor) -> dist.ProcessGroup:
-        options = {"backend": backend, "timeout": link_timeout(), "group_desc": "wan_sp_weights"}
+        options = {"backend": backend, "timeout": process_group_timeout(), "group_desc": "wan_sp_weights"}
         return dist.new_subgroups_by_enumeration(rows.tolist(), **options)[0]
 
     if len(grid) == 1:

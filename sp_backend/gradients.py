@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from wan_sp.sp_backend.collectives import all_to_all, gather
-from wan_sp.sp_backend.consistency import check_same, together
+from wan_sp.sp_backend.collectives import all_gather, all_to_all
+from wan_sp.sp_backend.consistency import abort_on_error, check_same
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
@@ -22,7 +22,7 @@ def reduce_gradients(transformer: nn.Module, mesh: Mesh) -> None:
     """Give every rank the gradients that one process would have: summed over the ranks that share
     a video, and averaged over the replicas.
 
-    Every rank calls it once for each step of the optimiser, after the last `backward`.
+    Every rank calls it once for each step of the optimizer, after the last `backward`.
     """
     mesh.check_open()
     trained = {name: x for name, x in transformer.named_parameters() if x.requires_grad}
@@ -34,10 +34,12 @@ def reduce_gradients(transformer: nn.Module, mesh: Mesh) -> None:
     for group, scale in ((mesh.sp, 1.0), (mesh.dp, 1 / mesh.dp.size)):
         if group.size == 1:
             continue
-        with together(group):
+        with abort_on_error(group):
             check_same("reduce_gradients", {f"{name}.shape": x.shape for name, x in trained.items()}, group)
-            # A parameter that no rank used keeps None, so that the optimiser leaves it alone.
-            used = set().union(*group.collect([name for name, x in trained.items() if x.grad is not None]))
+            # A parameter that no rank used keeps None, so that the optimizer leaves it alone.
+            used = set().union(
+                *group.all_gather_object([name for name, x in trained.items() if x.grad is not None])
+            )
             for bucket in _buckets([_gradient(x) for name, x in trained.items() if name in used]):
                 total = _sum(torch.cat([x.flatten().to(_wide(x)) for x in bucket]), group).mul_(scale)
                 for x, part in zip(bucket, total.split([x.numel() for x in bucket]), strict=True):
@@ -67,4 +69,4 @@ def _sum(flat: Tensor, group: Group) -> Tensor:
     """Each rank adds up one part for all, so all get the very same bits."""
     sizes = [len(part) for part in split(range(len(flat)), group.size)]
     parts = all_to_all(flat.split(sizes), [(sizes[group.rank],)] * group.size, group)
-    return gather(torch.stack(parts).sum(0), sizes, 0, group)
+    return all_gather(torch.stack(parts).sum(0), sizes, 0, group)

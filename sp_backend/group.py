@@ -18,7 +18,7 @@ from torch import Tensor
 
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.recording.log import ALL_TO_ALL, BROADCAST, CONTROL, SWAP
-from wan_sp.sp_backend.recording.recorder import Flight, Recorder
+from wan_sp.sp_backend.recording.recorder import CollectiveRecord, Recorder
 
 __waits_for_peers__ = True
 """Tells deadlock detection that a rank inside this module is waiting for other ranks, not computing."""
@@ -30,7 +30,7 @@ CAUSE_KEY = "wan_sp/cause"
 
 
 @dataclass
-class Record:
+class GroupState:
     """What has become of a group, on this rank."""
 
     exchanges: Counter[int] = field(default_factory=Counter)
@@ -46,7 +46,7 @@ class Transfer:
 
     group: "Group"
     works: list[Any] = field(default_factory=list)
-    flight: Flight | None = None
+    collective: CollectiveRecord | None = None
     _sent: list[Tensor] = field(default_factory=list)
     _landings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -64,15 +64,15 @@ class Transfer:
         return landing
 
     def wait(self) -> None:
-        if self.flight is None:
+        if self.collective is None:
             self._finish()
         else:
-            flight, self.flight = self.flight, None
-            with flight.recorder.waiting_for(flight):
+            collective, self.collective = self.collective, None
+            with collective.recorder.waiting_for(collective):
                 self._finish()
 
     def _finish(self) -> None:
-        with self.group._talking_to(()):
+        with self.group._communicating(()):
             for work in self.works:
                 work.wait()
         if self.group.staged:
@@ -88,12 +88,12 @@ class Group:
     device: torch.device
     ranks: tuple[int, ...] = (0,)
     rank: int = 0
-    data: dist.ProcessGroup | None = None
-    control: dist.ProcessGroup | None = None
+    device_group: dist.ProcessGroup | None = None
+    cpu_group: dist.ProcessGroup | None = None
     staged: bool = False
     is_supervised: bool = False
     """Whether another process gives all the ranks the same work, and ends them if one fails."""
-    record: Record = field(default_factory=Record)
+    state: GroupState = field(default_factory=GroupState)
     known_speeds: tuple[float, ...] = ()
 
     @property
@@ -118,28 +118,30 @@ class Group:
         return self.rank + 1 if self.rank + 1 < self.size else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
-        """A copy of a parallelised model works with the same ranks."""
+        """A copy of a parallelized model works with the same ranks."""
         return self
 
     @contextlib.contextmanager
-    def _talking_to(self, peers: Iterable[int] | None = None) -> Iterator[None]:
+    def _communicating(self, peers: Iterable[int] | None = None) -> Iterator[None]:
         """Surrounds every use of a link. A lost connection is put down to its cause, if that is known."""
-        if self.record.failure:
-            raise self._given_up()
-        self.record.exchanges.update(range(self.size) if peers is None else peers)
+        if self.state.failure:
+            raise self._aborted_error()
+        self.state.exchanges.update(range(self.size) if peers is None else peers)
         try:
             yield
         except RuntimeError as error:
             with contextlib.suppress(dist.DistError):
-                if self.control is not None and (store := self.control.get_group_store()).check([CAUSE_KEY]):
-                    self.record.failure = store.get(CAUSE_KEY).decode()
-                    raise self._given_up() from error
+                if self.cpu_group is not None and (store := self.cpu_group.get_group_store()).check(
+                    [CAUSE_KEY]
+                ):
+                    self.state.failure = store.get(CAUSE_KEY).decode()
+                    raise self._aborted_error() from error
             raise
 
-    def _given_up(self) -> WorkerError:
+    def _aborted_error(self) -> WorkerError:
         return WorkerError(
             "These ranks are out of step since one failed alone; start the script again. "
-            f"{self.record.failure}"
+            f"{self.state.failure}"
         )
 
     # The data link. Tensors are flat, contiguous, and on this rank's device.
@@ -148,81 +150,85 @@ class Group:
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer:
         transfer = Transfer(self)
-        if self.data is None:
+        if self.device_group is None:
             receive.copy_(send)
             return transfer
-        if (recorder := self.record.recorder) is not None:
-            transfer.flight = recorder.post(ALL_TO_ALL, send.nbytes - send_sizes[self.rank] * send.itemsize)
+        if (recorder := self.state.recorder) is not None:
+            transfer.collective = recorder.post(
+                ALL_TO_ALL, send.nbytes - send_sizes[self.rank] * send.itemsize
+            )
         landing, data = transfer.incoming(receive), transfer.outgoing(send)
-        with self._talking_to():
+        with self._communicating():
             work = dist.all_to_all_single(
                 landing,
                 data,
                 [size * receive.itemsize for size in receive_sizes],
                 [size * send.itemsize for size in send_sizes],
-                group=self.data,
+                group=self.device_group,
                 async_op=True,
             )
         transfer.works.append(work)
         return transfer
 
-    def start_swap(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Transfer:
+    def start_send_recv(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Transfer:
         """Point-to-point transfers, posted as one batch so that NCCL cannot deadlock on their order."""
         transfer = Transfer(self)
-        recorder = self.record.recorder
+        recorder = self.state.recorder
         if recorder is not None and any(flat.numel() for flat in (*send.values(), *receive.values())):
-            transfer.flight = recorder.post(SWAP, sum(flat.nbytes for flat in send.values()))
+            transfer.collective = recorder.post(SWAP, sum(flat.nbytes for flat in send.values()))
         sides = ((dist.isend, transfer.outgoing, send), (dist.irecv, transfer.incoming, receive))
         operations = [
-            dist.P2POp(operation, buffer(flat), self.ranks[peer], self.data)
+            dist.P2POp(operation, buffer(flat), self.ranks[peer], self.device_group)
             for operation, buffer, flats in sides
             for peer, flat in flats.items()
             if flat.numel()
         ]
         if operations:
-            with self._talking_to(peer for *_, flats in sides for peer, x in flats.items() if x.numel()):
+            with self._communicating(peer for *_, flats in sides for peer, x in flats.items() if x.numel()):
                 transfer.works += dist.batch_isend_irecv(operations)
         return transfer
 
     def start_broadcast(self, flat: Tensor, source: int) -> Transfer:
         transfer = Transfer(self)
         if self.size > 1:
-            if (recorder := self.record.recorder) is not None:
-                transfer.flight = recorder.post(
+            if (recorder := self.state.recorder) is not None:
+                transfer.collective = recorder.post(
                     BROADCAST, flat.nbytes * (self.size - 1) * (self.rank == source)
                 )
             data = transfer.outgoing(flat) if self.rank == source else transfer.incoming(flat)
-            with self._talking_to():
-                transfer.works.append(dist.broadcast(data, self.ranks[source], self.data, async_op=True))
+            with self._communicating():
+                transfer.works.append(
+                    dist.broadcast(data, self.ranks[source], self.device_group, async_op=True)
+                )
         return transfer
 
     # The control link. Values are anything that pickles.
 
-    def _conferring(self, sent: object = None) -> contextlib.AbstractContextManager[None]:
+    def _control_call(self, sent: object = None) -> contextlib.AbstractContextManager[None]:
         """Surrounds a call in which this rank tells each other one `sent`."""
-        recorder = self.record.recorder
-        return self._talking_to() if recorder is None else self._conferring_on_record(recorder, sent)
+        recorder = self.state.recorder
+        return self._communicating() if recorder is None else self._recorded_control_call(recorder, sent)
 
     @contextlib.contextmanager
-    def _conferring_on_record(self, recorder: Recorder, sent: object) -> Iterator[None]:
+    def _recorded_control_call(self, recorder: Recorder, sent: object) -> Iterator[None]:
         size = 0 if sent is None else sent.nbytes if isinstance(sent, Tensor) else len(pickle.dumps(sent))
-        with recorder.blocked_in(CONTROL, size * (self.size - 1)), self._talking_to():
+        with recorder.blocked_in(CONTROL, size * (self.size - 1)), self._communicating():
             yield
 
-    def share(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """The leader's value."""
         box = [value]
         if self.size > 1:
-            with self._conferring(value if self.is_leader else None):
-                dist.broadcast_object_list(box, self.ranks[0], self.control)
+            with self._control_call(value if self.is_leader else None):
+                dist.broadcast_object_list(box, self.ranks[0], self.cpu_group)
         return box[0]
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            with self._conferring(value):
-                dist.all_gather_object(values, value, self.control)
+            with self._control_call(value):
+                dist.all_gather_object(values, value, self.cpu_group)
         return values
 
     def any(self, flag: bool) -> bool:
@@ -230,11 +236,11 @@ class Group:
         if self.size == 1:
             return flag
         count = torch.tensor([int(flag)], device="cpu")
-        with self._conferring(count):
-            dist.all_reduce(count, group=self.control)
+        with self._control_call(count):
+            dist.all_reduce(count, group=self.cpu_group)
         return bool(count)
 
     def barrier(self) -> None:
         if self.size > 1:
-            with self._conferring():
-                dist.barrier(self.control)
+            with self._control_call():
+                dist.barrier(self.cpu_group)

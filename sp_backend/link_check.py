@@ -19,7 +19,7 @@ class CorruptedError(WanSPError):
     pass
 
 
-def try_links(group: Group, size: int, repeats: int = 1) -> dict[str, float]:
+def check_links(group: Group, size: int, repeats: int = 1) -> dict[str, float]:
     """The bytes a second that reach a rank, by kind. Each sends about `size` to each other one."""
     peers = [peer for peer in range(group.size) if peer != group.rank]
     if not peers:
@@ -33,7 +33,7 @@ def try_links(group: Group, size: int, repeats: int = 1) -> dict[str, float]:
     kinds: dict[str, tuple[Start, list[int]]] = {
         "all to all": (lambda x, y: group.start_all_to_all(x.view(-1), sizes, y.view(-1), sizes), peers),
         "neighbours": (
-            lambda x, y: group.start_swap({p: x[p] for p in neighbours}, {p: y[p] for p in neighbours}),
+            lambda x, y: group.start_send_recv({p: x[p] for p in neighbours}, {p: y[p] for p in neighbours}),
             neighbours,
         ),
         "broadcast": (lambda x, y: group.start_broadcast((x if group.is_leader else y)[0], 0), [0]),

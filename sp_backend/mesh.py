@@ -11,17 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from wan_sp.sp_backend.device_speeds import Wanted, find_speeds, read_speeds
+from wan_sp.sp_backend.device_speeds import SpeedsOption, find_speeds, read_speeds
 from wan_sp.sp_backend.devices import Devices, resolve_devices
 from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
-from wan_sp.sp_backend.health.watchdog import link_timeout
+from wan_sp.sp_backend.health.watchdog import process_group_timeout
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.transport import nccl_card, nccl_options, prepare_nccl, read_transport
+from wan_sp.sp_backend.transport import nccl_gpu_id, nccl_options, prepare_nccl, read_transport
 
 T = TypeVar("T")
-Layout = Sequence[Sequence[int]]
+RankLayout = Sequence[Sequence[int]]
 
 DEVICES_VARIABLE = "WAN_SP_DEVICES"
 """How `wan-sp run --devices` reaches the ranks."""
@@ -35,7 +35,7 @@ class Mesh:
     """The ranks that share one video with this one."""
     dp: Group
     """The ranks that hold this rank's shard in each replica."""
-    half: Group | None = None
+    cfg_group: Group | None = None
     """This rank's half of `sp`, if that was asked for."""
     closed: bool = False
 
@@ -56,29 +56,35 @@ class Mesh:
     def is_leader(self) -> bool:
         return self.sp.is_leader and self.dp.is_leader
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """The value of every rank of every replica, the leader's first. So it is a barrier too."""
-        return [each for replica in self.dp.collect(self.sp.collect(value)) for each in replica]
+        return [
+            each
+            for replica in self.dp.all_gather_object(self.sp.all_gather_object(value))
+            for each in replica
+        ]
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (self.sp, self.dp, self.half) if self.half else (self.sp, self.dp)
+        return (self.sp, self.dp, self.cfg_group) if self.cfg_group else (self.sp, self.dp)
 
     @property
-    def side(self) -> int:
+    def cfg_rank(self) -> int:
         """Which half of `sp` holds this rank."""
         return 2 * self.sp.rank // self.sp.size
 
-    def halved(self) -> "Mesh":
+    def cfg_mesh(self) -> "Mesh":
         """In which this rank's half works alone. It borrows our groups, and needs no closing."""
-        assert self.half is not None
-        return Mesh(self.half, Group(self.device))
+        assert self.cfg_group is not None
+        return Mesh(self.cfg_group, Group(self.device))
 
     def at_speeds(self, speeds: Speeds) -> "Mesh":
         """The same groups, with shares of work that follow these speeds of the ranks of `sp`."""
         size = self.sp.size // 2
-        half = self.half and replace(self.half, known_speeds=speeds[self.side * size :][:size])
-        return replace(self, sp=replace(self.sp, known_speeds=speeds), half=half)
+        cfg_group = self.cfg_group and replace(
+            self.cfg_group, known_speeds=speeds[self.cfg_rank * size :][:size]
+        )
+        return replace(self, sp=replace(self.sp, known_speeds=speeds), cfg_group=cfg_group)
 
     def check_open(self) -> None:
         if self.closed:
@@ -91,10 +97,14 @@ class Mesh:
         waiting for this rank's data.
         """
         was_open, self.closed = not self.closed, True
-        if was_open and sys.exc_info()[0] is None and not any(x.record.failure for x in self.groups):
-            for link in (link for group in self.groups for link in (group.data, group.control)):
-                if link is not None and dist.is_initialized():
-                    dist.destroy_process_group(link)
+        if was_open and sys.exc_info()[0] is None and not any(x.state.failure for x in self.groups):
+            for process_group in (
+                process_group
+                for group in self.groups
+                for process_group in (group.device_group, group.cpu_group)
+            ):
+                if process_group is not None and dist.is_initialized():
+                    dist.destroy_process_group(process_group)
 
     def __enter__(self) -> "Mesh":
         return self
@@ -120,9 +130,9 @@ def loopback_variables() -> dict[str, str]:
 
 
 def init_mesh(
-    sp_degree: int | None = None, *, devices: Devices | None = None, device_speeds: Wanted = "auto"
+    sp_degree: int | None = None, *, devices: Devices | None = None, device_speeds: SpeedsOption = "auto"
 ) -> Mesh:
-    """Join torchrun's world, or adopt an initialised one. Every rank must call this.
+    """Join torchrun's world, or adopt an initialized one. Every rank must call this.
 
     Args:
         sp_degree: How many ranks share one video; by default, all. Each run of that many ranks is
@@ -131,10 +141,12 @@ def init_mesh(
         device_speeds: A number for each of the `sp_degree` ranks, which their shares of the work
             follow; "measure"; or "auto", which measures if the cards are of different models.
     """
-    return join_mesh(sp_degree, devices, device_speeds, halves=False)
+    return join_mesh(sp_degree, devices, device_speeds, cfg_groups=False)
 
 
-def join_mesh(sp_degree: int | None, devices: Devices | None, device_speeds: Wanted, halves: bool) -> Mesh:
+def join_mesh(
+    sp_degree: int | None, devices: Devices | None, device_speeds: SpeedsOption, cfg_groups: bool
+) -> Mesh:
     world = launched_world_size() or 1
     degree = world if sp_degree is None else sp_degree
     check_count("sp_degree", degree, 1)
@@ -151,17 +163,17 @@ def join_mesh(sp_degree: int | None, devices: Devices | None, device_speeds: Wan
         _enter_world()
         atexit.register(_leave_world)
     layout = [range(first, first + degree) for first in range(0, world, degree)]
-    mesh = build_mesh(layout, device, halves=halves)
+    mesh = build_mesh(layout, device, cfg_groups=cfg_groups)
     return mesh.at_speeds(find_speeds(device_speeds, mesh.sp))
 
 
 def build_mesh(
-    layout: Layout, device: torch.device, is_supervised: bool = False, halves: bool = False
+    layout: RankLayout, device: torch.device, is_supervised: bool = False, cfg_groups: bool = False
 ) -> Mesh:
     """Make the mesh whose sequence groups are the rows of `layout`. Every rank must call this.
 
     A group need not be contiguous ranks. Its members are numbered in rising order, as torch does.
-    With `halves`, an even group is also cut in two.
+    With `cfg_groups`, an even group is also cut in two.
     """
     rows = [tuple(sorted(row)) for row in layout]
     world = dist.get_world_size()
@@ -171,25 +183,29 @@ def build_mesh(
         torch.cuda.set_device(device)
 
     middle, is_odd = divmod(len(rows[0]), 2)
-    halved = [half for row in rows for half in (row[:middle], row[middle:])] if halves and not is_odd else []
+    cfg_layout = (
+        [cfg_group for row in rows for cfg_group in (row[:middle], row[middle:])]
+        if cfg_groups and not is_odd
+        else []
+    )
     transport = read_transport(device)
-    seats = _collect_seats(_Seat(rows + halved, device.type, transport, nccl_card(device)))
-    if any(seat[:3] != (rows + halved, device.type, transport) for seat in seats):
+    infos = _gather_rank_infos(_RankInfo(rows + cfg_layout, device.type, transport, nccl_gpu_id(device)))
+    if any(info[:3] != (rows + cfg_layout, device.type, transport) for info in infos):
         raise InputError(
             "The ranks differ in sp_degree, cfg_parallel, transport or kind of device; "
             "give all the same options."
         )
-    nccl = prepare_nccl([seat.card for seat in seats], dist.get_rank(), transport)
+    nccl = prepare_nccl([info.gpu for info in infos], dist.get_rank(), transport)
     columns = [tuple(sorted(column)) for column in zip(*rows, strict=True)]
     join = partial(_join, device=device, nccl=nccl, is_supervised=is_supervised)
-    return Mesh(join(rows), join(columns), join(halved) if halved else None)
+    return Mesh(join(rows), join(columns), join(cfg_layout) if cfg_layout else None)
 
 
-class _Seat(NamedTuple):
+class _RankInfo(NamedTuple):
     layout: list[tuple[int, ...]]
     kind: str
     transport: str
-    card: str | None
+    gpu: str | None
 
 
 def _host_backend() -> str:
@@ -197,14 +213,14 @@ def _host_backend() -> str:
     return "fake" if dist.get_backend() == "fake" else "gloo"
 
 
-def _collect_seats(own: _Seat) -> list[_Seat]:
-    seats = [own] * dist.get_world_size()
+def _gather_rank_infos(own: _RankInfo) -> list[_RankInfo]:
+    infos = [own] * dist.get_world_size()
     if _host_backend() == "gloo":
-        link = dist.new_group(backend="gloo")  # An adopted world may have only NCCL.
-        dist.all_gather_object(seats, own, link)
-        dist.barrier(link)
-        dist.destroy_process_group(link)
-    return seats
+        process_group = dist.new_group(backend="gloo")  # An adopted world may have only NCCL.
+        dist.all_gather_object(infos, own, process_group)
+        dist.barrier(process_group)
+        dist.destroy_process_group(process_group)
+    return infos
 
 
 def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_supervised: bool) -> Group:
@@ -214,10 +230,10 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
     if len(mine) == 1:
         return Group(device, mine)
     # Where nobody watches for deadlocks, torch's own timeouts must end them.
-    timeout = link_timeout() if is_supervised or LAUNCHER_VARIABLE in os.environ else None
+    timeout = process_group_timeout() if is_supervised or LAUNCHER_VARIABLE in os.environ else None
     new_group = partial(dist.new_group, timeout=timeout)
     on_host: dict[str, Any] = {"backend": _host_backend()}
-    links = {
+    process_groups = {
         ranks: (
             new_group(
                 list(ranks), **(nccl_options(device, timeout) if nccl else on_host), group_desc="wan_sp_data"
@@ -227,7 +243,7 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
         for ranks in groups
     }
     staged = device.type != "cpu" and not nccl
-    group = Group(device, mine, mine.index(me), *links[mine], staged, is_supervised)
+    group = Group(device, mine, mine.index(me), *process_groups[mine], staged, is_supervised)
 
     # NCCL needs every rank in a group's first call, and later calls may be between two of them.
     # A pool makes that call in its trial of the links, which has a time limit of its own.

@@ -59,7 +59,7 @@ _IDLE = Tile(range(0), range(0))
 class Stages(NamedTuple):
     tiles: tuple[tuple[Tile, ...], ...]
     """Indexed `[stage][rank]`."""
-    lead: int
+    prefetch_depth: int
     """How many stages ahead their inputs must be sent, for no rank to wait for a slower one's tile."""
 
 
@@ -78,7 +78,7 @@ def attention_stages(heads: int, tokens: int, speeds: Speeds, head_groups: int) 
     longest = max(-(-count // len(tiles)) for tiles in runs if tiles)
     return Stages(
         tuple(tuple(own.get(stage, _IDLE) for own in placed) for stage in range(count)),
-        lead=longest + (len(set(speeds)) > 1),
+        prefetch_depth=longest + (len(set(speeds)) > 1),
     )
 
 

@@ -13,7 +13,7 @@ from wan_sp.sp_backend.errors import WanSPError
 _LOCK, _MARK = ".lock", ".is-locked"
 
 
-class Scratch:
+class ScratchDir:
     """Its owner holds a lock in it. Making one removes those beside it whose lock is free."""
 
     def __init__(self, parent: Path, prefix: str = ".wan-sp-") -> None:
@@ -32,7 +32,7 @@ class Scratch:
             (self.path / "mark").rename(self.path / _MARK)
 
     @classmethod
-    def temporary(cls) -> "Scratch":
+    def temporary(cls) -> "ScratchDir":
         """In the system's folder for such things."""
         try:
             return cls(Path(tempfile.gettempdir()), "wan-sp-")

@@ -33,22 +33,22 @@ def has_nccl(device: torch.device) -> bool:
     return device.type == "cuda" and dist.is_nccl_available()
 
 
-def nccl_card(device: torch.device) -> str | None:
+def nccl_gpu_id(device: torch.device) -> str | None:
     """A name for this rank's GPU that is unique in the world, or None if NCCL is not to use it."""
     if read_transport(device) == "gloo" or not has_nccl(device):
         return None
     return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
 
 
-def prepare_nccl(cards: Sequence[str | None], rank: int, transport: str) -> bool:
+def prepare_nccl(gpus: Sequence[str | None], rank: int, transport: str) -> bool:
     """Whether ranks on these cards use NCCL. Call it before NCCL starts.
 
     NCCL refuses two ranks on one card, unless it takes them for two hosts. They then talk over sockets,
     which exercises its streams and its order of calls, but is slow. So that is done only when asked for.
     """
-    if None in cards:
+    if None in gpus:
         return False
-    if len(set(cards)) == len(cards):
+    if len(set(gpus)) == len(gpus):
         return True
     if transport == "nccl":
         os.environ.update(_AS_SEPARATE_HOSTS, NCCL_HOSTID=f"wan-sp-rank-{rank}")

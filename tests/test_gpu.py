@@ -17,7 +17,7 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.selftest.delays import delayed
 from wan_sp.training import loop
 from wan_sp.training.config import read_config
-from wan_sp.training.run_spec import Job
+from wan_sp.training.run_spec import RunSpec
 
 pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -63,9 +63,13 @@ def _full_fp32(monkeypatch):
 
 
 def link_of(mesh):
-    if dist.get_backend(mesh.sp.data) == "gloo":
+    if dist.get_backend(mesh.sp.device_group) == "gloo":
         return "staged" if mesh.sp.staged else "gloo"
-    return "urgent nccl" if mesh.sp.data._get_backend(mesh.device).options.is_high_priority_stream else "nccl"
+    return (
+        "urgent nccl"
+        if mesh.sp.device_group._get_backend(mesh.device).options.is_high_priority_stream
+        else "nccl"
+    )
 
 
 def test_ranks_use_nccl_on_a_stream_of_high_priority(ranks, link):
@@ -131,7 +135,7 @@ def test_bf16_with_offloading_is_as_near_to_fp32_as_stock(load, stock, devices):
 
 @pytest.mark.parametrize("placement", ["replicate", "shard", "offload"])
 @pytest.mark.parametrize("form", ["scaled fp8", "gguf", *files.LOW_BIT_FORMATS])
-def test_quantised_weights_with_a_lora_under_each_placement(load, stock, tmp_path, devices, form, placement):
+def test_quantized_weights_with_a_lora_under_each_placement(load, stock, tmp_path, devices, form, placement):
     model = models.transformer(**files.REAL_HEADS)
     path = files.write_transformer(tmp_path / "wan", model, form)
     lora, added = files.distillation_lora(model)
@@ -147,7 +151,7 @@ def test_quantised_weights_with_a_lora_under_each_placement(load, stock, tmp_pat
 def test_encoders_that_leave_the_card_come_back(load, stock, devices, degree, how):
     pipe = load("i2v", degree, devices if degree == 2 else "cuda:0").to("cuda")
     if how == "step aside":
-        pipe._driver.room.make(2**50)
+        pipe._executor.memory.evict_until(2**50)
         assert pipe.text_encoder.device.type == "cpu"
     else:
         pipe.enable_sequential_cpu_offload()
@@ -168,7 +172,7 @@ def test_ranks_that_run_the_script_follow_the_leaders_gpu_generator(ranks, folde
 
 
 def train(mesh, config):
-    loop.train(Job.of(read_config(config)), mesh)
+    loop.train(RunSpec.of(read_config(config)), mesh)
 
 
 @pytest.mark.parametrize("settings", [{}, {"causal": True, "block_frames": 1}], ids=["whole", "causal"])

@@ -10,7 +10,7 @@ from support import nccl_rules
 
 
 def break_a_rule(mesh, how):
-    group, peer, x = mesh.sp.data, 1 - mesh.sp.rank, torch.zeros(4, dtype=torch.uint8)
+    group, peer, x = mesh.sp.device_group, 1 - mesh.sp.rank, torch.zeros(4, dtype=torch.uint8)
     try:
         if how == "not contiguous":
             dist.all_to_all_single(x[:2], x[::2], [1, 1], [1, 1], group=group, async_op=True)

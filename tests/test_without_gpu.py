@@ -8,7 +8,7 @@ from support import models, streams, traffic
 from support.processes import PROGRAMS, python
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 FAULTS = {
     "a collective is not awaited": (streams.Work, "wait", lambda work: [each.wait() for each in work.works]),
@@ -37,7 +37,7 @@ def races(mesh, work, fault=None):
             wan_sp.parallelize_vae(vae := models.vae(), mesh, "rows")
             vae.decode(models.randn(1, 16, 2, 3, 1))
         else:
-            set_up_weights(model, WeightOptions(work), mesh.sp, Room(mesh.device))
+            set_up_weights(model, WeightOptions(work), mesh.sp, DeviceMemory(mesh.device))
             with torch.no_grad():
                 for _ in range(2):
                     model(**inputs)

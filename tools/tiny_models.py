@@ -13,7 +13,7 @@ TOY = Path(__file__).parents[1] / "pipelines" / "toy"
 """A pipeline that moves coloured shapes. `scripts/toy/make.py` trained it."""
 
 
-def transformer(kind: Any = WanTransformer3DModel, **config: Any) -> Any:
+def transformer(model_cls: Any = WanTransformer3DModel, **config: Any) -> Any:
     small = {
         "num_attention_heads": 4,
         "attention_head_dim": 12,
@@ -21,7 +21,7 @@ def transformer(kind: Any = WanTransformer3DModel, **config: Any) -> Any:
         "num_layers": 2,
         "freq_dim": 32,
     }
-    return kind(**{**small, "text_dim": TEXT_WIDTH, **config}).eval()
+    return model_cls(**{**small, "text_dim": TEXT_WIDTH, **config}).eval()
 
 
 def vae(**config: Any) -> AutoencoderKLWan:

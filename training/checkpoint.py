@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
-from wan_sp.training.trainer import Learner
+from wan_sp.training.trainer import Trainer
 
 FORMAT = 1
 
@@ -30,7 +30,7 @@ _FIXED = ("method", "lora_rank", "lora_alpha", "expert")
 """The settings that say what the tensors are."""
 
 
-class State(NamedTuple):
+class CheckpointState(NamedTuple):
     step: int
     position: int
     """How many examples have been used."""
@@ -41,15 +41,15 @@ class Checkpoints:
     def __init__(self, output: Path) -> None:
         self._folder = output / "checkpoints"
 
-    def latest(self, settings: dict[str, Any]) -> State:
+    def latest(self, settings: dict[str, Any]) -> CheckpointState:
         """Where a run with these settings goes on from."""
         if not (found := self._all()):
-            return State(0, 0, settings)
+            return CheckpointState(0, 0, settings)
         try:
             stored = json.loads((found[-1] / "state.json").read_bytes())
             if stored["format"] != FORMAT:
                 raise UnsupportedError(f"{str(found[-1])!r} is of format {stored['format']}; upgrade wan-sp.")
-            state = State(*(stored[name] for name in State._fields))
+            state = CheckpointState(*(stored[name] for name in CheckpointState._fields))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise _damaged(found[-1], error) from error
         for name in _FIXED:
@@ -60,29 +60,29 @@ class Checkpoints:
                 )
         return state
 
-    def load(self, learner: Learner, state: State) -> None:
-        path, tensors = self._path(state.step), _tensors(learner, state.step)
+    def load(self, trainer: Trainer, state: CheckpointState) -> None:
+        path, tensors = self._path(state.step), _tensors(trainer, state.step)
         with _failing_as(lambda error: _damaged(path, error)):
-            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=learner.mesh.size == 1)
+            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=trainer.mesh.size == 1)
 
-    def save(self, learner: Learner, state: State, add: Callable[[Path], object]) -> None:
+    def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
         """Every rank calls this, and `add`, which may put more into the folder."""
-        mesh, draft = learner.mesh, self._folder / _UNFINISHED
+        mesh, draft = trainer.mesh, self._folder / _UNFINISHED
         with _failing_as(self._not_saved):
             if mesh.is_leader:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir(parents=True)
-            mesh.collect(None)
-            dcp.save(_tensors(learner, state.step), checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
+            mesh.all_gather_object(None)
+            dcp.save(_tensors(trainer, state.step), checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
             add(draft)
             if mesh.is_leader:
                 (draft / "state.json").write_text(json.dumps({"format": FORMAT, **state._asdict()}, indent=2))
                 _sync(*draft.iterdir(), draft)
                 draft.rename(self._path(state.step))
                 _sync(self._folder)
-                for old in self._all()[: -learner.config.keep_checkpoints]:
+                for old in self._all()[: -trainer.config.keep_checkpoints]:
                     shutil.rmtree(old.rename(draft))
-        mesh.collect(None)
+        mesh.all_gather_object(None)
 
     def _all(self) -> list[Path]:
         steps = {int(found[1]): x for x in self._folder.glob("step-*") if (found := _NAME.fullmatch(x.name))}
@@ -98,11 +98,11 @@ class Checkpoints:
         )
 
 
-def _tensors(learner: Learner, step: int) -> dict[str, Tensor]:
+def _tensors(trainer: Trainer, step: int) -> dict[str, Tensor]:
     """By the names of the parameters, so that the layout depends on neither the ranks nor torch."""
     tensors: dict[str, Tensor] = {}
-    for name, parameter in learner.trained.items():
-        state = learner.optimiser.state[parameter]
+    for name, parameter in trainer.trained.items():
+        state = trainer.optimizer.state[parameter]
         if not state:
             state["step"] = torch.tensor(float(step), device="cpu")
             state |= {moment: torch.zeros_like(parameter) for moment in _MOMENTS}

@@ -30,7 +30,7 @@ def _one_of(default: str | None, *choices: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Config:
+class TrainingConfig:
     """None stands for the model's own value."""
 
     model: str
@@ -79,9 +79,9 @@ class Config:
     sample_guidance: float = _number(5.0, 1, 100)
 
 
-def read_config(file: Path) -> Config:
+def read_config(file: Path) -> TrainingConfig:
     """Paths in it start from its own folder."""
-    known, values = {each.name: each for each in fields(Config)}, {}
+    known, values = {each.name: each for each in fields(TrainingConfig)}, {}
     for key, value in _parse(file).items():
         name = re.sub(r"[\s-]+", "_", key.strip().lower())
         if name not in known:
@@ -99,7 +99,7 @@ def read_config(file: Path) -> Config:
         raise InputError(
             f"{str(file)!r} lacks {' and '.join(missing)}; add a line like {missing[0]} = '...'."
         )
-    config = Config(**values)
+    config = TrainingConfig(**values)
     idle = {"block_frames": "causal = true"} if not config.causal else {}
     idle |= dict.fromkeys(("lora_rank", "lora_alpha"), "method = 'lora'") if config.method != "lora" else {}
     idle |= {x: "sample_prompts" for x in known if x.startswith("sample_") and not config.sample_prompts}

@@ -11,23 +11,23 @@ import torch
 from wan_sp.models.vae.geometry import frames_of
 from wan_sp.pipelines.causal.sampler import shifted
 from wan_sp.sp_backend.group import Group
-from wan_sp.training.latent_cache import Cache
+from wan_sp.training.latent_cache import LatentCache
 from wan_sp.training.loss import Example
-from wan_sp.training.run_spec import Job
+from wan_sp.training.run_spec import RunSpec
 from wan_sp.training.trainer import seeded
 
 
-def batches_of_step(job: Job, cache: Cache, position: int, replicas: Group) -> list[list[Example]]:
+def batches_of_step(spec: RunSpec, cache: LatentCache, position: int, replicas: Group) -> list[list[Example]]:
     """This replica's, for the step that starts at `position`."""
-    size, turns = job.config.batch_size, range(job.config.accumulation)
-    starts = (position + (turn * replicas.size + replicas.rank) * size for turn in turns)
-    return [[example_at(job, cache, place) for place in range(start, start + size)] for start in starts]
+    size, micro_batches = spec.config.batch_size, range(spec.config.accumulation)
+    starts = (position + (index * replicas.size + replicas.rank) * size for index in micro_batches)
+    return [[example_at(spec, cache, place) for place in range(start, start + size)] for start in starts]
 
 
-def example_at(job: Job, cache: Cache, position: int) -> Example:
-    config, objective = job.config, job.objective
-    epoch, place = divmod(position, len(job.clips))
-    clip = job.clips[_order(config.seed, epoch, len(job.clips))[place]]
+def example_at(spec: RunSpec, cache: LatentCache, position: int) -> Example:
+    config, objective = spec.config, spec.objective
+    epoch, place = divmod(position, len(spec.clips))
+    clip = spec.clips[_order(config.seed, epoch, len(spec.clips))[place]]
     stored, generator = cache.clip(clip.file), seeded(config.seed, "example", position)
     frames = stored["latents"].shape[1]
     starts = range(0, frames, objective.block_frames or frames)

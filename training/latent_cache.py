@@ -21,22 +21,22 @@ from tqdm import tqdm
 from transformers import CLIPImageProcessor, CLIPVisionModel
 
 from wan_sp.pipelines.generate import encode_prompts, quiet_loading
-from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.training.data.clips import read_clip
-from wan_sp.training.data.encode import Encoder, as_video
-from wan_sp.training.run_spec import Job, cache_folder
+from wan_sp.training.data.encode import ClipEncoder, as_video
+from wan_sp.training.run_spec import RunSpec, cache_folder
 
 FORMAT = 1
 
 
-class Cache:
-    def __init__(self, job: Job, mesh: Mesh) -> None:
+class LatentCache:
+    def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
         """Every rank makes one. The leader names the entries, as hosts' copies of a model differ in date."""
-        self.folder = cache_folder(job.config)
-        self._job, self._mesh = job, mesh
-        self._of_texts, of_clips = mesh.collect(_origins(job) if mesh.is_leader else ([], []))[0]
-        self._clips = {clip.file: self._entry(x) for clip, x in zip(job.clips, of_clips, strict=True)}
+        self.folder = cache_folder(spec.config)
+        self._spec, self._mesh = spec, mesh
+        self._of_texts, of_clips = mesh.all_gather_object(_origins(spec) if mesh.is_leader else ([], []))[0]
+        self._clips = {clip.file: self._entry(x) for clip, x in zip(spec.clips, of_clips, strict=True)}
 
     def clip(self, file: Path) -> dict[str, Tensor]:
         """Its "latents", and for the models that take them, its "condition" and "image"."""
@@ -45,7 +45,7 @@ class Cache:
     def text(self, caption: str) -> Tensor:
         """(tokens, width). The zeros with which Wan pads it are not stored."""
         text = load_file(self._entry(caption, self._of_texts))["text"]
-        return F.pad(text, (0, 0, 0, self._job.config.text_tokens - len(text)))
+        return F.pad(text, (0, 0, 0, self._spec.config.text_tokens - len(text)))
 
     def missing_clips(self) -> list[Path]:
         return [file for file, entry in self._clips.items() if not _is_whole(entry)]
@@ -53,24 +53,24 @@ class Cache:
     def fill(self, dtype: torch.dtype) -> None:
         """Every rank calls this. The replicas take turns at the entries, and a group shares each clip."""
         mesh = self._mesh
-        captions = {text for clip in self._job.clips for text in clip.captions.values()}
-        captions |= {"", *self._job.config.sample_prompts}
+        captions = {text for clip in self._spec.clips for text in clip.captions.values()}
+        captions |= {"", *self._spec.config.sample_prompts}
         lacking = (text for text in sorted(captions) if not _is_whole(self._entry(text, self._of_texts)))
         missing = (list(lacking), self.missing_clips()) if mesh.is_leader else ([], [])
-        texts, files = mesh.collect(missing)[0]
+        texts, files = mesh.all_gather_object(missing)[0]
         if own := texts[mesh.dp.rank :: mesh.dp.size]:
             self._encode_texts(own, mesh, dtype)
         if own_files := files[mesh.dp.rank :: mesh.dp.size]:
             self._encode_clips(own_files, mesh)
         gc.collect()
         torch.cuda.empty_cache()
-        mesh.collect(None)
+        mesh.all_gather_object(None)
 
     def _encode_texts(self, captions: list[str], mesh: Mesh, dtype: torch.dtype) -> None:
         texts: Iterable[Tensor | None] = [None] * len(captions)
         if mesh.sp.is_leader:
             texts = encode_prompts(
-                str(self._job.folder), captions, mesh.device, dtype, self._job.config.text_tokens
+                str(self._spec.folder), captions, mesh.device, dtype, self._spec.config.text_tokens
             )
         for caption, text in zip(_shown(captions, "caption", mesh), texts, strict=True):
             if text is not None:
@@ -80,33 +80,33 @@ class Cache:
             mesh.sp.barrier()  # Or the others would wait for all of them at once, and time out.
 
     def _encode_clips(self, files: list[Path], mesh: Mesh) -> None:
-        job = self._job
-        encoder = Encoder(job.sources["vae"].load(mesh.device), mesh.sp, job.config.vae_split)
+        spec = self._spec
+        encoder = ClipEncoder(spec.sources["vae"].load(mesh.device), mesh.sp, spec.config.vae_split)
         if not mesh.sp.is_leader:
             encoder.serve()
             return
-        eye = _Eye(job.folder, mesh.device) if job.sees_image else None
+        image_encoder = _ImageEncoder(spec.folder, mesh.device) if spec.sees_image else None
         for file in _shown(files, "clip", mesh):
-            frames = read_clip(file, job.cut)
+            frames = read_clip(file, spec.clip_spec)
             entry = {"latents": encoder.encode(as_video(frames))}
-            if job.has_condition:
+            if spec.has_condition:
                 entry["condition"] = _with_mask(encoder.encode(as_video(frames[:1], len(frames))))
-            if eye:
-                entry["image"] = eye.look(frames[0])
+            if image_encoder:
+                entry["image"] = image_encoder.encode(frames[0])
             self._store(self._clips[file], **entry)
-        encoder.dismiss()
+        encoder.stop_peers()
 
     def _entry(self, *made_from: object) -> Path:
         name = hashlib.sha256(json.dumps([FORMAT, made_from]).encode()).hexdigest()
         return self.folder / name[:2] / f"{name[2:32]}.safetensors"
 
     def _store(self, entry: Path, **tensors: Tensor) -> None:
-        with drafting(entry.parent, {}) as draft:
+        with atomic_save(entry.parent, {}) as draft:
             packed = {name: x.cpu().contiguous() for name, x in tensors.items()}
             save_file(packed, draft / entry.name, {"wan_sp.format": str(FORMAT)})
 
 
-class _Eye:
+class _ImageEncoder:
     """The image encoder of Wan 2.1, read where the stock pipeline reads it."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
@@ -117,8 +117,8 @@ class _Eye:
             )
 
     @torch.no_grad()
-    def look(self, picture: Image.Image) -> Tensor:
-        pixels = self._processor(images=picture, return_tensors="pt").to(self._model.device)
+    def encode(self, image: Image.Image) -> Tensor:
+        pixels = self._processor(images=image, return_tensors="pt").to(self._model.device)
         return self._model(**pixels, output_hidden_states=True).hidden_states[-2][0]
 
 
@@ -129,13 +129,14 @@ def _with_mask(latents: Tensor) -> Tensor:
     return torch.cat([mask, latents])
 
 
-def _origins(job: Job) -> tuple[list[Any], list[Any]]:
+def _origins(spec: RunSpec) -> tuple[list[Any], list[Any]]:
     """All that goes into every text, and into each clip."""
-    coders = [_stamp(job.folder / name) for name in ("vae", *["image_encoder"] * job.sees_image)]
+    encoders = [_stamp(spec.folder / name) for name in ("vae", *["image_encoder"] * spec.sees_image)]
     of_clips = [
-        (str(x.file.resolve()), _stamp(x.file), job.cut, job.has_condition, coders) for x in job.clips
+        (str(x.file.resolve()), _stamp(x.file), spec.clip_spec, spec.has_condition, encoders)
+        for x in spec.clips
     ]
-    return [job.config.text_tokens, job.config.precision, _stamp(job.folder / "text_encoder")], of_clips
+    return [spec.config.text_tokens, spec.config.precision, _stamp(spec.folder / "text_encoder")], of_clips
 
 
 def _stamp(path: Path) -> list[tuple[str, int, int]]:

@@ -14,16 +14,16 @@ from tqdm import tqdm
 from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.tempdir import Scratch
-from wan_sp.training.checkpoint import Checkpoints, State
-from wan_sp.training.config import Config
+from wan_sp.sp_backend.tempdir import ScratchDir
+from wan_sp.training.checkpoint import Checkpoints, CheckpointState
+from wan_sp.training.config import TrainingConfig
 from wan_sp.training.data.clips import check_clips
 from wan_sp.training.data.text import refuse_if_any
 from wan_sp.training.dataset import batches_of_step
 from wan_sp.training.export import export
-from wan_sp.training.latent_cache import Cache
-from wan_sp.training.run_spec import Job
-from wan_sp.training.trainer import Learner, compute_dtype
+from wan_sp.training.latent_cache import LatentCache
+from wan_sp.training.run_spec import RunSpec
+from wan_sp.training.trainer import Trainer, compute_dtype
 from wan_sp.training.validation import first_frame, write_samples
 
 _LOCK_SECONDS = 10
@@ -33,34 +33,34 @@ _REMEDIES = (
 )
 
 
-def check(job: Job, mesh: Mesh) -> None:
+def check(spec: RunSpec, mesh: Mesh) -> None:
     """Name all that is wrong with the data or the output, on every rank. They share the reading."""
-    config, cache = job.config, Cache(job, mesh)
-    if (step := Checkpoints(config.output).latest(job.settings).step) > config.steps:
+    config, cache = spec.config, LatentCache(spec, mesh)
+    if (step := Checkpoints(config.output).latest(spec.settings).step) > config.steps:
         raise InputError(
             f"The run in {str(config.output)!r} is already at step {step}; raise steps, or change output."
         )
-    files = mesh.collect(cache.missing_clips() if mesh.is_leader else [])[0]
+    files = mesh.all_gather_object(cache.missing_clips() if mesh.is_leader else [])[0]
     own = files[mesh.dp.rank * mesh.sp.size + mesh.sp.rank :: mesh.size]
-    found = mesh.collect(check_clips(own, job.cut, mesh.is_leader))
-    refuse_if_any([*job.problems, *sorted(problem for each in found for problem in each)])
-    first_frame(job)
+    found = mesh.all_gather_object(check_clips(own, spec.clip_spec, mesh.is_leader))
+    refuse_if_any([*spec.problems, *sorted(problem for each in found for problem in each)])
+    first_frame(spec)
 
 
-def train(job: Job, mesh: Mesh) -> Path:
+def train(spec: RunSpec, mesh: Mesh) -> Path:
     """Every rank calls this. It goes on from the last checkpoint, and returns what it exported."""
-    config, cache, checkpoints = job.config, Cache(job, mesh), Checkpoints(job.config.output)
-    settings = job.settings | {"replicas": mesh.dp.size}
+    config, cache, checkpoints = spec.config, LatentCache(spec, mesh), Checkpoints(spec.config.output)
+    settings = spec.settings | {"replicas": mesh.dp.size}
     with ExitStack() as stack:
         stack.enter_context(out_of_memory(_REMEDIES))
         stack.enter_context(_own_folders(config.output, cache.folder, mesh))
-        state, image = mesh.collect(checkpoints.latest(settings))[0], first_frame(job)
+        state, image = mesh.all_gather_object(checkpoints.latest(settings))[0], first_frame(spec)
         if mesh.is_leader:
             _warn_of_changes(state, settings)
         cache.fill(compute_dtype(config, mesh.device))
-        learner = Learner(job.sources[job.expert].read(), config, mesh)
+        trainer = Trainer(spec.sources[spec.expert].read(), config, mesh)
         if state.step:
-            checkpoints.load(learner, state)
+            checkpoints.load(trainer, state)
 
         board = None
         if mesh.is_leader:  # What a killed run logged after its last checkpoint is dropped.
@@ -70,8 +70,8 @@ def train(job: Job, mesh: Mesh) -> Path:
         position = state.position
         for step in range(state.step + 1, config.steps + 1):
             start, rate = time.perf_counter(), learning_rate(config, step)
-            loss = learner.backward(job.objective, batches_of_step(job, cache, position, mesh.dp))
-            norm = learner.update(rate)
+            loss = trainer.backward(spec.objective, batches_of_step(spec, cache, position, mesh.dp))
+            norm = trainer.update(rate)
             position += config.batch_size * config.accumulation * mesh.dp.size
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
             bar.update()
@@ -88,18 +88,18 @@ def train(job: Job, mesh: Mesh) -> Path:
                 if board:
                     board.flush()
                 checkpoints.save(
-                    learner,
-                    State(step, position, settings),
-                    lambda folder: export(learner, job, folder) if config.method == "lora" else None,
+                    trainer,
+                    CheckpointState(step, position, settings),
+                    lambda folder: export(trainer, spec, folder) if config.method == "lora" else None,
                 )
             if config.sample_prompts and (step % config.sample_every == 0 or step == config.steps):
-                write_samples(learner, job, cache, image, step)
-        result = export(learner, job, config.output)
-        mesh.collect(None)
+                write_samples(trainer, spec, cache, image, step)
+        result = export(trainer, spec, config.output)
+        mesh.all_gather_object(None)
         return result
 
 
-def learning_rate(config: Config, step: int) -> float:
+def learning_rate(config: TrainingConfig, step: int) -> float:
     """Steps count from 1."""
     peak, warmup = config.learning_rate or 0.0, config.warmup_steps
     if step <= warmup:
@@ -116,7 +116,7 @@ def _own_folders(output: Path, cache: Path, mesh: Mesh) -> Iterator[None]:
         try:
             for folder in (output, cache) if mesh.is_leader else ():
                 folder.mkdir(parents=True, exist_ok=True)
-                marks.append(held.enter_context(Scratch(folder)).name)
+                marks.append(held.enter_context(ScratchDir(folder)).name)
             if mesh.is_leader:
                 held.enter_context(filelock.FileLock(output / ".lock", timeout=_LOCK_SECONDS))
         except filelock.Timeout:
@@ -125,18 +125,18 @@ def _own_folders(output: Path, cache: Path, mesh: Mesh) -> Iterator[None]:
             problem = (
                 f"{error.filename!r} cannot be written ({error.strerror}); choose another output or cache."
             )
-        problem, marks = mesh.collect((problem, marks))[0]
+        problem, marks = mesh.all_gather_object((problem, marks))[0]
         if problem:
             raise InputError(problem)
         for folder, mark in zip((output, cache), marks, strict=True):
-            if not all(mesh.collect((folder / mark).exists())):
+            if not all(mesh.all_gather_object((folder / mark).exists())):
                 raise InputError(
                     f"The hosts do not share {str(folder)!r}; put it on a disk that all of them see."
                 )
         yield
 
 
-def _warn_of_changes(state: State, settings: dict[str, object]) -> None:
+def _warn_of_changes(state: CheckpointState, settings: dict[str, object]) -> None:
     changed = [name for name, x in settings.items() if state.settings.get(name, x) != x]
     if changed:
         warnings.warn(

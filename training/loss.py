@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wan_sp.models.transformer.frame_metadata import Timeline, frame_timesteps
+from wan_sp.models.transformer.frame_metadata import FrameMetadata, frame_timesteps
 from wan_sp.pipelines.causal.sampler import TIMESTEPS
-from wan_sp.sp_backend.attention.masks import Seen
+from wan_sp.sp_backend.attention.masks import VisibleFrames
 
-_PADDING: Seen = (range(1),)
+_PADDING: VisibleFrames = (range(1),)
 """What a padded frame sees. Nothing sees it, but seeing nothing would make it NaN."""
 
 
@@ -93,7 +93,7 @@ class Objective:
             mask = tuple(
                 ((range(x.frames),),) * x.frames + (_PADDING,) * (frames - x.frames) for x in examples
             )
-            arguments["attention_kwargs"] = Timeline(mask=mask).as_kwargs()
+            arguments["attention_kwargs"] = FrameMetadata(mask=mask).as_kwargs()
         return arguments
 
     def _forced(
@@ -103,7 +103,7 @@ class Objective:
         frames = range(clean.shape[2])
         changes = sorted({block for x in examples for block in x.texts})
         texts = [x.texts[max(b for b in x.texts if b <= block)] for x in examples for block in changes]
-        timeline = Timeline(
+        frame_metadata = FrameMetadata(
             times=tuple(frames) * 2,
             mask=tuple(self._forcing_mask(x.frames, len(frames)) for x in examples),
             prompts=tuple(sum(block <= self._block(frame) for block in changes) - 1 for frame in frames) * 2,
@@ -112,10 +112,10 @@ class Objective:
             "hidden_states": torch.cat([clean, noisy], dim=2),
             "timestep": TIMESTEPS * F.pad(levels, (len(frames), 0)),
             "encoder_hidden_states": torch.stack(texts).to(clean),
-            "attention_kwargs": timeline.as_kwargs(),
+            "attention_kwargs": frame_metadata.as_kwargs(),
         }
 
-    def _forcing_mask(self, length: int, padded: int) -> tuple[Seen, ...]:
+    def _forcing_mask(self, length: int, padded: int) -> tuple[VisibleFrames, ...]:
         """Each block sees the clean blocks before it, and itself."""
         size, padding = self.block_frames or length, [_PADDING] * (padded - length)
         starts = (self._block(frame) * size for frame in range(length))

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.limits import check_latents
 from wan_sp.models.loading.folders import EXPERTS, read_index, read_json
 from wan_sp.models.registry import TASKS
@@ -17,24 +17,24 @@ from wan_sp.models.video_size import latent_frames
 from wan_sp.pipelines.causal.recipes import Recipe, check_streamable
 from wan_sp.pipelines.generate import TEXT_TOKENS, download
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
-from wan_sp.training.config import Config
+from wan_sp.training.config import TrainingConfig
 from wan_sp.training.data.captions import Clip, list_clips
-from wan_sp.training.data.clips import Cut
+from wan_sp.training.data.clips import ClipSpec
 from wan_sp.training.loss import Objective
 
 _RATES = {"lora": 1e-4, "full": 1e-5}
 
 
 @dataclass(frozen=True)
-class Job:
-    config: Config
+class RunSpec:
+    config: TrainingConfig
     folder: Path
     """The model's."""
     sources: dict[str, Source]
     """Of the VAE and of each expert."""
     expert: str
     """The name of the one that is trained."""
-    cut: Cut
+    clip_spec: ClipSpec
     objective: Objective
     boundary: float | None
     clips: list[Clip]
@@ -46,16 +46,16 @@ class Job:
     """Whether it comes through an image encoder too."""
 
     @classmethod
-    def of(cls, config: Config) -> "Job":
+    def of(cls, config: TrainingConfig) -> "RunSpec":
         expert = EXPERTS[config.expert == "low"]
         files = {expert: config.transformer} if config.transformer else {}
-        card = ModelCard.read(config.model, files)
-        config = _completed(config, card)
-        height, width = card.size(config.height, config.width, None)
-        cut = Cut(height, width, card.length(config.frames, 0), config.fps or card.fps)
-        card.check_limits(cut.frames, height, width, config.sample_steps)
+        defaults = ModelDefaults.read(config.model, files)
+        config = _completed(config, defaults)
+        height, width = defaults.size(config.height, config.width, None)
+        clip_spec = ClipSpec(height, width, defaults.length(config.frames, 0), config.fps or defaults.fps)
+        defaults.check_limits(clip_spec.frames, height, width, config.sample_steps)
         if config.causal:
-            check_latents(card.transformer, (2 * latent_frames(cut.frames), 2, 2))
+            check_latents(defaults.transformer, (2 * latent_frames(clip_spec.frames), 2, 2))
         if config.sample_image and config.task != "i2v":
             raise InputError("sample_image has no effect unless task = 'i2v'; set that, or remove it.")
         clips, problems = list_clips(config.data, [config.output, cache_folder(config)])
@@ -66,10 +66,10 @@ class Job:
 
         folder = Path(download(config.model, files)).absolute()
         index = read_index(folder, files)
-        kinds = dict.fromkeys(card.experts, card.kind) | {"vae": AutoencoderKLWan}
+        model_classes = dict.fromkeys(defaults.experts, defaults.model_cls) | {"vae": AutoencoderKLWan}
         boundary = index.get("boundary_ratio") if config.expert else None
         scheduler = read_json(folder / "scheduler" / "scheduler_config.json")
-        has_condition = 0 not in card.pictures
+        has_condition = 0 not in defaults.images
         objective = Objective(
             shift=config.shift or scheduler.get("flow_shift") or scheduler.get("shift") or 1.0,
             levels=(0.0, 1.0)
@@ -81,8 +81,8 @@ class Job:
             block_frames=config.block_frames,
         )
         sources, sees_image = (
-            find_sources(folder, index, files, kinds),
-            bool(card.transformer.get("image_dim")),
+            find_sources(folder, index, files, model_classes),
+            bool(defaults.transformer.get("image_dim")),
         )
         if (config.output / expert).resolve() in (
             sources[expert].path.resolve(),
@@ -96,7 +96,7 @@ class Job:
             folder,
             sources,
             expert,
-            cut,
+            clip_spec,
             objective,
             boundary,
             clips,
@@ -110,7 +110,7 @@ class Job:
         """How to run what is tuned block by block: a block sees no more frames than it did here."""
         if not (block := self.objective.block_frames):
             return None
-        frames = -(-latent_frames(self.cut.frames) // block) * block
+        frames = -(-latent_frames(self.clip_spec.frames) // block) * block
         sink = block if frames > 2 * block else 0
         return Recipe(block, frames - sink, sink)
 
@@ -126,7 +126,7 @@ class Job:
         listing = json.dumps([(clip.file.name, clip.captions) for clip in self.clips])
         return {
             **{name: getattr(self.config, name) for name in names.split()},
-            **self.cut._asdict(),
+            **self.clip_spec._asdict(),
             "model": Path(self.config.transformer or self.config.model).name,
             "shift": self.objective.shift,
             "steps": self.config.steps if self.config.schedule == "cosine" else None,
@@ -134,33 +134,37 @@ class Job:
         }
 
 
-def cache_folder(config: Config) -> Path:
+def cache_folder(config: TrainingConfig) -> Path:
     return config.cache or config.output / "cache"
 
 
-def _completed(config: Config, card: ModelCard) -> Config:
-    if card.kind is not WanTransformer3DModel or card.pictures == (2,):
-        what = "first and last frames" if card.kind is WanTransformer3DModel else TASKS[card.kind]
+def _completed(config: TrainingConfig, defaults: ModelDefaults) -> TrainingConfig:
+    if defaults.model_cls is not WanTransformer3DModel or defaults.images == (2,):
+        what = (
+            "first and last frames"
+            if defaults.model_cls is WanTransformer3DModel
+            else TASKS[defaults.model_cls]
+        )
         raise UnsupportedError(
             f"A model for {what} cannot be trained here; use a text- or image-to-video one."
         )
-    has_experts = "transformer_2" in card.experts
-    if has_experts and (config.expert is None or EXPERTS[config.expert == "low"] not in card.experts):
+    has_experts = "transformer_2" in defaults.experts
+    if has_experts and (config.expert is None or EXPERTS[config.expert == "low"] not in defaults.experts):
         raise InputError("This model has an expert for each end of the noise; set expert to 'high' or 'low'.")
     if config.expert and not has_experts:
         raise InputError("This model has only one transformer; remove expert.")
     if config.causal:
-        check_streamable(card.transformer)
+        check_streamable(defaults.transformer)
         if has_experts:
             raise UnsupportedError(
                 "causal = true needs a model with one transformer; use the 1.3B, 5B or 14B."
             )
-    tasks = ["t2v"] * (0 in card.pictures) + ["i2v"] * (1 in card.pictures or config.causal)
+    tasks = ["t2v"] * (0 in defaults.images) + ["i2v"] * (1 in defaults.images or config.causal)
     if (config.task or tasks[0]) not in tasks:
         raise InputError(
             f"This model is not made for task = {config.task!r}; use {tasks[0]!r}, or another model."
         )
-    if card.transformer.get("image_dim") and config.text_tokens != TEXT_TOKENS:
+    if defaults.transformer.get("image_dim") and config.text_tokens != TEXT_TOKENS:
         raise InputError(f"This model takes exactly {TEXT_TOKENS} tokens of text; remove text_tokens.")
     return replace(
         config,

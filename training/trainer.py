@@ -19,7 +19,7 @@ from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.fsdp import sharding_mesh
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.training.config import Config
+from wan_sp.training.config import TrainingConfig
 from wan_sp.training.loss import Example, Objective
 
 _ADAPTED = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
@@ -32,23 +32,25 @@ def seeded(*parts: object) -> torch.Generator:
     return torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
 
 
-def whole(x: Tensor) -> Tensor:
+def full_tensor(x: Tensor) -> Tensor:
     """Gathered, if it is sharded. Every rank must then ask."""
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
     is_narrow = config.precision == "bf16" or (config.precision == "auto" and device.type == "cuda")
     return torch.bfloat16 if is_narrow else torch.float32
 
 
-class Learner:
+class Trainer:
     """What it trains is kept in fp32. Frozen weights are kept in the dtype in which they are used."""
 
-    def __init__(self, base: Checkpoint, config: Config, mesh: Mesh, per_host: int | None = None) -> None:
+    def __init__(
+        self, base: Checkpoint, config: TrainingConfig, mesh: Mesh, per_host: int | None = None
+    ) -> None:
         self.config, self.mesh = config, mesh
         self.dtype = compute_dtype(config, mesh.device)
-        self.model: Any = skeleton(base.kind, base.config)
+        self.model: Any = skeleton(base.model_cls, base.config)
         if config.method == "lora":
             self.model.requires_grad_(False)
             inject_adapter_in_model(
@@ -79,7 +81,7 @@ class Learner:
         self.model.train()
 
         self.trained = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
-        self.optimiser = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay)
+        self.optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """As stock diffusers would load that parameter."""
@@ -91,7 +93,9 @@ class Learner:
     def backward(self, objective: Objective, batches: Sequence[Sequence[Example]]) -> float:
         """Leave the gradients of the mean over the valid tokens of all replicas' batches, and return it."""
         mesh, patch = self.mesh, self.model.config.patch_size
-        tokens = sum(mesh.dp.collect(sum(objective.tokens(x, patch) for batch in batches for x in batch)))
+        tokens = sum(
+            mesh.dp.all_gather_object(sum(objective.tokens(x, patch) for batch in batches for x in batch))
+        )
         # We want the sum over all ranks. FSDP averages over them, and `reduce_gradients` over replicas.
         averaged_over = mesh.size if self._is_sharded else mesh.dp.size
         losses = []
@@ -102,11 +106,11 @@ class Learner:
             losses.append(loss.detach())
         if not self._is_sharded:
             reduce_gradients(self.model, mesh)
-        return sum(mesh.dp.collect(torch.stack(losses).sum().item()))
+        return sum(mesh.dp.all_gather_object(torch.stack(losses).sum().item()))
 
     def update(self, learning_rate: float) -> float:
         """Clip the gradients, follow them, and return their norm from before."""
-        norm = whole(
+        norm = full_tensor(
             nn.utils.clip_grad_norm_(self.trained.values(), self.config.max_grad_norm or math.inf)
         ).item()
         if not math.isfinite(norm):
@@ -114,9 +118,9 @@ class Learner:
                 "The gradients are NaN or infinite, so training stopped with its last checkpoint unharmed; "
                 "lower learning_rate, and start it again."
             )
-        self.optimiser.param_groups[0]["lr"] = learning_rate
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return norm
 
     def _fill(self, part: nn.Module, prefix: str, base: Checkpoint) -> None:
@@ -131,4 +135,4 @@ class Learner:
             layer, _, leaf = name.rpartition(".")
             parameter = nn.Parameter(values.to(self.mesh.device), empty.requires_grad)
             self.model.get_submodule(layer).register_parameter(leaf, parameter)
-        base.stored.forget()
+        base.stored.drop_pages()

@@ -2,7 +2,7 @@
 
 kitchen   comfy-kitchen's kernels, and whether each works on this card
 fused     norms, gates, the rotation and fp8 casts: one kernel each, or plain torch
-formats   the quantised formats: how each is dequantised, and multiplied in low precision
+formats   the quantized formats: how each is dequantized, and multiplied in low precision
 deltas    all the LoRAs on one layer, combined into one
-linear    the quantised linear layer, and any linear layer made ready for several calls
+linear    the quantized linear layer, and any linear layer made ready for several calls
 """

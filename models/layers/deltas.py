@@ -10,7 +10,7 @@ from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
-from wan_sp.models.loading.lora_files import Change
+from wan_sp.models.loading.lora_files import LoraDelta
 from wan_sp.models.patching import unpatched
 from wan_sp.sp_backend.torch_internals import count_hooks, has_global_hooks
 
@@ -18,7 +18,7 @@ ATTRIBUTE = "_wan_sp_lora"
 _STOCK_FORWARDS = unpatched("forward", nn.Linear, nn.RMSNorm, FP32LayerNorm, GELU, FeedForward)
 
 
-class Delta(NamedTuple):
+class CombinedDelta(NamedTuple):
     """What is added to one parameter: `up @ down + dense`. The strengths are part of it."""
 
     up: Tensor | None
@@ -26,7 +26,9 @@ class Delta(NamedTuple):
     dense: Tensor | None
 
     @classmethod
-    def of(cls, terms: Iterable[tuple[Change, float]], device: torch.device, dtype: torch.dtype) -> "Delta":
+    def of(
+        cls, terms: Iterable[tuple[LoraDelta, float]], device: torch.device, dtype: torch.dtype
+    ) -> "CombinedDelta":
         """The low-rank factors go side by side, and the differences are summed."""
         ups, downs, differences = [], [], []
         for (up, down, scale), strength in terms:
@@ -57,31 +59,31 @@ class Delta(NamedTuple):
 class LayerLoras:
     """What a layer with LoRAs carries: a delta for each parameter that they change, made at first use."""
 
-    def __init__(self, combine: Callable[[], dict[str, Delta]]) -> None:
+    def __init__(self, combine: Callable[[], dict[str, CombinedDelta]]) -> None:
         self.hooks = 0
         """How many of the layer's hooks are there to apply the deltas."""
         self._combine = combine
-        self._deltas: dict[str, Delta] | None = None
+        self._deltas: dict[str, CombinedDelta] | None = None
 
     @property
-    def deltas(self) -> dict[str, Delta]:
+    def deltas(self) -> dict[str, CombinedDelta]:
         return self._make() if self._deltas is None else self._deltas
 
     @property
     def is_made(self) -> bool:
         return self._deltas is not None
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self._deltas = None
 
     @torch.compiler.disable
-    def _make(self) -> dict[str, Delta]:
+    def _make(self) -> dict[str, CombinedDelta]:
         with torch.inference_mode(False), torch.no_grad():
             self._deltas = self._combine()
         return self._deltas
 
 
-def deltas_of(layer: nn.Module) -> dict[str, Delta]:
+def deltas_of(layer: nn.Module) -> dict[str, CombinedDelta]:
     """By the parameter's name in the layer."""
     loras = getattr(layer, ATTRIBUTE, None)
     return {} if loras is None else loras.deltas
@@ -95,7 +97,7 @@ def adapted(layer: nn.Module, name: str) -> Tensor:
     return delta.add_to(parameter.clone(memory_format=torch.contiguous_format))
 
 
-def is_bare(layer: nn.Module, kind: Any) -> bool:
+def is_unmodified(layer: nn.Module, kind: Any) -> bool:
     """Whether calling `layer` would only run the stock forward of `kind`, with our LoRAs.
 
     Then it can be bypassed for a faster way to the same result, and nobody misses the call.

@@ -1,4 +1,4 @@
-"""The quantised formats: how a weight is dequantised, and how it is multiplied in low precision.
+"""The quantized formats: how a weight is dequantized, and how it is multiplied in low precision.
 
 Shapes:  n rows of an input    I input features    O output features
 """
@@ -18,14 +18,14 @@ from wan_sp.sp_backend.torch_internals import scaled_mm
 
 
 class Scales(NamedTuple):
-    """What a quantised weight comes with. All are fp32, but for `blocks`."""
+    """What a quantized weight comes with. All are fp32, but for `blocks`."""
 
     weight: Tensor | None = None
     """One for the tensor, or one for each row. Never 0-d, which would be rounded to the weight's dtype."""
     blocks: Tensor | None = None
     """Bytes: one for each 16 or 32 values, in the order in which cuBLAS reads them."""
     input: Tensor | None = None
-    """By which the input is divided before it is quantised."""
+    """By which the input is divided before it is quantized."""
     smoothing: Tensor | None = None
     """(I): by which the input is multiplied first of all, as in AWQ."""
 
@@ -43,10 +43,10 @@ class Format:
     option: ClassVar[str] = "fp8_matmul"
     """Which one asks for that."""
     name: ClassVar[str] = "fp8"
-    cards: ClassVar[str] = "RTX 40 and later"
+    gpus: ClassVar[str] = "RTX 40 and later"
     capability: ClassVar[tuple[int, int]] = (8, 9)
-    quantises_by_row: ClassVar[bool] = True
-    """Whether some rows of a quantised input are a quantised input too."""
+    quantizes_by_row: ClassVar[bool] = True
+    """Whether some rows of a quantized input are a quantized input too."""
 
     @property
     def is_cast(self) -> bool:
@@ -59,16 +59,16 @@ class Format:
     def shape(self, data: Tensor) -> tuple[int, ...]:
         return tuple(data.shape)
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
         """A new tensor. `scales` are this format's, on the device of `data`."""
-        return fused.dequantise_fp8(data, self.kind, scales.weight, dtype)
+        return fused.dequantize_fp8(data, self.kind, scales.weight, dtype)
 
-    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+    def quantize_input(self, x: Tensor, scales: Scales) -> Any:
         """(n, I). The scale is the file's, not taken from the data, so that it is the same on every rank."""
-        return fused.quantise_fp8(x, _or_one(scales.input, x))
+        return fused.quantize_fp8(x, _or_one(scales.input, x))
 
     def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
-        """What `quantise_input` gave -> (n, O), in the dtype of `bias`."""
+        """What `quantize_input` gave -> (n, O), in the dtype of `bias`."""
         factors = x, data.view(FP8).t(), _or_one(scales.input, x), _or_one(scales.weight, x)
         if bias.itemsize == 2:
             return scaled_mm(*factors, bias=bias, out_dtype=bias.dtype)
@@ -84,29 +84,29 @@ class GGUF(Format):
     def shape(self, data: Tensor) -> tuple[int, ...]:
         return gguf.quant_shape_from_byte_shape(data.shape, self.kind)
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
         return dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind)).to(dtype)
 
 
 @dataclass(frozen=True)
 class Int8(Format):
-    """With a scale for the tensor or for each row. Its kernel quantises each row of the input itself."""
+    """With a scale for the tensor or for each row. Its kernel quantizes each row of the input itself."""
 
     rotated_in: int = 0
     """ConvRot: the size of the groups of features that were turned by a Hadamard matrix."""
 
-    option, name, cards, capability = "low_bit_matmul", "int8", "RTX 20 and later", (7, 5)
+    option, name, gpus, capability = "low_bit_matmul", "int8", "RTX 20 and later", (7, 5)
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
         data = data.view(torch.int8)
         assert scales.weight is not None
         if not self.rotated_in:
             return torch.mul(data, scales.weight, out=torch.empty_like(data, dtype=dtype))
         code, by_row = kitchen.library().DTYPE_TO_CODE[dtype], scales.weight.expand(len(data), 1).contiguous()
         name = "dequantize_int8_convrot_weight_dtype"
-        return kitchen.dequantise(name, dtype, data, by_row, self.rotated_in, code)
+        return kitchen.dequantize(name, dtype, data, by_row, self.rotated_in, code)
 
-    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+    def quantize_input(self, x: Tensor, scales: Scales) -> Any:
         return x
 
     def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
@@ -126,13 +126,13 @@ class Int8(Format):
 class MXFP8(Format):
     """e4m3, with a power of two for each 32 values."""
 
-    option, name, cards, capability = "low_bit_matmul", "mxfp8", "RTX 50 and later", (10, 0)
-    quantises_by_row = False
+    option, name, gpus, capability = "low_bit_matmul", "mxfp8", "RTX 50 and later", (10, 0)
+    quantizes_by_row = False
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        return kitchen.dequantise("dequantize_mxfp8", dtype, *self._weight(data, scales), dtype)
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        return kitchen.dequantize("dequantize_mxfp8", dtype, *self._weight(data, scales), dtype)
 
-    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+    def quantize_input(self, x: Tensor, scales: Scales) -> Any:
         return *kitchen.on_own_device(kitchen.library().quantize_mxfp8, x, len(x) % 32 != 0), len(x)
 
     def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
@@ -154,25 +154,25 @@ class MXFP8(Format):
 class NVFP4(Format):
     """Two e2m1 values in a byte, with an e4m3 scale for each 16, and one in fp32 for the tensor."""
 
-    option, name, cards, capability = "low_bit_matmul", "nvfp4", "RTX 50 and later", (10, 0)
-    quantises_by_row = False
+    option, name, gpus, capability = "low_bit_matmul", "nvfp4", "RTX 50 and later", (10, 0)
+    quantizes_by_row = False
     _RANGE: ClassVar[float] = 6 * 448.0
 
     def shape(self, data: Tensor) -> tuple[int, ...]:
         return len(data), 2 * data.shape[1]
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        weight = kitchen.dequantise("dequantize_nvfp4", dtype, data, *self._weight_scales(scales), dtype)
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        weight = kitchen.dequantize("dequantize_nvfp4", dtype, data, *self._weight_scales(scales), dtype)
         return weight if scales.smoothing is None else weight.mul_(scales.smoothing)
 
-    def quantise_input(self, x: Tensor, scales: Scales) -> Any:
+    def quantize_input(self, x: Tensor, scales: Scales) -> Any:
         """Where the file gives no scale, it is taken from these rows."""
         if scales.smoothing is not None:
             x = x * scales.smoothing.to(x.dtype)
         if (scale := scales.input) is None:
             scale = torch.linalg.vector_norm(x, torch.inf).float().clamp(min=1e-12) / self._RANGE
-        quantise = kitchen.library().quantize_nvfp4
-        return *kitchen.on_own_device(quantise, x, scale, pad_16x=len(x) % 16 != 0), scale, len(x)
+        quantize = kitchen.library().quantize_nvfp4
+        return *kitchen.on_own_device(quantize, x, scale, pad_16x=len(x) % 16 != 0), scale, len(x)
 
     def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
         (rows, row_scales, scale, count), (weight_scale, blocks) = x, self._weight_scales(scales)
@@ -187,7 +187,7 @@ class NVFP4(Format):
 
     @classmethod
     def _example(cls, weight: Tensor) -> tuple[Format, Tensor]:
-        data, blocks, scale, _ = cls(torch.uint8).quantise_input(weight, Scales())
+        data, blocks, scale, _ = cls(torch.uint8).quantize_input(weight, Scales())
         return cls(torch.uint8, Scales(scale, blocks)), data
 
 
@@ -195,15 +195,15 @@ class NVFP4(Format):
 def matmul_obstacle(kind: type[Format], device: torch.device, dtype: torch.dtype) -> str | None:
     """Why `device` cannot multiply in this format, if it cannot. A card that should is put to the test."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < kind.capability:
-        return f"the card has no {kind.name} matmul ({kind.cards} do)"
+        return f"the card has no {kind.name} matmul ({kind.gpus} do)"
 
     def run() -> tuple[Tensor, Tensor]:
         x, weight, bias = (kitchen.sample(device, dtype, *shape) for shape in ((40, 256), (128, 256), (128,)))
         stored_as, data = kind._example(weight)
-        quantised = stored_as.quantise_input(x, stored_as.scales)
-        return stored_as.multiply(quantised, data, stored_as.scales, bias), torch.addmm(bias, x, weight.t())
+        quantized = stored_as.quantize_input(x, stored_as.scales)
+        return stored_as.multiply(quantized, data, stored_as.scales, bias), torch.addmm(bias, x, weight.t())
 
-    failure = kitchen.trial(run, tolerance=0.25)  # Four bits on both sides cost 0.14.
+    failure = kitchen.try_kernel(run, tolerance=0.25)  # Four bits on both sides cost 0.14.
     return failure and f"the {kind.name} matmul does not work on {device} ({failure})"
 
 

@@ -55,34 +55,34 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, tokens: slice = slice(None)) -> 
     return _Rotation.apply(x, _rotation_matrices(cos, sin)[:, tokens])
 
 
-def quantise_fp8(x: Tensor, scale: Tensor) -> Tensor:
+def quantize_fp8(x: Tensor, scale: Tensor) -> Tensor:
     """`x / scale` in e4m3, saturating."""
-    if quantise := kitchen.kernel("quantize_per_tensor_fp8", x.dtype, x):
-        return quantise(x, scale, FP8)
+    if quantize := kitchen.kernel("quantize_per_tensor_fp8", x.dtype, x):
+        return quantize(x, scale, FP8)
     largest = torch.finfo(FP8).max
     return (x / scale).clamp_(-largest, largest).to(FP8)
 
 
-def dequantise_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def dequantize_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """A new tensor from the bytes of `kind`, with one scale, one for each row, or none."""
-    run = _dequantise_fp8_uncompiled if torch.compiler.is_compiling() else _dequantise_fp8
+    run = _dequantize_fp8_uncompiled if torch.compiler.is_compiling() else _dequantize_fp8
     return run(data, kind, scale, dtype)
 
 
-def _dequantise_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _dequantize_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     data = data.view(kind)
     if scale is None:
         return data.to(dtype, copy=True)
-    if scale.numel() == 1 and (dequantise := kitchen.kernel("dequantize_per_tensor_fp8", dtype, data)):
-        return dequantise(data, scale.view(()), dtype)
+    if scale.numel() == 1 and (dequantize := kitchen.kernel("dequantize_per_tensor_fp8", dtype, data)):
+        return dequantize(data, scale.view(()), dtype)
     return data.to(dtype).mul_(scale)
 
 
-_dequantise_fp8_uncompiled = torch.library.custom_op(
-    "wan_sp::dequantise_fp8", _dequantise_fp8, mutates_args=()
+_dequantize_fp8_uncompiled = torch.library.custom_op(
+    "wan_sp::dequantize_fp8", _dequantize_fp8, mutates_args=()
 )
 """Inductor leaves it as it is. Triton cannot compile e4m3 for cards before the RTX 40 series."""
-_dequantise_fp8_uncompiled.register_fake(lambda data, kind, scale, dtype: torch.empty_like(data, dtype=dtype))
+_dequantize_fp8_uncompiled.register_fake(lambda data, kind, scale, dtype: torch.empty_like(data, dtype=dtype))
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
@@ -115,9 +115,9 @@ class _Rotation(torch.autograd.Function):
         if rope := kitchen.kernel("apply_rope1", x.dtype, x):
             return rope(x.contiguous(), matrices.contiguous())
         wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-        turns = torch.complex(matrices[..., 0, 0], matrices[..., 1, 0])
-        turned = torch.view_as_complex(wide.unflatten(-1, (-1, 2))) * turns
-        return torch.view_as_real(turned).flatten(-2).type_as(x)
+        rotation = torch.complex(matrices[..., 0, 0], matrices[..., 1, 0])
+        rotated = torch.view_as_complex(wide.unflatten(-1, (-1, 2))) * rotation
+        return torch.view_as_real(rotated).flatten(-2).type_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

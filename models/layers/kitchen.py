@@ -1,6 +1,6 @@
 """comfy-kitchen's kernels, and whether each works on this card.
 
-It is imported at first use, since that takes a second and may initialise CUDA. ComfyUI pins its own
+It is imported at first use, since that takes a second and may initialize CUDA. ComfyUI pins its own
 version, so nothing here depends on which one is installed.
 """
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Kernel = Callable[..., Tensor]
 
 KERNELS = ("adaln", "apply_rope1", "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8")
-DEQUANTISERS = ("dequantize_int8_convrot_weight_dtype", "dequantize_mxfp8", "dequantize_nvfp4")
+DEQUANTIZERS = ("dequantize_int8_convrot_weight_dtype", "dequantize_mxfp8", "dequantize_nvfp4")
 _TOLERANCE = 0.02
 """Of a kernel's relative error against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
 
@@ -63,8 +63,8 @@ def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:
     return _kernel(name, inputs[0].device, dtype)
 
 
-def dequantise(name: str, dtype: torch.dtype, data: Tensor, *args: Any) -> Tensor:
-    """Run one of the `DEQUANTISERS`. Where its kernel does not work, comfy-kitchen's own plain torch does."""
+def dequantize(name: str, dtype: torch.dtype, data: Tensor, *args: Any) -> Tensor:
+    """Run one of the `DEQUANTIZERS`. Where its kernel does not work, comfy-kitchen's own plain torch does."""
     if torch.compiler.is_compiling() or _kernel(name, data.device, dtype):
         return on_own_device(_operator(name), data, *args)
     with library().use_backend("eager"):
@@ -77,7 +77,7 @@ def on_own_device(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs:
         return function(x, *args, **kwargs)
 
 
-def trial(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
+def try_kernel(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
     """What is wrong with a kernel, if anything. `run` gives its result and the right one."""
     try:
         with torch.no_grad():
@@ -127,7 +127,7 @@ def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | No
     if registry.get_capable_backend(name, arguments) == "eager":
         return "comfy-kitchen has no kernel for this card (most need PyTorch for CUDA 13, or Triton)"
     versions = _operator(name), registry.get_implementation(name, "eager")
-    failure = trial(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
+    failure = try_kernel(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
     return failure and f"comfy-kitchen's {name} failed on this card ({failure})"
 
 

@@ -1,4 +1,4 @@
-"""The quantised linear layer, and any linear layer made ready for several calls.
+"""The quantized linear layer, and any linear layer made ready for several calls.
 
 A LoRA is merged into a passing copy of the weight, which costs less than a product of its own with the
 video. Only a weight that is multiplied in low precision, and so has no copy, gets that product instead.
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wan_sp.models.layers.deltas import adapted, deltas_of, is_bare, is_unhooked
+from wan_sp.models.layers.deltas import adapted, deltas_of, is_unhooked, is_unmodified
 from wan_sp.models.layers.formats import Format, Scales
 
 BLOCK_SCALES = "block_scales"
@@ -21,34 +21,34 @@ _SMALL_SCALES = ("weight", "input", "smoothing")
 
 
 class Input:
-    """(B, tokens, features), for layers that share it. It is quantised once for all that round it alike."""
+    """(B, tokens, features), for layers that share it. It is quantized once for all that round it alike."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
-        self._quantised: dict[Hashable, Any] = {}
+        self._quantized: dict[Hashable, Any] = {}
 
-    def quantised(self, layer: "QuantisedLinear") -> Any:
+    def quantized(self, layer: "QuantizedLinear") -> Any:
         if torch.compiler.is_compiling():  # It would compile anew for each block's scale.
-            return layer.format.quantise_input(self.x.flatten(0, -2), layer.scales)
-        if layer.rounding not in self._quantised:
-            self._quantised[layer.rounding] = layer.format.quantise_input(self.x.flatten(0, -2), layer.scales)
-        return self._quantised[layer.rounding]
+            return layer.format.quantize_input(self.x.flatten(0, -2), layer.scales)
+        if layer.rounding not in self._quantized:
+            self._quantized[layer.rounding] = layer.format.quantize_input(self.x.flatten(0, -2), layer.scales)
+        return self._quantized[layer.rounding]
 
     def piece(self, tokens: slice) -> "Input":
         """Contiguous, or torch would add the bias in a pass of its own."""
         if tokens == slice(None):
             return self
         piece = Input(self.x[:, tokens].contiguous())
-        for rounding, rows in self._quantised.items():
+        for rounding, rows in self._quantized.items():
             if isinstance(rows, Tensor):
-                piece._quantised[rounding] = rows.unflatten(0, self.x.shape[:2])[:, tokens].flatten(0, 1)
+                piece._quantized[rounding] = rows.unflatten(0, self.x.shape[:2])[:, tokens].flatten(0, 1)
         return piece
 
 
 Projection = Callable[[Input], Tensor]
 
 
-class QuantisedLinear(nn.Module):
+class QuantizedLinear(nn.Module):
     """Keeps its weight as the file has it. Bytes are kept as integers, which no cast of the model touches."""
 
     def __init__(self, linear: nn.Linear, data: Tensor, stored_as: Format) -> None:
@@ -72,7 +72,7 @@ class QuantisedLinear(nn.Module):
             None if x is None else tuple(x.flatten().tolist()) for x in (scales.input, scales.smoothing)
         )
         self.rounding = stored_as.name, *of_input
-        """Equal for layers that quantise an input alike."""
+        """Equal for layers that quantize an input alike."""
 
     @property
     def scales(self) -> Scales:
@@ -91,11 +91,11 @@ class QuantisedLinear(nn.Module):
         """For inputs of this dtype. Low-bit kernels have no backward, so gradients take the exact path."""
         bias, delta = adapted(self, "bias"), deltas_of(self).get("weight")
         if not self.low_bit_matmul or (torch.is_grad_enabled() and like.requires_grad):
-            weight = self.format.dequantise(self.weight, like.dtype, self.scales)
+            weight = self.format.dequantize(self.weight, like.dtype, self.scales)
             return partial(_linear, weight if delta is None else delta.add_to(weight), bias)
 
         def project(shared: Input) -> Tensor:
-            rows = shared.quantised(self)
+            rows = shared.quantized(self)
             output = self.format.multiply(rows, self.weight, self.scales, bias.detach().to(like.dtype))
             if delta is not None:
                 delta.add_product(output, shared.x)
@@ -105,14 +105,14 @@ class QuantisedLinear(nn.Module):
 
 
 def prepared(layer: nn.Module, like: Tensor) -> Projection:
-    """Any linear layer, with its weight dequantised and its LoRAs merged once for all the calls to come.
+    """Any linear layer, with its weight dequantized and its LoRAs merged once for all the calls to come.
 
     One that has another's hooks, or another kind of forward, is simply called.
     """
-    if isinstance(layer, QuantisedLinear) and is_unhooked(layer):
+    if isinstance(layer, QuantizedLinear) and is_unhooked(layer):
         return layer.prepared(like)
     # A backward would keep every merged copy alive.
-    if deltas_of(layer) and is_bare(layer, nn.Linear) and not torch.is_grad_enabled():
+    if deltas_of(layer) and is_unmodified(layer, nn.Linear) and not torch.is_grad_enabled():
         return partial(_linear, adapted(layer, "weight"), adapted(layer, "bias"))
     return lambda shared: layer(shared.x)
 
@@ -125,10 +125,10 @@ def project(layer: nn.Module, x: Tensor) -> Tensor:
 def takes_pieces(layer: nn.Module) -> bool:
     """Whether a prepared layer costs no more for getting its input in pieces.
 
-    Not if each call has to unpack the weight or fetch it, or to quantise the input again.
+    Not if each call has to unpack the weight or fetch it, or to quantize the input again.
     """
-    if isinstance(layer, QuantisedLinear):
-        return is_unhooked(layer) and (layer.format.quantises_by_row or not layer.low_bit_matmul)
+    if isinstance(layer, QuantizedLinear):
+        return is_unhooked(layer) and (layer.format.quantizes_by_row or not layer.low_bit_matmul)
     return type(getattr(layer, "base_layer", layer)) is nn.Linear and "forward" not in vars(layer)
 
 

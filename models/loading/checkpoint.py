@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from wan_sp.models.layers.formats import Format
 from wan_sp.models.layers.fused import FP8
-from wan_sp.models.layers.linear import BLOCK_SCALES, QuantisedLinear
+from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
 from wan_sp.models.loading import configs, key_mapping
-from wan_sp.models.loading.files import Stored, open_weights
+from wan_sp.models.loading.files import MappedStateDict, open_weights
 from wan_sp.models.loading.folders import read_json
 from wan_sp.models.loading.lora_files import is_lora
 from wan_sp.models.loading.quantization import split_formats
@@ -43,16 +43,16 @@ _UNUSED = ".norm_added_q."  # Early conversions to diffusers hold it.
 class Checkpoint:
     """A model's tensors under diffusers' names, not yet read."""
 
-    stored: Stored
-    kind: type[ModelMixin]
+    stored: MappedStateDict
+    model_cls: type[ModelMixin]
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     formats: dict[str, Format]
 
     def dense(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A copy in `dtype`, dequantised if need be."""
+        """A copy in `dtype`, dequantized if need be."""
         if stored_as := self.formats.get(name):
-            return stored_as.dequantise(self.tensors[name], torch.float32, stored_as.scales).to(dtype)
+            return stored_as.dequantize(self.tensors[name], torch.float32, stored_as.scales).to(dtype)
         return self.tensors[name].to(dtype, copy=True)
 
     def shape(self, name: str) -> torch.Size:
@@ -61,7 +61,7 @@ class Checkpoint:
 
     @property
     def has_scales(self) -> bool:
-        """Whether it is quantised by more than a cast."""
+        """Whether it is quantized by more than a cast."""
         return any(not each.is_cast for each in self.formats.values())
 
     def round_to(self, dtype: torch.dtype) -> None:
@@ -84,29 +84,29 @@ class Checkpoint:
             self.formats[name] = Format(dtype, allows_matmul=dtype == FP8)
 
 
-def skeleton(kind: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
+def skeleton(model_cls: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
     """The model with no weights."""
     with init_empty_weights():
-        return kind.from_config(dict(config))
+        return model_cls.from_config(dict(config))
 
 
 def read_model(
-    kind: type[ModelMixin], path: Path, hint: Mapping[str, Any] | None = None, variant: str | None = None
+    model_cls: type[ModelMixin], path: Path, hint: Mapping[str, Any] | None = None, variant: str | None = None
 ) -> Checkpoint:
     """`hint` is the config of the model that this one replaces. A transformer is of the kind that it is."""
     stored = open_weights(path, variant)
-    kind = family = kind if kind is AutoencoderKLWan else WanTransformer3DModel
-    prefix = _prefix(stored, kind)
+    model_cls = family = model_cls if model_cls is AutoencoderKLWan else WanTransformer3DModel
+    prefix = _prefix(stored, model_cls)
     if prefix is None:
         other = next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None)
         found = "a LoRA" if is_lora(stored.tensors) else f"a Wan {other}" if other else "another architecture"
         as_lora = "load it with load_lora_weights, --lora or a LoRA node"
         remedy = as_lora if found == "a LoRA" else "check which file you gave"
-        raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[kind]}; {remedy}.")
+        raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[model_cls]}; {remedy}.")
 
     tensors, formats = split_formats(stored)
     keys = [key.removeprefix(prefix) for key in tensors if key.startswith(prefix) and _UNUSED not in key]
-    is_vae = kind is AutoencoderKLWan
+    is_vae = model_cls is AutoencoderKLWan
     renamed = (
         key_mapping.vae_names(keys) if is_vae else {key: key_mapping.transformer_name(key) for key in keys}
     )
@@ -114,7 +114,7 @@ def read_model(
     formats = {name: formats[prefix + key] for key, name in renamed.items() if prefix + key in formats}
     shapes = {name: formats[name].shape(x) if name in formats else x.shape for name, x in tensors.items()}
 
-    kind = next((each for landmark, each in _VARIANTS.items() if landmark in shapes), kind)
+    model_cls = next((each for landmark, each in _VARIANTS.items() if landmark in shapes), model_cls)
     if any(name.startswith("face_adapter.fuser_blocks.") for name in shapes):
         raise UnsupportedError(
             f"{stored.name} holds Wan Animate under its original names, which wan-sp does not read; "
@@ -125,8 +125,8 @@ def read_model(
     try:
         infer = configs.vae_config if is_vae else configs.transformer_config
         hints = [*_notes(stored), beside, dict(hint or {})]
-        config = beside if beside.get("_class_name") == kind.__name__ else infer(shapes, hints)
-        wanted = skeleton(kind, config).state_dict()
+        config = beside if beside.get("_class_name") == model_cls.__name__ else infer(shapes, hints)
+        wanted = skeleton(model_cls, config).state_dict()
     except (KeyError, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
         raise _not_whole(stored, family, f"no config fits its shapes ({error!r})") from error
     if extra := shapes.keys() - wanted.keys():
@@ -136,16 +136,16 @@ def read_model(
             raise _not_whole(stored, family, f"its {name!r} is missing or has the wrong shape")
         if name not in formats:
             tensors[name] = tensors[name].view(x.shape)
-    return Checkpoint(stored, kind, config, tensors, formats)
+    return Checkpoint(stored, model_cls, config, tensors, formats)
 
 
 def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin, dict[str, Tensor]]:
     """The model, and the sources of its blocks' weights, which are left on the meta device.
 
-    Linear layers stay quantised, but for those that stock keeps in fp32. With no `dtype`, each tensor
+    Linear layers stay quantized, but for those that stock keeps in fp32. With no `dtype`, each tensor
     keeps its own.
     """
-    model = skeleton(checkpoint.kind, checkpoint.config)
+    model = skeleton(checkpoint.model_cls, checkpoint.config)
     sources: dict[str, Tensor] = {}
     for name, parameter in list(model.named_parameters()):
         layer, _, leaf = name.rpartition(".")
@@ -157,7 +157,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
         if stored_as and isinstance(owner, nn.Linear) and leaf == "weight" and not is_sensitive:
             kept_as: Any = stored_as.kind if data.is_floating_point() else data.dtype
             kept = torch.empty_like(data, device="meta", dtype=kept_as) if in_block else data.clone()
-            model.set_submodule(layer, QuantisedLinear(owner, kept, stored_as))
+            model.set_submodule(layer, QuantizedLinear(owner, kept, stored_as))
             if in_block:
                 sources[name] = data
                 if (blocks := stored_as.scales.blocks) is not None:
@@ -167,20 +167,20 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
         else:
             setattr(owner, leaf, nn.Parameter(parameter.to(used)))
             sources[name] = checkpoint.dense(name, used).view(parameter.shape) if stored_as else data
-    checkpoint.stored.forget()
+    checkpoint.stored.drop_pages()
     model.register_to_config(_name_or_path=str(checkpoint.stored.path))
     return model.eval(), sources
 
 
-def _prefix(stored: Stored, kind: type[ModelMixin]) -> str | None:
-    prefix = key_mapping.prefix_of(stored.tensors, _LANDMARKS[kind])
-    if kind is AutoencoderKLWan:
+def _prefix(stored: MappedStateDict, model_cls: type[ModelMixin]) -> str | None:
+    prefix = key_mapping.prefix_of(stored.tensors, _LANDMARKS[model_cls])
+    if model_cls is AutoencoderKLWan:
         return key_mapping.prefix_of(stored.tensors, _DIFFUSERS_VAE) if prefix is None else prefix
     tables = (f"{prefix}blocks.0.{name}" for name in ("modulation", "scale_shift_table"))
     return prefix if any(key in stored.tensors for key in tables) else None
 
 
-def _notes(stored: Stored) -> Iterator[dict[str, Any]]:
+def _notes(stored: MappedStateDict) -> Iterator[dict[str, Any]]:
     """ComfyUI lets a file's header override the config."""
     if "config" in stored.metadata:
         yield json.loads(stored.metadata["config"]).get("transformer", {})
@@ -191,8 +191,8 @@ def _without_ones(shape: Any) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _not_whole(stored: Stored, kind: type[ModelMixin], why: str) -> InputError:
+def _not_whole(stored: MappedStateDict, model_cls: type[ModelMixin], why: str) -> InputError:
     return InputError(
-        f"{stored.name} is not a Wan {_NOUNS[kind]} that we can run, since {why}; "
+        f"{stored.name} is not a Wan {_NOUNS[model_cls]} that we can run, since {why}; "
         "check that it is whole, and not a variant such as S2V."
     )

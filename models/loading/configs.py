@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 Shapes = Mapping[str, Sequence[int]]
-Config = dict[str, Any]
+ModelConfig = dict[str, Any]
 
 _HEAD_SIZE = 128
 
@@ -31,7 +31,7 @@ _LATENTS_OF_2_2 = {
 # fmt: on
 
 
-def transformer_config(shapes: Shapes, hints: Sequence[Config]) -> Config:
+def transformer_config(shapes: Shapes, hints: Sequence[ModelConfig]) -> ModelConfig:
     width, channels, *patch = shapes["patch_embedding.weight"]
     heads = next(filter(None, (_heads(hint, width) for hint in hints)), max(1, width // _HEAD_SIZE))
     config = {
@@ -65,7 +65,7 @@ def transformer_config(shapes: Shapes, hints: Sequence[Config]) -> Config:
     return config
 
 
-def _heads(hint: Config, width: int) -> int | None:
+def _heads(hint: ModelConfig, width: int) -> int | None:
     """From a config in the original spelling, or in diffusers'."""
     if "num_heads" in hint:
         return hint["num_heads"] if hint.get("dim", width) == width else None
@@ -73,7 +73,7 @@ def _heads(hint: Config, width: int) -> int | None:
     return heads if heads * hint.get("attention_head_dim", 0) == width else None
 
 
-def vae_config(shapes: Shapes, hints: Iterable[Config]) -> Config:
+def vae_config(shapes: Shapes, hints: Iterable[ModelConfig]) -> ModelConfig:
     width, channels = shapes["encoder.conv_in.weight"][:2]
     decoder_width = shapes["decoder.conv_out.weight"][1]
     z_dim = shapes["post_quant_conv.weight"][0]

@@ -39,16 +39,16 @@ _DTYPES = {
 _AGAIN = "download it again."
 
 TABLE = "wan_sp.table"
-"""The key, in a `Stored.metadata`, of the name under which a torch file held its weights."""
+"""The key, in a `MappedStateDict.metadata`, of the name under which a torch file held its weights."""
 _TABLES = ("generator_ema", "generator", "generator_lora", "model")
 """Self-Forcing and LongLive save the model under one of these, perhaps beside a critic. The best first."""
 
 
 @dataclass
-class Stored:
+class MappedStateDict:
     path: Path
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Read-only. A quantised GGUF tensor is its rows of bytes."""
+    """Read-only. A quantized GGUF tensor is its rows of bytes."""
     metadata: dict[str, str] = field(default_factory=dict)
     ggml_types: dict[str, gguf.GGMLQuantizationType] = field(default_factory=dict)
     maps: list[mmap.mmap] = field(default_factory=list)
@@ -69,19 +69,19 @@ class Stored:
             ):
                 raise InputError(f"{str(file)!r} was written to while in use; load the pipeline again.")
 
-    def forget(self) -> None:
+    def drop_pages(self) -> None:
         """Let go of the pages that were read. The system keeps them cached while it has room."""
         if hasattr(mmap, "MADV_DONTNEED"):
             for each in self.maps:
                 each.madvise(mmap.MADV_DONTNEED)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MappedStateDict":
         return self
 
 
-def open_weights(path: Path, variant: str | None = None) -> Stored:
+def open_weights(path: Path, variant: str | None = None) -> MappedStateDict:
     """A file, or a folder with one model's safetensors in it."""
-    stored = Stored(path)
+    stored = MappedStateDict(path)
     for file in _files_in(path, variant) if path.is_dir() else [path]:
         try:
             with file.open("rb") as stream:
@@ -123,7 +123,7 @@ def _reader_for(file: Path, start: bytes) -> Any:
     raise InputError(f"{str(file)!r} is not a safetensors, GGUF or torch file of weights; {_AGAIN}")
 
 
-def _read_safetensors(file: Path, descriptor: int, stored: Stored) -> None:
+def _read_safetensors(file: Path, descriptor: int, stored: MappedStateDict) -> None:
     """The library checks the header. We map the data ourselves, so as to be able to let go of it."""
     try:
         with safe_open(file, "numpy") as checked:
@@ -143,7 +143,7 @@ def _read_safetensors(file: Path, descriptor: int, stored: Stored) -> None:
         stored.tensors[key] = _view(data[first:stop], _DTYPES[entry["dtype"]], entry["shape"])
 
 
-def _read_gguf(file: Path, descriptor: int, stored: Stored) -> None:
+def _read_gguf(file: Path, descriptor: int, stored: MappedStateDict) -> None:
     try:
         tensors = gguf.GGUFReader(file).tensors
     except (ValueError, IndexError, KeyError) as error:
@@ -158,7 +158,7 @@ def _read_gguf(file: Path, descriptor: int, stored: Stored) -> None:
             stored.ggml_types[tensor.name] = tensor.tensor_type
 
 
-def _read_torch(file: Path, descriptor: int, stored: Stored) -> None:
+def _read_torch(file: Path, descriptor: int, stored: MappedStateDict) -> None:
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
@@ -176,7 +176,7 @@ def _read_torch(file: Path, descriptor: int, stored: Stored) -> None:
     stored.tensors |= content
 
 
-def _map(descriptor: int, stored: Stored) -> Tensor:
+def _map(descriptor: int, stored: MappedStateDict) -> Tensor:
     stored.maps.append(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")

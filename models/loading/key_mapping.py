@@ -40,9 +40,9 @@ _IN_BLOCKS = {
 }
 _IN_RESIDUAL = {"residual.0": "norm1", "residual.2": "conv1", "residual.3": "norm2", "residual.6": "conv2"}
 _IN_RESIDUAL["shortcut"] = "conv_shortcut"
-_IN_CODER = {"conv1": "conv_in", "head.0": "norm_out", "head.2": "conv_out"}
-_IN_CODER |= {"middle.0": "mid_block.resnets.0", "middle.2": "mid_block.resnets.1"}
-_IN_CODER["middle.1"] = "mid_block.attentions.0"
+_IN_NETWORK = {"conv1": "conv_in", "head.0": "norm_out", "head.2": "conv_out"}
+_IN_NETWORK |= {"middle.0": "mid_block.resnets.0", "middle.2": "mid_block.resnets.1"}
+_IN_NETWORK["middle.1"] = "mid_block.attentions.0"
 
 
 def prefix_of(keys: Iterable[str], landmark: str) -> str | None:
@@ -71,8 +71,8 @@ def vae_names(keys: Collection[str]) -> dict[str, str]:
 
 
 def _vae_name(key: str, ends: list[int]) -> str:
-    coder, _, rest = key.partition(".")
-    if coder not in ("encoder", "decoder"):
+    network, _, rest = key.partition(".")
+    if network not in ("encoder", "decoder"):
         return _renamed(key, {"conv1": "quant_conv", "conv2": "post_quant_conv"})
     if nested := re.fullmatch(r"(up|down)samples\.(\d+)\.\1samples\.(\d+)\.(.+)", rest):  # 2.2
         way, level, index, leaf = nested.groups()
@@ -83,10 +83,10 @@ def _vae_name(key: str, ends: list[int]) -> str:
         layer = f"resnets.{int(flat[1]) - max(before, default=-1) - 1}"
         rest = f"up_blocks.{len(before)}.{'upsamplers.0' if int(flat[1]) in ends else layer}.{flat[2]}"
     else:
-        rest = _renamed(rest, {**_IN_CODER, "downsamples": "down_blocks"})
+        rest = _renamed(rest, {**_IN_NETWORK, "downsamples": "down_blocks"})
     for theirs, ours in _IN_RESIDUAL.items():
         rest = rest.replace(f".{theirs}.", f".{ours}.")
-    return f"{coder}.{rest}"
+    return f"{network}.{rest}"
 
 
 def _renamed(key: str, table: dict[str, str]) -> str:

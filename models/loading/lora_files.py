@@ -22,7 +22,7 @@ _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude": "DoRA", "lokr_": "LoKr",
 _OTHER_KINDS["lora_mid"] = "Tucker"
 
 
-class Change(NamedTuple):
+class LoraDelta(NamedTuple):
     """What is added to one parameter at strength 1: `scale x up @ down`, or without `down`, `up` itself."""
 
     up: Tensor
@@ -42,11 +42,11 @@ class Change(NamedTuple):
             return self.up.squeeze().shape == tuple(size for size in shape if size != 1)
         return (*self.up.shape, self.down.shape[1]) == (shape[0], len(self.down), shape[1:].numel())
 
-    def to(self, device: torch.device) -> "Change":
-        return Change(self.up.to(device), None if self.down is None else self.down.to(device), self.scale)
+    def to(self, device: torch.device) -> "LoraDelta":
+        return LoraDelta(self.up.to(device), None if self.down is None else self.down.to(device), self.scale)
 
 
-Changes = dict[str, list[Change]]
+LoraDeltas = dict[str, list[LoraDelta]]
 """By the parameter's name."""
 
 
@@ -56,7 +56,7 @@ def is_lora(keys: Iterable[str]) -> bool:
 
 def match_lora(
     title: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], shapes: Mapping[str, torch.Size]
-) -> tuple[Changes, list[str]]:
+) -> tuple[LoraDeltas, list[str]]:
     """The changes to parameters of these `shapes`, and the keys that have no target among them."""
     for mark, kind in _OTHER_KINDS.items():
         if any(mark in key for key in tensors):
@@ -69,7 +69,7 @@ def match_lora(
         raise InputError(f"{title} holds no LoRA weights; check which file you gave.")
 
     targets = _spellings(shapes)
-    changes: Changes = defaultdict(list)
+    changes: LoraDeltas = defaultdict(list)
     used, misfits = set(), 0
     for layer, keys in layers.items():
         if ("up" in keys) != ("down" in keys):
@@ -77,11 +77,11 @@ def match_lora(
         for role, leaf in (("up", ""), ("diff", ""), ("diff_b", ".bias"), ("diff_m", ".modulation")):
             if role not in keys or not (name := targets.get((layer + leaf).replace(".", "_"))):
                 continue
-            change = Change(tensors[keys[role]].clone())
+            change = LoraDelta(tensors[keys[role]].clone())
             if role == "up":
                 down = tensors[keys["down"]].flatten(1).clone()
                 scale = _scale(name, len(down), tensors.get(keys.get("alpha", "")), metadata)
-                change = Change(change.up.flatten(1), down, scale)
+                change = LoraDelta(change.up.flatten(1), down, scale)
             if change.fits(shapes[name]):
                 changes[name].append(change)
                 used |= {keys[each] for each in keys.keys() & {role, *(("down", "alpha") * (role == "up"))}}

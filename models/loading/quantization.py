@@ -1,4 +1,4 @@
-"""The marks by which a file says how its weights are quantised."""
+"""The marks by which a file says how its weights are quantized."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from wan_sp.models.layers import kitchen
 from wan_sp.models.layers.formats import GGUF, MXFP8, NVFP4, Format, Int8, Scales
 from wan_sp.models.layers.fused import FP8
-from wan_sp.models.loading.files import Stored
+from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _PLAIN = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
@@ -21,8 +21,8 @@ _MARK = "scaled_fp8"
 _CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
-def split_formats(stored: Stored) -> tuple[dict[str, Tensor], dict[str, Format]]:
-    """The tensors without the marks of quantisation, and the format of each that is quantised."""
+def split_formats(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[str, Format]]:
+    """The tensors without the marks of quantization, and the format of each that is quantized."""
     tensors, formats = dict(stored.tensors), dict[str, Format]()
     marks = [tensors.pop(key) for key in list(tensors) if key.endswith(_MARK)]
     exact_only = any(mark.numel() == 2 for mark in marks)  # ComfyUI's way to say: no fp8 matmul.
@@ -48,7 +48,9 @@ def split_formats(stored: Stored) -> tuple[dict[str, Tensor], dict[str, Format]]
 class _Layer:
     """One layer of a file. Its scales are taken out of `tensors`."""
 
-    def __init__(self, stored: Stored, tensors: dict[str, Tensor], name: str, notes: dict[str, Any]) -> None:
+    def __init__(
+        self, stored: MappedStateDict, tensors: dict[str, Tensor], name: str, notes: dict[str, Any]
+    ) -> None:
         self._stored, self._tensors, self._name = stored, tensors, name
         self._notes = {**params, **notes} if isinstance(params := notes.get("params"), dict) else notes
         self._data = tensors[f"{name}.weight"]
@@ -56,7 +58,7 @@ class _Layer:
         self._input_scale = _in_fp32(self._pop(*_INPUT_SCALES), ())
 
     def format(self, allows_matmul: bool) -> Format | None:
-        """None if the weight is not quantised."""
+        """None if the weight is not quantized."""
         data, scale, named = self._data, self.scale, self._notes.get("format")
         if self._notes and named not in (*_PLAIN, *_BY_BLOCK):
             raise _unread(self._stored, named)
@@ -116,13 +118,13 @@ class _Layer:
     def _need_kitchen(self, what: str) -> None:
         if not kitchen.is_installed():
             raise UnsupportedError(
-                f"{self._stored.name} is quantised with {what}, which needs comfy-kitchen; "
+                f"{self._stored.name} is quantized with {what}, which needs comfy-kitchen; "
                 "run `pip install comfy-kitchen`."
             )
 
     def _misfit(self, what: str) -> InputError:
         return InputError(
-            f"{self._stored.name} says that {self._name!r} is quantised with {what}, but its weight or "
+            f"{self._stored.name} says that {self._name!r} is quantized with {what}, but its weight or "
             "scales do not fit that; download it again, or use an fp8 file."
         )
 
@@ -132,17 +134,17 @@ def _in_fp32(scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     return None if scale is None else scale.float().reshape(shape).clone()
 
 
-def _parse(stored: Stored, text: str | bytes) -> Any:
+def _parse(stored: MappedStateDict, text: str | bytes) -> Any:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise InputError(
-            f"The quantisation notes of {stored.name} are damaged; download it again."
+            f"The quantization notes of {stored.name} are damaged; download it again."
         ) from error
 
 
-def _unread(stored: Stored, what: object) -> UnsupportedError:
+def _unread(stored: MappedStateDict, what: object) -> UnsupportedError:
     return UnsupportedError(
-        f"{stored.name} is quantised with {what}, which we do not read; "
+        f"{stored.name} is quantized with {what}, which we do not read; "
         "use an fp8, int8, mxfp8, nvfp4 or GGUF (Q2_K to Q8_0) file."
     )

@@ -15,7 +15,7 @@ from diffusers.models.transformers import transformer_wan_animate
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor, nn
 
-from wan_sp.models.layers.deltas import adapted, is_bare
+from wan_sp.models.layers.deltas import adapted, is_unmodified
 from wan_sp.models.layers.fused import rms_norm, rotate
 from wan_sp.models.layers.linear import Input, prepared, project, takes_pieces
 from wan_sp.models.patching import (
@@ -25,7 +25,7 @@ from wan_sp.models.patching import (
     uses_context_parallel,
 )
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.sp_backend.attention.masks import Kernel, masked_attention
+from wan_sp.sp_backend.attention.masks import AttentionKernel, masked_attention
 from wan_sp.sp_backend.attention.ulysses import Ulysses, join
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.partition import Tile
@@ -84,21 +84,21 @@ class UlyssesProcessor(LeanProcessor):
         return attn.to_out[1](project(attn.to_out[0], attended.flatten(2)))
 
     def _over_ranks(self, attn: WanAttention, x: Tensor, positions: Positions) -> Tensor:
-        exchange = _Exchange(attn, positions.layout)
+        ulysses = _UlyssesCall(attn, positions.layout)
         qkv = _Projections(attn, x, positions.cos, positions.sin)
         # Values are ready soonest, so they leave first. The norms span all heads, so precede the exchange.
-        exchange.give("value", qkv.value())
-        exchange.give("key", qkv.key())
+        ulysses.send_kv("value", qkv.value())
+        ulysses.send_kv("key", qkv.key())
         if torch.compiler.is_compiling() or not takes_pieces(attn.to_q):
-            exchange.give_queries(qkv.queries()(_ALL))
+            ulysses.send_queries(qkv.queries()(_ALL))
         else:
-            exchange.project_queries(qkv.queries())
+            ulysses.project_queries(qkv.queries())
         del qkv
-        return attn.to_out[1](exchange.attend(attention_backend_of(self), attn.to_out[0]))
+        return attn.to_out[1](ulysses.attend(attention_backend_of(self), attn.to_out[0]))
 
 
 class _Projections:
-    """Values, keys and queries as (B, s, H, D), from an input that is quantised once for all three."""
+    """Values, keys and queries as (B, s, H, D), from an input that is quantized once for all three."""
 
     def __init__(self, attn: WanAttention, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         self._attn, self._input, self._cos, self._sin = attn, Input(x), cos, sin
@@ -110,11 +110,11 @@ class _Projections:
         return value.unflatten(2, (self._attn.heads, -1))
 
     def key(self) -> Tensor:
-        return self._turned(self._attn.norm_k, self._projection(1, self._attn.to_k), _ALL)
+        return self._rotated(self._attn.norm_k, self._projection(1, self._attn.to_k), _ALL)
 
     def queries(self) -> Callable[[slice], Tensor]:
         """A function that gives those of some tokens."""
-        return partial(self._turned, self._attn.norm_q, self._projection(0, self._attn.to_q))
+        return partial(self._rotated, self._attn.norm_q, self._projection(0, self._attn.to_q))
 
     def _projection(self, index: int, layer: nn.Module) -> Callable[[slice], Tensor]:
         if (fused := self._fused) is not None:
@@ -122,35 +122,35 @@ class _Projections:
         projection = prepared(layer, self._input.x)
         return lambda tokens: projection(self._input.piece(tokens))
 
-    def _turned(self, norm: nn.Module, projection: Callable[[slice], Tensor], tokens: slice) -> Tensor:
+    def _rotated(self, norm: nn.Module, projection: Callable[[slice], Tensor], tokens: slice) -> Tensor:
         x = rms_normed(norm, projection(tokens)).unflatten(2, (self._attn.heads, -1))
         return rotate(x, self._cos, self._sin, tokens).to(self._dtype)
 
 
-class _Exchange:
+class _UlyssesCall:
     """The part of a block that is never compiled. It leaves out the token that an idle rank carries."""
 
     @torch.compiler.disable
     def __init__(self, attn: WanAttention, layout: TokenLayout) -> None:
-        grain = layout.grid[0] if layout.timeline.cache else 1
-        self._ulysses = Ulysses(attn.heads, layout.tokens, layout.group, layout.fp8_exchange, grain)
+        row_multiple = layout.grid[0] if layout.frame_metadata.cache else 1
+        self._ulysses = Ulysses(attn.heads, layout.tokens, layout.group, layout.fp8_exchange, row_multiple)
         self._attn, self._layout = attn, layout
         self._owned = layout.tokens[layout.group.rank]
-        self._carried = self._owned or layout.grid[0]
+        self._padded_tokens = self._owned or layout.grid[0]
 
     @torch.compiler.disable
-    def give(self, role: Literal["value", "key"], x: Tensor) -> None:
-        self._ulysses.give(role, x[:, : self._owned])
+    def send_kv(self, role: Literal["value", "key"], x: Tensor) -> None:
+        self._ulysses.send_kv(role, x[:, : self._owned])
 
     @torch.compiler.disable
-    def give_queries(self, query: Tensor) -> None:
-        self._ulysses.give_queries(query[:, piece] for piece in self._ulysses.pieces)
+    def send_queries(self, query: Tensor) -> None:
+        self._ulysses.send_queries(query[:, piece] for piece in self._ulysses.pieces)
 
     def project_queries(self, query: Callable[[slice], Tensor]) -> None:
         if self._has_empty_piece:
-            self.give_queries(query(_ALL))
+            self.send_queries(query(_ALL))
         else:
-            self._ulysses.give_queries(map(query, self._ulysses.pieces))
+            self._ulysses.send_queries(map(query, self._ulysses.pieces))
 
     @torch.compiler.disable
     def attend(self, backend: object, to_out: nn.Module) -> Tensor:
@@ -162,16 +162,20 @@ class _Exchange:
             projection = prepared(to_out, first)
             return join([projection(Input(piece.contiguous())) for piece in chain([first], pieces)])
         attended = join(list(pieces))
-        return project(to_out, attended if self._owned else F.pad(attended, (0, 0, 0, self._carried)))
+        return project(to_out, attended if self._owned else F.pad(attended, (0, 0, 0, self._padded_tokens)))
 
     def _attend_in_tile(
-        self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, tile: Tile
+        self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, tile: Tile
     ) -> Tensor:
-        layout, timeline = self._layout, self._layout.timeline
-        if timeline.mask:
-            return masked_attention(kernel, query, key, value, timeline.mask, layout.wire, tile.rows)
-        if timeline.cache:
-            key, value = timeline.cache.write(self._attn, tile.heads, key, value, layout.wire, timeline.times)
+        layout, frame_metadata = self._layout, self._layout.frame_metadata
+        if frame_metadata.mask:
+            return masked_attention(
+                kernel, query, key, value, frame_metadata.mask, layout.token_order, tile.rows
+            )
+        if frame_metadata.cache:
+            key, value = frame_metadata.cache.write(
+                self._attn, tile.heads, key, value, layout.token_order, frame_metadata.times
+            )
         return kernel(query, key, value)
 
     @property
@@ -182,6 +186,6 @@ class _Exchange:
 
 def rms_normed(norm: Any, x: Tensor) -> Tensor:
     """`norm(x)` in one pass, also under autocast, and with no LoRA's hook for torch.compile to stop at."""
-    if is_bare(norm, nn.RMSNorm):
+    if is_unmodified(norm, nn.RMSNorm):
         return rms_norm(x, adapted(norm, "weight"), norm.eps)
     return norm(x)

@@ -17,7 +17,7 @@ from diffusers.models.transformers import transformer_wan, transformer_wan_anima
 from diffusers.models.transformers.transformer_wan_vace import WanVACETransformerBlock
 from torch import Tensor, nn
 
-from wan_sp.models.layers.deltas import adapted, is_bare
+from wan_sp.models.layers.deltas import adapted, is_unmodified
 from wan_sp.models.layers.fused import gated_sum, layer_norm, modulated_norm
 from wan_sp.models.layers.linear import project
 from wan_sp.models.patching import innermost_forward, replace_innermost_forward, unpatched
@@ -86,19 +86,19 @@ def _transform(block: Any, x: Tensor, context: Tensor, temb: Tensor, rotary_emb:
 
 
 def _modulated(norm: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if is_bare(norm, FP32LayerNorm) and not norm.elementwise_affine:
+    if is_unmodified(norm, FP32LayerNorm) and not norm.elementwise_affine:
         return modulated_norm(x, scale, shift, norm.eps)
     return (norm(x.float()) * (1 + scale) + shift).type_as(x)
 
 
 def _normed(norm: Any, x: Tensor) -> Tensor:
-    if is_bare(norm, FP32LayerNorm):
+    if is_unmodified(norm, FP32LayerNorm):
         return layer_norm(x, adapted(norm, "weight"), adapted(norm, "bias"), norm.eps)
     return norm(x.float()).type_as(x)
 
 
 def _feed_forward(ffn: Any, x: Tensor) -> Tensor:
-    if not (is_bare(ffn, FeedForward) and len(ffn.net) == 3 and is_bare(ffn.net[0], GELU)):
+    if not (is_unmodified(ffn, FeedForward) and len(ffn.net) == 3 and is_unmodified(ffn.net[0], GELU)):
         return ffn(x)
     activation, dropout, down = ffn.net
     return project(down, dropout(activation.gelu(project(activation.proj, x))))

@@ -55,6 +55,6 @@ def allow_prompts(transformer: WanTransformer3DModel) -> list[RemovableHandle]:
 
 def _hand_down(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     hidden_states, text, timestep, rotary = args
-    if isinstance(rotary, Positions) and (prompts := rotary.layout.timeline.prompts):
+    if isinstance(rotary, Positions) and (prompts := rotary.layout.frame_metadata.prompts):
         return hidden_states, _Prompts(text, prompts), timestep, rotary
     return None

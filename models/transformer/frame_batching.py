@@ -14,19 +14,19 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from wan_sp.models.patching import is_watched
+from wan_sp.models.patching import has_user_hooks
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer.step_caches import caches_on
 from wan_sp.sp_backend.devices import holds_data
 
 
-def may_fold(transformer: nn.Module) -> bool:
+def may_batch_frames(transformer: nn.Module) -> bool:
     """Not where a step cache, or a script's own code, would meet the folded shapes."""
     layers = (x for whole in (transformer, *blocks_of(transformer)) for x in (whole, *whole.children()))
-    return not (caches_on(transformer) or any(map(is_watched, layers)))
+    return not (caches_on(transformer) or any(map(has_user_hooks, layers)))
 
 
-class Folding:
+class FramesAsBatch:
     def __init__(self, transformer: WanTransformer3DModel) -> None:
         self._blocks = list(transformer.blocks) if isinstance(transformer, WanTransformer3DModel) else []
         self._frames = 1  # Of the forward in hand.
@@ -41,7 +41,7 @@ class Folding:
         depth, *patch = transformer.config.patch_size
         batch, _, frames, rows, columns = video.shape
         tokens = frames * (rows // patch[0]) * (columns // patch[1])
-        if depth != 1 or timestep.shape != (batch, tokens) or not may_fold(transformer):
+        if depth != 1 or timestep.shape != (batch, tokens) or not may_batch_frames(transformer):
             return {}
         by_frame = timestep.reshape(batch * frames, -1)
         # The one value that a forward reads from the device, before it has given it any work.

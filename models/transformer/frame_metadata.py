@@ -13,8 +13,8 @@ _KEY = "wan_sp_timeline"
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """It reaches a parallelised model in `attention_kwargs`. By default it changes nothing."""
+class FrameMetadata:
+    """It reaches a parallelized model in `attention_kwargs`. By default it changes nothing."""
 
     times: tuple[int, ...] = ()
     """Each latent frame's rotary position. They may repeat, and lie past the end of the stock table."""
@@ -25,18 +25,18 @@ class Timeline:
     """The frames are stored there under their `times`, and see all that it holds."""
 
     @staticmethod
-    def of(arguments: Mapping[str, Any]) -> "Timeline | None":
+    def of(arguments: Mapping[str, Any]) -> "FrameMetadata | None":
         return (arguments.get("attention_kwargs") or {}).get(_KEY)
 
-    def as_kwargs(self) -> dict[str, "Timeline"]:
+    def as_kwargs(self) -> dict[str, "FrameMetadata"]:
         return {_KEY: self}
 
 
-def with_lasting_cache(arguments: dict[str, Any], state: dict[Any, Any]) -> dict[str, Any]:
+def with_session_cache(arguments: dict[str, Any], state: dict[Any, Any]) -> dict[str, Any]:
     """In a worker. The caller's cache is always empty, and stands for the one that `state` keeps."""
-    if (timeline := Timeline.of(arguments)) and timeline.cache:
-        lasting = replace(timeline, cache=state.setdefault(KeyValueCache, timeline.cache))
-        return arguments | {"attention_kwargs": arguments["attention_kwargs"] | lasting.as_kwargs()}
+    if (frame_metadata := FrameMetadata.of(arguments)) and frame_metadata.cache:
+        of_session = replace(frame_metadata, cache=state.setdefault(KeyValueCache, frame_metadata.cache))
+        return arguments | {"attention_kwargs": arguments["attention_kwargs"] | of_session.as_kwargs()}
     return arguments
 
 

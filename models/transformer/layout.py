@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wan_sp.models.transformer.frame_metadata import Timeline
-from wan_sp.sp_backend.attention.token_order import Wire
-from wan_sp.sp_backend.collectives import all_to_all, gather
+from wan_sp.models.transformer.frame_metadata import FrameMetadata
+from wan_sp.sp_backend.attention.token_order import TokenOrder
+from wan_sp.sp_backend.collectives import all_gather, all_to_all
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split, within
@@ -27,7 +27,7 @@ class TokenLayout:
     """(B, C, F, H, W)"""
     patch: tuple[int, int, int]
     fp8_exchange: bool = False
-    timeline: Timeline = Timeline()  # noqa: RUF009 - it is frozen
+    frame_metadata: FrameMetadata = FrameMetadata()  # noqa: RUF009 - it is frozen
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -46,11 +46,11 @@ class TokenLayout:
         return tuple(self.grid[0] * len(share) for share in self.shares)
 
     @property
-    def wire(self) -> Wire:
-        return Wire(self.grid[0], tuple(map(len, self.shares)))
+    def token_order(self) -> TokenOrder:
+        return TokenOrder(self.grid[0], tuple(map(len, self.shares)))
 
     @property
-    def carried(self) -> slice:
+    def padded_local_slice(self) -> slice:
         """The patches that this rank runs.
 
         Stock layers refuse an empty video, so a rank that owns nothing runs the first patch. That
@@ -60,7 +60,7 @@ class TokenLayout:
 
     def split_video(self, video: Tensor) -> Tensor:
         """(B, C, F, H, W) -> (B, C, F, ph, k x pw)"""
-        return self._patches(video)[..., self.carried, :].flatten(4)
+        return self._patches(video)[..., self.padded_local_slice, :].flatten(4)
 
     def split_control(self, control: Tensor) -> Tensor:
         """VACE's may be smaller than the video. Stock lays its tokens on the first ones, in order."""
@@ -68,7 +68,9 @@ class TokenLayout:
             return self.split_video(control)
         patches = self._patches(control).transpose(2, 3).flatten(3, 4)  # (B, C, ph, all patches, pw)
         frames = patches.split(self.grid[1] * self.grid[2], dim=3)
-        return torch.cat([frame[:, :, None, :, self.carried] for frame in frames], dim=4).flatten(4)
+        return torch.cat([frame[:, :, None, :, self.padded_local_slice] for frame in frames], dim=4).flatten(
+            4
+        )
 
     def _patches(self, video: Tensor) -> Tensor:
         """(B, C, F, H, W) -> (B, C, F, ph, P, pw)"""
@@ -81,12 +83,12 @@ class TokenLayout:
         """(B, C, F, ph, k x pw) -> (B, C, F, H, W), on every rank."""
         sizes = [len(share) for share in self.shares]
         own = thin.unflatten(4, (-1, self.patch[2]))[..., : sizes[self.group.rank], :]
-        patches = gather(own, sizes, 4, self.group)
+        patches = all_gather(own, sizes, 4, self.group)
         return patches.unflatten(4, self.grid[1:]).transpose(3, 4).flatten(5).flatten(3, 4)
 
     def split_sequence(self, sequence: Tensor) -> Tensor:
         """(B, F x P, ...) -> (B, F x k, ...)"""
-        return sequence.unflatten(1, (self.grid[0], -1))[:, :, self.carried].flatten(1, 2)
+        return sequence.unflatten(1, (self.grid[0], -1))[:, :, self.padded_local_slice].flatten(1, 2)
 
     def split_faces(self, faces: Tensor) -> Tensor:
         """(B, C, frames, H, W). Animate encodes each frame alone, so here ranks own frames."""

@@ -1,7 +1,7 @@
 """LoRAs on a transformer, behind diffusers' methods. The base weights are never changed.
 
 Each layer that they change carries them, combined into one delta for each parameter. The lean block and
-quantised layers merge that into a passing copy of the weight. For any other caller, hooks apply it: to a
+quantized layers merge that into a passing copy of the weight. For any other caller, hooks apply it: to a
 linear layer as a side branch, and to other layers as a changed copy for the length of their forward.
 """
 
@@ -21,10 +21,10 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from wan_sp.models.layers.deltas import ATTRIBUTE, Delta, LayerLoras, adapted, deltas_of
-from wan_sp.models.layers.linear import QuantisedLinear
-from wan_sp.models.loading.files import Stored, open_weights
-from wan_sp.models.loading.lora_files import Change, Changes, match_lora
+from wan_sp.models.layers.deltas import ATTRIBUTE, CombinedDelta, LayerLoras, adapted, deltas_of
+from wan_sp.models.layers.linear import QuantizedLinear
+from wan_sp.models.loading.files import MappedStateDict, open_weights
+from wan_sp.models.loading.lora_files import LoraDelta, LoraDeltas, match_lora
 from wan_sp.models.registry import blocks_of, is_in_block
 from wan_sp.models.state import state_of, update_state
 from wan_sp.sp_backend.devices import CPU
@@ -40,7 +40,7 @@ Names = str | Sequence[str]
 
 @dataclass
 class _Adapter:
-    changes: Changes
+    changes: LoraDeltas
     strength: float = 1.0
     is_active: bool = True
 
@@ -52,8 +52,8 @@ class LoraCache:
     """
 
     def __init__(self) -> None:
-        self.cached: dict[tuple[int, ...], Change] = {}
-        self.active: Changes = {}
+        self.cached: dict[tuple[int, ...], LoraDelta] = {}
+        self.active: LoraDeltas = {}
         self.keys: dict[str, list[tuple[int, ...]]] = {}  # Those of `active`, in the same order.
 
 
@@ -107,9 +107,9 @@ class Adapters:
         return sum(change.size for changes in self._all_changes() for change in changes) * is_there
 
     def leave_device(self) -> None:
-        self._forget()
+        self._invalidate()
 
-    def put(self, name: str, changes: Changes) -> None:
+    def put(self, name: str, changes: LoraDeltas) -> None:
         """Add or replace a LoRA that is already matched to the model."""
         self._loaded[name] = _Adapter(changes)
         self._hook()
@@ -117,7 +117,7 @@ class Adapters:
     def _all(self) -> list[_Adapter]:
         return [*self._loaded.values(), *(adapter for _, adapter in self._fused)]
 
-    def _all_changes(self) -> Iterator[list[Change]]:
+    def _all_changes(self) -> Iterator[list[LoraDelta]]:
         for by_name in {id(adapter.changes): adapter.changes for adapter in self._all()}.values():
             yield from by_name.values()
 
@@ -141,7 +141,7 @@ class Adapters:
             raise InputError(f"A LoRA named {name!r} is already loaded; choose another adapter_name.")
         self._check_unfused()
         if isinstance(source, Mapping):
-            title, stored = f"The LoRA {name!r}", Stored(Path(), dict(source))
+            title, stored = f"The LoRA {name!r}", MappedStateDict(Path(), dict(source))
         else:
             title, stored = repr(os.fspath(source)), open_weights(Path(source))
         changes, unused = match_lora(title, stored.tensors, stored.metadata, self._shapes())
@@ -166,7 +166,7 @@ class Adapters:
             adapter.is_active = name in names
         for name, strength in zip(names, strengths, strict=True):
             self._loaded[name].strength = 1.0 if strength is None else strength
-        self._forget()
+        self._invalidate()
 
     def active_adapters(self) -> list[str]:
         return [name for name, adapter in self._loaded.items() if adapter.is_active]
@@ -182,11 +182,11 @@ class Adapters:
 
     def enable_lora(self) -> None:
         self._is_enabled = True
-        self._forget()
+        self._invalidate()
 
     def disable_lora(self) -> None:
         self._is_enabled = False
-        self._forget()
+        self._invalidate()
 
     def fuse_lora(
         self, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Names | None = None
@@ -199,13 +199,13 @@ class Adapters:
                 raise InputError(f"The LoRA {name!r} holds NaN or infinity; download it again.")
             if not self._is_fused(name):
                 self._fused.append((name, replace(adapter, strength=adapter.strength * lora_scale)))
-                self._forget()
+                self._invalidate()
 
     def unfuse_lora(self) -> None:
         """As in stock, one that was unloaded since it was fused stays."""
         loaded = [adapter.changes for adapter in self._loaded.values()]
         self._fused = [entry for entry in self._fused if not any(entry[1].changes is x for x in loaded)]
-        self._forget()
+        self._invalidate()
 
     # Applying them.
 
@@ -219,7 +219,7 @@ class Adapters:
     def _shapes(self) -> dict[str, torch.Size]:
         shapes = {name: x.shape for name, x in self._model.named_parameters()}
         for name, module in self._model.named_modules():
-            if isinstance(module, QuantisedLinear):
+            if isinstance(module, QuantizedLinear):
                 shapes[f"{name}.weight"] = torch.Size((module.out_features, module.in_features))
         return shapes
 
@@ -249,7 +249,7 @@ class Adapters:
             torch.compiler.reset()  # Compiled code does not notice new hooks.
 
     def _hook_layer(self, layer: nn.Module) -> list[RemovableHandle]:
-        if isinstance(layer, QuantisedLinear):
+        if isinstance(layer, QuantizedLinear):
             return []
         if isinstance(layer, nn.Linear):
             return [layer.register_forward_hook(_add_branch)]
@@ -258,12 +258,12 @@ class Adapters:
             layer.register_forward_hook(self._restore, prepend=True, always_call=True),
         ]
 
-    def _forget(self) -> None:
+    def _invalidate(self) -> None:
         """Have the deltas made again, from what is then in force."""
         for loras in self._layers.values():
-            loras.forget()
+            loras.invalidate()
 
-    def _combine(self, layer: str, leaves: Sequence[str]) -> dict[str, Delta]:
+    def _combine(self, layer: str, leaves: Sequence[str]) -> dict[str, CombinedDelta]:
         """The LoRAs stay in host memory, and only this is on the device."""
         in_force = [(adapter, adapter.strength) for _, adapter in self._fused]
         for key, adapter in self._loaded.items():
@@ -276,7 +276,7 @@ class Adapters:
             if terms := [
                 (x, strength) for adapter, strength in in_force for x in adapter.changes.get(name, ())
             ]:
-                deltas[leaf] = Delta.of(terms, device, dtype if is_in_block(name) else torch.float32)
+                deltas[leaf] = CombinedDelta.of(terms, device, dtype if is_in_block(name) else torch.float32)
         return deltas
 
     @torch.compiler.disable
@@ -286,7 +286,7 @@ class Adapters:
         wanted = (x.device, x.dtype), (kwargs.get("attention_kwargs") or {}).get("scale", 1.0)
         if wanted != (self._like, self._scale):
             self._like, self._scale = wanted
-            self._forget()
+            self._invalidate()
 
     # Not compiled: they change the layer, which would be compiled anew for each block.
 

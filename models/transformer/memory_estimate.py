@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from wan_sp.models.patching import is_offloaded_by_others
-from wan_sp.models.transformer.frame_batching import may_fold
+from wan_sp.models.transformer.frame_batching import may_batch_frames
 from wan_sp.models.transformer.weight_placement import activation_bytes, placement_of
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 
 
-class Video(NamedTuple):
+class ForwardShape(NamedTuple):
     """The input of a forward, without its values."""
 
     shape: torch.Size
@@ -22,7 +22,7 @@ class Video(NamedTuple):
     timestep_per_token: bool
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Video":
+    def of(cls, arguments: Mapping[str, Any]) -> "ForwardShape":
         return cls(
             arguments["hidden_states"].shape,
             arguments["hidden_states"].dtype,
@@ -32,18 +32,20 @@ class Video(NamedTuple):
     def activation_bytes(self, model: Any, share: float) -> int:
         """For a rank with this share of the tokens."""
         tokens = self.shape.numel() // self.shape[1] // math.prod(model.config.patch_size)
-        is_unfolded = self.timestep_per_token and not may_fold(model)
+        is_unfolded = self.timestep_per_token and not may_batch_frames(model)
         return activation_bytes(model.config, math.ceil(tokens * share), self.dtype, is_unfolded)
 
 
-def suits_halves(model: Any, video: Video, mesh: Mesh, room: Room) -> bool:
+def fits_cfg_parallel(model: Any, video: ForwardShape, mesh: Mesh, memory: DeviceMemory) -> bool:
     """Whether this rank can hold a half's tokens, and its weights as it would among all the ranks."""
-    assert mesh.half is not None
-    among_all, in_half = (video.activation_bytes(model, _share(group)) for group in (mesh.sp, mesh.half))
+    assert mesh.cfg_group is not None
+    among_all, in_cfg_group = (
+        video.activation_bytes(model, _share(group)) for group in (mesh.sp, mesh.cfg_group)
+    )
     if placement := placement_of(model):
-        return placement.suits_halves(mesh.sp.size, among_all, in_half)
+        return placement.fits_cfg_parallel(mesh.sp.size, among_all, in_cfg_group)
     elsewhere = sum(x.numel() * x.itemsize for x in model.parameters() if x.device != mesh.device)
-    return in_half + elsewhere * (not is_offloaded_by_others(model)) <= room.most()
+    return in_cfg_group + elsewhere * (not is_offloaded_by_others(model)) <= memory.reclaimable_bytes()
 
 
 def _share(group: Group) -> float:

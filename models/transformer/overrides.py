@@ -52,7 +52,7 @@ class Compiler(NamedTuple):
     dynamic: bool | None = None
 
 
-class Variation(NamedTuple):
+class ForwardOverrides(NamedTuple):
     context: ContextParts | None = None
     positions: tuple[Axis, ...] | None = None
     """Along frames, rows and columns."""
@@ -102,17 +102,17 @@ def _embed_controls(embed: Callable[[Tensor], Tensor], controls: Tensor) -> Tens
 
 def _run_controls(
     block: Callable[..., tuple[Tensor, Tensor]],
-    variation: Variation,
+    overrides: ForwardOverrides,
     x: Tensor,
     context: Tensor,
     controls: Tensor,
     *rest: Any,
 ) -> tuple[Tensor, Tensor]:
     """Each control of (B, s, K x H x D) passes through the block alone. Their hints add up."""
-    strengths, total, states = variation.control_strengths, torch.zeros_like(x), []
+    strengths, total, states = overrides.control_strengths, torch.zeros_like(x), []
     for control, strength in zip(controls.chunk(len(strengths), dim=2), strengths, strict=True):
         # ComfyUI adds hints in place. With the first block skipped, later controls start from that sum.
-        start = x + total if 0 in variation.skipped_blocks else x
+        start = x + total if 0 in overrides.skipped_blocks else x
         hint, state = block(start, context, control.contiguous(), *rest)
         total.add_(hint, alpha=strength)
         states.append(state)

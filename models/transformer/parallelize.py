@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from wan_sp.models.patching import (
     cache_config_of,
     default_processor_class,
-    is_watched,
+    has_user_hooks,
     patch_attr,
     uses_context_parallel,
 )
-from wan_sp.models.registry import blocks_of, kind_of
+from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.attention import LeanProcessor, Positions, UlyssesProcessor
@@ -27,22 +27,22 @@ from wan_sp.models.transformer.block import make_lean, make_stock
 from wan_sp.models.transformer.block_prompts import allow_prompts
 from wan_sp.models.transformer.compile import compile_blocks
 from wan_sp.models.transformer.cross_attention import CrossProcessor
-from wan_sp.models.transformer.frame_batching import Folding
-from wan_sp.models.transformer.frame_metadata import Timeline
+from wan_sp.models.transformer.frame_batching import FramesAsBatch
+from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.models.transformer.input_checks import check_inputs
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.rope import own_table, rope_input
-from wan_sp.models.transformer.step_caches import Split, cache_settings, check_cache, share_decisions
+from wan_sp.models.transformer.step_caches import ShardedForward, cache_settings, check_cache, share_decisions
 from wan_sp.models.transformer.weight_placement import placement_of
-from wan_sp.sp_backend.consistency import check_same, settle
+from wan_sp.sp_backend.consistency import check_same, propagate_failure
 from wan_sp.sp_backend.errors import UnsupportedError, check_choice
 from wan_sp.sp_backend.mesh import Mesh
 
-Plan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
+ShardPlan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
 """The arguments of a model's forward that hold something for each token, and how each is split."""
 
-_LATENTS: Plan = {"hidden_states": TokenLayout.split_video}
-PLANS: Mapping[type | None, Plan] = {
+_LATENTS: ShardPlan = {"hidden_states": TokenLayout.split_video}
+PLANS: Mapping[type | None, ShardPlan] = {
     WanTransformer3DModel: {**_LATENTS, "timestep": TokenLayout.split_timestep},
     WanVACETransformer3DModel: {**_LATENTS, "control_hidden_states": TokenLayout.split_control},
     WanAnimateTransformer3DModel: {
@@ -65,7 +65,7 @@ def parallelize_transformer(
     Args:
         fp8_exchange: Send attention's tensors in fp8. Half the bytes of bf16, and approximate.
     """
-    plan = PLANS.get(kind_of(transformer))
+    plan = PLANS.get(model_class_of(transformer))
     if plan is None:
         raise UnsupportedError(
             f"A {type(transformer).__name__} cannot be split over ranks; pass a Wan transformer."
@@ -91,7 +91,7 @@ def set_mesh(transformer: WanTransformer3DModel, mesh: Mesh, fp8_exchange: bool)
 
 @contextmanager
 def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> Iterator[None]:
-    """For a model that is parallelised already."""
+    """For a model that is parallelized already."""
     with patch_attr(_hooks_of(transformer), "mesh", mesh):
         yield
 
@@ -159,9 +159,9 @@ def _hooks_of(transformer: WanTransformer3DModel) -> "ParallelHooks":
     return hooks
 
 
-def _is_anothers(transformer: WanTransformer3DModel) -> bool:
+def _is_customized(transformer: WanTransformer3DModel) -> bool:
     """On one rank nothing is refused, so a script or diffusers may have made anything of the forward."""
-    return is_watched(transformer) or uses_context_parallel(transformer)
+    return has_user_hooks(transformer) or uses_context_parallel(transformer)
 
 
 def _install_processors(transformer: WanTransformer3DModel) -> None:
@@ -181,20 +181,20 @@ def _swap_processor(attn: Any, kind: type) -> None:
 class ParallelHooks:
     """The forward hooks that shard a transformer's inputs over `mesh.sp` and gather its output."""
 
-    def __init__(self, transformer: WanTransformer3DModel, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, transformer: WanTransformer3DModel, plan: ShardPlan, mesh: Mesh) -> None:
         self.mesh = mesh
         self.fp8_exchange = False
-        self.current: Split | None = None
-        self._has_timeline = False  # The forward in hand.
+        self.current: ShardedForward | None = None
+        self._has_frame_metadata = False  # The forward in hand.
         self._plan = plan
         self._names = list(inspect.signature(type(transformer).forward).parameters)[1:]
-        self._folding = Folding(transformer)
+        self._frames_as_batch = FramesAsBatch(transformer)
         self.handles = [
             transformer.register_forward_pre_hook(self._split_inputs, with_kwargs=True),
             transformer.rope.register_forward_pre_hook(self._show_video),
             transformer.rope.register_forward_hook(self._split_positions),
             transformer.register_forward_hook(self._gather_output, prepend=True, always_call=True),
-            *self._folding.handles,
+            *self._frames_as_batch.handles,
         ]
         if "face_pixel_values" in plan:
             self.handles.append(transformer.face_encoder.register_forward_pre_hook(self._gather_motion))
@@ -202,28 +202,32 @@ class ParallelHooks:
     @property
     def _is_split(self) -> bool:
         """Only our processor follows a timeline, so a forward with one takes this path on one rank too."""
-        return self.mesh.sp.size > 1 or self._has_timeline
+        return self.mesh.sp.size > 1 or self._has_frame_metadata
 
     def _split_inputs(
         self, transformer: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        timeline = Timeline.of(kwargs)
-        if self._has_timeline != bool(timeline):  # torch.compile need not see a side effect.
-            self._has_timeline = bool(timeline)
-        if not self._is_split and (torch.compiler.is_compiling() or _is_anothers(transformer)):
+        frame_metadata = FrameMetadata.of(kwargs)
+        if self._has_frame_metadata != bool(frame_metadata):  # torch.compile need not see a side effect.
+            self._has_frame_metadata = bool(frame_metadata)
+        if not self._is_split and (torch.compiler.is_compiling() or _is_customized(transformer)):
             return None
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         if self._is_split:
             self._check(transformer, arguments)
         video, patch = arguments["hidden_states"].shape, transformer.config.patch_size
         layout = TokenLayout(
-            self.mesh.sp, video, patch, self.fp8_exchange and self.mesh.sp.size > 1, timeline or Timeline()
+            self.mesh.sp,
+            video,
+            patch,
+            self.fp8_exchange and self.mesh.sp.size > 1,
+            frame_metadata or FrameMetadata(),
         )
-        if layout.timeline.prompts:
+        if layout.frame_metadata.prompts:
             self.handles += allow_prompts(transformer)
         own = {name: split(layout, arguments[name]) for name, split in self._plan.items() if self._is_split}
-        own |= self._folding.fold(transformer, arguments | own)
-        self.current = Split(layout, arguments)
+        own |= self._frames_as_batch.fold(transformer, arguments | own)
+        self.current = ShardedForward(layout, arguments)
         return ((), arguments | own) if own else None
 
     def _check(self, transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> None:
@@ -253,8 +257,8 @@ class ParallelHooks:
         split, self.current = self.current, None
         if split is None or output is None:  # The forward raised, or was left as it is.
             if self._is_split and not self.mesh.closed and (error := sys.exc_info()[1]):
-                settle(self.mesh.sp, error)
+                propagate_failure(self.mesh.sp, error)
             return None
-        sample = self._folding.unfold(output[0])
+        sample = self._frames_as_batch.unfold(output[0])
         sample = split.layout.gather_video(sample) if self._is_split else sample
         return (sample,) if isinstance(output, tuple) else Transformer2DModelOutput(sample=sample)

@@ -34,7 +34,7 @@ ACROSS_PASSES = {"PyramidAttentionBroadcastConfig", "FasterCacheConfig"}
 """These keep one state for the guided and the unguided pass. The others keep one for each."""
 
 
-class Split(NamedTuple):
+class ShardedForward(NamedTuple):
     """A forward that is under way."""
 
     layout: TokenLayout
@@ -42,8 +42,8 @@ class Split(NamedTuple):
     """Its arguments, as they were given."""
 
 
-class Splitter(Protocol):
-    current: Split | None
+class ShardingHooks(Protocol):
+    current: ShardedForward | None
 
 
 def is_cache_hook(hook: object) -> bool:
@@ -90,7 +90,7 @@ def cache_settings(model: nn.Module) -> dict[str, object]:
     return {"the step cache": config and type(config).__name__} | {f"its {k}": x for k, x in plain.items()}
 
 
-def share_decisions(model: Any, splitter: Splitter) -> None:
+def share_decisions(model: Any, hooks: ShardingHooks) -> None:
     """Before each forward, since a cache may have been enabled at any time, or by its own function."""
     for module in (model, model.blocks[0], model.blocks[-1]):
         for hook in diffusers_hooks(module).values():
@@ -98,12 +98,12 @@ def share_decisions(model: Any, splitter: Splitter) -> None:
             if kind == "FasterCacheDenoiserHook":
                 _check_faster_cache(hook)
             elif kind == "FBCHeadBlockHook":
-                _FirstBlockChange.install(hook, splitter)
+                _FirstBlockChange.install(hook, hooks)
             elif kind == "MagCacheBlockHook":
-                _MagnitudeRatio.install(hook, splitter)
+                _MagnitudeRatio.install(hook, hooks)
             elif kind == "SeaCacheRootHook" and hook.raw_vision_callback:
-                _WholeLatents.install(hook, splitter)
-                _LeadersGate.install(hook.shared_state, splitter)
+                _WholeLatents.install(hook, hooks)
+                _LeadersGate.install(hook.shared_state, hooks)
 
 
 class _Shared:
@@ -111,19 +111,19 @@ class _Shared:
 
     method: ClassVar[str]
 
-    def __init__(self, owner: Any, stock: Callable[..., Any], splitter: Splitter) -> None:
-        self.owner, self.stock, self.splitter = owner, stock, splitter
+    def __init__(self, owner: Any, stock: Callable[..., Any], hooks: ShardingHooks) -> None:
+        self.owner, self.stock, self.hooks = owner, stock, hooks
 
     @classmethod
-    def install(cls, owner: Any, splitter: Splitter) -> None:
+    def install(cls, owner: Any, hooks: ShardingHooks) -> None:
         if isinstance(present := getattr(owner, cls.method), cls):
-            present.splitter = splitter
+            present.hooks = hooks
         else:
-            setattr(owner, cls.method, cls(owner, present, splitter))
+            setattr(owner, cls.method, cls(owner, present, hooks))
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Any:
-        split = self.splitter.current
+        split = self.hooks.current
         return self.over_ranks(split, *args) if split else self.stock(*args)
 
     over_ranks: Callable[..., Any]
@@ -132,7 +132,7 @@ class _Shared:
 class _FirstBlockChange(_Shared):
     method = FIRST_BLOCK_CACHE_DECISION
 
-    def over_ranks(self, split: Split, residual: Tensor) -> bool:
+    def over_ranks(self, split: ShardedForward, residual: Tensor) -> bool:
         before = self.owner.state_manager.get_state().head_block_residual
         if before is None:
             return True
@@ -144,7 +144,7 @@ class _FirstBlockChange(_Shared):
 class _MagnitudeRatio(_Shared):
     method = MAG_CACHE_CALIBRATION
 
-    def over_ranks(self, split: Split, state: Any, residual: Tensor) -> None:
+    def over_ranks(self, split: ShardedForward, state: Any, residual: Tensor) -> None:
         self.stock(state, residual)
         state.calibration_ratios[-1] = _mean_over_ranks(state.calibration_ratios[-1:], split.layout).item()
 
@@ -152,7 +152,7 @@ class _MagnitudeRatio(_Shared):
 class _WholeLatents(_Shared):
     method = "raw_vision_callback"
 
-    def over_ranks(self, split: Split, model: nn.Module, *own: object) -> Any:
+    def over_ranks(self, split: ShardedForward, model: nn.Module, *own: object) -> Any:
         return self.stock(model, (), dict(split.whole))
 
 
@@ -161,14 +161,14 @@ class _LeadersGate(_Shared):
 
     method = "resolve_gate"
 
-    def over_ranks(self, split: Split, state: Any, *rest: object) -> bool:
+    def over_ranks(self, split: ShardedForward, state: Any, *rest: object) -> bool:
         own = self.stock(state, *rest), state.accumulated_distance
-        state.gate_should_compute, state.accumulated_distance = split.layout.group.share(own)
+        state.gate_should_compute, state.accumulated_distance = split.layout.group.broadcast_object(own)
         return state.gate_should_compute
 
 
 def _mean_over_ranks(means: list[float], layout: TokenLayout) -> Tensor:
     """From means over each rank's own tokens. All get the same bits."""
-    by_rank = zip(layout.group.collect(means), layout.tokens, strict=True)
+    by_rank = zip(layout.group.all_gather_object(means), layout.tokens, strict=True)
     sums = [torch.tensor(x, dtype=torch.float64, device="cpu") * tokens for x, tokens in by_rank if tokens]
     return torch.stack(sums).sum(0) / sum(layout.tokens)

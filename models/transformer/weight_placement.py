@@ -13,8 +13,8 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from wan_sp.models.layers.linear import BLOCK_SCALES, QuantisedLinear
-from wan_sp.models.loading.files import Stored
+from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
+from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
@@ -23,8 +23,14 @@ from wan_sp.models.transformer.attention import Positions
 from wan_sp.models.transformer.lora import Adapters
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import SPARE, Room
-from wan_sp.sp_backend.memory.prefetch import SLOTS, FromHost, FromRanks, Streamer, Weight
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory.prefetch import (
+    SLOTS,
+    OffloadPrefetcher,
+    ShardedPrefetcher,
+    Weight,
+    WeightPrefetcher,
+)
 from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.torch_internals import (
     convert_tensors,
@@ -51,15 +57,15 @@ def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_
     per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
     if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.
         per_value += (hints + 2) * dtype.itemsize
-    return tokens * width * per_value + 2 * width * config.ffn_dim * dtype.itemsize + SPARE
+    return tokens * width * per_value + 2 * width * config.ffn_dim * dtype.itemsize + HEADROOM_BYTES
 
 
 def _cache_to_come(config: Any, block: Any, rotary: object, dtype: torch.dtype) -> int:
     """The bytes that the first forward of a stream takes for keys and values."""
     layout = rotary.layout if isinstance(rotary, Positions) else None
-    if layout is None or (cached := layout.timeline.cache) is None or cached.holds(block.attn1):
+    if layout is None or (cached := layout.frame_metadata.cache) is None or cached.holds(block.attn1):
         return 0
-    size, group = layout.wire.frame_size, layout.group
+    size, group = layout.token_order.frame_size, layout.group
     run = split(range(config.num_attention_heads * size), group.speeds)[group.rank]
     heads, tokens = -(-run.stop // size) - run.start // size, (cached.sink + cached.window) * size
     per_head = 2 * config.num_layers * layout.video[0] * tokens * config.attention_head_dim
@@ -71,11 +77,13 @@ def placement_of(model: nn.Module) -> "Placement | None":
 
 
 class Placement:
-    def __init__(self, model: WanTransformer3DModel, sources: dict[str, Tensor], stored: Stored) -> None:
+    def __init__(
+        self, model: WanTransformer3DModel, sources: dict[str, Tensor], stored: MappedStateDict
+    ) -> None:
         """Take over the blocks of `model`. `stored` holds the files of the sources, if any."""
         self.wanted = "auto"
         self.current: str | None = None
-        self.room = Room(model.device)
+        self.memory = DeviceMemory(model.device)
         self._group = Group(model.device)
         self._holders = self._group  # Those among which the weights were last placed.
         self._model = model
@@ -83,7 +91,7 @@ class Placement:
         self._is_prepared = False  # For the forward in hand.
         self._sources = sources
         self._stored = stored
-        self._streamer: Streamer | None = None
+        self._prefetcher: WeightPrefetcher | None = None
         self._chosen_for = 0  # The least that the forward needed for which `auto` last chose.
         self._marks: dict[str, object] = {}
         self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
@@ -101,17 +109,17 @@ class Placement:
         vars(model)["enable_group_offload"] = self._enable_group_offload
         update_state(model, placement=self)
 
-    def join(self, group: Group, room: Room, wanted: str | None = None) -> None:
+    def join(self, group: Group, memory: DeviceMemory, wanted: str | None = None) -> None:
         """Serve as a rank of `group`. This needs no other rank."""
         if group.device != self._group.device:
-            self.release()
-        self.room.tenants.discard(self)
-        room.tenants.add(self)
-        self._group, self.room, self.wanted = group, room, wanted or self.wanted
+            self.evict()
+        self.memory.evictables.discard(self)
+        memory.evictables.add(self)
+        self._group, self.memory, self.wanted = group, memory, wanted or self.wanted
 
     def preload(self) -> None:
         """Come to the device now, if that puts no other model out."""
-        if self.current is None and self.size(self._fastest) + SPARE <= self.room.free():
+        if self.current is None and self.size(self._fastest) + HEADROOM_BYTES <= self.memory.free_bytes():
             self._place(self._fastest)
 
     def size(self, placement: str) -> int:
@@ -125,29 +133,29 @@ class Placement:
 
     def lacks(self, activations: int) -> bool:
         """Whether more free memory would let it run faster, or at all."""
-        return self.size(self._fastest) + activations > self.room.free() + self.held
+        return self.size(self._fastest) + activations > self.memory.free_bytes() + self.resident_bytes
 
-    def suits_halves(self, ranks: int, among_all: int, in_half: int) -> bool:
+    def fits_cfg_parallel(self, ranks: int, among_all: int, in_cfg_group: int) -> bool:
         """Given the activations either way. Whoever asks for shards wants them over all the ranks."""
-        most, sizes = self.room.most(), self._sizes(ranks)
+        most, sizes = self.memory.reclaimable_bytes(), self._sizes(ranks)
         fitting = (each for each in PLACEMENTS if sizes[each] + among_all <= most)
         placement = next(fitting, "offload") if self.wanted == "auto" else self.wanted
-        return self.wanted != "shard" and self._sizes(ranks // 2)[placement] + in_half <= most
+        return self.wanted != "shard" and self._sizes(ranks // 2)[placement] + in_cfg_group <= most
 
     @property
-    def held(self) -> int:
+    def resident_bytes(self) -> int:
         if not self.current or is_offloaded_by_others(self._model):
             return 0
         return self._sizes(self._holders.size)[self.current] - self._loras_elsewhere()
 
-    def release(self) -> None:
-        if self._streamer:
-            self._streamer.settle()
+    def evict(self) -> None:
+        if self._prefetcher:
+            self._prefetcher.wait()
         elif self.current:
             for name, _, _, x in self._parameters():
                 if self._marks.get(name) != _mark(x):  # It is no longer what its source holds.
                     self._sources[name] = x.detach().cpu()
-        self._streamer = self.current = None
+        self._prefetcher = self.current = None
         self._empty()
         if self._adapters:
             self._adapters.leave_device()
@@ -176,14 +184,14 @@ class Placement:
                     "remove them, and use weight_placement='offload'."
                 )
             return
-        if self.current == "shard" and self._holders.data is not self._group.data:
-            self.release()
+        if self.current == "shard" and self._holders.device_group is not self._group.device_group:
+            self.evict()
         sizes = self._sizes(self._group.size)
         placement = self._choose(sizes, activations) if self.wanted == "auto" else self.wanted
-        if placement != self.current or (self._streamer and self._marks != self._survey()):
-            self.release()
+        if placement != self.current or (self._prefetcher and self._marks != self._survey()):
+            self.evict()
         to_come = self._loras_elsewhere() if self.current else sizes[placement]
-        self.room.make(to_come + activations, keep=self)
+        self.memory.evict_until(to_come + activations, keep=self)
         if self.current is None:
             self._place(placement)
         elif self.current == "offload":
@@ -192,11 +200,11 @@ class Placement:
 
     def _choose(self, sizes: dict[str, int], activations: int) -> str:
         """The fastest that fits on every rank. All are asked each time, as any may have had to leave."""
-        most, least = cache(self.room.most), sizes["offload"] + activations
+        most, least = cache(self.memory.reclaimable_bytes), sizes["offload"] + activations
         is_new = not self.current or least != self._chosen_for
         fitting = (each for each in PLACEMENTS if sizes[each] + activations <= most())
         own = next(fitting, "offload") if is_new else str(self.current)
-        placement = max(self._group.collect(own), key=PLACEMENTS.index)
+        placement = max(self._group.all_gather_object(own), key=PLACEMENTS.index)
         if (is_new or placement != self.current) and self._group.is_leader:
             needs = ", ".join(f"{each} {sizes[each] / GIB:.1f}" for each in PLACEMENTS)
             logger.info(
@@ -216,14 +224,14 @@ class Placement:
             [Weight(self._source(name), x.dtype) for name, _, _, x in self._parameters(n)] for n in blocks
         ]
         if placement == "shard":
-            self._streamer = FromRanks(weights, self._group, self._stored.forget)
+            self._prefetcher = ShardedPrefetcher(weights, self._group, self._stored.drop_pages)
         elif placement == "offload":
-            self._streamer = FromHost(weights, device)
+            self._prefetcher = OffloadPrefetcher(weights, device)
         else:
             try:
                 for index in blocks:
                     self._bind(index, [x.source.to(device, x.dtype, copy=True) for x in weights[index]])
-                    self._stored.forget()
+                    self._stored.drop_pages()
             except BaseException:
                 self._empty()
                 raise
@@ -251,7 +259,7 @@ class Placement:
     def _bind(self, index: int, tensors: list[Tensor]) -> None:
         self._resting = []
         for (_, layer, leaf, old), tensor in zip(self._parameters(index), tensors, strict=True):
-            parameter_dict(layer)[leaf] = nn.Parameter(tensor, old.requires_grad and not self._streamer)
+            parameter_dict(layer)[leaf] = nn.Parameter(tensor, old.requires_grad and not self._prefetcher)
             self._resting.append((layer, leaf, old))
 
     @torch.inference_mode(False)
@@ -274,13 +282,13 @@ class Placement:
             config, tokens, dtype = self._model.config, hidden_states.shape[:2].numel(), hidden_states.dtype
             activations = activation_bytes(config, tokens, dtype, timestep.ndim == 4)
             self._prepare(activations + _cache_to_come(config, block, rotary, dtype))
-        if self._streamer:
-            self._bind(index, self._streamer.take(index))
+        if self._prefetcher:
+            self._bind(index, self._prefetcher.take(index))
 
     @torch.compiler.disable
     def _prefetch(self, index: int, *_: object) -> None:
-        if self._streamer and index < len(self._blocks):
-            self._streamer.prefetch(index)
+        if self._prefetcher and index < len(self._blocks):
+            self._prefetcher.prefetch(index)
 
     @torch.compiler.disable
     def _leave(self, *_: object) -> None:
@@ -296,8 +304,8 @@ class Placement:
         def probe(dtype: torch.dtype) -> Tensor:
             return convert(torch.empty(0, dtype=dtype, device=self._group.device))
 
-        if probe(torch.uint8).device != self._group.device and self.held:
-            self.release()
+        if probe(torch.uint8).device != self._group.device and self.resident_bytes:
+            self.evict()
         exact = [
             name
             for name, _, _, x in self._parameters()
@@ -311,20 +319,20 @@ class Placement:
     def _enable_group_offload(self, *args: object, **kwargs: object) -> None:
         """What it asks for, without a copy in host memory for each rank."""
         self.wanted = "offload"
-        self.release()
+        self.evict()
         self._model.to(self._group.device)
 
     def _fill_state(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-        """The state is the stock one, whole and dequantised, under any placement."""
+        """The state is the stock one, whole and dequantized, under any placement."""
         if self.current != "replicate":
             self._stored.check_unchanged()
         for name, _, _, parameter in self._parameters():
             if parameter.is_meta:
                 state[prefix + name] = self._source(name).to(parameter.dtype, copy=True)
         for name, layer in model.named_modules():
-            if isinstance(layer, QuantisedLinear):
+            if isinstance(layer, QuantizedLinear):
                 key = f"{prefix}{name}.weight"
-                dense = layer.format.dequantise(state[key].cpu(), torch.float32, layer.format.scales)
+                dense = layer.format.dequantize(state[key].cpu(), torch.float32, layer.format.scales)
                 state[key] = dense.to(layer.bias.dtype)
                 state.pop(f"{prefix}{name}.{BLOCK_SCALES}", None)
 

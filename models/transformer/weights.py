@@ -9,8 +9,8 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from wan_sp.models.layers.formats import matmul_obstacle
-from wan_sp.models.layers.linear import QuantisedLinear
-from wan_sp.models.loading.files import Stored
+from wan_sp.models.layers.linear import QuantizedLinear
+from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.oom import bytes_of
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import blocks_of, is_in_block
@@ -21,7 +21,7 @@ from wan_sp.models.transformer.weight_placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 _MATMULS = {"fp8_matmul": "fp8 (e4m3)", "low_bit_matmul": "int8, mxfp8 or nvfp4"}
 """The options that ask for a matmul in the weights' own precision, and the weights that each is for."""
@@ -33,15 +33,17 @@ class WeightOptions(NamedTuple):
     low_bit_matmul: bool = False
 
 
-def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: Group, room: Room) -> None:
+def set_up_weights(
+    model: WanTransformer3DModel, options: WeightOptions, group: Group, memory: DeviceMemory
+) -> None:
     """This needs no other rank. With the same options again, it keeps what the script has changed since."""
     applied = state_of(model).weight_options
     before = applied or WeightOptions()
     if placement_of(model) is None:
-        _take_over(model, options.placement, room)
+        _take_over(model, options.placement, memory)
     if placement := placement_of(model):
         vars(model)["compile_repeated_blocks"] = partial(compile_blocks, model)
-        placement.join(group, room, None if options.placement == before.placement else options.placement)
+        placement.join(group, memory, None if options.placement == before.placement else options.placement)
         if applied is None:
             placement.preload()
     for option in _MATMULS:
@@ -52,26 +54,28 @@ def set_up_weights(model: WanTransformer3DModel, options: WeightOptions, group: 
     update_state(model, weight_options=options)
 
 
-def _take_over(model: WanTransformer3DModel, placement: str, room: Room) -> None:
+def _take_over(model: WanTransformer3DModel, placement: str, memory: DeviceMemory) -> None:
     """Of a model that the script loaded. Its own tensors, in host memory, become the sources."""
     can_stream = not (getattr(model, "is_quantized", False) or is_offloaded_by_others(model))
-    is_tight = 2 * bytes_of(model, CPU) > room.free()  # A second expert, or a video, may need as much again.
+    is_tight = (
+        2 * bytes_of(model, CPU) > memory.free_bytes()
+    )  # A second expert, or a video, may need as much again.
     if placement == "replicate" or (
-        placement == "auto" and not (can_stream and is_tight and room.device != CPU)
+        placement == "auto" and not (can_stream and is_tight and memory.device != CPU)
     ):
         return
     if not can_stream:
         raise UnsupportedError(
-            f"weight_placement={placement!r} cannot stream a model that diffusers quantised or offloads; "
+            f"weight_placement={placement!r} cannot stream a model that diffusers quantized or offloads; "
             "pass the path of an fp8 or GGUF file as the transformer."
         )
     sources = {name: x.detach().cpu() for name, x in model.named_parameters() if is_in_block(name)}
-    Placement(model, sources, Stored(Path()))
+    Placement(model, sources, MappedStateDict(Path()))
 
 
 def _set_matmul(model: WanTransformer3DModel, option: str, wanted: bool, device: torch.device) -> None:
-    quantised = (x for block in blocks_of(model) for x in block.modules() if isinstance(x, QuantisedLinear))
-    layers = [x for x in quantised if x.format.option == option and x.suits_low_bit_matmul]
+    quantized = (x for block in blocks_of(model) for x in block.modules() if isinstance(x, QuantizedLinear))
+    layers = [x for x in quantized if x.format.option == option and x.suits_low_bit_matmul]
     obstacles = set() if layers else {f"no weight is {_MATMULS[option]} that allows it"}
     for layer in layers:
         kind: type = type(layer.format)

@@ -17,12 +17,12 @@ from tqdm.auto import tqdm
 from wan_sp.models.limits import check_video
 from wan_sp.models.vae.geometry import Geometry, frames_of
 from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.models.vae.stream import Block, Ranks, Stream
+from wan_sp.models.vae.stream import OutputFrames, Ranks, Stream
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 
-class Coder(ABC):
+class Codec(ABC):
     """Serves a VAE's `_encode` and `_decode`. Stock `encode` and `decode` stay, with their slicing."""
 
     def __init__(self, vae: AutoencoderKLWan, layers: AutoencoderKLWan, options: SplitOptions) -> None:
@@ -30,7 +30,7 @@ class Coder(ABC):
         self.vae = vae
         self.options = options
         self.progress: dict[str, Any] = {}  # Arguments for tqdm.
-        self.room: Room | None = None  # Where other models make way, if the VAE is in this process.
+        self.memory: DeviceMemory | None = None  # Where other models make way, if the VAE is in this process.
         self.clamps = True  # ComfyUI blends its tiles first.
         self.encoder = Geometry.of(layers, encodes=True)
         self.decoder = Geometry.of(layers, encodes=False)
@@ -56,10 +56,10 @@ class Coder(ABC):
 
     def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
         """The output in order, as it comes."""
-        early: dict[int, Block] = {}
+        early: dict[int, OutputFrames] = {}
         position = 0
-        for block in self._blocks(geometry, clip):
-            early[block.frames.start] = block
+        for part in self._outputs(geometry, clip):
+            early[part.frames.start] = part
             while position in early:
                 frames, tensor = early.pop(position)
                 position = frames.stop
@@ -77,7 +77,7 @@ class Coder(ABC):
         settings |= {"desc": f"VAE {geometry.name}", "unit": "frame", "delay": 1.0, "total": total}
         whole = None
         with tqdm(**settings) as bar:
-            for frames, tensor in self._blocks(geometry, x):
+            for frames, tensor in self._outputs(geometry, x):
                 if whole is None:
                     whole = tensor.new_empty(*tensor.shape[:2], total, *tensor.shape[3:])
                 whole[:, :, frames.start : frames.stop] = tensor
@@ -85,7 +85,7 @@ class Coder(ABC):
         assert whole is not None
         return whole
 
-    def _blocks(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Block]:
+    def _outputs(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[OutputFrames]:
         length = None
         if isinstance(clip, Tensor):
             self._check(geometry, clip)
@@ -98,13 +98,13 @@ class Coder(ABC):
                     if not geometry.encodes:
                         tensor = unpatchify(tensor.contiguous(), geometry.patch)
                         tensor = tensor.clamp(-1.0, 1.0) if self.clamps else tensor
-                    yield Block(frames, tensor)
+                    yield OutputFrames(frames, tensor)
 
     def _check(self, geometry: Geometry, x: Tensor) -> None:
         """Refuse here what would otherwise raise on some ranks while the others wait."""
         geometry.check(x)
-        cell = 1 if geometry.encodes else geometry.target.scale * geometry.patch
-        check_video(1, 1, x.shape[3] * cell, x.shape[4] * cell)
+        spatial_stride = 1 if geometry.encodes else geometry.target.scale * geometry.patch
+        check_video(1, 1, x.shape[3] * spatial_stride, x.shape[4] * spatial_stride)
         if x.dtype != self.vae.dtype and not (
             x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
         ):
@@ -117,8 +117,8 @@ class Coder(ABC):
         if geometry.encodes:
             larger = any(size > side for size, side in zip(x.shape[3:], tile, strict=True))
         else:
-            cell = vae.spatial_compression_ratio
-            larger = any(size > side // cell for size, side in zip(x.shape[3:], tile, strict=True))
+            spatial_stride = vae.spatial_compression_ratio
+            larger = any(size > side // spatial_stride for size, side in zip(x.shape[3:], tile, strict=True))
         if vae.use_tiling and larger:
             warnings.warn(
                 "enable_tiling() blends tiles as in stock diffusers, so the result is approximate; "
@@ -131,8 +131,8 @@ class Coder(ABC):
 class _Tiles:
     """Poses as the VAE before the stock tiling loops, and runs each tile on all the ranks."""
 
-    def __init__(self, coder: Coder, geometry: Geometry) -> None:
-        self._coder = coder
+    def __init__(self, codec: Codec, geometry: Geometry) -> None:
+        self._codec = codec
         self._geometry = geometry
         self._open = ExitStack()
         self._stream: Stream | None = None
@@ -141,16 +141,16 @@ class _Tiles:
         self._enc_feat_map = self._feat_map = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._coder.vae, name)
+        return getattr(self._codec.vae, name)
 
     def _run(self, x: Tensor, **cache: Any) -> Tensor:
         if self._stream is None:
             # Stock hands over one latent frame at a time, and only rows can divide that.
-            options = SplitOptions("off" if self._coder.options.split == "off" else "rows")
-            ranks = self._open.enter_context(closing(self._coder.open(self._geometry)))
+            options = SplitOptions("off" if self._codec.options.split == "off" else "rows")
+            ranks = self._open.enter_context(closing(self._codec.open(self._geometry)))
             self._stream = Stream(self._geometry, options, ranks, None)
-        (block,) = self._stream.push(x.detach())
-        return block.tensor
+        (part,) = self._stream.push(x.detach())
+        return part.tensor
 
     def close(self) -> None:
         self._open.close()

@@ -18,7 +18,7 @@ from wan_sp.sp_backend.torch_internals import (
 _NO_PADDING = (0, 0, 0)
 
 
-def suits(x: Tensor) -> bool:
+def supports(x: Tensor) -> bool:
     is_plain = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_plain and torch.backends.mkldnn.is_available() and holds_data(x)
 

@@ -9,7 +9,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanRes
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 
 
 def frames_of(latents: range, rate: int) -> range:
@@ -18,7 +18,7 @@ def frames_of(latents: range, rate: int) -> range:
     return range(start, stop)
 
 
-class Stage(NamedTuple):
+class TemporalStage(NamedTuple):
     """A block of the network that looks back in time."""
 
     module: Any
@@ -34,12 +34,12 @@ class Stage(NamedTuple):
         return sum(conv.kernel_size[0] - 1 for conv in self.convs)
 
 
-def stages(network: nn.Module, rate: int) -> Iterator[Stage]:
+def stages(network: nn.Module, rate: int) -> Iterator[TemporalStage]:
     """The stages of an encoder or decoder in the order in which they run, given its input's rate."""
     for module in _blocks(network):
         convs = tuple(m for m in module.modules() if isinstance(m, nn.Conv3d) and m.kernel_size[0] > 1)
         mode = module.mode if isinstance(module, WanResample) else None
-        yield Stage(module, convs, rate, mode)
+        yield TemporalStage(module, convs, rate, mode)
         rate = rate * 2 if mode == "upsample3d" else rate // 2 if mode == "downsample3d" else rate
 
 
@@ -73,9 +73,9 @@ class Geometry:
     """The side of the patches into which the input is yet to be folded, or the output unfolded."""
     receptive_field: int
     """How many earlier latent frames can change one."""
-    whole_cells: bool
+    needs_whole_strides: bool
     """Whether pixels must fill whole latent cells. The 2.1 VAE drops what is left over."""
-    values_per_cell: int
+    values_per_latent: int
     """About how many activations are alive at the peak, for each latent row and column."""
 
     @classmethod
@@ -106,21 +106,24 @@ class Geometry:
         """How many latent frames this many input frames complete."""
         return (frames - 1) // self.source.rate + 1
 
-    def activation_bytes(self, piece: Tensor) -> int:
-        cells = len(piece) * piece.shape[3:].numel() // self.source.scale**2
-        return cells * self.values_per_cell * piece.itemsize + SPARE
+    def activation_bytes(self, shard: Tensor) -> int:
+        latents = len(shard) * shard.shape[3:].numel() // self.source.scale**2
+        return latents * self.values_per_latent * shard.itemsize + HEADROOM_BYTES
 
     def check(self, x: Tensor) -> None:
-        channels, _, cell = self.source
+        channels, _, spatial_stride = self.source
         if x.ndim != 5 or x.shape[1] != channels or not x.shape[0]:
             raise InputError(
                 f"This VAE {self.name}s tensors of shape (batch, {channels}, frames, height, width), "
                 f"not {tuple(x.shape)}; check the order of the axes, and that the VAE suits the model."
             )
-        if any(size < cell or (self.whole_cells and size % cell) for size in x.shape[3:]):
+        if any(
+            size < spatial_stride or (self.needs_whole_strides and size % spatial_stride)
+            for size in x.shape[3:]
+        ):
             raise InputError(
                 f"This VAE cannot {self.name} a height and width of {x.shape[3]} and {x.shape[4]}; "
-                f"use multiples of {cell}."
+                f"use multiples of {spatial_stride}."
             )
 
 

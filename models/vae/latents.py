@@ -1,16 +1,16 @@
-"""Between the VAE's latents and the transformer's, which are normalised channel by channel."""
+"""Between the VAE's latents and the transformer's, which are normalized channel by channel."""
 
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 
-def normalised(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+def normalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     """For the transformer, in fp32."""
     mean, deviation = _statistics(vae, latents.float())
     return (latents - mean) / deviation
 
 
-def restored(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+def denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     """For the decoder."""
     mean, deviation = _statistics(vae, latents)
     return (latents * deviation + mean).to(vae.dtype)

@@ -12,13 +12,13 @@ from torch import Tensor
 from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.torch_settings import output_dtype
-from wan_sp.models.vae.codec import Coder
+from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Ranks, Task
 from wan_sp.sp_backend.collectives import all_to_all
-from wan_sp.sp_backend.consistency import check_same, together
+from wan_sp.sp_backend.consistency import abort_on_error, check_same
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
@@ -37,11 +37,11 @@ def parallelize_vae(
         halo_latents: For "halo": how many earlier latent frames each rank runs again. Fewer than
             the default, the receptive field, make the result approximate.
     """
-    _check_kind(vae)
+    _check_class(vae)
     mesh.check_open()
-    coder = _MeshCoder(vae, mesh, SplitOptions(split, halo_latents))
-    update_state(vae, codec=coder)
-    override_vae_methods(vae, coder.encode, coder.decode)
+    codec = _MeshCodec(vae, mesh, SplitOptions(split, halo_latents))
+    update_state(vae, codec=codec)
+    override_vae_methods(vae, codec.encode, codec.decode)
 
 
 def restore_vae(vae: AutoencoderKLWan) -> None:
@@ -55,8 +55,8 @@ def stream_encode(vae: AutoencoderKLWan, video: Tensor | Iterable[Tensor]) -> It
 
     Joined along time, they equal the untiled `vae.encode(video).latent_dist.mode()`.
     """
-    coder = coder_of(vae)
-    return (moments.chunk(2, dim=1)[0] for moments in _stream(coder, coder.encoder, video))
+    codec = codec_of(vae)
+    return (moments.chunk(2, dim=1)[0] for moments in _stream(codec, codec.encoder, video))
 
 
 def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
@@ -64,29 +64,29 @@ def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> 
 
     Joined along time, they equal the untiled `vae.decode(latents).sample`.
     """
-    coder = coder_of(vae)
-    return _stream(coder, coder.decoder, latents)
+    codec = codec_of(vae)
+    return _stream(codec, codec.decoder, latents)
 
 
-def coder_of(vae: AutoencoderKLWan) -> Coder:
+def codec_of(vae: AutoencoderKLWan) -> Codec:
     """What runs this VAE: its mesh, its pool, or else this process alone."""
-    _check_kind(vae)
-    return state_of(vae).codec or _MeshCoder(vae, Mesh.solo(vae.device), SplitOptions())
+    _check_class(vae)
+    return state_of(vae).codec or _MeshCodec(vae, Mesh.solo(vae.device), SplitOptions())
 
 
-def _stream(coder: Coder, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-    apply_forward_hook(lambda vae: None)(coder.vae)  # Wakes an offloaded VAE, as `encode` does.
-    yield from coder.stream(geometry, clip)
+def _stream(codec: Codec, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    apply_forward_hook(lambda vae: None)(codec.vae)  # Wakes an offloaded VAE, as `encode` does.
+    yield from codec.stream(geometry, clip)
 
 
-def _check_kind(vae: object) -> None:
+def _check_class(vae: object) -> None:
     if not isinstance(vae, AutoencoderKLWan):
         raise UnsupportedError(
             f"A {type(vae).__name__} cannot be split over ranks; pass an AutoencoderKLWan."
         )
 
 
-class _MeshCoder(Coder):
+class _MeshCodec(Codec):
     """The split has no backward, so an input that needs a gradient takes the stock path, whole."""
 
     def __init__(self, vae: AutoencoderKLWan, mesh: Mesh, options: SplitOptions) -> None:
@@ -97,28 +97,28 @@ class _MeshCoder(Coder):
 
     def open(self, geometry: Geometry) -> Ranks:
         self._mesh.check_open()
-        return _MeshRanks(Runner(self.vae, geometry, self._mesh.sp, self.room), self._mesh.sp)
+        return _MeshRanks(VaeRunner(self.vae, geometry, self._mesh.sp, self.memory), self._mesh.sp)
 
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
             return upstream_encode(self.vae, x)
-        with self._together():
+        with self._abort_on_error():
             return super().encode(x)
 
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
             return upstream_decode(self.vae, z, return_dict)
-        with self._together():
+        with self._abort_on_error():
             return super().decode(z, return_dict)
 
     def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-        with self._together():
+        with self._abort_on_error():
             yield from super().stream(geometry, clip)
             check_same("the end of the VAE's stream", {}, self._mesh.sp)
 
-    def _together(self) -> AbstractContextManager[None]:
+    def _abort_on_error(self) -> AbstractContextManager[None]:
         self._mesh.check_open()
-        return together(self._mesh.sp)
+        return abort_on_error(self._mesh.sp)
 
     def _check(self, geometry: Geometry, x: Tensor) -> None:
         settings = {
@@ -132,7 +132,7 @@ class _MeshCoder(Coder):
 class _MeshRanks:
     """Every rank drives the same stream. It runs its own task, and gets the others' results."""
 
-    def __init__(self, runner: Runner, group: Group) -> None:
+    def __init__(self, runner: VaeRunner, group: Group) -> None:
         self.speeds = group.speeds
         self._runner = runner
         self._group = group

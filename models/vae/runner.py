@@ -20,22 +20,24 @@ from torch.overrides import TorchFunctionMode
 from wan_sp.models.patching import wrap_convolution, wrap_forward
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.vae import cpu_conv
-from wan_sp.models.vae.geometry import Geometry, Stage, frames_of, stages
-from wan_sp.models.vae.static_frames import Stillness
+from wan_sp.models.vae.geometry import Geometry, TemporalStage, frames_of, stages
+from wan_sp.models.vae.static_frames import StaticFrames
 from wan_sp.models.vae.stream import Task
 from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.partition import spans
 
-Forward = Callable[..., Tensor]
+ForwardFn = Callable[..., Tensor]
 
 
-class Runner:
+class VaeRunner:
     """Runs this rank's pieces of one clip, and keeps the caches between them."""
 
-    def __init__(self, vae: AutoencoderKLWan, geometry: Geometry, group: Group, room: Room | None) -> None:
-        self._room = room  # Until it has been asked for.
+    def __init__(
+        self, vae: AutoencoderKLWan, geometry: Geometry, group: Group, memory: DeviceMemory | None
+    ) -> None:
+        self._memory = memory  # Until it has been asked for.
         self._vae = vae
         self._geometry = geometry
         self._group = group
@@ -46,36 +48,36 @@ class Runner:
             for stage in self._stages
             for conv in stage.convs
         }
-        self._settled: dict[nn.Module, Tensor] = {}
+        self._static_outputs: dict[nn.Module, Tensor] = {}
         self._on_cpu = cpu_conv.CpuConvolutions()
 
         # The round in hand.
         self._time_group = group  # The ranks that exchange caches: this one alone, unless split by "cache".
         self._latents: Sequence[range] = ()  # Of each rank of the time group, counted from the origin.
         self._bands: Sequence[range] = ()  # Of each rank that has rows. One, unless split by rows.
-        self._stillness = Stillness()
+        self._static_frames = StaticFrames()
 
     @torch.no_grad()
     def run(self, task: Task) -> Tensor:
         """The network's output for this rank's piece of a round."""
-        x, piece = task.x, task.pieces[self._group.rank]
+        x, shard = task.x, task.shards[self._group.rank]
         dtype = output_dtype(x)
-        if not piece.latents:
+        if not shard.latents:
             return x.new_empty(task.shape, dtype=dtype)
-        if self._room:
-            self._room.make(self._geometry.activation_bytes(x))
-            self._room = None
-        team = task.pieces if task.split == "cache" else [piece]
+        if self._memory:
+            self._memory.evict_until(self._geometry.activation_bytes(x))
+            self._memory = None
+        team = task.shards if task.split == "cache" else [shard]
         self._time_group = self._group if task.split == "cache" else Group(self._group.device)
         self._latents = [range(p.latents.start - p.origin, p.latents.stop - p.origin) for p in team]
-        self._bands = [p.rows for p in task.pieces if p.rows] if task.split == "rows" else [piece.rows]
-        self._stillness = task.stillness
+        self._bands = [p.rows for p in task.shards if p.rows] if task.split == "rows" else [shard.rows]
+        self._static_frames = task.static_frames
         with self._adapted():
             if self._geometry.encodes:
                 output = self._vae.quant_conv(self._network(patchify(x, self._geometry.patch)))
             else:
                 output = self._network(self._vae.post_quant_conv(x), first_chunk=self._is_first)
-        return output.to(dtype) if piece.kept else x.new_empty(task.shape, dtype=dtype)
+        return output.to(dtype) if shard.kept else x.new_empty(task.shape, dtype=dtype)
 
     @property
     def _is_first(self) -> bool:
@@ -96,7 +98,9 @@ class Runner:
                     stack.enter_context(wrap_forward(stage.module, partial(resample, stage)))
                 if self._geometry.encodes:
                     reach += stage.context * self._geometry.source.rate // stage.rate
-                    stack.enter_context(wrap_forward(stage.module, partial(self._unless_still, stage, reach)))
+                    stack.enter_context(
+                        wrap_forward(stage.module, partial(self._skip_if_static, stage, reach))
+                    )
             if len(self._bands) > 1:
                 for module in self._network.modules():
                     if isinstance(module, WanAttentionBlock):
@@ -106,7 +110,13 @@ class Runner:
     # Each of these stands in for a stock method, which it is given first.
 
     def _causal(
-        self, conv: nn.Conv3d, stage: Stage, stock: Forward, padded: Tensor, weight: Tensor, bias: Tensor
+        self,
+        conv: nn.Conv3d,
+        stage: TemporalStage,
+        stock: ForwardFn,
+        padded: Tensor,
+        weight: Tensor,
+        bias: Tensor,
     ) -> Tensor:
         # Convolution kernels work channels-last, and the layers between them keep what they are given.
         padded = padded.contiguous(memory_format=torch.channels_last_3d)
@@ -121,18 +131,18 @@ class Runner:
             return window.new_empty(len(window), conv.out_channels, 0, *window.shape[3:])
         if owned[self._time_group.rank] == range(1):  # All that the first frame sees before it is zeros.
             window, weight = window[:, :, -1:], weight[:, :, -1:]
-        if cpu_conv.suits(window):
+        if cpu_conv.supports(window):
             return self._on_cpu.run(conv, window, weight, bias)
         return stock(window, weight, bias)
 
-    def _spatial(self, conv: nn.Conv2d, stock: Forward, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def _spatial(self, conv: nn.Conv2d, stock: ForwardFn, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """An upsampler's convolution pads both sides itself. A downsampler's comes padded below."""
         rows, columns = int(conv.padding[0]), int(conv.padding[1])
         padded = F.pad(x, (0, 0, rows, rows)) if rows else x
         fill_halos(padded, rows, 1, len(self._bands), self._group)
         return F.conv2d(padded, weight, bias, conv.stride, (0, columns))
 
-    def _upsample(self, stage: Stage, stock: Forward, x: Tensor, **cache: Any) -> Tensor:
+    def _upsample(self, stage: TemporalStage, stock: ForwardFn, x: Tensor, **cache: Any) -> Tensor:
         """Each frame becomes two, from the two halves of the channels. The clip's first stays one."""
         first = int(self._is_first)
         pairs = stage.module.time_conv(x[:, :, first:]).unflatten(1, (2, -1))
@@ -140,7 +150,7 @@ class Runner:
         del pairs
         return stock(torch.cat([x[:, :, :1], doubled], dim=2) if first else doubled)
 
-    def _downsample(self, stage: Stage, stock: Forward, x: Tensor, **cache: Any) -> Tensor:
+    def _downsample(self, stage: TemporalStage, stock: ForwardFn, x: Tensor, **cache: Any) -> Tensor:
         """Every second frame is convolved with the two before it. The clip's first passes as it is."""
         x = stock(x)
         halved = stage.module.time_conv(F.pad(x, (0, 0, 0, 0, stage.context, 0)))
@@ -148,17 +158,19 @@ class Runner:
             halved[:, :, 0] = x[:, :, 0]
         return halved
 
-    def _unless_still(self, stage: Stage, reach: int, stock: Forward, x: Tensor, **cache: Any) -> Tensor:
-        if reach <= self._stillness.repeats:
+    def _skip_if_static(
+        self, stage: TemporalStage, reach: int, stock: ForwardFn, x: Tensor, **cache: Any
+    ) -> Tensor:
+        if reach <= self._static_frames.reuse_depth:
             frames = x.shape[2] // (2 if stage.mode == "downsample3d" else 1)
-            return self._settled[stage.module].expand(-1, -1, frames, -1, -1)
-        self._settled.pop(stage.module, None)
+            return self._static_outputs[stage.module].expand(-1, -1, frames, -1, -1)
+        self._static_outputs.pop(stage.module, None)
         output = stock(x, **cache)
-        if reach <= self._stillness.settles:
-            self._settled[stage.module] = output[:, :, -1:].clone()
+        if reach <= self._static_frames.cache_depth:
+            self._static_outputs[stage.module] = output[:, :, -1:].clone()
         return output
 
-    def _attend_to_whole_frame(self, stock: Forward, x: Tensor) -> Tensor:
+    def _attend_to_whole_frame(self, stock: ForwardFn, x: Tensor) -> Tensor:
         idle = [0] * (self._group.size - len(self._bands))
         with _AllKeys(spans([len(band) * x.shape[-1] for band in self._bands] + idle), self._group):
             return stock(x)
@@ -173,7 +185,7 @@ class _AllKeys(TorchFunctionMode):
         self._wanted = [range(tokens[-1].stop if own else 0) for own in tokens]
         self._group = group
 
-    def __torch_function__(self, func: Forward, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+    def __torch_function__(self, func: ForwardFn, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
         if func is F.scaled_dot_product_attention:
             query, key, value = args
             args = (query, *fetch(torch.stack([key, value]), -2, self._held, self._wanted, self._group))

@@ -28,7 +28,7 @@ class SplitOptions:
             )
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """One rank's work in one round. With no latents, the rank sits the round out."""
 
     latents: range
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     """False if it is run only to fill the convolutions' caches."""
 
 
-Round = tuple[Piece, ...]
+Round = tuple[Shard, ...]
 
 
 def bands_of(rows: int, speeds: Speeds) -> tuple[range, ...]:
@@ -73,24 +73,24 @@ class Schedule:
         self._rows = range(rows)
         self._ranks = len(speeds)
         self._bands = bands_of(rows, speeds)
-        self._idle = Piece(range(0), self._rows)
+        self._idle = Shard(range(0), self._rows)
         self._last = (0, 0)  # The rank that ran the latest window, and that window's origin.
 
-    def deal(self, latents: range) -> list[Round]:
+    def assign(self, latents: range) -> list[Round]:
         """The rounds for `latents`, which go on from those of the call before."""
         if self.split == "rows":
-            return [tuple(Piece(range(t, t + bool(band)), band) for band in self._bands) for t in latents]
+            return [tuple(Shard(range(t, t + bool(band)), band) for band in self._bands) for t in latents]
         if self.split == "cache":
-            return self._in_turn(latents)
+            return self._round_robin(latents)
         return self._in_windows(latents)
 
-    def _in_turn(self, latents: range) -> list[Round]:
+    def _round_robin(self, latents: range) -> list[Round]:
         sizes = [1] * len(latents)
         if latents.start == 0 and len(latents) > self._ranks and len(latents) % self._ranks == 1:
             sizes[:2] = [2]  # The first latent is a quarter of the work, and not worth a round of its own.
         sizes += [0] * (-len(sizes) % self._ranks)
-        pieces = [Piece(run, self._rows) for run in spans(sizes, latents.start)]
-        return [tuple(pieces[first : first + self._ranks]) for first in range(0, len(pieces), self._ranks)]
+        shards = [Shard(run, self._rows) for run in spans(sizes, latents.start)]
+        return [tuple(shards[first : first + self._ranks]) for first in range(0, len(shards), self._ranks)]
 
     def _in_windows(self, latents: range) -> list[Round]:
         """One rank goes on where it stopped. The others run the halo first, so get that much less."""
@@ -99,13 +99,13 @@ class Schedule:
         sizes = [len(share) for share in split(range(shared), self._ranks)]
         sizes[0] += len(latents) - shared
 
-        work: list[list[Piece]] = [[] for _ in range(self._ranks)]
+        work: list[list[Shard]] = [[] for _ in range(self._ranks)]
         for turn, window in enumerate(spans(sizes, latents.start)):
             if window:
                 rank = (first + turn) % self._ranks
                 start = window.start - self.halo if turn else window.start
                 origin = start if turn else origin
                 run = range(start, window.stop)
-                work[rank] = [Piece(range(t, t + 1), self._rows, origin, kept=t in window) for t in run]
+                work[rank] = [Shard(range(t, t + 1), self._rows, origin, kept=t in window) for t in run]
                 self._last = (rank, origin)
         return list(zip_longest(*work, fillvalue=self._idle))

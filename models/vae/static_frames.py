@@ -15,16 +15,16 @@ from wan_sp.models.vae.schedule import Round
 from wan_sp.sp_backend.devices import holds_data
 
 
-class Stillness(NamedTuple):
+class StaticFrames(NamedTuple):
     """For one piece: how far back a stage may see, in input frames, and still..."""
 
-    repeats: int = -1
+    reuse_depth: int = -1
     """...give the same frame as it last gave."""
-    settles: int = -1
+    cache_depth: int = -1
     """...give, now, a frame that the next piece may repeat."""
 
 
-class StillnessTracker:
+class StaticFrameTracker:
     """Follows a clip's frames as they come, and each rank's way through them."""
 
     def __init__(self, rate: int, ranks: int) -> None:
@@ -39,19 +39,19 @@ class StillnessTracker:
             self._since.append(self._since[-1] if same else len(self._since))
         self._latest = frames[-1].clone()
 
-    def judge(self, pieces: Round, jointly: bool) -> list[Stillness]:
+    def plan_round(self, shards: Round, jointly: bool) -> list[StaticFrames]:
         """Judge the next round. Ranks that exchange caches must skip a stage `jointly`."""
-        verdicts = [Stillness()] * len(pieces)
-        active = [rank for rank, piece in enumerate(pieces) if piece.latents]
-        ends = {rank: frames_of(pieces[rank].latents, self._rate)[-1] for rank in active}
+        static = [StaticFrames()] * len(shards)
+        active = [rank for rank, shard in enumerate(shards) if shard.latents]
+        ends = {rank: frames_of(shards[rank].latents, self._rate)[-1] for rank in active}
         for team in [active] if jointly else [[rank] for rank in active]:
-            piece, end = pieces[team[0]], ends[team[-1]]
-            since = max(self._since[end], piece.origin * self._rate)
-            reached = -1 if piece.latents.start == piece.origin else min(self._reached[rank] for rank in team)
+            shard, end = shards[team[0]], ends[team[-1]]
+            since = max(self._since[end], shard.origin * self._rate)
+            reached = -1 if shard.latents.start == shard.origin else min(self._reached[rank] for rank in team)
             for rank in team:
-                verdicts[rank] = Stillness(repeats=reached - since, settles=end - since)
+                static[rank] = StaticFrames(reuse_depth=reached - since, cache_depth=end - since)
                 self._reached[rank] = ends[rank]
-        return verdicts
+        return static
 
 
 def _equal_to_previous(latest: Tensor | None, frames: tuple[Tensor, ...]) -> list[bool]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from wan_sp.models.vae.geometry import Geometry, frames_of
-from wan_sp.models.vae.schedule import Piece, Round, Schedule, SplitOptions, choose_split
-from wan_sp.models.vae.static_frames import Stillness, StillnessTracker
+from wan_sp.models.vae.schedule import Round, Schedule, Shard, SplitOptions, choose_split
+from wan_sp.models.vae.static_frames import StaticFrames, StaticFrameTracker
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.partition import Speeds, within
 
@@ -22,9 +22,9 @@ class Task(NamedTuple):
     """What one rank needs for one round."""
 
     split: str
-    pieces: Round
+    shards: Round
     x: Tensor
-    stillness: Stillness
+    static_frames: StaticFrames
     shape: tuple[int, ...]
     """Of what it gives back: no frames, if it is idle or its piece is not kept."""
 
@@ -41,7 +41,7 @@ class Ranks(Protocol):
         """Drop the clip's caches."""
 
 
-class Block(NamedTuple):
+class OutputFrames(NamedTuple):
     """Some whole frames of the output."""
 
     frames: range
@@ -57,12 +57,12 @@ class Stream:
         self._options = options
         self._ranks = ranks
         self._length = latents
-        self._tracker = StillnessTracker(geometry.source.rate, len(ranks.speeds))
+        self._tracker = StaticFrameTracker(geometry.source.rate, len(ranks.speeds))
         self._schedule: Schedule | None = None
         self._frames = 0  # Input frames so far.
         self._held: Tensor | None = None  # The last of them: an unfinished latent, and the halo.
 
-    def push(self, chunk: Tensor) -> Iterator[Block]:
+    def push(self, chunk: Tensor) -> Iterator[OutputFrames]:
         """The output that these further frames complete. Under `halo`, it is not in order."""
         if not chunk.shape[2]:
             return
@@ -79,12 +79,12 @@ class Stream:
             self._held = x[:, :, max(0, (latents.stop - schedule.halo - 1) * rate + 1 - first) :].clone()
 
         running: deque[tuple[Round, Callable[[], Sequence[Tensor]]]] = deque()
-        for pieces in schedule.deal(latents):
-            running.append((pieces, self._ranks.start(self._tasks(schedule.split, pieces, x, first))))
+        for shards in schedule.assign(latents):
+            running.append((shards, self._ranks.start(self._tasks(schedule.split, shards, x, first))))
             if len(running) > 1:  # Workers have the next round at hand while this one's result travels.
-                yield from self._blocks(schedule.split, *running.popleft())
+                yield from self._outputs(schedule.split, *running.popleft())
         while running:
-            yield from self._blocks(schedule.split, *running.popleft())
+            yield from self._outputs(schedule.split, *running.popleft())
 
     def _plan(self, rows: int) -> Schedule:
         geometry, split, speeds = self._geometry, self._options.split, self._ranks.speeds
@@ -121,38 +121,40 @@ class Stream:
             )
         return torch.cat([held, chunk], dim=2) if held.shape[2] else chunk
 
-    def _tasks(self, split: str, pieces: Round, x: Tensor, first: int) -> list[Task]:
+    def _tasks(self, split: str, shards: Round, x: Tensor, first: int) -> list[Task]:
         source, target = self._geometry.source, self._geometry.target
         if self._geometry.encodes:
-            verdicts = self._tracker.judge(pieces, jointly=split == "cache")
+            static = self._tracker.plan_round(shards, jointly=split == "cache")
         else:
-            verdicts = [Stillness()] * len(pieces)
+            static = [StaticFrames()] * len(shards)
         tasks = []
-        for piece, stillness in zip(pieces, verdicts, strict=True):
-            frames = frames_of(piece.latents, source.rate)
-            if piece.latents and piece.latents.start == piece.origin:
-                frames = range(piece.origin * source.rate, frames.stop)  # A clip opens with a lone frame.
-            is_last_band = piece.rows.stop == x.shape[3] // source.scale  # It takes the odd pixels too.
+        for shard, static_frames in zip(shards, static, strict=True):
+            frames = frames_of(shard.latents, source.rate)
+            if shard.latents and shard.latents.start == shard.origin:
+                frames = range(shard.origin * source.rate, frames.stop)  # A clip opens with a lone frame.
+            is_last_band = shard.rows.stop == x.shape[3] // source.scale  # It takes the odd pixels too.
             rows = slice(
-                piece.rows.start * source.scale, None if is_last_band else piece.rows.stop * source.scale
+                shard.rows.start * source.scale, None if is_last_band else shard.rows.stop * source.scale
             )
             columns = x.shape[4] // source.scale * target.scale
             shape = (
                 len(x),
                 target.channels,
-                len(self._output_of(piece)),
-                len(piece.rows) * target.scale,
+                len(self._output_of(shard)),
+                len(shard.rows) * target.scale,
                 columns,
             )
-            tasks.append(Task(split, pieces, x[:, :, within(frames, first), rows], stillness, shape))
+            tasks.append(Task(split, shards, x[:, :, within(frames, first), rows], static_frames, shape))
         return tasks
 
-    def _output_of(self, piece: Piece) -> range:
-        return frames_of(piece.latents, self._geometry.target.rate) if piece.kept else range(0)
+    def _output_of(self, shard: Shard) -> range:
+        return frames_of(shard.latents, self._geometry.target.rate) if shard.kept else range(0)
 
-    def _blocks(self, split: str, pieces: Round, wait: Callable[[], Sequence[Tensor]]) -> list[Block]:
-        blocks = [Block(self._output_of(piece), output) for piece, output in zip(pieces, wait(), strict=True)]
-        blocks = [block for block in blocks if block.frames]
+    def _outputs(self, split: str, shards: Round, wait: Callable[[], Sequence[Tensor]]) -> list[OutputFrames]:
+        parts = [
+            OutputFrames(self._output_of(shard), output) for shard, output in zip(shards, wait(), strict=True)
+        ]
+        parts = [part for part in parts if part.frames]
         if split == "rows":
-            return [Block(blocks[0].frames, torch.cat([block.tensor for block in blocks], dim=3))]
-        return blocks
+            return [OutputFrames(parts[0].frames, torch.cat([part.tensor for part in parts], dim=3))]
+        return parts

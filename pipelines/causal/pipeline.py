@@ -18,15 +18,15 @@ from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import memory_advice
 from wan_sp.models.patching import execution_device
 from wan_sp.models.transformer.step_caches import caches_on
-from wan_sp.models.vae.latents import normalised, restored
+from wan_sp.models.vae.latents import denormalize, normalize
 from wan_sp.models.vae.parallelize import stream_decode
 from wan_sp.models.video_size import latent_frames, video_frames
-from wan_sp.pipelines.base import ParallelPipeline, once, turn_at, with_options
+from wan_sp.pipelines.base import ParallelPipeline, lock_all, run_on_rank0, with_options
 from wan_sp.pipelines.causal import recipes
 from wan_sp.pipelines.causal.recipes import Recipe
-from wan_sp.pipelines.causal.sampler import Sampler
+from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.pipelines.lora import find_lora
-from wan_sp.sp_backend.atomic import drafting
+from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
 _FRAMES = 81
@@ -37,7 +37,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
 
     stock = WanPipeline
     __init__ = with_options(stock.__init__)
-    encode_prompt = once(stock.encode_prompt)
+    encode_prompt = run_on_rank0(stock.encode_prompt)
     _lora_recipes: Mapping[str, Recipe] = {}
 
     def __call__(self, prompt: Any = None, *, return_dict: bool = True, **arguments: Any) -> Any:
@@ -106,8 +106,8 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             **vars(chosen),
         }
         prompts = _by_block(prompt, prompt_embeds)
-        driver = self._open_driver()
-        driver.prepare(self, settings | {"the blocks of the prompts": set(prompts)})
+        executor = self._open_executor()
+        executor.prepare_generation(self, settings | {"the blocks of the prompts": set(prompts)})
         self._check(chosen, settings)
         chosen.check_prompts(prompts, num_frames)
         against = negative_prompt if negative_prompt_embeds is None else negative_prompt_embeds
@@ -122,10 +122,16 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
                 stacklevel=3,
             )
 
-        self._adopt_models()
-        device, cell = execution_device(self), self.vae_scale_factor_spatial
-        shape = (1, experts[0].config.in_channels, chosen.block_frames, height // cell, width // cell)
-        with memory_advice(driver.options.weight_placement):
+        self._prepare_models()
+        device, spatial_stride = execution_device(self), self.vae_scale_factor_spatial
+        shape = (
+            1,
+            experts[0].config.in_channels,
+            chosen.block_frames,
+            height // spatial_stride,
+            width // spatial_stride,
+        )
+        with memory_advice(executor.options.weight_placement):
             negative = [self._embed(against, max_sequence_length)] if chosen.is_guided else []
             texts = {
                 x: _batch([self._embed(prompts[x], max_sequence_length), *negative]) for x in sorted(prompts)
@@ -133,9 +139,11 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             first = None if image is None else self._encode_first(image, height, width).to(device)
 
         def noise() -> Tensor:
-            return driver.once(lambda: randn_tensor(shape, generator, device, torch.float32))
+            return executor.run_on_rank0(lambda: randn_tensor(shape, generator, device, torch.float32))
 
-        sampler = Sampler(chosen, self.scheduler, experts, self.config.boundary_ratio, texts, noise, first)
+        sampler = BlockSampler(
+            chosen, self.scheduler, experts, self.config.boundary_ratio, texts, noise, first
+        )
         blocks = self._blocks(sampler, num_frames)
         return blocks if output_type == "latent" else self._frames(blocks, num_frames, output_type)
 
@@ -143,7 +151,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         check_choice("output_type", settings["output_type"], ("np", "pt", "pil", "latent"))
         for name in ("height", "width", "num_frames"):
             check_count(name, settings[name], 1)
-        if self._open_driver().options.cfg_parallel is True:
+        if self._open_executor().options.cfg_parallel is True:
             raise UnsupportedError(
                 "Both guidance passes share the ranks that hold the cache; set cfg_parallel='auto'."
             )
@@ -151,41 +159,44 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
             recipes.check_streamable(expert.config)
             if caches := caches_on(expert):
                 raise UnsupportedError(f"{min(caches)} would skip work that later blocks need; disable it.")
-            cell = self.vae_scale_factor_spatial
+            spatial_stride = self.vae_scale_factor_spatial
             if any(
-                settings[name] % (side := cell * expert.config.patch_size[1]) for name in ("height", "width")
+                settings[name] % (side := spatial_stride * expert.config.patch_size[1])
+                for name in ("height", "width")
             ):
                 raise InputError(f"The height and width must be multiples of {side}; change them.")
             at_once = recipe.sink_frames + recipe.window_frames if recipe.recaches else recipe.block_frames
             frames = max(recipe.block_frames, min(at_once, latent_frames(settings["num_frames"])))
-            check_request(settings | {"num_frames": video_frames(frames)}, expert.config, cell)
+            check_request(settings | {"num_frames": video_frames(frames)}, expert.config, spatial_stride)
 
     def _embed(self, prompt: str | Tensor | None, tokens: int) -> Tensor:
         if isinstance(prompt, Tensor):
-            return self._open_driver().once(lambda: prompt)
+            return self._open_executor().run_on_rank0(lambda: prompt)
         options = {"do_classifier_free_guidance": False, "max_sequence_length": tokens}
         return self.encode_prompt(prompt or "", **options)[0]
 
     def _encode_first(self, image: Any, height: int, width: int) -> Tensor:
-        pixels = self._open_driver().once(lambda: self.video_processor.preprocess(image, height, width))
+        pixels = self._open_executor().run_on_rank0(
+            lambda: self.video_processor.preprocess(image, height, width)
+        )
         if len(pixels) != 1:
             raise InputError(f"A stream is one video, but {len(pixels)} first frames were given; give one.")
         encoded = self.vae.encode(pixels[:, :, None].to(execution_device(self), self.vae.dtype))
-        return normalised(self.vae, encoded.latent_dist.mode())
+        return normalize(self.vae, encoded.latent_dist.mode())
 
-    def _blocks(self, sampler: Sampler, frames: int) -> Iterator[Tensor]:
+    def _blocks(self, sampler: BlockSampler, frames: int) -> Iterator[Tensor]:
         """Between two blocks, the caller's code runs, and may use the same ranks for other work."""
-        driver, blocks = self._open_driver(), sampler.blocks(latent_frames(frames))
-        with driver.lasting() as resumed:
+        executor, blocks = self._open_executor(), sampler.blocks(latent_frames(frames))
+        with executor.session() as resumed:
             for _ in self.progress_bar(range(sampler.recipe.blocks_in(frames))):
-                self._open_driver()
-                with turn_at(sampler.experts), resumed(), memory_advice(driver.options.weight_placement):
+                self._open_executor()
+                with lock_all(sampler.experts), resumed(), memory_advice(executor.options.weight_placement):
                     block = next(blocks)
                 yield block
         self.maybe_free_model_hooks()
 
     def _frames(self, blocks: Iterator[Tensor], count: int, output_type: str) -> Iterator[Any]:
-        for chunk in stream_decode(self.vae, (restored(self.vae, block) for block in blocks)):
+        for chunk in stream_decode(self.vae, (denormalize(self.vae, block) for block in blocks)):
             yield from self.video_processor.postprocess_video(chunk, output_type)[0][:count]
             count -= chunk.shape[2]
 
@@ -220,7 +231,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         recipe = self._own_recipe(with_loras=False)
         super().save_pretrained(save_directory, *args, **kwargs)
         if recipe:
-            with drafting(Path(save_directory, next(iter(experts_of(self)))), {}) as draft:
+            with atomic_save(Path(save_directory, next(iter(experts_of(self)))), {}) as draft:
                 (draft / recipes.FILE).write_text(recipe.as_json())
 
 

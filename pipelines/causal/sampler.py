@@ -11,7 +11,7 @@ import torch
 from diffusers import UniPCMultistepScheduler
 from torch import Tensor
 
-from wan_sp.models.transformer.frame_metadata import Timeline, frame_timesteps
+from wan_sp.models.transformer.frame_metadata import FrameMetadata, frame_timesteps
 from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
 
@@ -25,11 +25,11 @@ def shifted(level: Any, shift: float) -> Any:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class BlockSampler:
     recipe: Recipe
     scheduler: Any
     experts: Sequence[Any]
-    """Parallelised transformers or their stand-ins, that for high noise first."""
+    """Parallelized transformers or their stand-ins, that for high noise first."""
     boundary: float | None
     """The noise level below which the last expert takes over."""
     texts: Mapping[int, Tensor]
@@ -54,14 +54,14 @@ class Sampler:
             elif recent is not None:
                 self._store(recent[:, :, -size:], start, text, cache)
             text = self.texts.get(index, text)
-            block = self._denoise(Timeline(tuple(range(start, start + size)), cache=cache), text)
+            block = self._denoise(FrameMetadata(tuple(range(start, start + size)), cache=cache), text)
             recent = (
                 block if recent is None else torch.cat([recent, block], 2)[:, :, -(sink + cache.window) :]
             )
             yield block[:, :, : frames - start]
 
-    def _denoise(self, timeline: Timeline, text: Tensor) -> Tensor:
-        given = self.first_frame if timeline.times[0] == 0 else None
+    def _denoise(self, frame_metadata: FrameMetadata, text: Tensor) -> Tensor:
+        given = self.first_frame if frame_metadata.times[0] == 0 else None
 
         def with_given(x: Tensor) -> Tensor:
             return x if given is None else torch.cat([given, x[:, :, 1:]], dim=2)
@@ -72,7 +72,7 @@ class Sampler:
             if given is not None:
                 by_frame = timesteps * (torch.arange(x.shape[2], device=x.device) > 0)
                 timesteps = frame_timesteps(by_frame[None], x, expert.config.patch_size)
-            passes = _forward(expert, with_given(x), timesteps, text, timeline).float()
+            passes = _forward(expert, with_given(x), timesteps, text, frame_metadata).float()
             return passes if len(passes) == 1 else passes[1:].lerp(passes[:1], self.recipe.guidance_scale)
 
         return with_given((self._jump if self.recipe.is_distilled else self._follow_scheduler)(velocity))
@@ -101,16 +101,18 @@ class Sampler:
 
     def _store(self, clean: Tensor, stop: int, text: Tensor, cache: KeyValueCache) -> None:
         """The clean pass, for frames that end at `stop`. Each expert has keys and values of its own."""
-        timeline = Timeline(tuple(range(stop - clean.shape[2], stop)), cache=cache)
+        frame_metadata = FrameMetadata(tuple(range(stop - clean.shape[2], stop)), cache=cache)
         for expert in self.experts:
-            _forward(expert, clean, clean.new_zeros(1), text, timeline)
+            _forward(expert, clean, clean.new_zeros(1), text, frame_metadata)
 
 
-def _forward(expert: Any, x: Tensor, timesteps: Tensor, text: Tensor, timeline: Timeline) -> Tensor:
+def _forward(
+    expert: Any, x: Tensor, timesteps: Tensor, text: Tensor, frame_metadata: FrameMetadata
+) -> Tensor:
     return expert(
         hidden_states=torch.cat([x.to(expert.dtype)] * len(text)),
         timestep=torch.cat([timesteps] * len(text)),
         encoder_hidden_states=text.to(x.device, expert.dtype),
-        attention_kwargs=timeline.as_kwargs(),
+        attention_kwargs=frame_metadata.as_kwargs(),
         return_dict=False,
     )[0]

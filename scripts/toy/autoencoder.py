@@ -39,8 +39,8 @@ def clips(count: int, frames: int, side: int, rng: np.random.Generator) -> torch
 def train(steps: int = STEPS) -> AutoencoderKLWan:
     torch.manual_seed(0)
     rng, vae = np.random.default_rng(0), AutoencoderKLWan(**CONFIG)
-    optimiser = torch.optim.AdamW(vae.parameters(), 3e-3, betas=(0.9, 0.95), fused=True)
-    schedule = get_cosine_schedule_with_warmup(optimiser, 50, steps)
+    optimizer = torch.optim.AdamW(vae.parameters(), 3e-3, betas=(0.9, 0.95), fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, 50, steps)
     for step in (bar := trange(steps, desc="VAE", mininterval=10)):
         video = clips(4, 9, 32, rng) if step < 0.9 * steps else clips(2, 17, shapes.SIDE, rng)
         latents = vae.encode(video).latent_dist.mode()
@@ -49,8 +49,8 @@ def train(steps: int = STEPS) -> AutoencoderKLWan:
         loss = F.smooth_l1_loss(decoded, video, beta=0.2) + 2e-3 * latents.square().mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.5)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         schedule.step()
         bar.set_postfix(loss=loss.item(), refresh=False)
     with torch.no_grad():

@@ -11,20 +11,20 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from wan_sp.sp_backend.torch_internals import dynamo_config
 
-_SIDE = 128
+_BLOCK_SIZE = 128
 """Of the squares of tokens that its kernel skips, takes whole, or masks."""
 _LEAST_HEAD_SIZE = 16
-_SHAPES = 1024
+_RECOMPILE_LIMIT = 1024
 """It is compiled for each shape. torch would give up after eight, and then make the dense matrix."""
 
 
-def suits(query: Tensor) -> bool:
+def supports(query: Tensor) -> bool:
     return query.is_cuda and query.shape[3] >= _LEAST_HEAD_SIZE and _has_triton()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
     """All are (batch, tokens, heads, head size)."""
-    with dynamo_config(recompile_limit=_SHAPES, accumulated_recompile_limit=_SHAPES):
+    with dynamo_config(recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT):
         return _compiled()(*(x.transpose(1, 2) for x in (query, key, value)), block_mask=mask).transpose(1, 2)
 
 
@@ -43,14 +43,14 @@ def block_mask(
         each = torch.arange(len(counts))
         queries, keys = each.repeat_interleave(torch.tensor(counts)), each.repeat_interleave(frame_size)
         lengths = len(queries), len(keys)
-        queries, keys = _in_squares(queries), _in_squares(keys)
+        queries, keys = _in_blocks(queries), _in_blocks(keys)
 
         # How many pairs of frames are allowed in each square, from a table of sums.
         sums = F.pad(table.cumsum(1).cumsum(2), (1, 0, 1, 0))
         top, bottom, left, right = queries[:, :1], queries[:, -1:] + 1, keys[:, 0], keys[:, -1] + 1
         allowed = sums[:, bottom, right] - sums[:, top, right] - sums[:, bottom, left] + sums[:, top, left]
         is_full = allowed == (bottom - top) * (right - left)
-        is_full[:, lengths[0] // _SIDE :] = is_full[:, :, lengths[1] // _SIDE :] = False
+        is_full[:, lengths[0] // _BLOCK_SIZE :] = is_full[:, :, lengths[1] // _BLOCK_SIZE :] = False
         is_partial = (allowed > 0) & ~is_full
 
     table, queries, keys = table.to(device), queries.flatten().to(device), keys.flatten().to(device)
@@ -59,18 +59,18 @@ def block_mask(
         return table[video, queries[query], keys[key]]
 
     listed = (*_listed(is_partial.to(device)), *_listed(is_full.to(device)))
-    return BlockMask.from_kv_blocks(*listed, BLOCK_SIZE=_SIDE, mask_mod=sees, seq_lengths=lengths)
+    return BlockMask.from_kv_blocks(*listed, BLOCK_SIZE=_BLOCK_SIZE, mask_mod=sees, seq_lengths=lengths)
 
 
-def _in_squares(frames: Tensor) -> Tensor:
+def _in_blocks(frames: Tensor) -> Tensor:
     """The last is filled up, since the kernel looks past the end before it discards what lies there."""
-    return torch.cat([frames, frames[-1].expand(-len(frames) % _SIDE)]).view(-1, _SIDE)
+    return torch.cat([frames, frames[-1].expand(-len(frames) % _BLOCK_SIZE)]).view(-1, _BLOCK_SIZE)
 
 
-def _listed(squares: Tensor) -> tuple[Tensor, Tensor]:
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """For all heads alike: how many squares each row has, and which."""
-    squares = squares[:, None].int()
-    return squares.sum(3).int(), squares.argsort(dim=3, descending=True, stable=True).int()
+    blocks = blocks[:, None].int()
+    return blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
 
 
 @cache

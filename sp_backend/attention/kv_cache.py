@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from wan_sp.sp_backend.attention.token_order import Wire, sorting
+from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutation
 
 
 class KeyValueCache:
@@ -25,15 +25,25 @@ class KeyValueCache:
         return layer in self._layers
 
     def write(
-        self, layer: Hashable, heads: range, key: Tensor, value: Tensor, wire: Wire, frames: Sequence[int]
+        self,
+        layer: Hashable,
+        heads: range,
+        key: Tensor,
+        value: Tensor,
+        token_order: TokenOrder,
+        frames: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         """Store these, (B, S, h, D), and return all that the last of `frames` may see."""
         tiles = self._layers.setdefault(layer, {})
         if heads not in tiles:
-            shape = (len(key), self.sink + self.window, wire.frame_size, *key.shape[2:])
+            shape = (len(key), self.sink + self.window, token_order.frame_size, *key.shape[2:])
             tiles[heads] = key.new_empty(shape), value.new_empty(shape)
         for ring, new in zip(tiles[heads], (key, value), strict=True):
-            by_frame = sorting(wire, wire.rows, new.device).apply(new).split(wire.frame_size, dim=1)
+            by_frame = (
+                frame_permutation(token_order, token_order.rows, new.device)
+                .apply(new)
+                .split(token_order.frame_size, dim=1)
+            )
             for frame, x in zip(frames, by_frame, strict=True):
                 ring[:, frame if frame < self.sink else self.sink + (frame - self.sink) % self.window] = x
         keys, values = (ring[:, : frames[-1] + 1].flatten(1, 2) for ring in tiles[heads])

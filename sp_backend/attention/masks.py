@@ -10,26 +10,34 @@ import torch
 from torch import Tensor
 
 from wan_sp.sp_backend.attention import flex
-from wan_sp.sp_backend.attention.token_order import Wire, sorting
+from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutation
 from wan_sp.sp_backend.attention.ulysses import join
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Plain attention: queries (B, r, h, D), keys and values (B, S, h, D) -> (B, r, h, D)."""
-Seen = tuple[range, ...]
+VisibleFrames = tuple[range, ...]
 """The frames that one frame sees: at least one, and none twice."""
-FrameMask = tuple[tuple[Seen, ...], ...]
+FrameMask = tuple[tuple[VisibleFrames, ...], ...]
 """Indexed `[video][frame]`."""
 
 
 def masked_attention(
-    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: FrameMask, wire: Wire, rows: range
+    kernel: AttentionKernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: FrameMask,
+    token_order: TokenOrder,
+    rows: range,
 ) -> Tensor:
     """The queries are these `rows` of the wire, and the keys and values all of them."""
-    of_queries, of_keys = (sorting(wire, each, query.device) for each in (rows, wire.rows))
+    of_queries, of_keys = (
+        frame_permutation(token_order, each, query.device) for each in (rows, token_order.rows)
+    )
     query, key, value = of_queries.apply(query), of_keys.apply(key), of_keys.apply(value)
-    counts, size = of_queries.counts, wire.frame_size
+    counts, size = of_queries.counts, token_order.frame_size
     # Padding makes only two runs, and the plain kernel is the faster one, and needs no compiling.
-    if flex.suits(query) and any(len(set(video)) > 2 for video in mask):
+    if flex.supports(query) and any(len(set(video)) > 2 for video in mask):
         result = flex.attend(query, key, value, flex.block_mask(mask, counts, size, query.device))
     elif len(set(mask)) == 1:
         result = _in_runs(kernel, query, key, value, mask[0], counts, size)
@@ -40,17 +48,17 @@ def masked_attention(
 
 
 def _in_runs(
-    kernel: Kernel,
+    kernel: AttentionKernel,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Sequence[Seen],
+    mask: Sequence[VisibleFrames],
     counts: Sequence[int],
     frame_size: int,
 ) -> Tensor:
     """Plain attention for each run of frames that see the same."""
 
-    def part(x: Tensor, seen: Seen) -> Tensor:
+    def part(x: Tensor, seen: VisibleFrames) -> Tensor:
         return join([x[:, frames.start * frame_size : frames.stop * frame_size] for frames in seen])
 
     present = (frame for frame, count in enumerate(counts) if count)

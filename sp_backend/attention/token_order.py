@@ -9,7 +9,7 @@ from torch import Tensor
 from wan_sp.sp_backend.partition import overlap, spans, within
 
 
-class Wire(NamedTuple):
+class TokenOrder(NamedTuple):
     """The first rank's tokens, frame after frame, then the next rank's."""
 
     frames: int
@@ -25,7 +25,7 @@ class Wire(NamedTuple):
         return range(self.frames * self.frame_size)
 
 
-class Sorting(NamedTuple):
+class FramePermutation(NamedTuple):
     """Some rows of the wire, frame by frame. Tensors have their tokens second."""
 
     order: Tensor
@@ -42,12 +42,13 @@ class Sorting(NamedTuple):
 
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)
-def sorting(wire: Wire, rows: range, device: torch.device) -> Sorting:
-    each = torch.arange(wire.frames, device="cpu")
-    frames = torch.cat([each.repeat_interleave(share) for share in wire.shares])[within(rows)]
+def frame_permutation(token_order: TokenOrder, rows: range, device: torch.device) -> FramePermutation:
+    each = torch.arange(token_order.frames, device="cpu")
+    frames = torch.cat([each.repeat_interleave(share) for share in token_order.shares])[within(rows)]
     order = frames.argsort(stable=True)
-    runs = spans(share for share in wire.shares for _ in range(wire.frames))
+    runs = spans(share for share in token_order.shares for _ in range(token_order.frames))
     counts = tuple(
-        sum(len(overlap(x, rows)) for x in runs[frame :: wire.frames]) for frame in range(wire.frames)
+        sum(len(overlap(x, rows)) for x in runs[frame :: token_order.frames])
+        for frame in range(token_order.frames)
     )
-    return Sorting(order.to(device), order.argsort().to(device), counts)
+    return FramePermutation(order.to(device), order.argsort().to(device), counts)

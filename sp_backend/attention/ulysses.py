@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wan_sp.sp_backend.attention import fp8
 from wan_sp.sp_backend.attention.messages import Chunk, MessageFormat
-from wan_sp.sp_backend.collectives import Exchange
+from wan_sp.sp_backend.collectives import AsyncAllToAll
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Tile, attention_stages, overlap, spans, split, within
@@ -24,8 +24,8 @@ Role = Literal["value", "key", "query"]
 ROLES: tuple[Role, ...] = ("value", "key", "query")
 Attend = Callable[[Tensor, Tensor, Tensor, Tile], Tensor]
 """Attention for one tile: queries (B, r, h, D), keys and values (B, S, h, D) -> (B, r, h, D)."""
-Stage = Sequence[Tile]
-Held = Sequence[range]
+AttentionStage = Sequence[Tile]
+TokenRanges = Sequence[range]
 """Some of each rank's tokens."""
 
 HEAD_GROUPS = 8
@@ -40,11 +40,11 @@ PIECE_TOKENS = 512
 class Message(NamedTuple):
     """An exchange in flight, and the tile that it brings from each peer."""
 
-    exchange: Exchange
+    exchange: AsyncAllToAll
     tiles: Sequence[Tile]
 
 
-Arriving = dict[tuple[Role, ...], list[Message]]
+PendingInputs = dict[tuple[Role, ...], list[Message]]
 """The inputs of one stage, by the roles that travel together: a message for each piece of the tokens."""
 
 
@@ -58,11 +58,11 @@ class Ulysses:
     """
 
     def __init__(
-        self, heads: int, tokens: Sequence[int], group: Group, in_fp8: bool = False, grain: int = 1
+        self, heads: int, tokens: Sequence[int], group: Group, in_fp8: bool = False, row_multiple: int = 1
     ) -> None:
         """`tokens` is how many each rank owns. Some may own none.
 
-        Query rows are dealt `grain` at a time. If that is the number of frames, each rank gets the same
+        Query rows are dealt `row_multiple` at a time. If that is the number of frames, each rank gets the same
         heads however many frames there are.
         """
         if in_fp8 and torch.is_grad_enabled():
@@ -72,15 +72,19 @@ class Ulysses:
         self._owned = spans(tokens)
         is_alone = group.size == 1
         groups = 1 if is_alone else HEAD_GROUPS
-        stages, self._lead = attention_stages(heads, sum(tokens) // grain, group.speeds, groups)
-        self._stages = [[Tile(h, range(r.start * grain, r.stop * grain)) for h, r in x] for x in stages]
+        stages, self._prefetch_depth = attention_stages(
+            heads, sum(tokens) // row_multiple, group.speeds, groups
+        )
+        self._stages = [
+            [Tile(h, range(r.start * row_multiple, r.stop * row_multiple)) for h, r in x] for x in stages
+        ]
         # With gradients there are no pieces, since each would get a gradient of the whole size.
         count = 1 if is_alone or torch.is_grad_enabled() else max(1, min(PIECES, max(tokens) // PIECE_TOKENS))
-        self._pieces: list[Held] = list(zip(*(split(own, count) for own in self._owned), strict=True))
+        self._pieces: list[TokenRanges] = list(zip(*(split(own, count) for own in self._owned), strict=True))
         in_use = {tile.heads for stage in self._stages for tile in stage if tile.heads}
         self._head_groups = sorted(in_use, key=lambda heads: heads.start)
-        self._given: dict[Role, list[Chunk]] = {}
-        self._first: Arriving = {}
+        self._inputs: dict[Role, list[Chunk]] = {}
+        self._first: PendingInputs = {}
 
     @property
     def pieces(self) -> list[slice]:
@@ -88,45 +92,45 @@ class Ulysses:
         rank = self._group.rank
         return [within(piece[rank], self._owned[rank].start) for piece in self._pieces]
 
-    def give(self, role: Literal["value", "key"], x: Tensor) -> None:
-        if not self._given:
+    def send_kv(self, role: Literal["value", "key"], x: Tensor) -> None:
+        if not self._inputs:
             self._format = MessageFormat(len(x), x.shape[3], x.dtype, self._in_fp8)
-        self._give(role, x, self._owned)
+        self._send(role, x, self._owned)
 
-    def give_queries(self, pieces: Iterable[Tensor]) -> None:
+    def send_queries(self, pieces: Iterable[Tensor]) -> None:
         """Each is (B, p, H, D), and is on its way before the next is asked for."""
         for x, held in zip(pieces, self._pieces, strict=True):
-            self._give("query", x, held)
+            self._send("query", x, held)
 
     def attend(self, kernel: Attend) -> Iterator[Tensor]:
         """Each piece, (B, p, H, D), while the next ones are still arriving. Take them all."""
         *earlier, last = self._stages
         results = self._results(kernel)
-        leaving = deque(self._give_back(next(results), stage, self._owned) for stage in earlier)
+        leaving = deque(self._all_to_all_out(next(results), stage, self._owned) for stage in earlier)
         (result,) = results
-        leaving.extend(self._give_back(result, last, held) for held in self._pieces)
+        leaving.extend(self._all_to_all_out(result, last, held) for held in self._pieces)
 
         mine, (batch, _, _, size) = self._owned[self._group.rank], result.values.shape
         output = result.values.new_empty(batch, len(mine), self._head_groups[-1].stop, size)
         del result
         for piece, count in zip(self.pieces, chain([len(self._stages)], repeat(1)), strict=False):
-            output = self._land([leaving.popleft() for _ in range(count)], output)
+            output = self._write_output([leaving.popleft() for _ in range(count)], output)
             yield output[:, piece]
 
-    def _give(self, role: Role, x: Tensor, held: Held) -> None:
+    def _send(self, role: Role, x: Tensor, held: TokenRanges) -> None:
         chunks = self._format.chunks(x, held[self._group.rank], self._head_groups)
-        self._given.setdefault(role, []).extend(chunks)
-        self._first.setdefault((role,), []).append(self._fetch({role: chunks}, self._stages[0], held))
+        self._inputs.setdefault(role, []).extend(chunks)
+        self._first.setdefault((role,), []).append(self._all_to_all_in({role: chunks}, self._stages[0], held))
 
     def _results(self, kernel: Attend) -> Iterator[Chunk]:
         """This rank's tile of each stage, ready to send."""
         unsent, arriving = deque(self._stages[1:]), deque([self._first])
         self._first = {}
         for tile in (stage[self._group.rank] for stage in self._stages):
-            while unsent and len(arriving) <= self._lead:
-                arriving.append(self._fetch_stage(unsent.popleft()))
+            while unsent and len(arriving) <= self._prefetch_depth:
+                arriving.append(self._start_stage(unsent.popleft()))
             if not unsent:
-                self._given = {}
+                self._inputs = {}
             value, key, query = map(self._receive(arriving.popleft()).pop, ROLES)
             # With no work, the empty sum still keeps this rank in the backward of all three.
             result = kernel(query, key, value, tile) if query.numel() else query + key + value
@@ -134,16 +138,18 @@ class Ulysses:
             result = result.to(self._format.dtype)
             yield Chunk(tile, result, fp8.scales_of(result) if self._in_fp8 else None)
 
-    def _fetch_stage(self, stage: Stage) -> Arriving:
+    def _start_stage(self, stage: AttentionStage) -> PendingInputs:
         """One message, or two where a rank needs fewer rows of the queries than of the keys."""
         is_whole = all(len(rows) in (0, self._owned[-1].stop) for _, rows in stage)
         messages = [ROLES] if is_whole else [ROLES[:2], ROLES[2:]]
         return {
-            roles: [self._fetch({role: self._given[role] for role in roles}, stage, self._owned)]
+            roles: [self._all_to_all_in({role: self._inputs[role] for role in roles}, stage, self._owned)]
             for roles in messages
         }
 
-    def _fetch(self, chunks: Mapping[Role, Sequence[Chunk]], stage: Stage, held: Held) -> Message:
+    def _all_to_all_in(
+        self, chunks: Mapping[Role, Sequence[Chunk]], stage: AttentionStage, held: TokenRanges
+    ) -> Message:
         """Each rank gets its tile's queries, and every token's keys and values for its heads."""
         if "query" not in chunks:
             stage = [Tile(heads, range(self._owned[-1].stop) if rows else rows) for heads, rows in stage]
@@ -151,7 +157,7 @@ class Ulysses:
         received = [_part(stage[self._group.rank], theirs) for theirs in held]
         return self._post(self._format.pack(list(chunks.values()), sent), sent, received, len(chunks))
 
-    def _receive(self, arriving: Arriving) -> dict[Role, Tensor]:
+    def _receive(self, arriving: PendingInputs) -> dict[Role, Tensor]:
         tensors: dict[Role, Tensor] = {}
         for roles, pieces in arriving.items():
             by_piece = [exchange.wait() for exchange, _ in pieces]
@@ -163,7 +169,7 @@ class Ulysses:
             tensors.update(zip(roles, self._format.unpack(join(by_piece, 0), whole, len(roles)), strict=True))
         return tensors
 
-    def _give_back(self, result: Chunk, stage: Stage, held: Held) -> Message:
+    def _all_to_all_out(self, result: Chunk, stage: AttentionStage, held: TokenRanges) -> Message:
         sent = [_part(result.tile, theirs) for theirs in held]
         received = [_part(tile, held[self._group.rank]) for tile in stage]
         if self._in_fp8 or held != self._owned:
@@ -171,11 +177,11 @@ class Ulysses:
         # Its rows are in the ranks' order. For one video, the kernel's own output is the message.
         return self._post(result.values.transpose(0, 1).contiguous().view(-1), sent, received)
 
-    def _post(self, send: Tensor, sent: Stage, received: Stage, roles: int = 1) -> Message:
+    def _post(self, send: Tensor, sent: AttentionStage, received: AttentionStage, roles: int = 1) -> Message:
         send_sizes, receive_sizes = (self._format.sizes(tiles, roles) for tiles in (sent, received))
-        return Message(Exchange(send, send_sizes, receive_sizes, self._group), received)
+        return Message(AsyncAllToAll(send, send_sizes, receive_sizes, self._group), received)
 
-    def _land(self, messages: Sequence[Message], output: Tensor) -> Tensor:
+    def _write_output(self, messages: Sequence[Message], output: Tensor) -> Tensor:
         """Write returned tiles into `output`, each as soon as it is here."""
         first = self._owned[self._group.rank].start
         places = [(within(rows, first), within(heads)) for each in messages for heads, rows in each.tiles]

@@ -17,7 +17,7 @@ _PLACES_SHOWN = 7
 _BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     moved: bool
     """Whether it has done anything since the pulse before."""
     waits: bool
@@ -41,7 +41,7 @@ def _was_seen(frame: FrameType) -> bool:
     return was_seen
 
 
-class Sampler:
+class StackSampler:
     def __init__(self, device: str) -> None:
         self._device = device
         self._process = psutil.Process()
@@ -50,7 +50,7 @@ class Sampler:
         self._probe: threading.Thread | None = None
         self._was_behind = False
 
-    def take(self) -> Pulse:
+    def take(self) -> Heartbeat:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         frames = list(traceback.walk_stack(frame)) if frame else []
         stack = [(each.f_code, line) for each, line in frames]
@@ -75,7 +75,9 @@ class Sampler:
             if not any(part in file for part in _PLUMBING)
         ]
         doing = "waiting for other ranks" if is_exchanging else doing
-        return Pulse(moved, is_exchanging or is_behind, f"{doing} in {' < '.join(places[:_PLACES_SHOWN])}")
+        return Heartbeat(
+            moved, is_exchanging or is_behind, f"{doing} in {' < '.join(places[:_PLACES_SHOWN])}"
+        )
 
     def _thread_seconds(self) -> float:
         """Of CPU. Where the system does not tell threads apart, that of all, which never stands still."""

@@ -9,12 +9,12 @@ from datetime import timedelta
 import psutil
 
 from wan_sp.sp_backend.errors import InputError, WorkerError
-from wan_sp.sp_backend.health.heartbeat import Pulse
+from wan_sp.sp_backend.health.heartbeat import Heartbeat
 
-DEADLINE_VARIABLE = "WAN_SP_TIMEOUT"
+TIMEOUT_VARIABLE = "WAN_SP_TIMEOUT"
 TICK_SECONDS = 1.0
 
-_DEADLINE_SECONDS = 300.0
+_DEFAULT_SECONDS = 300.0
 _LONGEST_SECONDS = 10**7
 _STOPPED_SECONDS = 10.0
 """Long enough for a profiler to take its look."""
@@ -27,24 +27,24 @@ _LIKELY_CAUSES = {
 }
 
 
-def read_deadline() -> float:
+def read_timeout() -> float:
     """The seconds for which all ranks may stand still."""
-    text = os.environ.get(DEADLINE_VARIABLE, "").strip()
+    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     try:
-        seconds = float(text or _DEADLINE_SECONDS)
+        seconds = float(text or _DEFAULT_SECONDS)
     except ValueError:
         seconds = math.nan
     if not 2 * TICK_SECONDS <= seconds <= _LONGEST_SECONDS:
         raise InputError(
-            f"{DEADLINE_VARIABLE}={text!r} is not valid; give a number of seconds, "
+            f"{TIMEOUT_VARIABLE}={text!r} is not valid; give a number of seconds, "
             f"from {2 * TICK_SECONDS:g} to {_LONGEST_SECONDS}."
         )
     return seconds
 
 
-def link_timeout() -> timedelta:
+def process_group_timeout() -> timedelta:
     """How long a watched rank waits for one that is busy. That may be a loop with no end."""
-    return timedelta(seconds=max(3600, 2 * read_deadline()))
+    return timedelta(seconds=max(3600, 2 * read_timeout()))
 
 
 def cause_of_death(status: int | None) -> str:
@@ -61,7 +61,7 @@ class Watchdog:
     """It counts its own ticks, so the time for which the machine sleeps or the job is paused is left out."""
 
     def __init__(self) -> None:
-        self.pulses: dict[int, Pulse] = {}
+        self.heartbeats: dict[int, Heartbeat] = {}
         """The latest of each rank."""
         self._still = 0.0
         self._stopped: dict[int, float] = {}
@@ -69,7 +69,7 @@ class Watchdog:
     def note_progress(self) -> None:
         self._still = 0.0
 
-    def tick(self, pids: Mapping[int, int], deadline: float) -> None:
+    def tick(self, pids: Mapping[int, int], timeout: float) -> None:
         """Raises if one of these ranks is stopped, or if no progress has been noted for too long."""
         stopped = (rank for rank, pid in pids.items() if _is_stopped(pid))
         self._stopped = {rank: self._stopped.get(rank, 0.0) + TICK_SECONDS for rank in stopped}
@@ -79,23 +79,23 @@ class Watchdog:
                     f"The worker of rank {rank} is stopped, by a signal or a debugger, so all were ended; "
                     "try again.",
                     rank,
-                    self.whereabouts(pids),
+                    self.stack_report(pids),
                 )
-        if self._still >= deadline and not self._stopped:
+        if self._still >= timeout and not self._stopped:
             raise WorkerError(
-                f"No rank has made progress for {deadline:g} s, so all were ended; run `wan-sp doctor`, "
-                f"or if that was no deadlock set {DEADLINE_VARIABLE} to more seconds.",
-                next((rank for rank, pulse in self.pulses.items() if not pulse.waits), None),
-                self.whereabouts(pids),
+                f"No rank has made progress for {timeout:g} s, so all were ended; run `wan-sp doctor`, "
+                f"or if that was no deadlock set {TIMEOUT_VARIABLE} to more seconds.",
+                next((rank for rank, heartbeat in self.heartbeats.items() if not heartbeat.waits), None),
+                self.stack_report(pids),
             )
         self._still += TICK_SECONDS
 
-    def whereabouts(self, ranks: Iterable[int]) -> str:
+    def stack_report(self, ranks: Iterable[int]) -> str:
         return "\n".join(
-            f"Rank {rank} was last seen {self.pulses[rank].where}."
-            if rank in self.pulses
+            f"Rank {rank} was last seen {self.heartbeats[rank].where}."
+            if rank in self.heartbeats
             else f"Rank {rank} had not been seen at work."
-            for rank in sorted({*ranks, *self.pulses})
+            for rank in sorted({*ranks, *self.heartbeats})
         )
 
 

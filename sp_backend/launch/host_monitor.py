@@ -9,73 +9,75 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from wan_sp.sp_backend.health.watchdog import read_deadline
-from wan_sp.sp_backend.launch.rendezvous import Meeting
-from wan_sp.sp_backend.launch.supervisor import Ending, kill_ranks
+from wan_sp.sp_backend.health.watchdog import read_timeout
+from wan_sp.sp_backend.launch.rendezvous import Rendezvous
+from wan_sp.sp_backend.launch.supervisor import ExitReason, kill_ranks
 
 _BEAT_SECONDS = 0.25
 _PATIENCE_SECONDS = 5.0
 """For word of a better cause, for the others to read it, and for torchrun to return."""
 
 
-class Hosts:
-    def __init__(self, meeting: Meeting, first: str, abort: Callable[[str], None]) -> None:
+class HostMonitor:
+    def __init__(self, rendezvous: Rendezvous, first: str, abort: Callable[[str], None]) -> None:
         """`abort` gets the verdict, in another thread, if torchrun is caught waiting for a lost host."""
-        self._meeting, self._first, self._abort = meeting, first, abort
-        self._name = meeting.name_of(meeting.number)
-        self._longest_silence = max(_PATIENCE_SECONDS, read_deadline() / 10)
-        self._verdict = self._proposal = ""
+        self._rendezvous, self._first, self._abort = rendezvous, first, abort
+        self._name = rendezvous.name_of(rendezvous.number)
+        self._longest_silence = max(_PATIENCE_SECONDS, read_timeout() / 10)
+        self._failure = self._proposal = ""
         self._is_done = False
         self._unanswered = 0.0  # Both are counted in beats, which leaves out a pause of this process.
         self._beats: dict[int, tuple[int, float]] = {}  # Each host's latest, and its silence since.
-        self._is_judged, self._is_leaving = threading.Event(), threading.Event()
+        self._has_failed, self._is_leaving = threading.Event(), threading.Event()
         # A call to a store that is out of reach never returns, so another thread times it.
         self._talker = threading.Thread(target=self._talk, daemon=True)
         self._talker.start()
         threading.Thread(target=self._enforce, daemon=True).start()
 
-    def leave(self, ending: Ending) -> Ending:
+    def leave(self, reason: ExitReason) -> ExitReason:
         """Tell how the run ended here, and learn how it ended as a whole."""
         self._is_leaving.set()
-        if ending.cause:
-            self._is_judged.wait(_PATIENCE_SECONDS * ending.is_knock_on)
-            self._proposal = self._proposal or f"On {self._name}: {ending.cause}"
+        if reason.cause:
+            self._has_failed.wait(_PATIENCE_SECONDS * reason.is_secondary)
+            self._proposal = self._proposal or f"On {self._name}: {reason.cause}"
         self._is_done = True
-        while self._talker.is_alive() and not self._is_judged.is_set():
+        while self._talker.is_alive() and not self._has_failed.is_set():
             self._talker.join(_BEAT_SECONDS)
         self._talker.join(_PATIENCE_SECONDS if self._unanswered < _PATIENCE_SECONDS else 0)
-        cause = self._verdict or self._proposal
-        return Ending(cause, ending.status or int(bool(cause)))
+        cause = self._failure or self._proposal
+        return ExitReason(cause, reason.status or int(bool(cause)))
 
-    def _judge(self, verdict: str) -> None:
-        self._verdict = self._verdict or verdict
-        self._is_judged.set()
+    def _set_failure(self, failure: str) -> None:
+        self._failure = self._failure or failure
+        self._has_failed.set()
 
     def _talk(self) -> None:
-        store, number = self._meeting.store, self._meeting.number
+        store, number = self._rendezvous.store, self._rendezvous.number
         try:
             while True:
                 is_done = self._is_done
                 if self._proposal:
-                    store.compare_set("verdict", "", self._proposal)
-                if store.check(["verdict"]):
-                    self._judge(store.get("verdict").decode())
+                    store.compare_set("failure", "", self._proposal)
+                if store.check(["failure"]):
+                    self._set_failure(store.get("failure").decode())
                 store.add(f"beats/{number}", 1)
                 self._unanswered = 0.0
-                are_others_here = self._meeting.is_first and self._listen()
-                if not are_others_here and (self._verdict or (is_done and not self._proposal)):
+                are_others_here = self._rendezvous.is_first and self._listen()
+                if not are_others_here and (self._failure or (is_done and not self._proposal)):
                     store.add(f"left/{number}", 1)
                     return
                 time.sleep(_BEAT_SECONDS)
         except dist.DistError:
             if not self._is_done:
-                self._judge(f"The run has gone from the first host, {self._first}; see what it printed.")
+                self._set_failure(
+                    f"The run has gone from the first host, {self._first}; see what it printed."
+                )
 
     def _listen(self) -> bool:
         """Whether any other host is still there."""
-        store, are_here = self._meeting.store, False
+        store, are_here = self._rendezvous.store, False
         for number in range(1, store.add("count", 0) + 1):
-            if number == self._meeting.number or store.check([f"left/{number}"]):
+            if number == self._rendezvous.number or store.check([f"left/{number}"]):
                 continue
             beat, (before, silence) = store.add(f"beats/{number}", 0), self._beats.get(number, (0, 0.0))
             silence = silence + _BEAT_SECONDS if beat == before else 0.0
@@ -83,19 +85,19 @@ class Hosts:
             if silence < self._longest_silence:
                 are_here = True
             elif not self._proposal:
-                self._proposal = self._lost(f"The host {self._meeting.name_of(number)}")
+                self._proposal = self._lost(f"The host {self._rendezvous.name_of(number)}")
         return are_here
 
     def _enforce(self) -> None:
-        while not self._is_judged.wait(_BEAT_SECONDS):
+        while not self._has_failed.wait(_BEAT_SECONDS):
             if not self._talker.is_alive() and self._is_done:
                 return
             self._unanswered += _BEAT_SECONDS
             if self._unanswered > self._longest_silence:
-                self._judge(self._lost(f"The first host, {self._first},"))
+                self._set_failure(self._lost(f"The first host, {self._first},"))
         kill_ranks()
         if not self._is_leaving.wait(_PATIENCE_SECONDS):
-            self._abort(self._verdict)
+            self._abort(self._failure)
 
     def _lost(self, host: str) -> str:
         return (

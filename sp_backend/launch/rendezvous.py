@@ -22,7 +22,7 @@ _CONNECT_SECONDS = 5
 _STORE_SECONDS = 60  # It looks up the name of each client, which may be slow.
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     store: dist.Store
     """On the first host, it serves for as long as it is held."""
     is_first: bool
@@ -54,7 +54,9 @@ def serve_on_loopback(port: int) -> dist.TCPStore:
     )
 
 
-def meet(first: str, port: int, is_first: bool | None, hosts: int, run: str, seconds: float) -> Meeting:
+def join_rendezvous(
+    first: str, port: int, is_first: bool | None, hosts: int, run: str, seconds: float
+) -> Rendezvous:
     """Wait until so many hosts have come. Unless `is_first` says, it is the one that has that address."""
     give_up = time.monotonic() + seconds
     server = _serve(port) if is_first else None
@@ -95,7 +97,7 @@ def meet(first: str, port: int, is_first: bool | None, hosts: int, run: str, sec
         raise WanSPError(
             f"The first host, {first}, hung up on port {port} before all had come; see what it printed."
         ) from error
-    return Meeting(store, server is not None, number, own)
+    return Rendezvous(store, server is not None, number, own)
 
 
 def interface_variables(address: str) -> dict[str, str]:

@@ -18,43 +18,43 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.health.heartbeat import Pulse, Sampler, waits_for_peers
-from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_deadline
+from wan_sp.sp_backend.health.heartbeat import Heartbeat, StackSampler, waits_for_peers
+from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_timeout
 
 _STORE_SECONDS = 5
-_FAREWELL = Pulse(moved=True, waits=False, where="exiting")
+_EXITING = Heartbeat(moved=True, waits=False, where="exiting")
 """A rank's last pulse stands for good, and Python may take long to go after it."""
 
 
-class Ending(NamedTuple):
+class ExitReason(NamedTuple):
     """Of a run, on one host."""
 
     cause: str = ""
     status: int = 0
-    is_knock_on: bool = False
+    is_secondary: bool = False
     """Whether it is what a fault elsewhere would bring about, such as a lost connection."""
 
 
 def note_error(scratch: Path, error: Exception) -> None:
     """For the launcher, from a rank that is ending with it."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    is_knock_on = isinstance(error, RuntimeError) and any(map(waits_for_peers, frames))
+    is_secondary = isinstance(error, RuntimeError) and any(map(waits_for_peers, frames))
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     with contextlib.suppress(OSError):
-        (scratch / f"error-{os.getpid()}").write_text(json.dumps([cause, is_knock_on]))
+        (scratch / f"error-{os.getpid()}").write_text(json.dumps([cause, is_secondary]))
 
 
-def first_cause(scratch: Path, failures: Mapping[int, ProcessFailure]) -> Ending:
+def first_cause(scratch: Path, failures: Mapping[int, ProcessFailure]) -> ExitReason:
     """The rank that exits first need not have failed first. torchrun ends the rest with SIGTERM."""
-    endings = []
+    reasons = []
     for rank, failure in sorted(failures.items(), key=lambda item: item[1].timestamp):
         try:
-            error, is_knock_on = json.loads((scratch / f"error-{failure.pid}").read_text())
+            error, is_secondary = json.loads((scratch / f"error-{failure.pid}").read_text())
             how = f"raised {error}"
         except (OSError, ValueError):
-            how, is_knock_on = f"{cause_of_death(failure.exitcode)}.", failure.exitcode == -signal.SIGTERM
-        endings.append(Ending(f"rank {rank} {how}", max(failure.exitcode, 1), is_knock_on))
-    return min(endings, key=lambda ending: ending.is_knock_on)
+            how, is_secondary = f"{cause_of_death(failure.exitcode)}.", failure.exitcode == -signal.SIGTERM
+        reasons.append(ExitReason(f"rank {rank} {how}", max(failure.exitcode, 1), is_secondary))
+    return min(reasons, key=lambda reason: reason.is_secondary)
 
 
 def kill_ranks() -> None:
@@ -64,43 +64,43 @@ def kill_ranks() -> None:
             child.kill()
 
 
-def send_pulses(device: str) -> None:
+def send_heartbeats(device: str) -> None:
     """From this rank, for as long as it lives."""
 
     environment = dict(os.environ)
 
     def send(is_over: threading.Event) -> None:
-        sampler = Sampler(device)
+        sampler = StackSampler(device)
         with contextlib.suppress(dist.DistError):  # The run is ending.
             store = _connect(environment)
             for count in itertools.count():
                 store.set(environment["RANK"], json.dumps([count, sampler.take()]))
                 if is_over.wait(TICK_SECONDS):
-                    store.set(environment["RANK"], json.dumps([count + 1, _FAREWELL]))
+                    store.set(environment["RANK"], json.dumps([count + 1, _EXITING]))
                     return
 
     atexit.register(_in_background(send))
 
 
-class Overseer:
+class Supervisor:
     """Within a `with` block, kills the ranks that are children of this process if they are stuck.
 
     A script may sleep for reasons of its own, so here a deadlock is every rank waiting for another.
     """
 
     def __init__(self) -> None:
-        self.verdict: WorkerError | None = None
-        self._deadline = read_deadline()
-        self._forget()
+        self.failure: WorkerError | None = None
+        self._timeout = read_timeout()
+        self._reset()
 
-    def __enter__(self) -> "Overseer":
+    def __enter__(self) -> "Supervisor":
         self._stop = _in_background(self._watch)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._stop()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._watchdog = Watchdog()
         self._store: dist.Store | None = None
         self._counts: dict[int, int] = {}
@@ -109,18 +109,18 @@ class Overseer:
         while not is_over.wait(TICK_SECONDS):
             children = _ranks_started_here()
             pids = {int(environment["RANK"]): child.pid for child, environment in children.items()}
-            fresh = self._read_pulses(next(iter(children.values()))) if children else []
-            is_any_waiting = bool(children) and any(x.waits for x in self._watchdog.pulses.values())
-            if not is_any_waiting or any(pulse.moved or not pulse.waits for pulse in fresh):
+            fresh = self._read_heartbeats(next(iter(children.values()))) if children else []
+            is_any_waiting = bool(children) and any(x.waits for x in self._watchdog.heartbeats.values())
+            if not is_any_waiting or any(heartbeat.moved or not heartbeat.waits for heartbeat in fresh):
                 self._watchdog.note_progress()
             try:
-                self._watchdog.tick(pids, self._deadline)
-            except WorkerError as verdict:
-                self.verdict = verdict
+                self._watchdog.tick(pids, self._timeout)
+            except WorkerError as failure:
+                self.failure = failure
                 kill_ranks()
-                self._forget()  # torchrun may have been told to start them again.
+                self._reset()  # torchrun may have been told to start them again.
 
-    def _read_pulses(self, environment: Mapping[str, str]) -> list[Pulse]:
+    def _read_heartbeats(self, environment: Mapping[str, str]) -> list[Heartbeat]:
         """Those that are new, of all hosts."""
         fresh = []
         try:
@@ -129,8 +129,8 @@ class Overseer:
                 if store.check([str(rank)]):
                     count, fields = json.loads(store.get(str(rank)))
                     if count != self._counts.get(rank):
-                        self._counts[rank], self._watchdog.pulses[rank] = count, Pulse(*fields)
-                        fresh.append(self._watchdog.pulses[rank])
+                        self._counts[rank], self._watchdog.heartbeats[rank] = count, Heartbeat(*fields)
+                        fresh.append(self._watchdog.heartbeats[rank])
         except dist.DistError:  # Its host is out of reach, which is silence like any other.
             self._store = None
         return fresh

@@ -1,6 +1,6 @@
 """Weights that come to the device a block at a time, into two slots, one block ahead of their use.
 
-A block is a flat run of bytes, so every dtype and quantised format travels alike.
+A block is a flat run of bytes, so every dtype and quantized format travels alike.
 """
 
 from abc import ABC, abstractmethod
@@ -28,19 +28,19 @@ class Weight(NamedTuple):
         return self.source.numel() * self.dtype.itemsize
 
 
-Block = Sequence[Weight]
+BlockWeights = Sequence[Weight]
 
 
-def size_of(block: Block) -> int:
+def size_of(block: BlockWeights) -> int:
     return _places(block)[-1].stop
 
 
-def _places(block: Block) -> tuple[range, ...]:
+def _places(block: BlockWeights) -> tuple[range, ...]:
     return spans(-(-weight.size // _ALIGNMENT) * _ALIGNMENT for weight in block)
 
 
-class Streamer(ABC):
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+class WeightPrefetcher(ABC):
+    def __init__(self, blocks: Sequence[BlockWeights], device: torch.device) -> None:
         self._blocks = blocks
         size = max(map(size_of, blocks))
         self._slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(SLOTS)]
@@ -50,17 +50,17 @@ class Streamer(ABC):
     def prefetch(self, index: int) -> None:
         """Start to bring a block, while the one before it is still in use."""
         if self._coming is None or self._coming[0] != index:
-            self.settle()
+            self.wait()
             self._coming = index, self._start(index, self._slots[self._spare])
 
     def take(self, index: int) -> list[Tensor]:
         """A block's weights, which are good until the next is taken."""
         self.prefetch(index)
-        self.settle()
+        self.wait()
         slot, self._spare = self._slots[self._spare], 1 - self._spare
         return self._views(index, slot)
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait for what is on its way."""
         coming, self._coming = self._coming, None
         if coming:
@@ -78,10 +78,10 @@ class Streamer(ABC):
         ]
 
 
-class FromHost(Streamer):
+class OffloadPrefetcher(WeightPrefetcher):
     """Each rank copies every block from its source. Ranks that map one file share its memory."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
+    def __init__(self, blocks: Sequence[BlockWeights], device: torch.device) -> None:
         super().__init__(blocks, device)
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
@@ -107,13 +107,15 @@ class FromHost(Streamer):
         return lambda: self._current_stream().wait_stream(self._stream)
 
 
-class FromRanks(Streamer):
+class ShardedPrefetcher(WeightPrefetcher):
     """Each rank keeps a share of every block, and gets the rest from the others.
 
     Making it needs no other rank. `after_reading` is called whenever a block's source is done with.
     """
 
-    def __init__(self, blocks: Sequence[Block], group: Group, after_reading: Callable[[], None]) -> None:
+    def __init__(
+        self, blocks: Sequence[BlockWeights], group: Group, after_reading: Callable[[], None]
+    ) -> None:
         super().__init__(blocks, group.device)
         self._group = group
         self._shares = [split(range(size_of(block)), group.size) for block in blocks]
@@ -130,4 +132,4 @@ class FromRanks(Streamer):
         parts = {peer: slot[within(share)] for peer, share in enumerate(self._shares[index])}
         own = self._own[index]
         parts.pop(self._group.rank).copy_(own)
-        return self._group.start_swap(dict.fromkeys(parts, own), parts).wait
+        return self._group.start_send_recv(dict.fromkeys(parts, own), parts).wait

@@ -22,33 +22,33 @@ from typing import IO
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to act on.
     calls, replies = _take_standard_streams()
-    orders = json.loads(calls.readline())
-    sys.path[:] = orders["sys_path"]
+    config = json.loads(calls.readline())
+    sys.path[:] = config["sys_path"]
     import_this_copy()
 
-    from wan_sp.sp_backend.health.heartbeat import Sampler
+    from wan_sp.sp_backend.health.heartbeat import StackSampler
     from wan_sp.sp_backend.health.parent import watch_parent
     from wan_sp.sp_backend.pool import channel
 
     inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
-    abandoned: set[int] = set()
-    sampler, sending = Sampler(orders["device"]), threading.Lock()
+    cancelled: set[int] = set()
+    sampler, sending = StackSampler(config["device"]), threading.Lock()
 
     def send(kind: bytes, message: Sequence[channel.Buffer] = ()) -> None:
         with sending:
             channel.send(replies, [kind, *message])
 
     def end_with_parent() -> None:
-        shutil.rmtree(orders["scratch"], ignore_errors=True)
+        shutil.rmtree(config["scratch"], ignore_errors=True)
         os._exit(0)
 
     def act_on(kind: bytearray, *message: bytearray) -> None:
         if kind == channel.CALL:
             inbox.put(list(message))
-        elif kind == channel.ABANDON:
-            abandoned.add(int(message[0]))
-        elif kind == channel.PULSE:
-            send(channel.PULSE, [pickle.dumps(sampler.take())])
+        elif kind == channel.CANCEL:
+            cancelled.add(int(message[0]))
+        elif kind == channel.HEARTBEAT:
+            send(channel.HEARTBEAT, [pickle.dumps(sampler.take())])
         else:
             send(channel.PING)
 
@@ -59,7 +59,7 @@ def main() -> None:
         end_with_parent()
 
     # The end of the pipe is not enough: a fork of the parent, such as a data loader, can hold it open.
-    watch_parent(orders["parent"], end_with_parent)
+    watch_parent(config["parent"], end_with_parent)
     try:
         replies.write(channel.GREETING)
         replies.flush()
@@ -67,7 +67,7 @@ def main() -> None:
 
         from wan_sp.sp_backend.pool.worker import serve
 
-        serve(inbox.get, lambda reply: send(channel.CALL, reply), abandoned)
+        serve(inbox.get, lambda reply: send(channel.CALL, reply), cancelled)
     except BrokenPipeError:
         end_with_parent()
 

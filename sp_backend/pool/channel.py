@@ -16,9 +16,9 @@ CALL = b"call"
 """A header and a job, or the reply to them."""
 PING = b"ping"
 """It comes back as it is."""
-PULSE = b"pulse"
+HEARTBEAT = b"pulse"
 """It comes back with a pulse."""
-ABANDON = b"abandon"
+CANCEL = b"abandon"
 """The number of a call whose result nobody wants any more."""
 
 _LENGTH = struct.Struct("<Q")

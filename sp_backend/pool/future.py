@@ -20,12 +20,12 @@ def polling(check: Callable[[], None]) -> Iterator[None]:
         _check.reset(token)
 
 
-class Results(Future[list[Any]]):
+class CallFuture(Future[list[Any]]):
     """What a job returned on each rank that ran it. A wait that is interrupted abandons the call."""
 
-    def __init__(self, abandon: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, cancel_call: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._abandon = abandon
+        self._cancel_call = cancel_call
 
     def result(self, timeout: float | None = None) -> list[Any]:
         if timeout is None:
@@ -35,6 +35,6 @@ class Results(Future[list[Any]]):
                 while wait([self], _POLL_SECONDS).not_done:  # On Windows, Ctrl-C does not end a wait.
                     check()
             except BaseException:
-                self._abandon()
+                self._cancel_call()
                 raise
         return super().result(timeout)

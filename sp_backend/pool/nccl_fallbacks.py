@@ -7,20 +7,20 @@ from typing import NamedTuple
 from wan_sp.sp_backend.errors import Symptom, WorkerError
 
 
-class Remedy(NamedTuple):
+class NcclFallback(NamedTuple):
     variable: str
     symptom: Symptom
     """The failure that it may cure."""
     notice: str
 
 
-REMEDIES = (
-    Remedy(
+FALLBACKS = (
+    NcclFallback(
         "NCCL_SHM_DISABLE",
         Symptom.SHARED_MEMORY,
         "shared memory off, which is slow; enlarge /dev/shm (in Docker, with --shm-size=1g)",
     ),
-    Remedy(
+    NcclFallback(
         "NCCL_P2P_DISABLE",
         Symptom.PEER_TO_PEER,
         "peer-to-peer transfers off; set NCCL_P2P_DISABLE=1 to skip the first attempt",
@@ -28,6 +28,6 @@ REMEDIES = (
 )
 
 
-def remedy_for(failure: WorkerError, tried: Collection[Remedy]) -> Remedy | None:
-    untried = (each for each in REMEDIES if each not in tried and os.environ.get(each.variable) != "1")
+def fallback_for(failure: WorkerError, tried: Collection[NcclFallback]) -> NcclFallback | None:
+    untried = (each for each in FALLBACKS if each not in tried and os.environ.get(each.variable) != "1")
     return next((each for each in untried if each.symptom in failure.symptoms), None)

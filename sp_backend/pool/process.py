@@ -54,7 +54,7 @@ class Process:
         self._deliver = deliver
         self._has_hung_up = False
         self._outbox = queue.SimpleQueue[Sequence[Buffer] | None]()
-        orders = {
+        config = {
             "sys_path": [str(entry) for entry in sys.path],
             "scratch": str(scratch),
             "device": str(device),
@@ -65,7 +65,7 @@ class Process:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
         )
         self.pid = self._popen.pid
-        threading.Thread(target=self._write, args=(json.dumps(orders),), daemon=True).start()
+        threading.Thread(target=self._write, args=(json.dumps(config),), daemon=True).start()
         threading.Thread(target=self._read, daemon=True).start()
 
     @property
@@ -86,22 +86,22 @@ class Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(seconds)
 
-    def obituary(self, whereabouts: str) -> WorkerError:
+    def exit_error(self, stack_report: str) -> WorkerError:
         self.wait(2)
         status = self._popen.returncode
         is_bus_error = hasattr(signal, "SIGBUS") and status == -signal.SIGBUS  # As when /dev/shm is full.
         return WorkerError(
             f"The worker of rank {self.rank} {cause_of_death(status)}.",
             self.rank,
-            whereabouts,
+            stack_report,
             symptoms=[Symptom.SHARED_MEMORY] if is_bus_error else [],
         )
 
-    def _write(self, orders: str) -> None:
+    def _write(self, config: str) -> None:
         pipe = self._popen.stdin
         assert pipe is not None
         with contextlib.suppress(OSError), pipe:  # The reader reports a death.
-            pipe.write(f"{orders}\n".encode())
+            pipe.write(f"{config}\n".encode())
             pipe.flush()
             while (message := self._outbox.get()) is not None:
                 channel.send(pipe, message)

@@ -13,32 +13,32 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from wan_sp.sp_backend.device_speeds import Wanted, find_speeds
+from wan_sp.sp_backend.device_speeds import SpeedsOption, find_speeds
 from wan_sp.sp_backend.errors import InputError, Symptom, UnsupportedError
-from wan_sp.sp_backend.link_check import try_links
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.link_check import check_links
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.serialization import pack, unpack
 from wan_sp.sp_backend.pool.symptoms import symptoms_of, types_of
 
-_TRIAL_BYTES = 2**20
+_CHECK_BYTES = 2**20
 
 
 class Header(NamedTuple):
     """How a job is to be run. It leads the job's message."""
 
-    half: int | None = None
+    cfg_rank: int | None = None
     """The half of the ranks that runs the job, or None for all of them."""
-    generation: int | None = None
+    session: int | None = None
     local: bool = False
     """The job uses no collective, so the group is still sound if it raises. It is never abandoned."""
     number: int = 0
     """They rise from call to call."""
 
 
-class Abandoned(Exception):
+class Cancelled(Exception):
     """Ends a job on all of its ranks at one point, so the group stays sound. It is also the reply."""
 
 
@@ -68,32 +68,32 @@ class Worker:
     """The ranks that run this job."""
     state: dict[Any, Any] = field(init=False)
     """What this job's generation keeps. Outside a generation it starts empty each time."""
-    room: Room = field(init=False)
-    residents: dict[int, Any] = field(default_factory=dict)
-    generations: dict[int, dict[Any, Any]] = field(default_factory=dict)
-    whole: Mesh | None = None
-    abandoned: set[int] = field(default_factory=set)
+    memory: DeviceMemory = field(init=False)
+    objects: dict[int, Any] = field(default_factory=dict)
+    sessions: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    pool_mesh: Mesh | None = None
+    cancelled: set[int] = field(default_factory=set)
     """The numbers of calls. Another thread adds to it."""
-    stopwatch: Callable[[str], AbstractContextManager[None]] | None = None
+    timer: Callable[[str], AbstractContextManager[None]] | None = None
     """While the ranks are profiled, it surrounds each job that they run together, given its name."""
     _header: Header = field(default_factory=Header)
     _mark: torch.cuda.Event | None = None
 
     def prepare(self, header: Header) -> None:
         self._header = header
-        self.abandoned -= {number for number in self.abandoned.copy() if number < header.number}
-        self.state = {} if header.generation is None else self.generations.setdefault(header.generation, {})
-        if self.whole:
-            self.pace(self.whole.sp.speeds)
-            self.check_in()  # A slower rank is waited for here, rather than within NCCL.
+        self.cancelled -= {number for number in self.cancelled.copy() if number < header.number}
+        self.state = {} if header.session is None else self.sessions.setdefault(header.session, {})
+        if self.pool_mesh:
+            self.set_speeds(self.pool_mesh.sp.speeds)
+            self.check_cancelled()  # A slower rank is waited for here, rather than within NCCL.
 
-    def pace(self, speeds: Speeds) -> None:
+    def set_speeds(self, speeds: Speeds) -> None:
         """Have this job's shares of work follow these speeds of all the pool's ranks."""
-        assert self.whole is not None
-        whole = self.whole.at_speeds(speeds)
-        self.mesh = whole if self._header.half is None else whole.halved()
+        assert self.pool_mesh is not None
+        pool_mesh = self.pool_mesh.at_speeds(speeds)
+        self.mesh = pool_mesh if self._header.cfg_rank is None else pool_mesh.cfg_mesh()
 
-    def check_in(self) -> None:
+    def check_cancelled(self) -> None:
         """End the job here if its caller has abandoned it. All of its ranks must call this alike."""
         if self._header.local:
             return
@@ -103,14 +103,14 @@ class Worker:
             self._mark.record()
             if earlier:
                 earlier.synchronize()
-        if self.mesh.sp.any(self._header.number in self.abandoned):
-            raise Abandoned
+        if self.mesh.sp.any(self._header.number in self.cancelled):
+            raise Cancelled
 
 
 def serve(
-    receive: Callable[[], Sequence[Buffer]], reply: Callable[[Sequence[Buffer]], None], abandoned: set[int]
+    receive: Callable[[], Sequence[Buffer]], reply: Callable[[Sequence[Buffer]], None], cancelled: set[int]
 ) -> None:
-    worker = Worker(abandoned=abandoned)
+    worker = Worker(cancelled=cancelled)
     while True:
         _run(worker, receive(), reply)
 
@@ -120,13 +120,13 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
     try:
         job, args = unpack(message[1:])
         span: AbstractContextManager[None] = nullcontext()
-        if worker.stopwatch is not None and not header.local:
-            span = worker.stopwatch(getattr(args[1] if job is visit else job, "__name__", "job"))
+        if worker.timer is not None and not header.local:
+            span = worker.timer(getattr(args[1] if job is call_method else job, "__name__", "job"))
         with span:
             worker.prepare(header)
             answer = pack(job(worker, *args))
-    except Abandoned:
-        reply(pack(Abandoned()))
+    except Cancelled:
+        reply(pack(Cancelled()))
     except Exception as error:  # noqa: BLE001 - the caller raises it again
         reply(pack(Failure.of(error)))
         if not header.local:
@@ -140,9 +140,9 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
 # The pool's own jobs.
 
 
-def wake(worker: Worker, size: int, device: torch.device) -> None:
+def init_device(worker: Worker, size: int, device: torch.device) -> None:
     """All of the start that needs no other rank, and may be slow on a cold disk."""
-    worker.room = Room(device, size)
+    worker.memory = DeviceMemory(device, size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.synchronize()
@@ -150,29 +150,29 @@ def wake(worker: Worker, size: int, device: torch.device) -> None:
 
 def join(worker: Worker, store: str, rank: int, size: int) -> None:
     """Meet the other workers, and make the groups of every layout that a call may ask for."""
-    device = worker.room.device
+    device = worker.memory.device
     if size == 1:
-        worker.whole = Mesh.solo(device)
+        worker.pool_mesh = Mesh.solo(device)
         return
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-    worker.whole = build_mesh([range(size)], device, is_supervised=True, halves=True)
+    worker.pool_mesh = build_mesh([range(size)], device, is_supervised=True, cfg_groups=True)
 
 
-def try_groups(worker: Worker) -> None:
-    assert worker.whole is not None
-    for group in worker.whole.groups:
-        try_links(group, _TRIAL_BYTES)
+def check_groups(worker: Worker) -> None:
+    assert worker.pool_mesh is not None
+    for group in worker.pool_mesh.groups:
+        check_links(group, _CHECK_BYTES)
 
 
-def speeds(worker: Worker, wanted: Wanted) -> Speeds:
+def speeds(worker: Worker, wanted: SpeedsOption) -> Speeds:
     return find_speeds(wanted, worker.mesh.sp)
 
 
 def measure_links(worker: Worker, size: int) -> tuple[str, dict[str, float]]:
     """What carries the tensors, and how fast."""
     group = worker.mesh.sp
-    backend = str(dist.get_backend(group.data)) if group.data else ""
-    return backend + " through host memory" * group.staged, try_links(group, size, repeats=3)
+    backend = str(dist.get_backend(group.device_group)) if group.device_group else ""
+    return backend + " through host memory" * group.staged, check_links(group, size, repeats=3)
 
 
 def nothing(worker: Worker) -> None:
@@ -180,22 +180,22 @@ def nothing(worker: Worker) -> None:
 
 
 def create(worker: Worker, key: int, build: Callable[..., Any], args: Sequence[Any]) -> None:
-    worker.residents[key] = build(worker, *args)
+    worker.objects[key] = build(worker, *args)
 
 
-def visit(worker: Worker, key: int, job: Callable[..., Any], args: Sequence[Any]) -> Any:
-    return job(worker, worker.residents[key], *args)
+def call_method(worker: Worker, key: int, job: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return job(worker, worker.objects[key], *args)
 
 
-def evict(worker: Worker, key: int) -> None:
-    resident = worker.residents.pop(key, None)
-    layers = weakref.WeakSet(resident.modules() if isinstance(resident, torch.nn.Module) else ())
-    del resident
+def destroy(worker: Worker, key: int) -> None:
+    handle = worker.objects.pop(key, None)
+    layers = weakref.WeakSet(handle.modules() if isinstance(handle, torch.nn.Module) else ())
+    del handle
     if layers:  # Hooks can hold them in a cycle. A collection is slow, so it waits until it is needed.
         gc.collect()
     torch.cuda.empty_cache()
 
 
-def end_generation(worker: Worker, generation: int) -> None:
-    worker.generations.pop(generation, None)
+def end_session(worker: Worker, session: int) -> None:
+    worker.sessions.pop(session, None)
     torch.cuda.empty_cache()  # The caller may share this GPU, and cannot use what we have cached.

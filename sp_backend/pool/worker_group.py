@@ -31,19 +31,19 @@ from wan_sp.sp_backend.errors import Symptom, WanSPError, WorkerError
 from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
-from wan_sp.sp_backend.pool.future import Results
-from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy, remedy_for
+from wan_sp.sp_backend.pool.future import CallFuture
+from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback, fallback_for
 from wan_sp.sp_backend.pool.process import Process, environment_for
 from wan_sp.sp_backend.pool.serialization import pack, unpack
-from wan_sp.sp_backend.pool.worker import Abandoned, Failure, Header
+from wan_sp.sp_backend.pool.worker import Cancelled, Failure, Header
 
 logger = logging.getLogger(__name__)
 
 Jobs = Mapping[int, Sequence[Buffer]]
 """A packed job for each of some ranks."""
 
-_TRIAL_SECONDS = 60.0
-_TRIAL_SHARE = 0.2
+_LINK_CHECK_SECONDS = 60.0
+_LINK_CHECK_SHARE = 0.2
 """Of a deadline that was raised, since the first transfers also make the connections."""
 _EXIT_SECONDS = 2.0
 _DEATH_NOTICE_SECONDS = 0.2
@@ -54,33 +54,33 @@ _DEATH_NOTICE_SECONDS = 0.2
 class _Call:
     header: Header
     ranks: list[int]
-    results: Results
+    results: CallFuture
     replies: dict[int, Any] = field(default_factory=dict)
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
         self,
         devices: Sequence[torch.device],
         scratch: Path,
-        remedies: list[Remedy],
-        deadline: float,
+        fallbacks: list[NcclFallback],
+        timeout: float,
         first_jobs: Sequence[Jobs],
     ) -> None:
-        """`remedies` are applied from the start, and any more that prove necessary are added to them."""
+        """`fallbacks` are applied from the start, and any more that prove necessary are added to them."""
         self.failure: WanSPError | None = None
-        self.deadline = deadline
-        self._devices, self._scratch, self._remedies = devices, scratch, remedies
+        self.timeout = timeout
+        self._devices, self._scratch, self._fallbacks = devices, scratch, fallbacks
         self._owner = os.getpid()
         self._numbers = itertools.count()
-        self._errands = queue.SimpleQueue[Callable[[], None]]()
-        self._open: set[Results] = set()
+        self._commands = queue.SimpleQueue[Callable[[], None]]()
+        self._open: set[CallFuture] = set()
 
         # For its own thread alone.
         self._processes: list[Process] = []
         self._store = Path()
         self._awaited = [deque[_Call]() for _ in devices]
-        self._rolls = [deque[_Call]() for _ in devices]
+        self._pending_pings = [deque[_Call]() for _ in devices]
         self._early: list[tuple[_Call, Jobs]] | None = []  # The calls that wait for the start.
         self._watchdog = Watchdog()
         self._next_tick = time.monotonic() + TICK_SECONDS
@@ -93,39 +93,39 @@ class Crew:
             self._thread.start()
             spawned.wait()
         except BaseException:
-            self._errands.put(_close)
+            self._commands.put(_close)
             raise
 
     @property
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes]
 
-    def submit(self, header: Header, jobs: Jobs) -> Results:
+    def submit(self, header: Header, jobs: Jobs) -> CallFuture:
         """Send each of these ranks its job, without waiting."""
         header = header._replace(number=next(self._numbers))
-        results = Results(partial(self.abandon, lambda other: other.number == header.number))
-        return self._leave(partial(self._send, _Call(header, sorted(jobs), results), jobs), results)
+        results = CallFuture(partial(self.cancel_calls, lambda other: other.number == header.number))
+        return self._enqueue(partial(self._send, _Call(header, sorted(jobs), results), jobs), results)
 
-    def abandon(self, is_meant: Callable[[Header], bool]) -> None:
+    def cancel_calls(self, is_meant: Callable[[Header], bool]) -> None:
         """Have these calls end as soon as they can."""
         if not self.failure:
-            self._errands.put(partial(self._abandon, is_meant))
+            self._commands.put(partial(self._cancel, is_meant))
 
-    def call_roll(self) -> None:
+    def health_check(self) -> None:
         """Wait until each worker has shown that it lives, or the crew has failed. Busy ones answer too."""
-        results = Results()
-        self._leave(partial(self._ping, _Call(Header(), list(range(len(self._devices))), results)), results)
+        results = CallFuture()
+        self._enqueue(partial(self._ping, _Call(Header(), list(range(len(self._devices))), results)), results)
         if wait([results], 0.1).not_done:
             with contextlib.suppress(WorkerError):
                 results.result()
 
     def stop(self) -> None:
         """End the workers, and fail the calls in flight."""
-        self._errands.put(_close)
+        self._commands.put(_close)
         if self._thread is not threading.current_thread():  # The collector may call this in any.
             self._thread.join(2 * _EXIT_SECONDS + 1)
 
-    def _leave(self, errand: Callable[[], None], results: Results) -> Results:
+    def _enqueue(self, command: Callable[[], None], results: CallFuture) -> CallFuture:
         if os.getpid() != self._owner:
             raise WanSPError("A fork cannot use its parent's workers; use the 'spawn' start method.")
         self._open.add(results)
@@ -133,7 +133,7 @@ class Crew:
         if self.failure:
             self._fail_open_calls()
         else:
-            self._errands.put(errand)
+            self._commands.put(command)
         return results
 
     def _fail_open_calls(self) -> None:
@@ -162,7 +162,7 @@ class Crew:
         self._fail_open_calls()
 
     def _spawn(self) -> None:
-        environment = environment_for(len(self._devices)) | {each.variable: "1" for each in self._remedies}
+        environment = environment_for(len(self._devices)) | {each.variable: "1" for each in self._fallbacks}
         self._processes, self._watchdog = [], Watchdog()
         self._store = self._scratch / f"store-{uuid.uuid4().hex}"
         for rank, device in enumerate(self._devices):
@@ -174,7 +174,7 @@ class Crew:
         give_up = time.monotonic() + _EXIT_SECONDS
         for process in self._processes:
             process.wait(max(0.0, give_up - time.monotonic()))
-        for calls in (*self._awaited, *self._rolls):
+        for calls in (*self._awaited, *self._pending_pings):
             calls.clear()
         with contextlib.suppress(OSError):
             self._store.unlink()
@@ -182,19 +182,21 @@ class Crew:
     def _start(self) -> None:
         size = len(self._devices)
         while True:
-            self._run_own(worker.wake, [(size, device) for device in self._devices], math.inf)
+            self._run_own(worker.init_device, [(size, device) for device in self._devices], math.inf)
             try:
-                seats = [(str(self._store), rank, size) for rank in range(size)]
-                self._run_own(worker.join, seats, self.deadline)  # NCCL can be slow to start, and yet sound.
-                seconds = min(self.deadline, max(_TRIAL_SECONDS, _TRIAL_SHARE * self.deadline))
-                self._run_own(worker.try_groups, [()] * size, seconds)
+                arguments = [(str(self._store), rank, size) for rank in range(size)]
+                self._run_own(
+                    worker.join, arguments, self.timeout
+                )  # NCCL can be slow to start, and yet sound.
+                seconds = min(self.timeout, max(_LINK_CHECK_SECONDS, _LINK_CHECK_SHARE * self.timeout))
+                self._run_own(worker.check_groups, [()] * size, seconds)
                 break
             except WorkerError as error:
-                if not (remedy := remedy_for(error, self._remedies)):
+                if not (fallback := fallback_for(error, self._fallbacks)):
                     raise
                 cause = error.summary.partition(";")[0].partition("\n")[0].rstrip(".")
-                logger.warning("%s. wan-sp is starting them again with %s.", cause, remedy.notice)
-                self._remedies.append(remedy)
+                logger.warning("%s. wan-sp is starting them again with %s.", cause, fallback.notice)
+                self._fallbacks.append(fallback)
                 self._kill()
                 self._spawn()
         early, self._early = self._early or [], None
@@ -202,7 +204,7 @@ class Crew:
             self._send(call, jobs)
 
     def _run_own(self, job: Callable[..., None], args_by_rank: Sequence[Any], seconds: float) -> None:
-        call = _Call(Header(number=-1), list(range(len(args_by_rank))), Results())
+        call = _Call(Header(number=-1), list(range(len(args_by_rank))), CallFuture())
         self._post(call, {rank: pack((job, args)) for rank, args in enumerate(args_by_rank)})
         waited = 0.0
         while not call.results.done():
@@ -211,7 +213,7 @@ class Crew:
                 raise WorkerError(
                     f"The workers did not reach each other in {seconds:g} s; "
                     "see the page on troubleshooting, or use sp_degree=1.",
-                    traceback=self._watchdog.whereabouts(call.ranks),
+                    traceback=self._watchdog.stack_report(call.ranks),
                     symptoms=[Symptom.PEER_TO_PEER],
                 )
 
@@ -219,20 +221,20 @@ class Crew:
         """Run an errand, or else have the watchdog look, and say whether it was that."""
         with contextlib.suppress(queue.Empty):
             if (seconds := self._next_tick - time.monotonic()) > 0:
-                self._errands.get(timeout=seconds)()
+                self._commands.get(timeout=seconds)()
                 return False
         self._next_tick = time.monotonic() + TICK_SECONDS
-        busy = [x for x in self._processes if self._awaited[x.rank] or self._rolls[x.rank]]
+        busy = [x for x in self._processes if self._awaited[x.rank] or self._pending_pings[x.rank]]
         for process in self._processes:
             if process in busy:
-                process.send(channel.PULSE)
+                process.send(channel.HEARTBEAT)
             else:
-                self._watchdog.pulses.pop(process.rank, None)
+                self._watchdog.heartbeats.pop(process.rank, None)
             if process.has_ended:  # A child of its own may be holding its pipe open.
-                self._mourn(process)
+                self._raise_worker_died(process)
         if not busy:
             self._watchdog.note_progress()
-        self._watchdog.tick(dict(enumerate(self.pids)), self.deadline)
+        self._watchdog.tick(dict(enumerate(self.pids)), self.timeout)
         return True
 
     def _send(self, call: _Call, jobs: Jobs) -> None:
@@ -246,42 +248,42 @@ class Crew:
             self._awaited[rank].append(call)
             self._processes[rank].send(channel.CALL, pickle.dumps(call.header), *job)
 
-    def _abandon(self, is_meant: Callable[[Header], bool]) -> None:
+    def _cancel(self, is_meant: Callable[[Header], bool]) -> None:
         for entry in [x for x in self._early or () if is_meant(x[0].header) and not x[0].header.local]:
             assert self._early is not None
             self._early.remove(entry)
-            entry[0].results.set_exception(_abandoned())
+            entry[0].results.set_exception(_cancelled_error())
         for process, calls in zip(self._processes, self._awaited, strict=True):
             for call in calls:
                 if is_meant(call.header):
-                    process.send(channel.ABANDON, str(call.header.number).encode())
+                    process.send(channel.CANCEL, str(call.header.number).encode())
 
-    def _ping(self, roll: _Call) -> None:
+    def _ping(self, ping: _Call) -> None:
         if self._early is not None:  # A death at the start is a failure of whatever waits for it.
-            roll.results.set_result([])
+            ping.results.set_result([])
             return
-        for process, rolls in zip(self._processes, self._rolls, strict=True):
-            rolls.append(roll)
+        for process, pings in zip(self._processes, self._pending_pings, strict=True):
+            pings.append(ping)
             process.send(channel.PING)
 
     def _deliver(self, process: Process, message: Sequence[bytearray]) -> None:
         """In the thread that reads from it."""
         if not self.failure:
-            self._errands.put(partial(self._receive, process, message))
+            self._commands.put(partial(self._receive, process, message))
 
     def _receive(self, process: Process, message: Sequence[bytearray]) -> None:
         if process not in self._processes:  # It is of an earlier attempt.
             return
         if not message:
-            self._mourn(process)
-        elif message[0] == channel.PULSE:
-            self._watchdog.pulses[process.rank] = pulse = unpack(message[1:])
-            if pulse.moved:
+            self._raise_worker_died(process)
+        elif message[0] == channel.HEARTBEAT:
+            self._watchdog.heartbeats[process.rank] = heartbeat = unpack(message[1:])
+            if heartbeat.moved:
                 self._watchdog.note_progress()
         elif message[0] == channel.PING:
-            roll = self._rolls[process.rank].popleft()
-            roll.replies[process.rank] = None
-            self._finish_if_answered(roll)
+            ping = self._pending_pings[process.rank].popleft()
+            ping.replies[process.rank] = None
+            self._finish_if_answered(ping)
         else:
             self._watchdog.note_progress()
             self._accept(process.rank, unpack(message[1:]))
@@ -293,7 +295,7 @@ class Crew:
             time.sleep(_DEATH_NOTICE_SECONDS)
             for process in self._processes:
                 if process.has_ended:
-                    self._mourn(process)
+                    self._raise_worker_died(process)
             raise _raised(rank, reply)
         self._finish_if_answered(call)
 
@@ -302,8 +304,8 @@ class Crew:
             return
         replies = [call.replies[rank] for rank in call.ranks]
         failed = [rank for rank in call.ranks if isinstance(call.replies[rank], Failure)]
-        if isinstance(replies[0], Abandoned):
-            call.results.set_exception(_abandoned())
+        if isinstance(replies[0], Cancelled):
+            call.results.set_exception(_cancelled_error())
         elif not failed:
             call.results.set_result(replies)
         elif failed == call.ranks:
@@ -311,16 +313,16 @@ class Crew:
         else:  # The workers no longer hold the same things.
             raise _raised(failed[0], call.replies[failed[0]])
 
-    def _mourn(self, process: Process) -> NoReturn:
-        was_seen = process.rank in self._watchdog.pulses
-        raise process.obituary(self._watchdog.whereabouts([]) if was_seen else "")
+    def _raise_worker_died(self, process: Process) -> NoReturn:
+        was_seen = process.rank in self._watchdog.heartbeats
+        raise process.exit_error(self._watchdog.stack_report([]) if was_seen else "")
 
 
 def _close() -> NoReturn:
     raise WanSPError("The workers were closed while a call was in flight.")
 
 
-def _abandoned() -> WanSPError:
+def _cancelled_error() -> WanSPError:
     return WanSPError("This call was interrupted, and has no result; make it again.")
 
 

@@ -27,7 +27,7 @@ class HostClock:
     def catch_up(self) -> None:
         """Learn the times that can be had without waiting."""
 
-    def settle(self) -> Correction:
+    def synchronize(self) -> Correction:
         """Wait until all are known. What it returns corrects those since the last call for drift."""
         return float
 
@@ -38,7 +38,7 @@ class StreamClock(HostClock):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pending = deque[tuple[torch.cuda.Event, Mark]]()
-        self._latest = self._meet_host()
+        self._latest = self._sync_with_host()
         self._origin = self._latest[1]
 
     def mark(self) -> Mark:
@@ -51,8 +51,8 @@ class StreamClock(HostClock):
             mark.seconds, mark.is_known = self._time_of(event), True
             self._latest = event, mark.seconds
 
-    def settle(self) -> Correction:
-        event, now = self._meet_host()
+    def synchronize(self) -> Correction:
+        event, now = self._sync_with_host()
         self.catch_up()
         origin, counted = self._origin, self._time_of(event) - self._origin
         rate = (now - origin) / counted if counted > 0 else 1.0
@@ -68,7 +68,7 @@ class StreamClock(HostClock):
         earlier, seconds = self._latest
         return seconds + earlier.elapsed_time(event) / 1000
 
-    def _meet_host(self) -> tuple[torch.cuda.Event, float]:
+    def _sync_with_host(self) -> tuple[torch.cuda.Event, float]:
         """An event on the idle GPU, and the host's time at it."""
         torch.cuda.synchronize(self._device)
         event = self._event()

@@ -14,7 +14,7 @@ KEPT = 50_000
 
 
 @dataclass(frozen=True)
-class Tally:
+class Stats:
     count: int = 0
     bytes: int = 0
     """Sent to other ranks."""
@@ -22,8 +22,8 @@ class Tally:
     waiting: float = 0.0
     """Of those seconds, the ones in which the rank stood still for a collective."""
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats(
             self.count + other.count,
             self.bytes + other.bytes,
             self.seconds + other.seconds,
@@ -47,16 +47,16 @@ def _timeline() -> deque[Entry]:
 
 @dataclass
 class Log:
-    work: dict[str, Tally] = field(default_factory=dict)
+    work: dict[str, Stats] = field(default_factory=dict)
     """By name. Bytes and waiting are those of the collectives within."""
-    collectives: dict[str, Tally] = field(default_factory=lambda: dict.fromkeys(KINDS, Tally()))
+    collectives: dict[str, Stats] = field(default_factory=lambda: dict.fromkeys(KINDS, Stats()))
     work_timeline: deque[Entry] = field(default_factory=_timeline, repr=False)
     collective_timeline: deque[Entry] = field(default_factory=_timeline, repr=False)
 
     @property
     def forgotten(self) -> int:
         """How many entries count in the totals, but have left the timelines."""
-        count = sum(tally.count for tally in (*self.work.values(), *self.collectives.values()))
+        count = sum(stats.count for stats in (*self.work.values(), *self.collectives.values()))
         return count - len(self.work_timeline) - len(self.collective_timeline)
 
     def add_work(self, entry: Entry) -> None:
@@ -78,7 +78,7 @@ class Log:
 
     def extend(self, later: "Log") -> "Log":
         for ours, theirs in ((self.work, later.work), (self.collectives, later.collectives)):
-            ours.update({name: ours.get(name, Tally()) + tally for name, tally in theirs.items()})
+            ours.update({name: ours.get(name, Stats()) + stats for name, stats in theirs.items()})
         self.work_timeline += later.work_timeline
         self.collective_timeline += later.collective_timeline
         return self
@@ -94,6 +94,6 @@ class Log:
             timeline += moved
 
 
-def _count(tallies: dict[str, Tally], entry: Entry) -> None:
-    tally = Tally(1, entry.bytes, entry.end - entry.start, entry.waiting)
-    tallies[entry.name] = tallies.get(entry.name, Tally()) + tally
+def _count(totals: dict[str, Stats], entry: Entry) -> None:
+    stats = Stats(1, entry.bytes, entry.end - entry.start, entry.waiting)
+    totals[entry.name] = totals.get(entry.name, Stats()) + stats

@@ -15,7 +15,7 @@ _BATCH = 256
 
 
 @dataclass(slots=True)
-class _Work:
+class _Span:
     name: str
     start: Mark
     bytes: int = 0
@@ -26,7 +26,7 @@ class _Work:
 
 
 @dataclass(slots=True)
-class Flight:
+class CollectiveRecord:
     """A collective that has been posted."""
 
     recorder: "Recorder"
@@ -34,7 +34,7 @@ class Flight:
     bytes: int
     start: Mark
     awaited: Mark
-    work: _Work | None = None
+    work: _Span | None = None
 
     def enter(self, log: Log, end: float) -> None:
         waiting = end - self.awaited.seconds
@@ -48,13 +48,13 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._clock = clock_for(device)
         self._log = Log()
-        self._work: _Work | None = None
-        self._ended = deque[tuple[_Work | Flight, Mark]]()
+        self._work: _Span | None = None
+        self._ended = deque[tuple[_Span | CollectiveRecord, Mark]]()
         self._batch_ends_at = _BATCH
 
     def begin_work(self, name: str) -> None:
         """Spans do not nest. One that was cut short and never ended is left out."""
-        self._work = _Work(name, self._clock.mark())
+        self._work = _Span(name, self._clock.mark())
 
     def end_work(self) -> None:
         work, self._work = self._work, None
@@ -69,33 +69,33 @@ class Recorder:
         finally:
             self.end_work()
 
-    def post(self, kind: str, size: int) -> Flight:
+    def post(self, kind: str, size: int) -> CollectiveRecord:
         start = self._clock.mark()
-        return Flight(self, kind, size, start, start)
+        return CollectiveRecord(self, kind, size, start, start)
 
     @contextmanager
-    def waiting_for(self, flight: Flight) -> Iterator[None]:
-        flight.awaited, flight.work = self._clock.mark(), self._work
+    def waiting_for(self, collective: CollectiveRecord) -> Iterator[None]:
+        collective.awaited, collective.work = self._clock.mark(), self._work
         yield
-        self._end(flight)
+        self._end(collective)
 
     @contextmanager
     def blocked_in(self, kind: str, size: int) -> Iterator[None]:
         """A collective that is waited for from its start."""
-        flight = self.post(kind, size)
-        flight.work = self._work
+        collective = self.post(kind, size)
+        collective.work = self._work
         yield
-        self._end(flight)
+        self._end(collective)
 
     def take(self) -> Log:
         """All that has ended since the last call."""
-        correction = self._clock.settle()
+        correction = self._clock.synchronize()
         self._log_what_is_known()
         log, self._log = self._log, Log()
         log.retime(correction)
         return log
 
-    def _end(self, what: _Work | Flight) -> None:
+    def _end(self, what: _Span | CollectiveRecord) -> None:
         self._ended.append((what, self._clock.mark()))
         if len(self._ended) >= self._batch_ends_at:
             self._clock.catch_up()

@@ -7,11 +7,11 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from support import models
+from support.processes import children, python
 from support.variants import attend_locally
 from support.variants import run_out_on_the_first_rank as run_out
-from support.processes import children, python
 from wan_sp.cli.main import main
-from wan_sp.models.catalog import SIZES, Size
+from wan_sp.models.catalog import SIZES, ModelSize
 from wan_sp.sp_backend.group import Group
 from wan_sp.tools.benchmark import case as cases
 from wan_sp.tools.benchmark import runner, variants
@@ -27,10 +27,15 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 @pytest.fixture
 def benchmark(ranks, monkeypatch, capsys):
     """`benchmark(degree, words)`: the status, the heading, and the table's cells by work and contender."""
-    sizes = {"1.3B": Size(NARROW, 64, 64, 5), "5B": Size(NARROW, 64, 64, 5, 16, timestep_per_token=True)}
+    sizes = {
+        "1.3B": ModelSize(NARROW, 64, 64, 5),
+        "5B": ModelSize(NARROW, 64, 64, 5, 16, timestep_per_token=True),
+    }
     monkeypatch.setattr(cases, "SIZES", sizes)
-    monkeypatch.setattr(Size, "vae", property(lambda size: VAES["2.2" if size.cell == 16 else "2.1"]))
-    monkeypatch.setattr(runner, "TURNS", 2)
+    monkeypatch.setattr(
+        ModelSize, "vae", property(lambda size: VAES["2.2" if size.spatial_stride == 16 else "2.1"])
+    )
+    monkeypatch.setattr(runner, "REPEATS", 2)
 
     def run(degree, words="", devices="cpu"):
         ranks(degree, devices)
@@ -93,18 +98,18 @@ def test_what_diffusers_cannot_divide_is_a_row_that_says_why(benchmark):
 )
 def test_its_other_obstacles_are_known_beforehand(ranks, is_staged, reason):
     case = Case.of("1.3B", CPU, height=16, width=48, frames=5)
-    assert reason in variants.events(case, ranks, is_staged)[0].contenders[1].obstacle
+    assert reason in variants.workloads(case, ranks, is_staged)[0].variants[1].obstacle
 
 
 def with_forwards(monkeypatch, change):
     """Only the race of one forward, with other contenders."""
-    events = variants.events
+    events = variants.workloads
 
     def changed(*arguments):
         forward = events(*arguments)[0]
-        return [forward._replace(contenders=change(*forward.contenders))]
+        return [forward._replace(variants=change(*forward.variants))]
 
-    monkeypatch.setattr(variants, "events", changed)
+    monkeypatch.setattr(variants, "workloads", changed)
 
 
 def test_ranks_that_keep_to_their_own_tokens_are_caught(benchmark, monkeypatch):

@@ -13,7 +13,7 @@ from support.traces import lies_within, slices_by_track
 from wan_sp import WanSPCausalPipeline
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import ModelDefaults
 from wan_sp.pipelines import generate as generation
 
 
@@ -142,7 +142,7 @@ def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, pict
     copy = shutil.copytree(folder(kind), tmp_path / "model")
     file = copy / "transformer" / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    card = ModelCard.read(str(copy), {})
+    card = ModelDefaults.read(str(copy), {})
     assert (*card.size(None, None, picture), card.frames, card.fps) == expected
 
 

@@ -13,7 +13,7 @@ from support import models
 from support.processes import children
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
-from wan_sp.models.catalog import ModelCard
+from wan_sp.models.catalog import ModelDefaults
 
 SIZE = (80, 48)
 CLIP, FACES, MASKS = models.clip(11, size=(101, 61)), models.clip(11, 1, (21, 21)), models.masks(11)
@@ -136,7 +136,7 @@ def test_a_long_video_is_cut_to_the_models_length_with_a_warning(run, capsys):
 def test_the_defaults_are_the_models_own(folder, tmp_path, kind, config, expected):
     file = shutil.copytree(folder(kind), tmp_path / "model") / "transformer" / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    card = ModelCard.read(str(tmp_path / "model"), {})
+    card = ModelDefaults.read(str(tmp_path / "model"), {})
     assert (card.height, card.width, card.frames, card.fps, card.steps, card.guidance) == expected
 
 

@@ -11,7 +11,9 @@ from wan_sp.pipelines.options import OPTION_NAMES, Options
 def table(printed):
     """Its rows: cards, halves, placement, and the speed-up."""
     rows = re.findall(r"^ +(\d+) +(yes|no) +(\w+) .* ([\d.]+)x ", printed, re.MULTILINE)
-    return {(int(cards), halves): (placement, float(gain)) for cards, halves, placement, gain in rows}
+    return {
+        (int(cards), cfg_parallel): (placement, float(gain)) for cards, cfg_parallel, placement, gain in rows
+    }
 
 
 def test_named_cards_get_a_table_and_settings_that_generate_takes(folder, capsys):

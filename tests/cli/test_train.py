@@ -22,8 +22,8 @@ from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.training import checkpoint, loop
 from wan_sp.training.config import read_config
 from wan_sp.training.dataset import example_at
-from wan_sp.training.latent_cache import Cache
-from wan_sp.training.run_spec import Job
+from wan_sp.training.latent_cache import LatentCache
+from wan_sp.training.run_spec import RunSpec
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def train(config, *flags):
 
 def on_ranks(mesh, config, replicas=1):
     layout = torch.arange(mesh.sp.size).view(replicas, -1).tolist()
-    loop.train(Job.of(read_config(config)), build_mesh(layout, mesh.device, is_supervised=True))
+    loop.train(RunSpec.of(read_config(config)), build_mesh(layout, mesh.device, is_supervised=True))
 
 
 def assert_same_run(output, expected):
@@ -47,8 +47,8 @@ def assert_same_run(output, expected):
 
 def next_loss(config, model):
     """Of stock diffusers, on the example of the run's last step."""
-    job = Job.of(read_config(config))
-    x = example_at(job, Cache(job, Mesh.solo(torch.device("cpu"))), job.config.steps - 1)
+    job = RunSpec.of(read_config(config))
+    x = example_at(job, LatentCache(job, Mesh.solo(torch.device("cpu"))), job.config.steps - 1)
     return reference_loss(model, [x], job.objective.gives_first, job.objective.block_frames).item()
 
 

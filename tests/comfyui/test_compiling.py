@@ -70,13 +70,13 @@ def test_loras_come_and_go_and_later_prompts_compile_and_journal_nothing(server,
     expected = [stock(lambda x, change=change: plain(x, 7, change)) for change in changes]
     for change in changes:
         server.run(plain(OURS, 1, change))
-    journal = server.ask_workers("journal")
+    replay_log = server.ask_workers("replay_log")
     assert all(graphs(server))
     for change, result in zip(changes, expected, strict=True):
         assert_same(server.run(plain(OURS, 7, change)), result)
     server.run(plain(OURS, 7, lambda model: lora(model, strength=0.3)))
     assert graphs(server) == [0, 0]
-    assert server.ask_workers("journal") == journal
+    assert server.ask_workers("replay_log") == replay_log
 
 
 def test_all_blocks_share_their_code_even_with_a_lora(server):
@@ -92,7 +92,7 @@ def test_all_blocks_share_their_code_even_with_a_lora(server):
 
 def test_it_serves_streamed_fp8_vace_with_a_lora_skipped_blocks_and_windows(server, stock):
     def graph(loaders):
-        model = lora(loaders.model("vace fp8", dequantised=True), "distilled vace")
+        model = lora(loaders.model("vace fp8", dequantized=True), "distilled vace")
         model = windowed(Node("SkipLayerGuidanceDiTSimple", model=model, **SLG))
         controls = ({"control_video": picture(seed, 17), "strength": 1 / seed} for seed in (1, 2))
         return sample(traced(loaders, model), **controlled(loaders, *controls, length=17))
@@ -102,7 +102,7 @@ def test_it_serves_streamed_fp8_vace_with_a_lora_skipped_blocks_and_windows(serv
 
 def test_it_serves_gguf_and_then_image_to_video_on_one_device(server, stock):
     def graph(loaders):
-        first = sample(traced(loaders, loaders.model("q8.gguf", dequantised=True)))
+        first = sample(traced(loaders, loaders.model("q8.gguf", dequantized=True)))
         inputs = conditioned("WanImageToVideo", loaders.vae(), start_image=picture()) | {
             "latent_image": first
         }

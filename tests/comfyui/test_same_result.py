@@ -144,7 +144,7 @@ CASES = {
     "the older scaled fp8": lambda x: i2v(x, "high"),
     "the newer scaled fp8": lambda x: i2v(x, "low"),
     "scaled fp8 with a weight_dtype": lambda x: sample(x.model("high", "fp8_e4m3fn")),
-    "GGUF": lambda x: sample(x.model("q8.gguf", dequantised=True)),
+    "GGUF": lambda x: sample(x.model("q8.gguf", dequantized=True)),
     "5B": five_b,
     "5B with a start image": lambda x: five_b(x, picture(height=96, width=160)),
     "our VAE beside a stock model": lambda x: decode(x.vae(), t2v(Stock())),

@@ -73,9 +73,9 @@ CASES = {
     "fewer patches than ranks": lambda x: vace(x, [each | {"width": 16, "height": 16} for each in CHAIN]),
     "scaled fp8": lambda x: vace(x, CHAIN[:2], model=x.model("vace fp8")),
     "scaled fp8 with a LoRA": lambda x: vace(
-        x, CHAIN[:2], model=lora(x.model("vace fp8", dequantised=True), "distilled vace")
+        x, CHAIN[:2], model=lora(x.model("vace fp8", dequantized=True), "distilled vace")
     ),
-    "GGUF": lambda x: vace(x, CHAIN[:2], model=x.model("vace q8.gguf", dequantised=True)),
+    "GGUF": lambda x: vace(x, CHAIN[:2], model=x.model("vace q8.gguf", dequantized=True)),
     "a control on a model without VACE": lambda x: t2v(x, **controlled(x, POSE)),
 }
 

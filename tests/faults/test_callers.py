@@ -65,7 +65,7 @@ def test_streamed_weights_are_right_after_a_forward_was_abandoned(load, plant, v
     mark = plant("dawdle", 1, "first block")
     with polling(lambda: mark.exists() and cancel()), pytest.raises(KeyboardInterrupt):
         pipe(**request())
-    pipe.transformer.resident.pool.generation().close()
+    pipe.transformer.handle.pool.session().close()
     mark.unlink()
     assert_same(pipe(**request()).frames, video())
 

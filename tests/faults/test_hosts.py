@@ -18,7 +18,7 @@ pytestmark = pytest.mark.exhaustive
 
 NAMES, ADDRESSES = ("anna", "boris"), ("192.0.2.1", "192.0.2.2")
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-MEETINGS = {
+RENDEZVOUS = {
     "static": lambda host, first: ["--node-rank", host, "--master-addr", first],
     "c10d": lambda host, first: ["--rdzv-backend", "c10d", "--rdzv-endpoint", first],
 }
@@ -63,16 +63,16 @@ class Network:
         self.stack.callback(process.kill)
         return process
 
-    def run(self, host, meeting, *words, first=ADDRESSES[0], **variables):
-        flags = ["--nnodes", 2, "--devices", "cpu", *MEETINGS[meeting](host, first)]
+    def run(self, host, rendezvous, *words, first=ADDRESSES[0], **variables):
+        flags = ["--nnodes", 2, "--devices", "cpu", *RENDEZVOUS[rendezvous](host, first)]
         return self.start(
             *self.enter(host), sys.executable, "-m", "wan_sp", "run", *flags, *words, **variables
         )
 
-    def run_resting(self, meeting):
+    def run_resting(self, rendezvous):
         """Rank 0 waits for rank 1. Gives each host's launcher, and the process of its rank."""
         launchers = [
-            self.run(host, meeting, PROGRAMS / "ranks_in_trouble.py", "rest", 600) for host in (0, 1)
+            self.run(host, rendezvous, PROGRAMS / "ranks_in_trouble.py", "rest", 600) for host in (0, 1)
         ]
         return launchers, [
             next(int(x[4:]) for x in launcher.stdout if x.startswith("pid ")) for launcher in launchers
@@ -94,12 +94,13 @@ def last_words(launcher, status=1):
 
 
 @pytest.mark.parametrize(
-    ("meeting", "first", "ranks"), [("static", NAMES[0], (1, 2)), ("c10d", ADDRESSES[0], (1, 1))]
+    ("rendezvous", "first", "ranks"), [("static", NAMES[0], (1, 2)), ("c10d", ADDRESSES[0], (1, 1))]
 )
-def test_ranks_on_two_hosts_make_the_stock_video(network, folder, stock, tmp_path, meeting, first, ranks):
+def test_ranks_on_two_hosts_make_the_stock_video(network, folder, stock, tmp_path, rendezvous, first, ranks):
     script = [PROGRAMS / "on_every_rank.py", folder(), tmp_path]
     launchers = [
-        network.run(host, meeting, "--nproc-per-node", ranks[host], *script, first=first) for host in (1, 0)
+        network.run(host, rendezvous, "--nproc-per-node", ranks[host], *script, first=first)
+        for host in (1, 0)
     ]
     for launcher in launchers:
         last_words(launcher, status=0)
@@ -123,7 +124,7 @@ def test_an_interface_that_the_user_named_is_kept(network, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("meeting", "host", "victim", "sent", "said"),
+    ("rendezvous", "host", "victim", "sent", "said"),
     [
         ("static", 1, "rank", signal.SIGKILL, "On boris (192.0.2.2): rank 1 was killed by SIGKILL"),
         ("c10d", 0, "rank", signal.SIGKILL, "On anna (192.0.2.1): rank 0 was killed by SIGKILL"),
@@ -131,8 +132,8 @@ def test_an_interface_that_the_user_named_is_kept(network, tmp_path):
     ],
     ids=lambda x: str(x)[:8],
 )
-def test_an_end_on_one_host_is_named_on_both(network, meeting, host, victim, sent, said):
-    launchers, pids = network.run_resting(meeting)
+def test_an_end_on_one_host_is_named_on_both(network, rendezvous, host, victim, sent, said):
+    launchers, pids = network.run_resting(rendezvous)
     os.kill(pids[host] if victim == "rank" else launchers[host].pid, sent)
     start = time.monotonic()
     assert said in last_words(launchers[1 - host])
@@ -148,9 +149,9 @@ def test_the_first_launcher_is_killed(network):
     assert eventually(lambda: not any(map(is_alive, pids)), seconds=5)
 
 
-@pytest.mark.parametrize("meeting", MEETINGS)
-def test_a_cut_cable_ends_the_run_on_both_hosts(network, tmp_path, meeting):
-    launchers, pids = network.run_resting(meeting)
+@pytest.mark.parametrize("rendezvous", RENDEZVOUS)
+def test_a_cut_cable_ends_the_run_on_both_hosts(network, tmp_path, rendezvous):
+    launchers, pids = network.run_resting(rendezvous)
     network.ip(1, "link set cable1 down")
     start = time.monotonic()
     assert "The host boris (192.0.2.2) has not answered for 5 s" in last_words(launchers[0])

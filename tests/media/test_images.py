@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from wan_sp.media.images import as_mask, read_picture
+from wan_sp.media.images import as_mask, read_image
 from wan_sp.sp_backend.errors import InputError
 
 CLEAN = np.random.default_rng(0).integers(0, 256, (7, 11, 3), np.uint8)
@@ -27,7 +27,7 @@ def read(tmp_path):
     def save_and_read(picture, suffix="png", **options):
         picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
         picture.save(file := tmp_path / f"鷺: é %d.{suffix}", **options)
-        return np.asarray(read_picture(file))
+        return np.asarray(read_image(file))
 
     return save_and_read
 
@@ -63,7 +63,7 @@ def test_16_bit_colour(tmp_path):
     rows = b"".join(b"\0" + (row.astype(int) * 257).astype(">u2").tobytes() for row in CLEAN)
     chunks = b"IHDR" + struct.pack(">IIBBBBB", 11, 7, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
     (file := tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
-    assert np.array_equal(read_picture(file), CLEAN)
+    assert np.array_equal(read_image(file), CLEAN)
 
 
 def test_what_is_transparent_is_white_whatever_it_hides(read):
@@ -101,4 +101,4 @@ def test_what_cannot_be_read_is_refused(read, tmp_path):
     Image.fromarray(CLEAN).save(file := tmp_path / "cut.png")
     file.write_bytes(file.read_bytes()[:150])
     with pytest.raises(InputError, match="cannot be read as a picture"):
-        read_picture(file)
+        read_image(file)

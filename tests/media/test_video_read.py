@@ -145,8 +145,8 @@ def test_only_what_is_used_is_decoded_and_converted(film, monkeypatch):
     damaged = bytearray(file.read_bytes())
     damaged[100_000:200_000] = bytes(100_000)
     file.write_bytes(damaged)
-    convert = video_decode._as_picture
-    monkeypatch.setattr(video_decode, "_as_picture", lambda *given: converted.append(0) or convert(*given))
+    convert = video_decode._as_image
+    monkeypatch.setattr(video_decode, "_as_image", lambda *given: converted.append(0) or convert(*given))
     assert [frame.size for frame in islice(read_frames(file, 16, (8, 4)), 5)] == [(8, 4)] * 5
     assert len(converted) == 5
     with pytest.raises(InputError, match="is damaged"):

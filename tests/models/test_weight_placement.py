@@ -14,7 +14,7 @@ from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.sp_backend.memory.manager import SPARE, Room
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.pool.future import polling
 
 LAYERS = 12
@@ -23,9 +23,15 @@ INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)
 
 def shrink(patch, size):
     """From now on the card has `size` bytes for weights, and activations take none."""
-    patch.setattr(Room, "free", lambda room: SPARE + size - sum(tenant.held for tenant in room.tenants))
-    patch.setattr(placing, "activation_bytes", lambda *_: SPARE)
-    patch.setattr(Geometry, "activation_bytes", lambda *_: SPARE)
+    patch.setattr(
+        DeviceMemory,
+        "free_bytes",
+        lambda memory: (
+            HEADROOM_BYTES + size - sum(evictable.resident_bytes for evictable in memory.evictables)
+        ),
+    )
+    patch.setattr(placing, "activation_bytes", lambda *_: HEADROOM_BYTES)
+    patch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +70,11 @@ def test_auto_takes_the_fastest_that_fits_on_every_rank_and_says_why(ranks, fold
 def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
     path, size, _ = deep
     model = load(degree=1, transformer=path).transformer
-    monkeypatch.setattr(Room, "free", lambda room: SPARE + 2 * size - sum(x.held for x in room.tenants))
+    monkeypatch.setattr(
+        DeviceMemory,
+        "free_bytes",
+        lambda memory: HEADROOM_BYTES + 2 * size - sum(x.resident_bytes for x in memory.evictables),
+    )
     with caplog.at_level(logging.INFO, "wan_sp"):
         for rows in (2, 80, 2):
             model(**models.transformer_inputs("t2v", 1, 3, rows, 20))
@@ -72,9 +82,9 @@ def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
 
 
 def bytes_on_device(worker, key):
-    placement = placement_of(worker.residents[key])
-    streamer = placement._streamer
-    tensors = [*worker.residents[key].blocks.parameters(), streamer._slots, *getattr(streamer, "_own", ())]
+    placement = placement_of(worker.objects[key])
+    prefetcher = placement._prefetcher
+    tensors = [*worker.objects[key].blocks.parameters(), prefetcher._slots, *getattr(prefetcher, "_own", ())]
     return sum(x.untyped_storage().nbytes() for x in tensors if not x.is_meta)
 
 
@@ -83,7 +93,7 @@ def test_a_rank_keeps_its_share_and_under_three_blocks(ranks, load, deep, placem
     path, size, stock = deep
     model = load(degree=3, transformer=path, weight_placement=placement).transformer
     assert_same(model(**INPUTS).sample + 0, stock)
-    for held in ranks(3).pool.submit(*job(bytes_on_device), model.resident.key).result():
+    for held in ranks(3).pool.submit(*job(bytes_on_device), model.handle.key).result():
         assert share * size <= held <= (share + 3 / LAYERS) * size
 
 
@@ -104,40 +114,40 @@ def test_the_idle_expert_steps_aside_only_if_it_must(load, video, monkeypatch, e
 
 def test_the_transformer_makes_room_for_the_vae(load, video, monkeypatch):
     pipe = load(degree=1)
-    shrink(monkeypatch, size := placement_of(pipe.transformer).held)
-    monkeypatch.setattr(Geometry, "activation_bytes", lambda *_: SPARE + size)
+    shrink(monkeypatch, size := placement_of(pipe.transformer).resident_bytes)
+    monkeypatch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES + size)
     assert_same(pipe(**request()).frames, video())
-    assert placement_of(pipe.transformer).held == 0
+    assert placement_of(pipe.transformer).resident_bytes == 0
 
 
 class Encoder:
     held = 1
 
-    def release(self):
-        self.held = 0
+    def evict(self):
+        self.resident_bytes = 0
 
 
 def set_free(worker, size):
     if size is None:
-        del worker.room.free
+        del worker.memory.free_bytes
     else:
-        worker.room.free = lambda: size
+        worker.memory.free_bytes = lambda: size
 
 
-def held(worker, key):
-    return placement_of(worker.residents[key]).held
+def resident_bytes(worker, key):
+    return placement_of(worker.objects[key]).resident_bytes
 
 
-@pytest.mark.parametrize(("free", "stays"), [(2 * SPARE, 1), (0, 0)])
+@pytest.mark.parametrize(("free", "stays"), [(2 * HEADROOM_BYTES, 1), (0, 0)])
 def test_the_callers_encoder_and_the_workers_make_room_for_each_other(ranks, load, video, free, stays):
     pipe, encoder, pool = load(), Encoder(), ranks(2).pool
-    pipe._driver.room.tenants.add(encoder)
+    pipe._executor.memory.evictables.add(encoder)
     pool.submit(*job(set_free), free)
     try:
         assert_same(pipe(**request(output_type="latent")).frames, video(output_type="latent"))
-        assert encoder.held == stays
-        pipe._driver.make_room(SPARE)
-        assert bool(pool.submit(*job(held), pipe.transformer.resident.key).result()[0]) == stays
+        assert encoder.resident_bytes == stays
+        pipe._executor.free_memory(HEADROOM_BYTES)
+        assert bool(pool.submit(*job(resident_bytes), pipe.transformer.handle.key).result()[0]) == stays
     finally:
         pool.submit(*job(set_free), None)
 
@@ -148,14 +158,14 @@ def test_what_a_script_changed_survives_stepping_aside(load):
     for model in (ours, stock):
         model.blocks[0].attn1.to_v.weight.mul_(3)
         model.fuse_qkv_projections()
-    placement_of(ours).release()
+    placement_of(ours).evict()
     assert_same(ours(**INPUTS).sample, stock(**INPUTS).sample)
 
 
 @torch.no_grad()
 def test_a_cast_does_not_copy_the_file_into_host_memory(load):
     placement = placement_of(load(degree=1).to(torch.bfloat16).transformer)
-    placement.release()
+    placement.evict()
     assert {x.dtype for x in placement._sources.values()} == {torch.float32}
 
 
@@ -191,14 +201,14 @@ def test_layerwise_casting_works_on_streamed_weights(load):
 
 
 def current(worker, key):
-    return placement_of(worker.residents[key]).current
+    return placement_of(worker.objects[key]).current
 
 
 def test_group_offloading_means_offload(ranks, load):
     pipe = load()
     pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
     pipe(**request(num_inference_steps=1, output_type="latent"))
-    assert ranks(2).pool.submit(*job(current), pipe.transformer.resident.key).result() == ["offload"] * 2
+    assert ranks(2).pool.submit(*job(current), pipe.transformer.handle.key).result() == ["offload"] * 2
 
 
 def test_options_that_were_cancelled_on_their_way_are_taken_back(ranks, load):
@@ -210,7 +220,7 @@ def test_options_that_were_cancelled_on_their_way_are_taken_back(ranks, load):
         model.set_up(WeightOptions("offload"))
     model.set_up(WeightOptions("shard"))
     model(**INPUTS).sample.resolve()
-    assert ranks(2).pool.submit(*job(current), model.resident.key).result() == ["shard"] * 2
+    assert ranks(2).pool.submit(*job(current), model.handle.key).result() == ["shard"] * 2
 
 
 def test_running_out_of_memory_says_what_to_try(load):

@@ -9,7 +9,7 @@ from support.processes import eventually
 from support.ranks import job
 from wan_sp.models.transformer import memory_estimate
 from wan_sp.models.transformer.weight_placement import Placement, placement_of
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 TOKENS = 45
 EMBEDDINGS = ["prompt_embeds", "negative_prompt_embeds"]
@@ -23,7 +23,7 @@ def watch(model):
 
 
 def watch_worker(worker, key):
-    worker.tokens = watch(worker.residents[key])
+    worker.tokens = watch(worker.objects[key])
 
 
 def seen_by_worker(worker):
@@ -63,7 +63,7 @@ def run(request, ranks, load, folder, stock):
         kind = call.get("kind", "t2v")
         if request.param == "pool":
             pipe, pool = load(kind, degree, **options), ranks(degree).pool
-            pool.submit(*job(watch_worker), pipe.transformer.resident.key, local=True)
+            pool.submit(*job(watch_worker), pipe.transformer.handle.key, local=True)
             results = [generate(pipe, **call)]
             tokens = pool.submit(*job(seen_by_worker), local=True).result()
         else:
@@ -135,7 +135,7 @@ def meet(model, folder, rank):
 
 
 def meet_in_worker(worker, key, folder):
-    meet(worker.residents[key], folder, worker.mesh.sp.rank)
+    meet(worker.objects[key], folder, worker.mesh.sp.rank)
 
 
 def meet_on_own_ranks(mesh, model, folder):
@@ -147,7 +147,7 @@ def meet_on_own_ranks(mesh, model, folder):
 def test_the_passes_run_at_the_same_time(ranks, load, folder, stock, tmp_path_factory):
     pipe, expected = load(), generate(stock())
     place = tmp_path_factory.mktemp("pool")
-    ranks(2).pool.submit(*job(meet_in_worker), pipe.transformer.resident.key, place, local=True)
+    ranks(2).pool.submit(*job(meet_in_worker), pipe.transformer.handle.key, place, local=True)
     assert_same(generate(pipe), expected)
     for ours in ranks(2).run(meet_on_own_ranks, folder(), tmp_path_factory.mktemp("own")):
         assert_same(ours, expected)
@@ -173,7 +173,7 @@ def on_a_small_card(mesh, folder, spare_tokens):
         patch.setattr(memory_estimate, "activation_bytes", lambda config, tokens, *_: tokens)
         patch.setattr(Placement, "_choose", lambda *_: "replicate")
         if mesh.sp.rank:
-            patch.setattr(Room, "most", lambda _: size + spare_tokens)
+            patch.setattr(DeviceMemory, "reclaimable_bytes", lambda _: size + spare_tokens)
         generate(pipe)
         return len(tokens)
 
@@ -187,9 +187,9 @@ def count_placings(mesh, folder):
     options = {"devices": "cpu", "cfg_parallel": True, "weight_placement": "shard"}
     with wan_sp.WanSPPipeline.from_pretrained(folder, **options) as pipe:
         generate(pipe)
-        streamer = placement_of(pipe.transformer)._streamer
+        streamer = placement_of(pipe.transformer)._prefetcher
         generate(pipe, is_steered=True)
-        is_kept = placement_of(pipe.transformer)._streamer is streamer
+        is_kept = placement_of(pipe.transformer)._prefetcher is streamer
         return is_kept, generate(pipe, guidance_scale=1.0)
 
 

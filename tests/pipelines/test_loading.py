@@ -24,12 +24,12 @@ def weights_in(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def residents(worker):
-    return len(worker.residents)
+def objects(worker):
+    return len(worker.objects)
 
 
 def count_residents(ranks):
-    return ranks(2).pool.submit(*job(residents)).result()[0]
+    return ranks(2).pool.submit(*job(objects)).result()[0]
 
 
 def test_the_caller_never_reads_the_large_models(load, monkeypatch):

@@ -64,7 +64,7 @@ def test_rows_follow_the_speeds(ranks, speeds, rows):
 def test_a_pool_follows_them_too(load, video, speeds, first_takes):
     degree = len(speeds.split(",") if isinstance(speeds, str) else speeds)
     pipe = load("a14b-i2v", degree, device_speeds=speeds)
-    pool = pipe.transformer.resident.pool
+    pool = pipe.transformer.handle.pool
     pool.submit(*job(note_tokens), local=True).result()
     assert_same(pipe(**request("a14b-i2v")).frames, video("a14b-i2v"))
     tokens = pool.submit(*job(note_tokens), local=True).result()
@@ -74,7 +74,7 @@ def test_a_pool_follows_them_too(load, video, speeds, first_takes):
 def note_tokens(worker):
     """How many have passed the transformers' last layers since the call before."""
     seen, worker.tokens = vars(worker).get("tokens", []), []
-    for model in worker.residents.values():
+    for model in worker.objects.values():
         if hasattr(model, "proj_out"):
             model.proj_out.register_forward_pre_hook(lambda _, args: worker.tokens.append(args[0].shape[1]))
     return sum(seen)

@@ -16,14 +16,14 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import wan_sp
 from support import models
 from support.training import example
-from wan_sp.models.torch_settings import Ambient
+from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.overrides import Axis, ContextParts, Variation
+from wan_sp.models.transformer.overrides import Axis, ContextParts, ForwardOverrides
 from wan_sp.pipelines.causal.recipes import RECIPES
-from wan_sp.pipelines.causal.sampler import Sampler
+from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.remote import model_runner
-from wan_sp.sp_backend.attention.token_order import sorting
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.attention.token_order import frame_permutation
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.training.loss import Objective
@@ -49,23 +49,26 @@ def on_device(model, fake):
 def forward(mesh, model, kind):
     """As in a worker, the inputs arrive on the CPU."""
     worker = Worker()
-    worker.whole = worker.mesh = mesh
-    worker.room, worker.state = Room(DEVICE), {}
+    worker.pool_mesh = worker.mesh = mesh
+    worker.memory, worker.state = DeviceMemory(DEVICE), {}
     wan_sp.parallelize_transformer(model, mesh)
     parts = ContextParts(slice(3), slice(3, None)) if model.config.image_dim else None
     plain, unequal = (
-        model_runner.Seating((1, 1, 1), False, False),
-        model_runner.Seating((1, 2, 1), True, False),
+        model_runner.ParallelConfig((1, 1, 1), False, False),
+        model_runner.ParallelConfig((1, 2, 1), True, False),
     )
-    for variation, seating in ((Variation(), plain), (Variation(parts, (Axis(0.5, 1.0),) * 3), unequal)):
+    for overrides, parallel in (
+        (ForwardOverrides(), plain),
+        (ForwardOverrides(parts, (Axis(0.5, 1.0),) * 3), unequal),
+    ):
         inputs = models.transformer_inputs(kind, 1, 2, 2, 4)
-        model_runner.forward(worker, model, inputs, Ambient.capture(DEVICE), variation, seating)
+        model_runner.forward(worker, model, inputs, TorchSettings.capture(DEVICE), overrides, parallel)
 
 
 @torch.no_grad()
 def learn_and_stream(mesh, model):
     """Examples and texts arrive on the CPU."""
-    sorting.cache_clear()
+    frame_permutation.cache_clear()
     wan_sp.parallelize_transformer(model, mesh)
     batch = [example(frames, size=(2, 4), blocks=2, changes=[1], channels=48) for frames in (2, 3)]
     for objective in (Objective(gives_first=True), Objective(block_frames=2)):
@@ -74,7 +77,9 @@ def learn_and_stream(mesh, model):
         torch.zeros(1, 48, 3, 2, 4, device=DEVICE),
         RECIPES["longlive"].changed(num_inference_steps=1),
     )
-    sampler = Sampler(recipe, None, [model], None, {0: torch.zeros(1, 7, 32)}, lambda: noise, noise[:, :, :1])
+    sampler = BlockSampler(
+        recipe, None, [model], None, {0: torch.zeros(1, 7, 32)}, lambda: noise, noise[:, :, :1]
+    )
     assert [block.device for block in sampler.blocks(4)] == [DEVICE] * 2
 
 

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 import wan_sp
-from wan_sp.sp_backend.collectives import gather
-from wan_sp.sp_backend.consistency import together
+from wan_sp.sp_backend.collectives import all_gather
+from wan_sp.sp_backend.consistency import abort_on_error
 
 
 class Ballast:
@@ -35,8 +35,8 @@ if group.rank == 1:
         time.sleep(float(sys.argv[2]))
     elif trouble == "raise":
         atexit.register(time.sleep, 60)  # So the other is the first to exit.
-        with together(group):
+        with abort_on_error(group):
             raise ValueError("the first cause")
     else:
         os.kill(os.getpid(), getattr(signal, trouble))
-gather(torch.zeros(1), [1, 1], 0, group)
+all_gather(torch.zeros(1), [1, 1], 0, group)

@@ -106,11 +106,11 @@ def test_torch_compile_as_the_docs_do_it(ranks, load, video):
     with pytest.warns(UserWarning, match="applied to each block"):
         pipe.transformer = torch.compile(pipe.transformer, backend="eager", fullgraph=True)
     assert_same(short(pipe), video(**SHORT))
-    assert ranks(2).pool.submit(*job(count_compiled), pipe.transformer.resident.key).result() == [2, 2]
+    assert ranks(2).pool.submit(*job(count_compiled), pipe.transformer.handle.key).result() == [2, 2]
 
 
 def count_compiled(worker, key):
-    return sum(block._compiled_call_impl is not None for block in worker.residents[key].blocks)
+    return sum(block._compiled_call_impl is not None for block in worker.objects[key].blocks)
 
 
 def lora(seed):

@@ -14,9 +14,9 @@ def attend(query, key, value):
 def ulysses_attention(qkv, tokens, group, kernel):
     ulysses = Ulysses(qkv.shape[2], tokens, group)
     query, key, value = qkv.unbind(3)
-    ulysses.give("value", value)
-    ulysses.give("key", key)
-    ulysses.give_queries(query[:, piece] for piece in ulysses.pieces)
+    ulysses.send_kv("value", value)
+    ulysses.send_kv("key", key)
+    ulysses.send_queries(query[:, piece] for piece in ulysses.pieces)
     return torch.cat(list(ulysses.attend(lambda query, key, value, tile: kernel(query, key, value))), dim=1)
 
 

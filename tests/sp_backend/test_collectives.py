@@ -29,7 +29,7 @@ def distributed(name, inputs, group):
         parts = {} if group.next is None else {group.next: x}
         shapes = {} if group.previous is None else {group.previous: (2, SIZES[group.previous])}
         return collectives.neighbour_exchange(parts, shapes, x, group)[max(0, rank - 1)]
-    return collectives.gather(x, SIZES, 1, group)
+    return collectives.all_gather(x, SIZES, 1, group)
 
 
 def plain(name, inputs, rank):
@@ -81,7 +81,7 @@ def test_a_broadcast_gives_every_rank_the_sources_values(ranks, staged):
 
 def gather_as(mesh, dtype):
     shard = torch.full((SIZES[mesh.sp.rank],), mesh.sp.rank).to(dtype)
-    return collectives.gather(shard, SIZES, 0, mesh.sp)
+    return collectives.all_gather(shard, SIZES, 0, mesh.sp)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64])

@@ -15,28 +15,28 @@ import pytest
 import torch
 
 from wan_sp.sp_backend import group
-from wan_sp.sp_backend.health.heartbeat import Sampler, waits_for_peers
+from wan_sp.sp_backend.health.heartbeat import StackSampler, waits_for_peers
 from wan_sp.sp_backend.launch.supervisor import first_cause, note_error
 
 
 @pytest.fixture(autouse=True)
 def _no_other_tests_workers(monkeypatch):
-    monkeypatch.setattr(Sampler, "_have_children_run", lambda _: False)
+    monkeypatch.setattr(StackSampler, "_have_children_run", lambda _: False)
 
 
-def pulses(sampler, count):
+def heartbeats(sampler, count):
     return [time.sleep(0.1) or sampler.take() for _ in range(count)]
 
 
 def test_a_spinning_thread_moves_only_when_its_gpu_does(monkeypatch):
-    cuda, has_caught_up, sampler = mock.Mock(), threading.Event(), Sampler("cuda:1")
+    cuda, has_caught_up, sampler = mock.Mock(), threading.Event(), StackSampler("cuda:1")
     cuda.default_stream().record_event().synchronize = has_caught_up.wait
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
 
     def watch():
-        stuck = pulses(sampler, 5)[2:]
+        stuck = heartbeats(sampler, 5)[2:]
         has_caught_up.set()
-        return stuck, pulses(sampler, 1)[0]
+        return stuck, heartbeats(sampler, 1)[0]
 
     with ThreadPoolExecutor(1) as thread:
         watched, done = thread.submit(watch), []
@@ -60,7 +60,7 @@ def wait_in_moved_group(tmp_path, monkeypatch):
 
 
 def test_a_wait_for_peers_is_recognized_wherever_its_file_is(wait_in_moved_group):
-    sampler, taken = Sampler("cpu"), []
+    sampler, taken = StackSampler("cpu"), []
 
     def sample_twice():
         taken.extend([sampler.take(), sampler.take()])
@@ -89,13 +89,13 @@ def test_only_an_error_within_a_transfer_is_a_secondary_failure(
         wait_in_moved_group(fail) if is_in_transfer else fail()
     note_error(tmp_path, raised.value)
     failure = SimpleNamespace(pid=os.getpid(), exitcode=1, timestamp=0)
-    assert first_cause(tmp_path, {0: failure}).is_knock_on == is_in_transfer
+    assert first_cause(tmp_path, {0: failure}).is_secondary == is_in_transfer
 
 
 @pytest.mark.gpu
 def test_a_real_gpu_that_is_stuck_in_one_kernel():
     torch.cuda._sleep(10**10)  # Cycles: some seconds.
     with ThreadPoolExecutor(1) as thread:
-        watched = thread.submit(pulses, Sampler("cuda:0"), 6)
+        watched = thread.submit(heartbeats, StackSampler("cuda:0"), 6)
         torch.cuda.synchronize()
     assert [(x.moved, x.waits) for x in watched.result()[3:]] == [(False, True)] * 3

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from wan_sp.sp_backend.attention import flex
 from wan_sp.sp_backend.attention.masks import masked_attention
-from wan_sp.sp_backend.attention.token_order import Wire, sorting
+from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutation
 
 CPU = torch.device("cpu")
 
@@ -21,29 +21,33 @@ def attend(query, key, value, mask=None):
 def case(seed, share=9):
     """Two videos, in which runs of frames see one or two runs of frames."""
     rng = random.Random(seed)
-    wire = Wire(rng.randint(5, 8), (rng.randint(1, share), rng.randint(0, share), share))
+    token_order = TokenOrder(rng.randint(5, 8), (rng.randint(1, share), rng.randint(0, share), share))
 
     def seen():
-        a, b, c, d = sorted(rng.randint(0, wire.frames - 1) for _ in range(4))
+        a, b, c, d = sorted(rng.randint(0, token_order.frames - 1) for _ in range(4))
         return range(a, b), range(c, d + 1)
 
     mask = tuple(
-        tuple(x for x in (seen() for _ in range(4)) for _ in range(2))[: wire.frames] for _ in range(2)
+        tuple(x for x in (seen() for _ in range(4)) for _ in range(2))[: token_order.frames] for _ in range(2)
     )
-    start = rng.randrange(len(wire.rows)) * (seed % 2)
-    rows = range(start, rng.randint(start + 1, len(wire.rows))) if seed % 2 else wire.rows
-    qkv = torch.randn(3, 2, len(wire.rows), 2, 16, generator=torch.Generator().manual_seed(seed))
-    return qkv, mask, wire, rows
+    start = rng.randrange(len(token_order.rows)) * (seed % 2)
+    rows = range(start, rng.randint(start + 1, len(token_order.rows))) if seed % 2 else token_order.rows
+    qkv = torch.randn(3, 2, len(token_order.rows), 2, 16, generator=torch.Generator().manual_seed(seed))
+    return qkv, mask, token_order, rows
 
 
-def ours(qkv, mask, wire, rows):
-    return masked_attention(attend, qkv[0, :, rows.start : rows.stop], qkv[1], qkv[2], mask, wire, rows)
+def ours(qkv, mask, token_order, rows):
+    return masked_attention(
+        attend, qkv[0, :, rows.start : rows.stop], qkv[1], qkv[2], mask, token_order, rows
+    )
 
 
-def dense(qkv, mask, wire, rows):
-    frames = [frame for share in wire.shares for frame in range(wire.frames) for _ in range(share)]
+def dense(qkv, mask, token_order, rows):
+    frames = [
+        frame for share in token_order.shares for frame in range(token_order.frames) for _ in range(share)
+    ]
     table = torch.tensor(
-        [[[any(k in run for run in x) for k in range(wire.frames)] for x in v] for v in mask]
+        [[[any(k in run for run in x) for k in range(token_order.frames)] for x in v] for v in mask]
     )
     return attend(*qkv, table[:, None, frames][..., frames].to(qkv.device))[:, rows.start : rows.stop]
 
@@ -69,7 +73,7 @@ def test_flex_attention_equals_the_exact_path(monkeypatch, seed, is_compiled):
     arguments, calls = case(seed, share=150), []
     expected = ours(*arguments)
     kernel = flex._compiled() if is_compiled else flex_attention
-    monkeypatch.setattr(flex, "suits", lambda query: True)
+    monkeypatch.setattr(flex, "supports", lambda query: True)
     monkeypatch.setattr(flex, "_compiled", lambda: calls.append(1) or kernel)
     torch.testing.assert_close(torch.compiler.disable(ours)(*arguments), expected)
     assert calls
@@ -84,8 +88,10 @@ def test_on_a_gpu_flex_attention_and_its_gradient_are_those_of_a_dense_mask(seed
 
 @pytest.mark.parametrize("seed", range(0, 12, 2))
 def test_the_squares_are_those_that_torch_finds_in_the_dense_mask(seed):
-    _, mask, wire, rows = case(seed, share=200)
-    found = flex.block_mask(mask, sorting(wire, rows, CPU).counts, wire.frame_size, CPU)
+    _, mask, token_order, rows = case(seed, share=200)
+    found = flex.block_mask(
+        mask, frame_permutation(token_order, rows, CPU).counts, token_order.frame_size, CPU
+    )
     expected = create_block_mask(found.mask_mod, 2, 1, len(rows), len(rows), CPU)
     for lists in (("kv_num_blocks", "kv_indices"), ("full_kv_num_blocks", "full_kv_indices")):
         assert all(torch.equal(getattr(found, name), getattr(expected, name)) for name in lists)
@@ -111,8 +117,8 @@ class Largest(TorchFunctionMode):
 
 
 def test_neither_path_makes_anything_of_tokens_x_tokens():
-    qkv, mask, wire, rows = case(0, share=600)
+    qkv, mask, token_order, rows = case(0, share=600)
     with Largest() as largest:
-        ours(qkv, mask, wire, rows)
-        flex.block_mask(mask, sorting(wire, rows, CPU).counts, wire.frame_size, CPU)
+        ours(qkv, mask, token_order, rows)
+        flex.block_mask(mask, frame_permutation(token_order, rows, CPU).counts, token_order.frame_size, CPU)
     assert 0 < largest.size <= qkv[0].numel() < len(rows) ** 2 / 50

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import wan_sp
-from wan_sp.sp_backend.collectives import gather, neighbour_exchange
+from wan_sp.sp_backend.collectives import all_gather, neighbour_exchange
 from wan_sp.sp_backend.mesh import build_mesh
 
 
@@ -14,11 +14,11 @@ def use_interleaved_groups(outer):
         last = me.clone()
         sp.start_broadcast(last, source=1).wait()
         return {
-            "sp": gather(me, [1, 1], 0, sp).tolist(),
-            "dp": gather(me, [1, 1], 0, mesh.dp).tolist(),
+            "sp": all_gather(me, [1, 1], 0, sp).tolist(),
+            "dp": all_gather(me, [1, 1], 0, mesh.dp).tolist(),
             "last": last.item(),
             "neighbour": neighbour_exchange({peer: me}, {peer: (1,)}, me, sp)[peer].item(),
-            "leader": sp.share(me.item()),
+            "leader": sp.broadcast_object(me.item()),
         }
 
 
@@ -37,7 +37,7 @@ def adopt_and_close(outer):
     return groups, len(dist.distributed_c10d._world.pg_map) - before
 
 
-def test_an_initialised_world_is_adopted_and_left_as_it_was(ranks):
+def test_an_initialized_world_is_adopted_and_left_as_it_was(ranks):
     assert ranks(4).run(adopt_and_close)[3] == (((2, 3), (1, 3)), 0)
 
 

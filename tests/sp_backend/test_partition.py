@@ -56,13 +56,13 @@ def test_each_rank_attends_to_one_run_of_heads_and_rows_as_long_as_it_is_fast(he
 
 
 def test_twelve_heads_on_eight_ranks_share_every_third_head():
-    (whole, part), lead = attention_stages(12, 100, (1,) * 8, 8)
+    (whole, part), prefetch_depth = attention_stages(12, 100, (1,) * 8, 8)
     assert whole[:2] == (Tile(range(1), range(100)), Tile(range(2, 3), range(100)))
     assert part[:2] == (Tile(range(1, 2), range(50)), Tile(range(1, 2), range(50, 100)))
-    assert lead == 1
+    assert prefetch_depth == 1
 
 
 def test_a_rank_at_half_speed_takes_a_head_at_every_second_stage():
-    stages, lead = attention_stages(12, 100, (1, 0.5), 8)
+    stages, prefetch_depth = attention_stages(12, 100, (1, 0.5), 8)
     assert [[len(tile.heads) for tile in stage] for stage in stages] == [[1, 1], [1, 0]] * 4
-    assert lead >= 2
+    assert prefetch_depth >= 2

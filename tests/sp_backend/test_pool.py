@@ -14,11 +14,11 @@ import torch
 from support.processes import PROGRAMS, eventually, is_alive
 from support.ranks import TIMEOUT, job
 from wan_sp import WanSPError
-from wan_sp.sp_backend.collectives import gather
+from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.pool.future import polling
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.serialization import pack
 
 
@@ -58,7 +58,9 @@ def wait_for(worker, file, signal_file=None):
         signal_file.touch()
     while not Path(file).exists():
         time.sleep(0.01)
-    return gather(torch.tensor([torch.distributed.get_rank()]), [1] * worker.mesh.sp.size, 0, worker.mesh.sp)
+    return all_gather(
+        torch.tensor([torch.distributed.get_rank()]), [1] * worker.mesh.sp.size, 0, worker.mesh.sp
+    )
 
 
 def test_submitting_does_not_wait(ranks, tmp_path):
@@ -86,8 +88,8 @@ def test_a_check_ends_the_wait_but_not_the_call(ranks, tmp_path):
 def test_the_halves_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_path):
     pool, a, b = ranks(4).pool, tmp_path / "a", tmp_path / "b"
     calls = [
-        pool.submit(*job(wait_for), a, b, half=0),  # Each half waits until the other has begun.
-        pool.submit(*job(wait_for), b, a, half=1),
+        pool.submit(*job(wait_for), a, b, cfg_rank=0),  # Each half waits until the other has begun.
+        pool.submit(*job(wait_for), b, a, cfg_rank=1),
         pool.submit(*job(wait_for), a),
     ]
     assert [call.result(TIMEOUT)[0].tolist() for call in calls] == [[0, 1], [2, 3], [0, 1, 2, 3]]
@@ -101,7 +103,7 @@ def count(worker):
 def test_state_belongs_to_its_generation(ranks):
     pool = ranks(2).pool
     for _ in range(2):
-        with pool.generation():
+        with pool.session():
             assert [run(pool, count)[1] for _ in range(2)] == [(1, 1), (2, 1)]
     assert [run(pool, count)[1] for _ in range(2)] == [(1, 0), (1, 0)]
 
@@ -109,7 +111,7 @@ def test_state_belongs_to_its_generation(ranks):
 def fail_on(worker, *failing):
     if worker.mesh.sp.rank in failing:
         raise ValueError("the cause")
-    gather(torch.zeros(1), [1, 1], 0, worker.mesh.sp)
+    all_gather(torch.zeros(1), [1, 1], 0, worker.mesh.sp)
 
 
 def test_a_local_error_leaves_the_workers_running(ranks):
@@ -127,8 +129,8 @@ def new_list(worker):
 
 def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
     pool = Pool([CPU] * 2)
-    resident = Resident(pool, *job(new_list))
-    resident.built.result(TIMEOUT)
+    handle = RemoteHandle(pool, *job(new_list))
+    handle.built.result(TIMEOUT)
     pids, scratch = pool.pids, pool.scratch
     with pytest.raises(WorkerError, match="rank 1 raised ValueError: the cause") as raised:
         run(pool, fail_on, 1)
@@ -136,7 +138,7 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
     assert "in fail_on" in raised.value.traceback
     assert not any(map(is_alive, pids))
 
-    with pool.generation():
+    with pool.session():
         assert run(pool, count) == [(1, 1)] * 2
         pids = pool.pids
         os.kill(pids[0], signal.SIGTERM)
@@ -144,21 +146,21 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
         with pytest.raises(WorkerError, match="rank 0 was killed by SIGTERM"):  # Its state is gone.
             run(pool, count)
 
-    resident.close()
+    handle.close()
     assert not any(map(is_alive, pids))
     assert not scratch.exists()
     with pytest.raises(WanSPError, match="was closed"):
-        resident.submit(print)
+        handle.submit(print)
 
 
 def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_last():
     pool = Pool([CPU])
-    pool.linger = 0.5
-    first = Resident(pool, *job(new_list))
+    pool.idle_timeout = 0.5
+    first = RemoteHandle(pool, *job(new_list))
     pids = pool.pids
     first.close()
-    second = Resident(pool, *job(new_list))
-    time.sleep(2 * pool.linger)
+    second = RemoteHandle(pool, *job(new_list))
+    time.sleep(2 * pool.idle_timeout)
     assert pool.pids == pids
     second.close()
     assert eventually(lambda: not any(map(is_alive, pids)))
@@ -166,10 +168,10 @@ def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_l
 
 def test_the_last_resident_may_leave_while_others_move_in():
     pool = Pool([CPU])
-    first = Resident(pool, *job(new_list))
-    with pool.moving_in():
+    first = RemoteHandle(pool, *job(new_list))
+    with pool.loading():
         first.close()
-        second = Resident(pool, *job(new_list))
+        second = RemoteHandle(pool, *job(new_list))
     assert second.built.result(TIMEOUT) == [None]
     second.close()
     assert pool.pids == []

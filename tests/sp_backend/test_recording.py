@@ -12,7 +12,7 @@ import torch
 
 import wan_sp
 from support.traces import slices_by_track
-from wan_sp.sp_backend.collectives import Exchange, all_to_all, neighbour_exchange
+from wan_sp.sp_backend.collectives import AsyncAllToAll, all_to_all, neighbour_exchange
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.recording import clock, log
@@ -38,15 +38,15 @@ def use_every_kind(group):
     parts = {} if group.next is None else {group.next: zeros[:7].half()}
     neighbour_exchange(parts, {} if group.previous is None else {group.previous: (7,)}, zeros.half(), group)
     group.start_broadcast(zeros[:5].byte(), group.size - 1).wait()
-    group.share("a heron")
-    group.collect(me)
+    group.broadcast_object("a heron")
+    group.all_gather_object(me)
     group.any(False)
     group.barrier()
 
 
 def counts(report):
     return {
-        rank: {kind: (tally.count, tally.bytes) for kind, tally in each.collectives.items() if tally.count}
+        rank: {kind: (stats.count, stats.bytes) for kind, stats in each.collectives.items() if stats.count}
         for rank, each in report.ranks.items()
     }
 
@@ -93,7 +93,7 @@ def test_every_rank_reads_the_counts_and_bytes_of_all(ranks, devices):
 
 def on_halves(mesh):
     with wan_sp.profile(mesh) as profile:
-        use_every_kind(mesh.half)
+        use_every_kind(mesh.cfg_group)
     return counts(profile.read())
 
 
@@ -133,7 +133,7 @@ def overlap_transfers(mesh):
     group, send = mesh.sp, torch.zeros(8, device=mesh.device)
     with wan_sp.profile(mesh) as profile:
         for _ in range(2):
-            exchanges = [Exchange(send, [4, 4], [4, 4], group) for _ in range(3)]
+            exchanges = [AsyncAllToAll(send, [4, 4], [4, 4], group) for _ in range(3)]
             for exchange in exchanges:
                 exchange.wait()
     return profile.read()
@@ -185,7 +185,7 @@ def test_a_mesh_has_one_profile_at_a_time_and_a_dropped_one_lets_go():
     with pytest.raises(InputError, match="stop that profile first"):
         wan_sp.profile(mesh)
     del profile
-    assert mesh.sp.record.recorder is None
+    assert mesh.sp.state.recorder is None
 
 
 def test_a_long_profile_keeps_its_totals_and_only_the_latest_entries(monkeypatch):
@@ -217,7 +217,7 @@ class Card:
 
     def __init__(self, patch):
         self.now = self.host = 0.0
-        self.queue, self.synchronisations = [], 0
+        self.queue, self.synchronizations = [], 0
         card = self
 
         class Event:
@@ -254,7 +254,7 @@ class Card:
         self.queue.clear()
 
     def synchronize(self, device=None):
-        self.synchronisations += 1
+        self.synchronizations += 1
         self.run()
 
 
@@ -262,23 +262,23 @@ def test_on_a_gpu_the_times_are_the_streams_and_only_reading_waits_for_it(monkey
     card = Card(monkeypatch)
     card.host = 50.0
     recorder = Recorder(torch.device("cuda:0"))
-    card.synchronisations = 0
+    card.synchronizations = 0
     for index in range(2000):
         with recorder.working("forward"):
-            flight = recorder.post("all-to-all", 3)
+            collective = recorder.post("all-to-all", 3)
             card.queue.append(0.75)  # Attention, which hides that much of the transfer.
-            with recorder.waiting_for(flight):
+            with recorder.waiting_for(collective):
                 card.queue.append(0.25)
             card.queue.append(1.0)
         if index % 100 == 0:
             card.run()
-    assert card.synchronisations == 0
+    assert card.synchronizations == 0
     assert len(recorder._ended) < 600  # What the card has done is let go of.
 
     card.host += 4000 * 1.001  # The host's clock runs a little faster.
     taken = recorder.take()
-    assert taken.collectives["all-to-all"] == log.Tally(2000, 6000, seconds=2000, waiting=500)
-    assert taken.work == {"forward": log.Tally(2000, 6000, seconds=4000, waiting=500)}
+    assert taken.collectives["all-to-all"] == log.Stats(2000, 6000, seconds=2000, waiting=500)
+    assert taken.work == {"forward": log.Stats(2000, 6000, seconds=4000, waiting=500)}
     assert (taken.work_timeline[0].start, taken.work_timeline[-1].end) == pytest.approx((50, card.host))
 
 

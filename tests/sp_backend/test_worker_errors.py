@@ -12,7 +12,7 @@ from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.link_check import CorruptedError
-from wan_sp.sp_backend.pool.nccl_fallbacks import remedy_for
+from wan_sp.sp_backend.pool.nccl_fallbacks import fallback_for
 from wan_sp.sp_backend.pool.process import Process
 from wan_sp.sp_backend.pool.worker import Failure
 
@@ -62,7 +62,7 @@ def fallback_for(monkeypatch):
     """The variable that the pool would set after a `WorkerError`, if any."""
     monkeypatch.delenv("NCCL_SHM_DISABLE", raising=False)
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
-    return lambda error: getattr(remedy_for(error, []), "variable", None)
+    return lambda error: getattr(fallback_for(error, []), "variable", None)
 
 
 @pytest.mark.parametrize(
@@ -88,4 +88,4 @@ def test_only_a_death_by_bus_error_points_to_shared_memory(
     os.kill(process.pid, getattr(signal, name))
     process.wait(TIMEOUT)
     process.kill()
-    assert fallback_for(process.obituary("")) == variable
+    assert fallback_for(process.exit_error("")) == variable

@@ -36,7 +36,7 @@ LAYERS = {"attention": "blocks.1.attn1.norm_q", "first block": "blocks.0.ffn", "
 
 
 def layers_at(worker, place):
-    named = (dict(x.named_modules()) for x in worker.residents.values() if isinstance(x, torch.nn.Module))
+    named = (dict(x.named_modules()) for x in worker.objects.values() if isinstance(x, torch.nn.Module))
     return [each[LAYERS[place]] for each in named if LAYERS[place] in each]
 
 

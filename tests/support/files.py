@@ -62,7 +62,7 @@ def original_vae(vae):
 
 
 def write_transformer(path, model, form):
-    """Afterwards `model` holds the file's weights, dequantised."""
+    """Afterwards `model` holds the file's weights, dequantized."""
     if form == "gguf":
         return _write_gguf(path, model)
     if form in LOW_BIT_FORMATS:
@@ -93,7 +93,7 @@ def write_transformer(path, model, form):
     return path
 
 
-def quantised(weight, form):
+def quantized(weight, form):
     """As ComfyUI holds it, and its note for the file."""
     from comfy_kitchen.tensor import QuantizedTensor
 
@@ -109,7 +109,7 @@ def _write_low_bit(path, model, form):
     for name, x in model.state_dict().items():
         key = original(name)
         if x.ndim == 2:
-            held, note = quantised(x, form)
+            held, note = quantized(x, form)
             tensors |= held.state_dict(key)
             tensors[key.replace("weight", "comfy_quant")] = torch.tensor(
                 list(json.dumps(note).encode())

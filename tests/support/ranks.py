@@ -4,7 +4,7 @@ import functools
 import inspect
 import runpy
 
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import nothing
 
 DEGREES = (1, 2, 3, 4, 8)
@@ -36,7 +36,7 @@ class Ranks:
     def __init__(self, devices):
         self.pool = Pool.shared(devices)
         self.degree = len(devices)
-        self._anchor = Resident(self.pool, nothing)
+        self._anchor = RemoteHandle(self.pool, nothing)
 
     def run(self, function, *args):
         """`function(mesh, *args)` on each rank."""

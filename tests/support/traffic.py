@@ -18,7 +18,7 @@ from wan_sp.models.layers import kitchen
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 WIDTH, GRID, TEXT_TOKENS, LORA_RANK = 512, (13, 14, 18), 48, 8
 CONFIG = {"num_attention_heads": 4, "attention_head_dim": 128, "ffn_dim": 1392, "num_layers": 1}
@@ -126,7 +126,7 @@ def low_rank(model, seed):
 def forward_on_rank(mesh, path, case):
     case = Case(*case)
     model = Source(type(models.transformer()), path, torch.bfloat16).load(mesh.device)
-    set_up_weights(model, WeightOptions("replicate", case.fp8_matmul), mesh.sp, Room(mesh.device))
+    set_up_weights(model, WeightOptions("replicate", case.fp8_matmul), mesh.sp, DeviceMemory(mesh.device))
     wan_sp.parallelize_transformer(model, mesh, fp8_exchange=case.fp8_exchange)
     for seed in range(case.loras):
         adapters_of(model).load_lora_adapter(low_rank(model, seed))

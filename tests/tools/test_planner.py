@@ -19,9 +19,9 @@ from wan_sp.tools.planner.planner import Planner, choose
 from wan_sp.tools.planner.predictor import Predictor
 from wan_sp.tools.planner.simulator import Step, Trace, play
 from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
-from wan_sp.tools.planner.workload import Forward, Video
+from wan_sp.tools.planner.workload import ForwardWorkload, VideoWorkload
 
-SMALL = Forward(
+SMALL = ForwardWorkload(
     {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536, "num_layers": 2},
     (8, 48, 64),
     torch.float32,
@@ -40,12 +40,12 @@ def small():
 
 
 @pytest.mark.parametrize(
-    ("name", "teraflops", "cards", "gigabytes"),
+    ("name", "teraflops", "gpus", "gigabytes"),
     [("1.3B", 283, 2, 3.0), ("5B", 517, 8, 2.2), ("14B", 6523, 2, 31)],
 )
-def test_a_full_size_trace_has_the_known_work_and_traffic(name, teraflops, cards, gigabytes):
-    trace = TransformerTracer(Video.of(name).forward).trace((1.0,) * cards)
-    assert flops(trace) * cards / 1e12 == pytest.approx(teraflops, rel=0.01)
+def test_a_full_size_trace_has_the_known_work_and_traffic(name, teraflops, gpus, gigabytes):
+    trace = TransformerTracer(VideoWorkload.of(name).forward).trace((1.0,) * gpus)
+    assert flops(trace) * gpus / 1e12 == pytest.approx(teraflops, rel=0.01)
     assert trace.sent / 1e9 == pytest.approx(gigabytes, rel=0.01)
 
 
@@ -57,7 +57,9 @@ def test_a_trace_of_one_block_counts_what_a_real_forward_does(kind, monkeypatch)
     inputs = models.transformer_inputs(kind, 1, 3, 8, 12)
     inputs.pop("control_hidden_states_scale", None)
     text = inputs["encoder_hidden_states"].shape[1]
-    forward = Forward(dict(model.config), (3, 8, 12), torch.float32, text_tokens=text, kind=type(model))
+    forward = ForwardWorkload(
+        dict(model.config), (3, 8, 12), torch.float32, text_tokens=text, kind=type(model)
+    )
     assert flops(TransformerTracer(forward).trace()) == count_flops(lambda: model(**inputs))
 
 
@@ -67,7 +69,7 @@ def test_the_traced_peak_is_that_of_real_tensors():
     inputs = models.transformer_inputs("t2v", 1, 4, 32, 32)
     with PeakMemory() as memory:
         model(**inputs)
-    forward = Forward(dict(model.config), (4, 32, 32), torch.float32, text_tokens=7)
+    forward = ForwardWorkload(dict(model.config), (4, 32, 32), torch.float32, text_tokens=7)
     assert TransformerTracer(forward).trace().peak == pytest.approx(memory.peak, rel=0.1)
 
 
@@ -81,14 +83,14 @@ def test_element_wise_work_is_the_bytes_read_and_written():
 @pytest.mark.parametrize(("weights", "bits"), [(None, 16), ("fp8", 8), ("Q4_K", 4.5)])
 def test_weights_take_what_their_placement_takes(weights, bits):
     config = {"num_attention_heads": 4, "ffn_dim": 1024, "num_layers": 3}
-    forward = Forward(config, (1, 4, 4), weights=weights)
+    forward = ForwardWorkload(config, (1, 4, 4), weights=weights)
     tracer, placement = (
         TransformerTracer(forward),
         placement_of(assemble(forward.checkpoint(), forward.dtype)),
     )
     assert tracer.blocks[0] == pytest.approx((8 * 512**2 + 2 * 512 * 1024) * bits / 8, rel=0.02)
     assert len({tracer.weights(each, 1) - placement.size(each) for each in PLACEMENTS}) == 1
-    assert tracer.trace().peak > (512 * 4096 * 2 if weights else 0)  # A layer, dequantised.
+    assert tracer.trace().peak > (512 * 4096 * 2 if weights else 0)  # A layer, dequantized.
 
 
 def test_a_decode_has_the_known_work_of_each_frame():
@@ -135,10 +137,10 @@ def test_a_step_is_bound_by_work_on_a_fast_link_and_by_bytes_on_a_slow_one(small
 
 def test_halves_of_one_rank_send_nothing_and_hold_every_token(small):
     alone = small.step([CORE], INSTANT)
-    halves = small.step([CORE] * 2, Link(1.0), is_guided=True, halves=True)
-    assert halves == (alone.seconds, 0, alone.memory * 2)
+    cfg_parallel = small.step([CORE] * 2, Link(1.0), is_guided=True, cfg_parallel=True)
+    assert cfg_parallel == (alone.seconds, 0, alone.memory * 2)
     with pytest.raises(InputError, match="even number"):
-        small.step([CORE] * 3, INSTANT, is_guided=True, halves=True)
+        small.step([CORE] * 3, INSTANT, is_guided=True, cfg_parallel=True)
 
 
 def test_a_rank_at_half_speed_gets_a_third_of_the_work(small):
@@ -150,8 +152,8 @@ def test_a_rank_at_half_speed_gets_a_third_of_the_work(small):
 
 def test_cards_are_read_by_name_or_by_numbers():
     mixed = named_machine("2x RTX 4090, h100,165.2/24/1008")
-    assert [card.name for card in mixed.cards] == ["4090", "4090", "H100", "165.2/24/1008"]
-    assert mixed.cards[3][1:3] == mixed.cards[0][1:3]
+    assert [gpu.name for gpu in mixed.gpus] == ["4090", "4090", "H100", "165.2/24/1008"]
+    assert mixed.gpus[3][1:3] == mixed.gpus[0][1:3]
     assert mixed.link == named_machine("2x4090").link
     assert named_machine("2xH100").link.rate > 10 * mixed.link.rate
 
@@ -160,14 +162,14 @@ def test_cards_are_read_by_name_or_by_numbers():
 def planner():
     """The 14B's blocks, with a VAE that is quick to trace."""
     vae = {"base_dim": 4, "num_res_blocks": 0}
-    video = replace(Video.of("14B", width=832, height=480), vae=vae)
+    video = replace(VideoWorkload.of("14B", width=832, height=480), vae=vae)
     config = {"num_attention_heads": 4, "attention_head_dim": 1280}  # Fewer exchanges to trace.
-    return Planner(replace(video, forward=Forward(config, video.forward.latents)))
+    return Planner(replace(video, forward=ForwardWorkload(config, video.forward.latents)))
 
 
 def test_the_choice_follows_memory_and_the_link(planner):
-    def options(cards, **changes):
-        best = choose(planner.ways(replace(named_machine(cards), **changes))).options
+    def options(gpus, **changes):
+        best = choose(planner.candidates(replace(named_machine(gpus), **changes))).options
         return best["sp_degree"], best["cfg_parallel"], best["weight_placement"]
 
     assert options("2xH100")[::2] == (2, "replicate")
@@ -180,15 +182,15 @@ def test_the_choice_follows_memory_and_the_link(planner):
 
 
 def test_unequal_cards_are_dealt_into_equal_halves(planner):
-    *_, whole, halves = planner.ways(named_machine("2x50/80/500,2x100/80/1000"))
+    *_, whole, cfg_parallel = planner.candidates(named_machine("2x50/80/500,2x100/80/1000"))
     assert whole.options["devices"] == "cuda:2,cuda:3,cuda:0,cuda:1"
-    assert halves.options["devices"] == "cuda:2,cuda:0,cuda:3,cuda:1"
-    assert halves.options["device_speeds"] == (1, 0.5, 1, 0.5)
-    assert halves.memory[0] > halves.memory[1] > 26 * GIB
+    assert cfg_parallel.options["devices"] == "cuda:2,cuda:0,cuda:3,cuda:1"
+    assert cfg_parallel.options["device_speeds"] == (1, 0.5, 1, 0.5)
+    assert cfg_parallel.memory[0] > cfg_parallel.memory[1] > 26 * GIB
 
 
 def test_a_folder_is_planned_as_its_pipeline_would_run(folder):
-    five, animate = Video.of(str(folder("5b"))), Video.of(str(folder("animate")), frames=154)
+    five, animate = VideoWorkload.of(str(folder("5b"))), VideoWorkload.of(str(folder("animate")), frames=154)
     assert (five.forward.latents, five.forward.timestep_per_token, five.is_guided) == (
         (31, 44, 80),
         True,

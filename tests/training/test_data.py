@@ -9,16 +9,16 @@ from PIL import Image
 
 from support import models
 from support.training import CAPTIONS, pixels, write_clips, write_config
-from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.training import latent_cache as caching
 from wan_sp.training.config import read_config
-from wan_sp.training.data.encode import Encoder, as_video
+from wan_sp.training.data.encode import ClipEncoder, as_video
 from wan_sp.training.dataset import batches_of_step, example_at
-from wan_sp.training.latent_cache import Cache
-from wan_sp.training.run_spec import Job
+from wan_sp.training.latent_cache import LatentCache
+from wan_sp.training.run_spec import RunSpec
 
 
 def stock_latents(vae, frames):
@@ -33,14 +33,14 @@ def long_clip():
 
 
 def encode_twice(mesh, split):
-    encoder, handed, run = Encoder(models.vae(), mesh.sp, split), [], Runner.run
+    encoder, handed, run = ClipEncoder(models.vae(), mesh.sp, split), [], VaeRunner.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "run", lambda self, task: handed.append(task.x.numel()) or run(self, task))
+        patch.setattr(VaeRunner, "run", lambda self, task: handed.append(task.x.numel()) or run(self, task))
         if not mesh.sp.is_leader:
             return encoder.serve(), sum(handed)
         frames = [Image.fromarray(frame) for frame in long_clip()]
         latents = [encoder.encode(as_video(frames[:length])) for length in (169, 5)]
-        encoder.dismiss()
+        encoder.stop_peers()
     return latents, sum(handed)
 
 
@@ -55,10 +55,10 @@ def test_the_leader_deals_a_clip_and_gets_the_stock_latents(ranks, degree, split
 
 
 def filled(mesh, config):
-    job = Job.of(read_config(config))
-    cache = Cache(job, mesh)
+    spec = RunSpec.of(read_config(config))
+    cache = LatentCache(spec, mesh)
     cache.fill(torch.float32)
-    return job, cache
+    return spec, cache
 
 
 def fill(mesh, config):
@@ -70,7 +70,7 @@ def test_what_is_cached_is_what_the_stock_pipeline_feeds_the_model(ranks, folder
     write_clips(tmp_path / "clips")
     config, pipe = write_config(tmp_path, folder("i2v")), stock("i2v")
     ranks(2).run(fill, config)
-    cache = Cache(Job.of(read_config(config)), Mesh.solo(CPU))
+    cache = LatentCache(RunSpec.of(read_config(config)), Mesh.solo(CPU))
     for name, frames in (("b", 5), ("c", 9)):
         first, entry = Image.fromarray(pixels(name)[0]), cache.clip(tmp_path / f"clips/{name}.mov")
         image = pipe.video_processor.preprocess(first)
@@ -90,14 +90,16 @@ def test_only_what_has_changed_or_is_damaged_is_encoded_again(folder, tmp_path, 
     os.utime(clips / "a.mov", (0, 0))
     os.truncate(cache._clips[clips / "c.mov"], 300)
     read, real = [], caching.read_clip
-    monkeypatch.setattr(caching, "read_clip", lambda file, cut: read.append(file.name) or real(file, cut))
+    monkeypatch.setattr(
+        caching, "read_clip", lambda file, clip_spec: read.append(file.name) or real(file, clip_spec)
+    )
     monkeypatch.setattr(caching, "encode_prompts", lambda *_: pytest.fail("no caption has changed"))
     filled(Mesh.solo(CPU), config)
     assert read == ["a.mov", "c.mov"]
     assert (
         len(
-            Cache(
-                Job.of(read_config(write_config(tmp_path, folder(), width=64))), Mesh.solo(CPU)
+            LatentCache(
+                RunSpec.of(read_config(write_config(tmp_path, folder(), width=64))), Mesh.solo(CPU)
             ).missing_clips()
         )
         == 3
@@ -106,14 +108,14 @@ def test_only_what_has_changed_or_is_damaged_is_encoded_again(folder, tmp_path, 
 
 def test_replicas_share_out_one_row_of_examples_in_which_each_epoch_has_every_clip(folder, tmp_path):
     write_clips(tmp_path / "clips")
-    job, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder(), batch_size=2, accumulation=3))
-    row = [example_at(job, cache, position) for position in range(18)]
+    spec, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder(), batch_size=2, accumulation=3))
+    row = [example_at(spec, cache, position) for position in range(18)]
     epochs = [tuple(x.latents.sum().item() for x in row[first : first + 3]) for first in range(0, 18, 3)]
     assert len({frozenset(epoch) for epoch in epochs}) == 1 < len(set(epochs))
     assert len(set(epochs[0])) == 3
     assert len({x.noise.sum().item() for x in row}) == len({x.levels[0] for x in row}) == 18
 
-    dealt = [batches_of_step(job, cache, 4, Group(CPU, (0, 1), rank)) for rank in range(2)]
+    dealt = [batches_of_step(spec, cache, 4, Group(CPU, (0, 1), rank)) for rank in range(2)]
     levels = [x.levels for turn in zip(*dealt, strict=True) for batch in turn for x in batch]
     assert levels == [x.levels for x in row[4:16]]
 
@@ -121,8 +123,8 @@ def test_replicas_share_out_one_row_of_examples_in_which_each_epoch_has_every_cl
 @pytest.mark.parametrize(("expert", "low", "high"), [("high", 0.875, 1), ("low", 0, 0.875)])
 def test_each_expert_learns_its_own_noise_levels(folder, tmp_path, expert, low, high):
     write_clips(tmp_path / "clips")
-    job, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder("a14b"), expert=expert))
-    levels = torch.tensor([example_at(job, cache, position).levels[0] for position in range(200)])
+    spec, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder("a14b"), expert=expert))
+    levels = torch.tensor([example_at(spec, cache, position).levels[0] for position in range(200)])
     assert low <= levels.min() < low + (high - low) / 5
     assert high - (high - low) / 5 < levels.max() <= high
 
@@ -131,15 +133,15 @@ def test_a_block_takes_the_caption_that_holds_at_its_first_frame(folder, tmp_pat
     write_clips(tmp_path / "clips")
     (tmp_path / "a.csv").write_text("video,caption,from_frame\nclips/a.mov,one,0\nclips/a.mov,two,2\n")
     settings = {"data": "a.csv", "causal": True, "block_frames": 1, "caption_dropout": 0}
-    job, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder(), **settings))
-    x = example_at(job, cache, 0)
+    spec, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder(), **settings))
+    x = example_at(spec, cache, 0)
     torch.testing.assert_close(x.texts, {0: cache.text("one"), 2: cache.text("two")})
     assert len(set(x.levels)) == 3
 
 
 def on_hosts_with_a_model_each(mesh, configs):
-    job, cache = filled(mesh, configs[mesh.sp.rank])
-    return example_at(job, cache, 0).latents
+    spec, cache = filled(mesh, configs[mesh.sp.rank])
+    return example_at(spec, cache, 0).latents
 
 
 def test_hosts_whose_copies_of_the_model_differ_in_date_share_one_cache(ranks, folder, tmp_path):

@@ -13,9 +13,9 @@ from support.training import assert_same_gradients, example, reference_loss
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.sp_backend import gradients
 from wan_sp.sp_backend.mesh import build_mesh
-from wan_sp.training.config import Config
+from wan_sp.training.config import TrainingConfig
 from wan_sp.training.loss import Objective
-from wan_sp.training.trainer import Learner, whole
+from wan_sp.training.trainer import Trainer, full_tensor
 
 CPU = torch.device("cpu")
 
@@ -71,8 +71,8 @@ def test_a_gradient_that_a_rank_lacks_is_zero_and_one_that_all_lack_stays_none(r
 
 
 def learner_of(mesh, folder, **settings):
-    config = Config("", Path(), Path(), **{"method": "full", "sharding": "none", **settings})
-    return Learner(read_model(WanTransformer3DModel, folder), config, mesh, per_host=2)
+    config = TrainingConfig("", Path(), Path(), **{"method": "full", "sharding": "none", **settings})
+    return Trainer(read_model(WanTransformer3DModel, folder), config, mesh, per_host=2)
 
 
 def one_backward(mesh, folder, objective, by_replica, settings):
@@ -80,10 +80,10 @@ def one_backward(mesh, folder, objective, by_replica, settings):
     size = mesh.sp.size // len(by_replica)
     layout = [range(first, first + size) for first in range(0, mesh.sp.size, size)]
     own = build_mesh(layout, CPU, is_supervised=True) if len(by_replica) > 1 else mesh
-    learner = learner_of(own, folder, **settings)
-    loss = learner.backward(objective, by_replica[own.dp.rank])
-    held = sum(getattr(x, "_local_tensor", x).numel() for x in learner.trained.values())
-    return loss, {name: whole(x.grad) for name, x in learner.trained.items()}, held
+    trainer = learner_of(own, folder, **settings)
+    loss = trainer.backward(objective, by_replica[own.dp.rank])
+    held = sum(getattr(x, "_local_tensor", x).numel() for x in trainer.trained.values())
+    return loss, {name: full_tensor(x.grad) for name, x in trainer.trained.items()}, held
 
 
 def check(ranks, tmp_path, objective, by_replica, stock=None, **settings):
@@ -160,10 +160,10 @@ def test_teacher_forcing_equals_a_dense_mask(ranks, tmp_path, degree, block, giv
 
 
 def outputs_under_forcing(mesh, folder, examples):
-    learner, seen = learner_of(mesh, folder), []
-    learner.model.register_forward_hook(lambda model, args, output: seen.append(output[0].detach()))
+    trainer, seen = learner_of(mesh, folder), []
+    trainer.model.register_forward_hook(lambda model, args, output: seen.append(output[0].detach()))
     for x in examples:
-        Objective(block_frames=2).error(learner.model, [x], CPU)
+        Objective(block_frames=2).error(trainer.model, [x], CPU)
     return [output[0].unflatten(1, (2, -1)) for output in seen]
 
 
@@ -183,11 +183,11 @@ def test_a_later_block_or_its_prompt_leaves_earlier_outputs_unchanged(ranks, fol
 
 
 def twenty_steps(mesh, folder, steps, settings):
-    learner = learner_of(mesh, folder, **settings)
-    start, losses = {name: whole(x).detach().clone() for name, x in learner.trained.items()}, []
+    trainer = learner_of(mesh, folder, **settings)
+    start, losses = {name: full_tensor(x).detach().clone() for name, x in trainer.trained.items()}, []
     for batch in steps:
-        losses.append(learner.backward(Objective(), [batch]))
-        learner.update(3e-3)
+        losses.append(trainer.backward(Objective(), [batch]))
+        trainer.update(3e-3)
     return start, losses
 
 
@@ -210,24 +210,24 @@ def test_twenty_steps_follow_one_process(ranks, folder, method, sharding):
         assert not stock.load_state_dict(start, strict=False).unexpected_keys
     trained = [x for x in stock.parameters() if x.requires_grad]
     assert len(trained) == len(start)
-    optimiser = torch.optim.AdamW(trained, 3e-3, weight_decay=0.01)
+    optimizer = torch.optim.AdamW(trained, 3e-3, weight_decay=0.01)
     for batch in steps:
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         losses.append(reference_loss(stock, batch))
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(trained, 0.05)
-        optimiser.step()
+        optimizer.step()
     assert losses[-1] < 0.97 * losses[1]
     assert ours == pytest.approx([loss.item() for loss in losses], rel=1e-4)
 
 
 def in_mixed_precision(mesh, folder, settings):
-    learner, seen = learner_of(mesh, folder, precision="bf16", **settings), []
-    learner.model.blocks[1].ffn.register_forward_hook(lambda layer, args, output: seen.append(output.dtype))
-    loss = learner.backward(Objective(), [[example(3), example(2, 2)]])
-    kinds = {(x.dtype, x.grad.dtype) for x in learner.trained.values()}
-    frozen = learner.model.blocks[1].ffn.net[2].weight.dtype
-    return loss, learner.update(1e-3), set(seen), kinds, frozen
+    trainer, seen = learner_of(mesh, folder, precision="bf16", **settings), []
+    trainer.model.blocks[1].ffn.register_forward_hook(lambda layer, args, output: seen.append(output.dtype))
+    loss = trainer.backward(Objective(), [[example(3), example(2, 2)]])
+    kinds = {(x.dtype, x.grad.dtype) for x in trainer.trained.values()}
+    frozen = trainer.model.blocks[1].ffn.net[2].weight.dtype
+    return loss, trainer.update(1e-3), set(seen), kinds, frozen
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.training.config import Config, read_config
+from wan_sp.training.config import TrainingConfig, read_config
 from wan_sp.training.data.captions import Clip, list_clips
-from wan_sp.training.data.clips import Cut, check_clips, read_clip
+from wan_sp.training.data.clips import ClipSpec, check_clips, read_clip
 
 FIRST, SECOND = 'un héron; il dit "non", et part', "two\nlines"
 CSV = 'video,caption\nclips/a.mp4,"un héron; il dit ""non"", et part"\nclips/B.mp4,"two\nlines"\n'
@@ -46,7 +46,7 @@ def test_however_text_is_saved_it_reads_the_same(tmp_path, clips, saved):
     written(tmp_path / "clips/b.TXT", saved(SECOND))
     written(tmp_path / "clips/._a.mp4", b"")
     assert list_clips(tmp_path / "clips") == (clips, [])
-    expected = Config(
+    expected = TrainingConfig(
         "Wan-AI/x", tmp_path / "clips", tmp_path / "héron", method="full", causal=True, steps=2000
     )
     assert read_config(written(tmp_path / "a.toml", saved(TOML))) == expected
@@ -128,7 +128,7 @@ def test_keys_and_words_may_be_in_any_case(tmp_path, clips):
     ("line", "words"),
     [
         ("lerning_rate = 1e-4", "'lerning_rate' .* did you mean 'learning_rate'"),
-        ("[optimiser]", "'optimiser' .* no tables"),
+        ("[optimizer]", "'optimizer' .* no tables"),
         ("STEPS = 3", "given twice"),
         ("batch_size = 0", "whole number from 1"),
         ("batch_size = 1.5", "whole number"),
@@ -151,10 +151,10 @@ def test_a_faulty_key_is_named(tmp_path, line, words):
 def test_a_clip_is_cropped_about_its_middle_and_cut_to_whole_latent_frames(film, tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (24, 16, 48, 3), np.uint8)
     file = film(frames, rate=32)
-    assert np.array_equal(read_clip(file, Cut(16, 32, 81, 16)), frames[:18:2, :, 8:40])
-    assert len(read_clip(file, Cut(16, 32, 5, 16))) == 5
+    assert np.array_equal(read_clip(file, ClipSpec(16, 32, 81, 16)), frames[:18:2, :, 8:40])
+    assert len(read_clip(file, ClipSpec(16, 32, 5, 16))) == 5
     Image.fromarray(frames[0]).save(tmp_path / "still.png")
-    assert np.array_equal(read_clip(tmp_path / "still.png", Cut(16, 16, 81, 16)), frames[:1, :, 16:32])
+    assert np.array_equal(read_clip(tmp_path / "still.png", ClipSpec(16, 16, 81, 16)), frames[:1, :, 16:32])
 
 
 def test_damage_in_the_middle_of_a_clip_is_found(film):
@@ -162,7 +162,7 @@ def test_damage_in_the_middle_of_a_clip_is_found(film):
     good, bad = film(frames, "good.mov"), film(frames, "bad.mov")
     data = bad.read_bytes()
     bad.write_bytes(data[: len(data) // 2] + bytes(1500) + data[len(data) // 2 + 1500 :])
-    (problem,) = check_clips([good, bad], Cut(16, 16, 9, 16))
+    (problem,) = check_clips([good, bad], ClipSpec(16, 16, 9, 16))
     assert "bad.mov' is damaged" in problem
 
 

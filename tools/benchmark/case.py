@@ -37,7 +37,7 @@ class Case:
     width: int
     height: int
     frames: int
-    cell: int
+    spatial_stride: int
     timestep_per_token: bool
     dtype: torch.dtype
 
@@ -60,13 +60,22 @@ class Case:
         vae = size.vae
         dtype = torch.float32 if is_cpu else torch.bfloat16
         case = cls(
-            name, config, all_blocks, vae, width, height, frames, size.cell, size.timestep_per_token, dtype
+            name,
+            config,
+            all_blocks,
+            vae,
+            width,
+            height,
+            frames,
+            size.spatial_stride,
+            size.timestep_per_token,
+            dtype,
         )
         case._check()
         return case
 
     def _check(self) -> None:
-        check_sides(self.height, self.width, self.cell * self.transformer["patch_size"][1])
+        check_sides(self.height, self.width, self.spatial_stride * self.transformer["patch_size"][1])
         if not is_valid_length(self.frames):
             nearest = nearest_length(self.frames)
             raise InputError(f"{self.frames} frames are not one more than a multiple of 4; try {nearest}.")
@@ -75,7 +84,11 @@ class Case:
 
     @property
     def latents(self) -> tuple[int, int, int]:
-        return latent_frames(self.frames), self.height // self.cell, self.width // self.cell
+        return (
+            latent_frames(self.frames),
+            self.height // self.spatial_stride,
+            self.width // self.spatial_stride,
+        )
 
     @property
     def tokens(self) -> int:
@@ -101,13 +114,13 @@ class Case:
 
 
 def random_model(
-    kind: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype, group: Group
+    model_cls: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype, group: Group
 ) -> ModelMixin:
     """Made on the device, in the dtypes in which diffusers would load it. Every rank must call this.
 
     The leader draws the weights for all, since one seed gives other numbers on another kind of GPU.
     """
-    model, weights = skeleton(kind, config), {}
+    model, weights = skeleton(model_cls, config), {}
     generator = torch.Generator(group.device).manual_seed(0)
     for name, parameter in model.named_parameters():
         is_fp32 = stays_in_fp32(model, name)

@@ -19,12 +19,12 @@ from torch import Tensor
 
 from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.tools.benchmark.case import Case, random_model
-from wan_sp.tools.benchmark.variants import Contender, Event, Work
+from wan_sp.tools.benchmark.variants import TimedFn, Variant, Workload
 
-TURNS = 5
+REPEATS = 5
 
 _TOLERANCES = {"cpu": 1e-4, "cuda": 0.04}
 """Of the relative error. GPUs work in bfloat16, and for the VAE in TF32."""
@@ -34,8 +34,8 @@ _APPROXIMATE_TOLERANCE = 0.1
 
 @dataclass
 class Outcome:
-    event: str
-    contender: Contender
+    workload: str
+    variant: Variant
     failure: str | None
     seconds: list[float] = field(default_factory=list)
     """Of each turn, on the slowest rank."""
@@ -47,34 +47,34 @@ class Outcome:
     is_wrong: bool = False
 
 
-class _Lap(NamedTuple):
+class _Sample(NamedTuple):
     seconds: float = 0.0
     peak_bytes: int = 0
     output: Tensor | None = None
 
 
-def race(pool: Pool, case: Case, events: Iterable[Event]) -> list[Outcome]:
-    with closing(Resident(pool, _Bench, case, pool.speeds("auto"))) as bench:
-        return [outcome for event in events for outcome in _run_event(bench, event)]
+def run_benchmark(pool: Pool, case: Case, workloads: Iterable[Workload]) -> list[Outcome]:
+    with closing(RemoteHandle(pool, _Bench, case, pool.speeds("auto"))) as bench:
+        return [outcome for workload in workloads for outcome in _run_workload(bench, workload)]
 
 
-def _run_event(bench: Resident, event: Event) -> list[Outcome]:
-    outcomes = [Outcome(event.name, each, each.obstacle) for each in event.contenders]
+def _run_workload(bench: RemoteHandle, workload: Workload) -> list[Outcome]:
+    outcomes = [Outcome(workload.name, each, each.obstacle) for each in workload.variants]
     stock, expected = outcomes[0], None
-    for turn, (index, outcome) in itertools.product(range(TURNS), enumerate(outcomes)):
+    for repeat, (index, outcome) in itertools.product(range(REPEATS), enumerate(outcomes)):
         if outcome.failure:
             continue
         try:
-            laps = bench.submit(_lap, event, index, turn == 0).result()
+            samples = bench.submit(_run_sample, workload, index, repeat == 0).result()
         except WorkerError as error:
             outcome.failure = _cause(error)
             continue
-        outcome.seconds.append(max(lap.seconds for lap in laps))
-        outcome.peak_bytes = max(outcome.peak_bytes, *(lap.peak_bytes for lap in laps))
-        if outcome is stock and turn == 0:
-            expected = laps[0].output
-        elif expected is not None and turn == 0:
-            _judge(outcome, laps[0].output, expected, bench.pool.devices[0])
+        outcome.seconds.append(max(sample.seconds for sample in samples))
+        outcome.peak_bytes = max(outcome.peak_bytes, *(sample.peak_bytes for sample in samples))
+        if outcome is stock and repeat == 0:
+            expected = samples[0].output
+        elif expected is not None and repeat == 0:
+            _judge(outcome, samples[0].output, expected, bench.pool.devices[0])
     for outcome in outcomes:
         outcome.stock_seconds = stock.seconds
     return outcomes
@@ -83,7 +83,7 @@ def _run_event(bench: Resident, event: Event) -> list[Outcome]:
 def _judge(outcome: Outcome, output: Tensor, expected: Tensor, device: torch.device) -> None:
     output, expected = output.float(), expected.float()
     outcome.error = float((output - expected).norm() / expected.norm())
-    tolerance = _APPROXIMATE_TOLERANCE if outcome.contender.is_approximate else _TOLERANCES[device.type]
+    tolerance = _APPROXIMATE_TOLERANCE if outcome.variant.is_approximate else _TOLERANCES[device.type]
     outcome.is_wrong = not outcome.error <= tolerance  # NaN is wrong too.
 
 
@@ -102,35 +102,35 @@ class _Bench:
 
     def __init__(self, worker: Worker, case: Case, speeds: Speeds) -> None:
         self.case, self.speeds = case, speeds
-        self.works: dict[tuple[str, int], Work] = {}
+        self.works: dict[tuple[str, int], TimedFn] = {}
         self._model: ModelMixin | None = None
 
-    def model(self, worker: Worker, kind: type[ModelMixin]) -> ModelMixin:
+    def model(self, worker: Worker, model_cls: type[ModelMixin]) -> ModelMixin:
         """A copy of the layers. Every rank must call this."""
-        if not isinstance(self._model, kind):
+        if not isinstance(self._model, model_cls):
             self._model, self.works = None, {}
             gc.collect()
             torch.cuda.empty_cache()
-            is_vae = kind is AutoencoderKLWan  # It stays in fp32, as in `wan-sp generate`.
+            is_vae = model_cls is AutoencoderKLWan  # It stays in fp32, as in `wan-sp generate`.
             config, dtype = (
                 (self.case.vae, torch.float32) if is_vae else (self.case.transformer, self.case.dtype)
             )
-            self._model = random_model(kind, config, dtype, worker.mesh.sp)
+            self._model = random_model(model_cls, config, dtype, worker.mesh.sp)
         shared = itertools.chain(self._model.parameters(), self._model.buffers())
         return copy.deepcopy(self._model, {id(x): x for x in shared})
 
 
 @torch.no_grad()
-def _lap(worker: Worker, bench: _Bench, event: Event, index: int, keeps: bool) -> _Lap:
+def _run_sample(worker: Worker, bench: _Bench, workload: Workload, index: int, keeps: bool) -> _Sample:
     """Fresh workers set a contender up at its next turn, and run it once untimed."""
-    worker.pace(bench.speeds)
-    mesh, key = worker.mesh, (event.name, index)
+    worker.set_speeds(bench.speeds)
+    mesh, key = worker.mesh, (workload.name, index)
     is_alone, is_gpu = index == 0, mesh.device.type == "cuda"
     if is_cold := key not in bench.works:
-        work = event.contenders[index].set_up(bench.model(worker, event.kind), bench.case, mesh)
+        work = workload.variants[index].set_up(bench.model(worker, workload.model_cls), bench.case, mesh)
         bench.works[key] = work
     if is_alone and not mesh.sp.is_leader:
-        return _Lap()
+        return _Sample()
     if is_cold:
         bench.works[key]()
 
@@ -145,4 +145,4 @@ def _lap(worker: Worker, bench: _Bench, event: Event, index: int, keeps: bool) -
         torch.cuda.synchronize(mesh.device)
     seconds = time.perf_counter() - start
     peak = torch.cuda.max_memory_allocated(mesh.device) if is_gpu else 0
-    return _Lap(seconds, peak, output if keeps and mesh.sp.is_leader else None)
+    return _Sample(seconds, peak, output if keeps and mesh.sp.is_leader else None)

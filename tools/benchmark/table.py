@@ -15,36 +15,36 @@ from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.benchmark.case import Case
-from wan_sp.tools.benchmark.runner import TURNS, Outcome
+from wan_sp.tools.benchmark.runner import REPEATS, Outcome
 
-_TRIAL_BYTES = 2**24
+_CHECK_BYTES = 2**24
 _COLUMNS = ("Work", "Contender", "Seconds", "Speed-up", "Range", "Peak GiB", "Error against stock")
 
 
-class Rank(NamedTuple):
+class RankDescription(NamedTuple):
     device: str
     is_staged: bool
     link: str
     rates: Mapping[str, float]
 
 
-def describe_ranks(pool: Pool) -> list[Rank]:
+def describe_ranks(pool: Pool) -> list[RankDescription]:
     """The workers look, so that this process takes none of a card's memory."""
     return pool.submit(_describe).result()
 
 
-def _describe(rank: worker.Worker) -> Rank:
-    link, rates = worker.measure_links(rank, _TRIAL_BYTES)
+def _describe(rank: worker.Worker) -> RankDescription:
+    link, rates = worker.measure_links(rank, _CHECK_BYTES)
     if rank.mesh.device.type == "cuda":
-        card = torch.cuda.get_device_properties(rank.mesh.device)
-        device = f"{card.name} ({card.total_memory / GIB:.0f} GiB)"
+        gpu = torch.cuda.get_device_properties(rank.mesh.device)
+        device = f"{gpu.name} ({gpu.total_memory / GIB:.0f} GiB)"
         link += " " + ".".join(map(str, torch.cuda.nccl.version())) if link == "nccl" else ""
     else:
         device = f"CPU, {torch.get_num_threads()} thread(s) of {os.cpu_count()}"
-    return Rank(device, rank.mesh.sp.staged, link, rates)
+    return RankDescription(device, rank.mesh.sp.staged, link, rates)
 
 
-def describe_machine(ranks: Sequence[Rank]) -> Iterator[str]:
+def describe_machine(ranks: Sequence[RankDescription]) -> Iterator[str]:
     devices = Counter(rank.device for rank in ranks)
     yield "- Ranks: " + (", ".join(f"{count} x {device}" for device, count in devices.items()) or "not known")
     if len(ranks) > 1:
@@ -56,7 +56,7 @@ def describe_machine(ranks: Sequence[Rank]) -> Iterator[str]:
     yield f"- Software: wan-sp {wan_sp.__version__}, {', '.join(versions)}, {python}"
 
 
-def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
+def heading(case: Case, ranks: Sequence[RankDescription]) -> Iterator[str]:
     yield from describe_machine(ranks)
     yield (
         f"- Transformer: Wan {case.name}, {case.transformer['num_layers']} of its {case.all_blocks} blocks, "
@@ -64,14 +64,14 @@ def heading(case: Case, ranks: Sequence[Rank]) -> Iterator[str]:
         f"({case.tokens:,} tokens)"
     )
     yield f"- VAE: float32, {case.decoded_frames} frames of that size"
-    yield f"- Random weights; medians of {TURNS} turns"
+    yield f"- Random weights; medians of {REPEATS} turns"
     yield ""
     yield line(_COLUMNS)
     yield "|" + "---|" * len(_COLUMNS)
 
 
 def row(outcome: Outcome) -> str:
-    names = outcome.event, outcome.contender.name
+    names = outcome.workload, outcome.variant.name
     if outcome.failure:
         return line((*names, f"did not run: {outcome.failure}", "", "", "", ""))
     ratios = [stock / own for stock, own in zip(outcome.stock_seconds, outcome.seconds, strict=False)]

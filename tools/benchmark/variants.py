@@ -15,56 +15,56 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from wan_sp.models.patching import CONTEXT_PARALLEL_MESHES, patch_attr
 from wan_sp.models.transformer.parallelize import parallelize_transformer
-from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
-from wan_sp.pipelines.cfg_parallel import Halves
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
+from wan_sp.pipelines.cfg_parallel import CfgParallel
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.benchmark.case import Case
 
-Work = Callable[[], Tensor]
+TimedFn = Callable[[], Tensor]
 
 
-class Contender(NamedTuple):
+class Variant(NamedTuple):
     name: str
-    set_up: Callable[[ModelMixin, Case, Mesh], Work]
+    set_up: Callable[[ModelMixin, Case, Mesh], TimedFn]
     is_ours: bool = False
     is_approximate: bool = False
     obstacle: str | None = None
     """Why it cannot run, where that is known beforehand."""
 
 
-class Event(NamedTuple):
+class Workload(NamedTuple):
     name: str
-    kind: type[ModelMixin]
-    contenders: Sequence[Contender]
+    model_cls: type[ModelMixin]
+    variants: Sequence[Variant]
     """The first is stock, which runs on the first rank alone."""
 
 
-def events(case: Case, ranks: int, is_staged: bool) -> list[Event]:
+def workloads(case: Case, ranks: int, is_staged: bool) -> list[Workload]:
     stock = "stock diffusers, one rank"
     forward = [
-        Contender(stock, _forward),
-        Contender("diffusers context parallel", _their_forward, obstacle=_obstacle(case, ranks, is_staged)),
-        Contender("wan-sp", _our_forward, is_ours=True),
+        Variant(stock, _forward),
+        Variant("diffusers context parallel", _their_forward, obstacle=_obstacle(case, ranks, is_staged)),
+        Variant("wan-sp", _our_forward, is_ours=True),
     ]
     if ranks > 1:
         in_fp8 = partial(_our_forward, fp8_exchange=True)
-        forward.append(Contender("wan-sp, fp8 exchange", in_fp8, is_ours=True, is_approximate=True))
-    step = [Contender(stock, _step), Contender("wan-sp, passes on halves", _step_on_halves, is_ours=True)]
-    decode = [Contender(stock, _decode), Contender("wan-sp", _our_decode, is_ours=True)]
+        forward.append(Variant("wan-sp, fp8 exchange", in_fp8, is_ours=True, is_approximate=True))
+    step = [Variant(stock, _step), Variant("wan-sp, passes on halves", _cfg_parallel_step, is_ours=True)]
+    decode = [Variant(stock, _decode), Variant("wan-sp", _our_decode, is_ours=True)]
     return [
-        Event("Forward", WanTransformer3DModel, forward),
-        *([] if ranks % 2 else [Event("Guided step", WanTransformer3DModel, step)]),
-        Event("VAE decode", AutoencoderKLWan, decode),
+        Workload("Forward", WanTransformer3DModel, forward),
+        *([] if ranks % 2 else [Workload("Guided step", WanTransformer3DModel, step)]),
+        Workload("VAE decode", AutoencoderKLWan, decode),
     ]
 
 
-def _forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, which: int = 0) -> Work:
+def _forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, which: int = 0) -> TimedFn:
     arguments = case.passes(mesh.device)[which]
     return lambda: model(**arguments)[0]
 
 
-def _our_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, fp8_exchange: bool = False) -> Work:
+def _our_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh, fp8_exchange: bool = False) -> TimedFn:
     parallelize_transformer(model, mesh, fp8_exchange=fp8_exchange)
     return _forward(model, case, mesh)
 
@@ -78,13 +78,13 @@ def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
     return "on GPUs it needs NCCL, and a card for each rank" if is_staged else None
 
 
-def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
     config = ContextParallelConfig(ulysses_degree=mesh.sp.size)
-    cards = max(1, torch.cuda.device_count())
-    with _quiet(), patch_attr(torch.accelerator, "device_count", lambda: cards):
+    gpus = max(1, torch.cuda.device_count())
+    with _quiet(), patch_attr(torch.accelerator, "device_count", lambda: gpus):
         model.enable_parallelism(config=config)  # It divides by that number, even on CPUs.
     # Its groups take after the world, which in a pool is gloo. Give it the backend that ours have.
-    link = dist.new_group(backend=dist.get_backend(mesh.sp.data))
+    link = dist.new_group(backend=dist.get_backend(mesh.sp.device_group))
     for name in CONTEXT_PARALLEL_MESHES:
         if getattr(config, name, None) is None:
             raise NotImplementedError("this version of diffusers cannot be given the same link as wan-sp")
@@ -105,7 +105,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+def _step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
     passes = [_forward(model, case, mesh, which) for which in range(2)]
     return lambda: torch.cat([forward() for forward in passes])
 
@@ -117,24 +117,24 @@ class _GuidedStep(NamedTuple):
     do_classifier_free_guidance: bool = True
 
 
-def _step_on_halves(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Work:
+def _cfg_parallel_step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
     """Run the same two passes as `_step`, as a pipeline with `cfg_parallel=True` does under `wan-sp run`."""
     parallelize_transformer(model, mesh)
-    both_passes, memory = _step(model, case, mesh), Room(mesh.device, mesh.sp.size)
+    both_passes, memory = _step(model, case, mesh), DeviceMemory(mesh.device, mesh.sp.size)
 
     def step() -> Tensor:
-        with Halves(_GuidedStep(), cfg_parallel=True, mesh=mesh, room=memory).dealing([model]):
+        with CfgParallel(_GuidedStep(), cfg_parallel=True, mesh=mesh, memory=memory).routing([model]):
             return both_passes()
 
     return step
 
 
-def _decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> Work:
+def _decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> TimedFn:
     latents = case.clip(vae)
     return lambda: vae.decode(latents).sample
 
 
-def _our_decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> Work:
+def _our_decode(vae: AutoencoderKLWan, case: Case, mesh: Mesh) -> TimedFn:
     parallelize_vae(vae, mesh)
-    coder_of(vae).progress["disable"] = True
+    codec_of(vae).progress["disable"] = True
     return _decode(vae, case, mesh)

@@ -9,7 +9,7 @@ from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Kind, Work
 
-MOST_CARDS = 64
+MAX_GPUS = 64
 
 # Assumptions. None was measured by us on a GPU, or fitted to published timings.
 
@@ -54,7 +54,7 @@ class Link(NamedTuple):
     """Whether `rate` is instead that of all ranks together, as on a loopback that is held."""
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     rates: Rates
     memory: int
@@ -64,9 +64,9 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    cards: tuple[Card, ...]
+    gpus: tuple[Gpu, ...]
     link: Link
-    card_source: str
+    gpu_source: str
     link_source: str
     """Where the figures came from, in words."""
 
@@ -104,16 +104,16 @@ SPECIFICATIONS = {
 
 def named_machine(text: str) -> Machine:
     """From a list such as "8x4090", "2x4090,3090" or "4x165/24/1008" (TFLOP/s, GiB, GB/s)."""
-    named = [card for item in text.split(",") for card in _parse(item.strip())]
-    if len(named) > MOST_CARDS:
+    named = [gpu for item in text.split(",") for gpu in _parse(item.strip())]
+    if len(named) > MAX_GPUS:
         raise _bad_count(text)
-    cards = tuple(
-        Card(name, _rates(spec), int(spec.gib * GIB) - CONTEXT, f"cuda:{index}")
+    gpus = tuple(
+        Gpu(name, _rates(spec), int(spec.gib * GIB) - CONTEXT, f"cuda:{index}")
         for index, (name, spec) in enumerate(named)
     )
     peak, way = _slowest_link([spec for _, spec in named], is_uniform=len(set(named)) == 1)
     link = Link(peak * 1e9 * LINK_EFFICIENCY)
-    return Machine(cards, link, "assumed from their specifications", f"assumed for {way}")
+    return Machine(gpus, link, "assumed from their specifications", f"assumed for {way}")
 
 
 def _rates(spec: Specification) -> Rates:
@@ -135,7 +135,7 @@ def _slowest_link(specs: Sequence[Specification], is_uniform: bool) -> tuple[flo
 def _parse(item: str) -> list[tuple[str, Specification]]:
     counted = re.fullmatch(r"([0-9]+)\s*x\s*(.*)", item, re.IGNORECASE)
     count, name = (float(counted[1]), counted[2]) if counted else (1, item)
-    if not 1 <= count <= MOST_CARDS:
+    if not 1 <= count <= MAX_GPUS:
         raise _bad_count(item)
     if "/" in name:
         is_numbers = re.fullmatch("/".join([r"[0-9]{1,6}(\.[0-9]{1,6})?"] * 3), name)
@@ -155,4 +155,4 @@ def _parse(item: str) -> list[tuple[str, Specification]]:
 
 
 def _bad_count(text: str) -> InputError:
-    return InputError(f"{text!r} is not a number of cards that can be planned; name 1 to {MOST_CARDS}.")
+    return InputError(f"{text!r} is not a number of cards that can be planned; name 1 to {MAX_GPUS}.")

@@ -15,29 +15,29 @@ from torch import Tensor
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.link_check import try_links
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.link_check import check_links
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker, nothing
 from wan_sp.sp_backend.torch_internals import FakeTensorMode
 from wan_sp.tools.planner.counting import Kind, WorkCounter
-from wan_sp.tools.planner.hardware import Card, Link, Machine, Rates
-from wan_sp.tools.planner.workload import Forward
+from wan_sp.tools.planner.hardware import Gpu, Link, Machine, Rates
+from wan_sp.tools.planner.workload import ForwardWorkload
 
 _LONG_ENOUGH = 0.05
 """Seconds. A trial is made larger until it takes this long, or is of the video's size."""
-_TURNS = 7
+_REPEATS = 7
 _FEWEST_ROWS = 64
 _MOST_VALUES = 2**26  # In one tensor of a trial, so that it fits on any card.
 _VAE_WIDTH = 192  # Its levels have 96 to 1,024 channels.
-_TRIAL_BYTES = 2**25
+_CHECK_BYTES = 2**25
 
 Run = Callable[[], object]
 
 
-class _Trials:
+class _Microbenchmarks:
     """One for each kind of work. It makes tensors of so many rows, and returns what runs on them."""
 
-    def __init__(self, forward: Forward, config: Any, device: torch.device) -> None:
+    def __init__(self, forward: ForwardWorkload, config: Any, device: torch.device) -> None:
         self.device = device
         self._random = partial(
             torch.randn, device=device, dtype=forward.dtype, generator=torch.Generator(device).manual_seed(0)
@@ -91,26 +91,26 @@ class _Trials:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def measure_rates(forward: Forward, device: torch.device) -> Rates:
+def measure_rates(forward: ForwardWorkload, device: torch.device) -> Rates:
     """In this process, with its threads. It takes a few seconds."""
-    config = skeleton(forward.kind, forward.config).config
-    real, traced = _Trials(forward, config, device), _Trials(forward, config, CPU)
-    fake, source = FakeTensorMode(), torch.ones(_TRIAL_BYTES, dtype=torch.uint8, device=CPU)
+    config = skeleton(forward.model_cls, forward.config).config
+    real, traced = _Microbenchmarks(forward, config, device), _Microbenchmarks(forward, config, CPU)
+    fake, source = FakeTensorMode(), torch.ones(_CHECK_BYTES, dtype=torch.uint8, device=CPU)
     copy = partial(torch.empty_like(source, device=device).copy_, source)
-    trials: dict[str, tuple[Run, int]] = {"from_host": (copy, _TRIAL_BYTES)}
+    benchmarks: dict[str, tuple[Run, int]] = {"from_host": (copy, _CHECK_BYTES)}
     for kind in real.most_rows:
         run, rows = _long_enough(real, kind)
         with fake:  # Counted as a trace counts it, whichever kernels this device has.
             counted = getattr(traced, kind)(rows)
             with WorkCounter() as counter:
                 counted()
-        trials[kind] = run, counter.work[kind]
+        benchmarks[kind] = run, counter.work[kind]
     # In turns, so that a passing slowness falls on one sample of each, not on all the samples of one.
-    turns = [
-        {name: amount / _seconds(run, device, _LONG_ENOUGH) for name, (run, amount) in trials.items()}
-        for _ in range(_TURNS)
+    samples = [
+        {name: amount / _seconds(run, device, _LONG_ENOUGH) for name, (run, amount) in benchmarks.items()}
+        for _ in range(_REPEATS)
     ]
-    return Rates(**{name: statistics.median(turn[name] for turn in turns) for name in trials})
+    return Rates(**{name: statistics.median(sample[name] for sample in samples) for name in benchmarks})
 
 
 def measure_link(group: Group) -> Link:
@@ -118,33 +118,33 @@ def measure_link(group: Group) -> Link:
     if group.size == 1:
         return Link(float("inf"), 0.0)
     peers = group.size - 1
-    small, large = (try_links(group, size, repeats=3)["all to all"] for size in (4, _TRIAL_BYTES // peers))
-    return Link(min(group.collect(large)), max(group.collect(4 * peers / small)))
+    small, large = (check_links(group, size, repeats=3)["all to all"] for size in (4, _CHECK_BYTES // peers))
+    return Link(min(group.all_gather_object(large)), max(group.all_gather_object(4 * peers / small)))
 
 
-def measured_machine(forward: Forward, devices: Sequence[torch.device]) -> Machine:
+def measured_machine(forward: ForwardWorkload, devices: Sequence[torch.device]) -> Machine:
     """All ranks are measured at once, as they would run."""
-    with closing(Resident(Pool.shared(devices), nothing)) as resident:  # The workers end with the last one.
-        cards, links = zip(*resident.pool.submit(_measure, forward).result(), strict=True)
-    return Machine(cards, links[0], "measured on this machine", "measured on this machine")
+    with closing(RemoteHandle(Pool.shared(devices), nothing)) as handle:  # The workers end with the last one.
+        gpus, links = zip(*handle.pool.submit(_measure, forward).result(), strict=True)
+    return Machine(gpus, links[0], "measured on this machine", "measured on this machine")
 
 
-def _measure(worker: Worker, forward: Forward) -> tuple[Card, Link]:
+def _measure(worker: Worker, forward: ForwardWorkload) -> tuple[Gpu, Link]:
     group, device = worker.mesh.sp, worker.mesh.device
-    memory = worker.room.free()
+    memory = worker.memory.free_bytes()
     if device.type == "cuda":  # Ranks that share a card divide it.
-        memory //= group.collect(device).count(device)
+        memory //= group.all_gather_object(device).count(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU rank"
-    card = Card(name, measure_rates(forward, device), memory, str(device))
-    return card, measure_link(group)
+    gpu = Gpu(name, measure_rates(forward, device), memory, str(device))
+    return gpu, measure_link(group)
 
 
-def _long_enough(trials: _Trials, kind: Kind) -> tuple[Run, int]:
-    most = trials.most_rows[kind]
+def _long_enough(benchmarks: _Microbenchmarks, kind: Kind) -> tuple[Run, int]:
+    most = benchmarks.most_rows[kind]
     rows = min(_FEWEST_ROWS, most)
     while True:
-        (run := getattr(trials, kind)(rows))()  # The first call also loads the kernels.
-        if rows == most or _seconds(run, trials.device) >= _LONG_ENOUGH:
+        (run := getattr(benchmarks, kind)(rows))()  # The first call also loads the kernels.
+        if rows == most or _seconds(run, benchmarks.device) >= _LONG_ENOUGH:
             return run, rows
         rows = min(2 * rows, most)
 

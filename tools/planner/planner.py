@@ -6,29 +6,29 @@ from typing import Any
 
 from wan_sp.models.options import PLACEMENTS
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import SPARE
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.units import GIB
-from wan_sp.tools.planner.hardware import Card, Link, Machine
+from wan_sp.tools.planner.hardware import Gpu, Link, Machine
 from wan_sp.tools.planner.predictor import Prediction, Predictor, predict_decode
 from wan_sp.tools.planner.tracing import DecoderTracer
-from wan_sp.tools.planner.workload import Video
+from wan_sp.tools.planner.workload import VideoWorkload
 
 _AS_GOOD = 1.01
 """A simpler way is preferred while it takes no more than this times as long as the best."""
 
-_Rank = tuple[float, Card]
+_Rank = tuple[float, Gpu]
 """With its speed."""
 
 
 @dataclass(frozen=True)
-class Way:
+class Candidate:
     """Settings, and what is predicted of them."""
 
-    cards: tuple[Card, ...]
+    gpus: tuple[Gpu, ...]
     """In the order of the ranks."""
     speeds: Speeds
-    halves: bool
+    cfg_parallel: bool
     placement: str
     denoising: Prediction
     decode: Prediction
@@ -46,60 +46,67 @@ class Way:
     def lacks(self) -> int:
         """The bytes by which the tightest card is too small."""
         return max(
-            0, *(need + SPARE - card.memory for need, card in zip(self.memory, self.cards, strict=True))
+            0, *(need + HEADROOM_BYTES - gpu.memory for need, gpu in zip(self.memory, self.gpus, strict=True))
         )
 
     @property
     def options(self) -> dict[str, Any]:
         """For `from_pretrained`."""
-        options: dict[str, Any] = {"sp_degree": len(self.cards)}
-        devices = [card.device for card in self.cards]
+        options: dict[str, Any] = {"sp_degree": len(self.gpus)}
+        devices = [gpu.device for gpu in self.gpus]
         if devices != [f"cuda:{rank}" for rank in range(len(devices))]:
             options["devices"] = "cpu" if devices[0] == "cpu" else ",".join(devices)
-        options |= {"cfg_parallel": self.halves, "weight_placement": self.placement}
-        options["vae_split"] = "rows" if len(self.cards) > 1 else "off"
+        options |= {"cfg_parallel": self.cfg_parallel, "weight_placement": self.placement}
+        options["vae_split"] = "rows" if len(self.gpus) > 1 else "off"
         if len(set(self.speeds)) > 1:
             options["device_speeds"] = self.speeds
         return options
 
 
 class Planner:
-    def __init__(self, video: Video) -> None:
+    def __init__(self, video: VideoWorkload) -> None:
         self.video = video
         self.predictor = Predictor(video.forward)
         self._decoder = DecoderTracer(video.vae, video.forward.latents)
 
-    def ways(self, machine: Machine) -> list[Way]:
+    def candidates(self, machine: Machine) -> list[Candidate]:
         """For each degree, with and without halves, whether or not they fit. The first is on one card."""
-        speeds = self.predictor.speeds([card.rates for card in machine.cards])
-        ranked = sorted(zip(speeds, machine.cards, strict=True), key=lambda each: -each[0])
-        ways = []
+        speeds = self.predictor.speeds([gpu.rates for gpu in machine.gpus])
+        ranked = sorted(zip(speeds, machine.gpus, strict=True), key=lambda each: -each[0])
+        candidates = []
         for degree in _degrees([speed for speed, _ in ranked]):
-            ways.append(self._best_placed(ranked[:degree], machine.link, halves=False))
+            candidates.append(self._best_placed(ranked[:degree], machine.link, cfg_parallel=False))
             if self.video.is_guided and degree % 2 == 0:
-                ways.append(self._best_placed(_balanced(ranked[:degree]), machine.link, halves=True))
-        return ways
+                candidates.append(
+                    self._best_placed(_balanced(ranked[:degree]), machine.link, cfg_parallel=True)
+                )
+        return candidates
 
-    def _best_placed(self, ranks: Sequence[_Rank], link: Link, halves: bool) -> Way:
+    def _best_placed(self, ranks: Sequence[_Rank], link: Link, cfg_parallel: bool) -> Candidate:
         """Under `offload` if nothing fits."""
-        video, (speeds, cards) = self.video, zip(*ranks, strict=True)
-        rates, ways = [card.rates for card in cards], []
+        video, (speeds, gpus) = self.video, zip(*ranks, strict=True)
+        rates, candidates = [gpu.rates for gpu in gpus], []
         decode = _times(predict_decode(self._decoder, rates, link, speeds), video.segments)
         for placement in PLACEMENTS:
-            if placement != "shard" or len(cards) > 1 + halves:
+            if placement != "shard" or len(gpus) > 1 + cfg_parallel:
                 step = self.predictor.step(
-                    rates, link, is_guided=video.is_guided, halves=halves, speeds=speeds, placement=placement
+                    rates,
+                    link,
+                    is_guided=video.is_guided,
+                    cfg_parallel=cfg_parallel,
+                    speeds=speeds,
+                    placement=placement,
                 )
                 denoising = _times(step, video.steps * video.segments)
-                ways.append(Way(cards, speeds, halves, placement, denoising, decode))
-        return _first_of_the_fastest(ways) or ways[-1]
+                candidates.append(Candidate(gpus, speeds, cfg_parallel, placement, denoising, decode))
+        return _first_of_the_fastest(candidates) or candidates[-1]
 
 
-def choose(ways: Sequence[Way]) -> Way:
+def choose(candidates: Sequence[Candidate]) -> Candidate:
     """The first that is about as fast as any that fits."""
-    if way := _first_of_the_fastest(ways):
-        return way
-    nearest = min(ways, key=lambda way: way.lacks)
+    if candidate := _first_of_the_fastest(candidates):
+        return candidate
+    nearest = min(candidates, key=lambda candidate: candidate.lacks)
     what, remedy = "transformer", "a smaller video or more cards"
     if max(nearest.decode.memory) > max(nearest.denoising.memory):
         what, remedy = "VAE", "a smaller picture, more cards, or vae.enable_tiling()"
@@ -109,8 +116,8 @@ def choose(ways: Sequence[Way]) -> Way:
     )
 
 
-def _first_of_the_fastest(ways: Sequence[Way]) -> Way | None:
-    fitting = [way for way in ways if not way.lacks]
+def _first_of_the_fastest(candidates: Sequence[Candidate]) -> Candidate | None:
+    fitting = [candidate for candidate in candidates if not candidate.lacks]
     return next((a for a in fitting if all(a.seconds <= b.seconds * _AS_GOOD for b in fitting)), None)
 
 
@@ -125,11 +132,11 @@ def _balanced(fastest_first: Sequence[_Rank]) -> Sequence[_Rank]:
     """In an order whose two halves are about equally fast."""
     if fastest_first[0][0] == fastest_first[-1][0]:
         return fastest_first
-    halves: tuple[list[_Rank], list[_Rank]] = ([], [])
+    cfg_parallel: tuple[list[_Rank], list[_Rank]] = ([], [])
     for rank in fastest_first:
-        unfilled = [half for half in halves if 2 * len(half) < len(fastest_first)]
-        min(unfilled, key=lambda half: sum(speed for speed, _ in half)).append(rank)
-    return halves[0] + halves[1]
+        unfilled = [cfg_group for cfg_group in cfg_parallel if 2 * len(cfg_group) < len(fastest_first)]
+        min(unfilled, key=lambda cfg_group: sum(speed for speed, _ in cfg_group)).append(rank)
+    return cfg_parallel[0] + cfg_parallel[1]
 
 
 def _times(once: Prediction, count: int) -> Prediction:

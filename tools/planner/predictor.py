@@ -10,7 +10,7 @@ from wan_sp.sp_backend.partition import Speeds
 from wan_sp.tools.planner.hardware import Link, Rates
 from wan_sp.tools.planner.simulator import play
 from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
-from wan_sp.tools.planner.workload import Forward
+from wan_sp.tools.planner.workload import ForwardWorkload
 
 
 class Prediction(NamedTuple):
@@ -24,7 +24,7 @@ class Prediction(NamedTuple):
 class Predictor:
     """For one transformer and size of video. It keeps its traces, so further questions are quick."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: ForwardWorkload) -> None:
         self.tracer = TransformerTracer(forward)
 
     def speeds(self, rates: Sequence[Rates]) -> Speeds:
@@ -38,7 +38,7 @@ class Predictor:
         link: Link,
         *,
         is_guided: bool = False,
-        halves: bool = False,
+        cfg_parallel: bool = False,
         speeds: Sequence[float] | None = None,
         placement: str = "replicate",
         is_hidden: bool = True,
@@ -53,15 +53,15 @@ class Predictor:
         """
         check_choice("placement", placement, PLACEMENTS)
         shares = tuple(map(float, read_speeds(speeds or self.speeds(rates), len(rates))))
-        if not halves:
+        if not cfg_parallel:
             seconds, waiting, memory = self._forward(rates, link, shares, placement, is_hidden)
             return Prediction(seconds * (1 + is_guided), waiting * (1 + is_guided), memory)
         if len(rates) % 2 or not is_guided:
             raise InputError("Halves need guidance and an even number of ranks; predict without them.")
         link, middle = link._replace(rate=link.rate / (1 + link.is_shared)), len(rates) // 2
         first, second = (
-            self._forward(rates[half], link, shares[half], placement, is_hidden)
-            for half in (slice(middle), slice(middle, None))
+            self._forward(rates[cfg_group], link, shares[cfg_group], placement, is_hidden)
+            for cfg_group in (slice(middle), slice(middle, None))
         )
         return max(first, second)._replace(memory=first.memory + second.memory)
 

@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple
 from wan_sp.tools.planner.counting import Work
 from wan_sp.tools.planner.hardware import Link, Rates
 
-Event = Literal["post", "wait", "block", "prefetch", "round", "end"]
+TraceEvent = Literal["post", "wait", "block", "prefetch", "round", "end"]
 
 
 class Step(NamedTuple):
     """Some work, and what ends it."""
 
     work: Work
-    event: Event
+    event: TraceEvent
     exchange: int = 0
     """Which one is posted or awaited."""
     sent: int = 0

@@ -19,7 +19,7 @@ from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer.input_checks import channels_of
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.transformer.weight_placement import placement_bytes
-from wan_sp.models.vae.parallelize import coder_of, parallelize_vae
+from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
 from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
@@ -27,14 +27,14 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.torch_internals import FakeTensorMode, tree_map_only
 from wan_sp.tools.planner.counting import Work, WorkCounter
-from wan_sp.tools.planner.simulator import Event, Step, Trace
-from wan_sp.tools.planner.workload import Forward
+from wan_sp.tools.planner.simulator import Step, Trace, TraceEvent
+from wan_sp.tools.planner.workload import ForwardWorkload
 
 _IMAGE_TOKENS = 257
 
 
 class TransformerTracer:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: ForwardWorkload) -> None:
         self.forward = forward
         self._model = build(forward.checkpoint(), forward.dtype)[0]
         self._fake = _make_fake(self._model)
@@ -105,10 +105,10 @@ class DecoderTracer:
         notes, (frames, *size) = _Notes(), self._latents
         with _faking(self._fake):
             parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
-            coder = coder_of(self._vae)
+            codec = codec_of(self._vae)
             latents = torch.empty(1, self._vae.config.z_dim, min(frames, 2), *size)
             with self._vae.decoder.register_forward_pre_hook(lambda *_: notes.note("round")), notes.counter:
-                for _ in coder.stream(coder.decoder, latents):
+                for _ in codec.stream(codec.decoder, latents):
                     pass
         notes.note("end")
         last = max(index for index, step in enumerate(notes.steps) if step.event == "round")
@@ -120,7 +120,7 @@ class _Notes:
         self.counter = WorkCounter()
         self.steps: list[Step] = []
 
-    def note(self, event: Event, *details: int) -> None:
+    def note(self, event: TraceEvent, *details: int) -> None:
         self.steps.append(Step(self.counter.work, event, *details))
         self.counter.work = Work()
 
@@ -154,7 +154,7 @@ class _NotingGroup(Group):
         received = receive.nbytes - receive_sizes[self.rank] * receive.itemsize
         return _Posted(self.notes, sent, received, (send, receive))
 
-    def start_swap(
+    def start_send_recv(
         self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], *_: Any, **__: Any
     ) -> Any:
         sent, received = (sum(x.nbytes for x in flats.values()) for flats in (send, receive))
@@ -205,7 +205,7 @@ def _bytes_of(model: nn.Module) -> int:
     return sum(x.nbytes for x in model.parameters())
 
 
-def _inputs(forward: Forward, config: Any) -> dict[str, Tensor]:
+def _inputs(forward: ForwardWorkload, config: Any) -> dict[str, Tensor]:
     empty = partial(torch.empty, dtype=forward.dtype)
     (frames, *size), (channels, latent_channels) = forward.latents, channels_of(config)
     tokens = torch.Size(whole // side for whole, side in zip(forward.latents, config.patch_size, strict=True))
@@ -216,8 +216,8 @@ def _inputs(forward: Forward, config: Any) -> dict[str, Tensor]:
     }
     if config.image_dim:
         both_ends = config.pos_embed_seq_len
-        pictures, image_tokens = (2, both_ends // 2) if both_ends else (1, _IMAGE_TOKENS)
-        inputs["encoder_hidden_states_image"] = empty(pictures, image_tokens, config.image_dim)
+        images, image_tokens = (2, both_ends // 2) if both_ends else (1, _IMAGE_TOKENS)
+        inputs["encoder_hidden_states_image"] = empty(images, image_tokens, config.image_dim)
     if "vace_layers" in config:
         inputs["control_hidden_states"] = empty(1, config.vace_in_channels, frames, *size)
     if "motion_encoder_size" in config:

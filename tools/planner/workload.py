@@ -12,11 +12,11 @@ from diffusers import AutoencoderKLWan, ModelMixin, WanAnimateTransformer3DModel
 from diffusers.quantizers.gguf.utils import dequantize_functions
 from torch import Tensor
 
-from wan_sp.models.catalog import SIZES, ModelCard
+from wan_sp.models.catalog import SIZES, ModelDefaults
 from wan_sp.models.layers.formats import GGUF, Format, Scales
 from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
-from wan_sp.models.loading.files import Stored
+from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.loading.folders import read_index
 from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.errors import InputError, suggest
@@ -26,22 +26,22 @@ FORMATS: Mapping[str, torch.dtype | gguf.GGMLQuantizationType] = {
     "int8": torch.int8,
     **{kind.name: kind for kind in sorted(dequantize_functions) if kind.name != "BF16"},
 }
-"""How quantised linear layers may be stored."""
+"""How quantized linear layers may be stored."""
 
 
 class _TraceableGGUF(GGUF):
     """The same arithmetic without diffusers' tensor subclass, which cannot wrap a fake tensor."""
 
-    def dequantise(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+    def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = dequantize_functions[self.kind](data.reshape(-1, size), values, size)
         return blocks.reshape(self.shape(data)).to(dtype)
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardWorkload:
     config: Mapping[str, Any]
-    """Where it differs from the defaults of `kind`."""
+    """Where it differs from the defaults of `model_cls`."""
     latents: tuple[int, int, int]
     """Frames, rows and columns."""
     dtype: torch.dtype = torch.bfloat16
@@ -49,13 +49,13 @@ class Forward:
     """One of `FORMATS`, if they are not in `dtype`."""
     timestep_per_token: bool = False
     text_tokens: int = 512
-    kind: type[ModelMixin] = WanTransformer3DModel
+    model_cls: type[ModelMixin] = WanTransformer3DModel
 
     def checkpoint(self) -> Checkpoint:
         """The model's file, on the meta device."""
         tensors, formats = {}, {}
         kind = FORMATS[self.weights] if self.weights else None
-        for name, x in skeleton(self.kind, self.config).state_dict().items():
+        for name, x in skeleton(self.model_cls, self.config).state_dict().items():
             shape, dtype = tuple(x.shape), self.dtype
             if isinstance(kind, torch.dtype) and x.ndim == 2:
                 dtype, formats[name] = torch.uint8, Format(kind)
@@ -63,12 +63,14 @@ class Forward:
                 shape, dtype = gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8
                 formats[name] = _TraceableGGUF(kind)
             tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
-        return Checkpoint(Stored(Path("traced")), self.kind, dict(self.config), tensors, formats)
+        return Checkpoint(
+            MappedStateDict(Path("traced")), self.model_cls, dict(self.config), tensors, formats
+        )
 
 
 @dataclass(frozen=True)
-class Video:
-    forward: Forward
+class VideoWorkload:
+    forward: ForwardWorkload
     vae: Mapping[str, Any]
     """Its config."""
     width: int
@@ -91,39 +93,48 @@ class Video:
         guidance: float | None = None,
         weights: str | None = None,
         dtype: torch.dtype = torch.bfloat16,
-    ) -> "Video":
+    ) -> "VideoWorkload":
         """`model` is a name in `SIZES`, a diffusers folder or a hub id. What is not given is its default."""
-        card, vae, timestep_per_token = _read(model)
-        height, width = card.size(height, width, None)
-        if card.kind is WanAnimateTransformer3DModel:  # Segments share a frame, and begin with the character.
-            frames, at_once = frames or card.frames, card.frames
+        defaults, vae, timestep_per_token = _read(model)
+        height, width = defaults.size(height, width, None)
+        if (
+            defaults.model_cls is WanAnimateTransformer3DModel
+        ):  # Segments share a frame, and begin with the character.
+            frames, at_once = frames or defaults.frames, defaults.frames
             segments, length = max(1, math.ceil((frames - 1) / (at_once - 1))), latent_frames(at_once) + 1
         else:
-            frames = at_once = card.length(frames, 0)
+            frames = at_once = defaults.length(frames, 0)
             segments, length = 1, latent_frames(frames)
-        steps = steps or card.steps
-        card.check_limits(frames, height, width, steps, at_once)
-        cell = card.cell // card.transformer["patch_size"][1]
-        latents = (length, height // cell, width // cell)
-        forward = Forward(
-            card.transformer, latents, dtype, _format(weights), timestep_per_token, kind=card.kind
+        steps = steps or defaults.steps
+        defaults.check_limits(frames, height, width, steps, at_once)
+        spatial_stride = defaults.size_multiple // defaults.transformer["patch_size"][1]
+        latents = (length, height // spatial_stride, width // spatial_stride)
+        forward = ForwardWorkload(
+            defaults.transformer,
+            latents,
+            dtype,
+            _format(weights),
+            timestep_per_token,
+            model_cls=defaults.model_cls,
         )
-        is_guided = (card.guidance if guidance is None else guidance) > 1
+        is_guided = (defaults.guidance if guidance is None else guidance) > 1
         return cls(forward, vae, width, height, frames, steps, is_guided, segments)
 
 
-def _read(model: str) -> tuple[ModelCard, Mapping[str, Any], bool]:
+def _read(model: str) -> tuple[ModelDefaults, Mapping[str, Any], bool]:
     """Also the VAE's config, and whether each token has a timestep."""
     if "/" in model or Path(model).exists():
-        card = ModelCard.read(model, {})
+        defaults = ModelDefaults.read(model, {})
         vae = AutoencoderKLWan.load_config(model, subfolder="vae")
-        return card, vae, bool(read_index(model, {}).get("expand_timesteps"))
+        return defaults, vae, bool(read_index(model, {}).get("expand_timesteps"))
     if not (size := SIZES.get(model.upper())):
         remedy = suggest(model.upper(), SIZES, f"use {', '.join(SIZES)}, a diffusers folder or a hub id.")
         raise InputError(f"The model {model!r} is not known; {remedy}")
     config = {"patch_size": (1, 2, 2), **size.config}
-    card = ModelCard(WanTransformer3DModel, (), config, 2 * size.cell, size.height, size.width, size.frames)
-    return card, size.vae, size.timestep_per_token
+    defaults = ModelDefaults(
+        WanTransformer3DModel, (), config, 2 * size.spatial_stride, size.height, size.width, size.frames
+    )
+    return defaults, size.vae, size.timestep_per_token
 
 
 def _format(name: str | None) -> str | None:

@@ -9,7 +9,7 @@ from wan_sp.pipelines.base import ParallelPipeline
 from wan_sp.remote import model_runner
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.tools.profiler.collectors import MeshTap, PoolTap
+from wan_sp.tools.profiler.collectors import MeshCollector, PoolCollector
 from wan_sp.tools.profiler.profile import Profile
 
 FORWARD, VAE_ROUND = "transformer forward", "VAE round"
@@ -25,19 +25,21 @@ def profile(target: ParallelPipeline | Mesh) -> Profile:
         profile.write_trace("heron.json")
     """
     if isinstance(target, Mesh):
-        return Profile(MeshTap(target))
+        return Profile(MeshCollector(target))
     if not isinstance(target, ParallelPipeline):
         raise InputError(
             f"A {type(target).__name__} cannot be profiled; "
             "pass a wan-sp pipeline, or a mesh from init_mesh()."
         )
-    ranks = target._open_driver().ranks()
+    ranks = target._open_executor().ranks()
     if not isinstance(ranks, Mesh):
-        return Profile(PoolTap(ranks, {model_runner.forward: FORWARD, model_runner.run_vae_task: VAE_ROUND}))
-    tap = MeshTap(ranks)
+        return Profile(
+            PoolCollector(ranks, {model_runner.forward: FORWARD, model_runner.run_vae_task: VAE_ROUND})
+        )
+    collector = MeshCollector(ranks)
     for name, module in _timed_modules(target):
-        _time_calls(module, name, tap)
-    return Profile(tap)
+        _time_calls(module, name, collector)
+    return Profile(collector)
 
 
 def _timed_modules(pipe: ParallelPipeline) -> Iterator[tuple[str, nn.Module]]:
@@ -48,9 +50,9 @@ def _timed_modules(pipe: ParallelPipeline) -> Iterator[tuple[str, nn.Module]]:
             yield FORWARD, model
 
 
-def _time_calls(module: nn.Module, name: str, tap: MeshTap) -> None:
+def _time_calls(module: nn.Module, name: str, collector: MeshCollector) -> None:
     """The hooks lie outside the others, so that a span holds the splitting and the gathering too."""
-    recorder = tap.recorder
+    recorder = collector.recorder
 
     @torch.compiler.disable
     def begin(*_: object) -> None:
@@ -60,5 +62,5 @@ def _time_calls(module: nn.Module, name: str, tap: MeshTap) -> None:
     def end(*_: object) -> None:
         recorder.end_work()
 
-    tap.on_close.enter_context(module.register_forward_pre_hook(begin, prepend=True))
-    tap.on_close.enter_context(module.register_forward_hook(end, always_call=True))
+    collector.on_close.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+    collector.on_close.enter_context(module.register_forward_hook(end, always_call=True))

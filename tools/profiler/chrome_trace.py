@@ -13,7 +13,7 @@ from wan_sp.sp_backend.atomic import atomic_write
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.recording.log import CONTROL, Log
 
-Event = dict[str, Any]
+ChromeEvent = dict[str, Any]
 
 _THREADS_APART = 10_000
 """Viewers take a thread's number to be unique among all processes."""
@@ -41,14 +41,14 @@ def write(file: Path, tracks: Mapping[str, Log]) -> None:
         ) from error
 
 
-def _events(process: int, name: str, log: Log, origin: float) -> Iterator[Event]:
-    def label(what: str, lane: int, **values: object) -> Event:
+def _events(process: int, name: str, log: Log, origin: float) -> Iterator[ChromeEvent]:
+    def label(what: str, lane: int, **values: object) -> ChromeEvent:
         return {"ph": "M", "name": what, "pid": process, "tid": process + lane, "args": values}
 
     def microseconds(seconds: float) -> int:
         return round((seconds - origin) * 1e6)
 
-    def piece(title: str, lane: int, start: float, end: float) -> Event:
+    def piece(title: str, lane: int, start: float, end: float) -> ChromeEvent:
         """Its ends are rounded rather than its length, so that what nested still does."""
         times = {"ts": microseconds(start), "dur": max(0, microseconds(end) - microseconds(start))}
         return {"ph": "X", "name": title, "pid": process, "tid": process + lane, **times}

@@ -13,21 +13,21 @@ from typing import NamedTuple, Protocol
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.recording.log import Log
 from wan_sp.sp_backend.recording.recorder import Recorder
 
 
-class Haul(NamedTuple):
+class CollectedLogs(NamedTuple):
     logs: dict[int, Log]
     """By global rank."""
     gap: str | None = None
     """What is missing from them, as a sentence."""
 
 
-class Tap(Protocol):
-    def take(self, is_failing: bool = False) -> Haul:
+class Collector(Protocol):
+    def take(self, is_failing: bool = False) -> CollectedLogs:
         """What the ranks have recorded since the last call."""
 
     def clear(self) -> None:
@@ -36,12 +36,12 @@ class Tap(Protocol):
     def close(self) -> None: ...
 
 
-class MeshTap:
+class MeshCollector:
     """This process is a rank. It records until it is closed or dropped."""
 
     def __init__(self, mesh: Mesh) -> None:
         mesh.check_open()
-        if any(group.record.recorder for group in mesh.groups):
+        if any(group.state.recorder for group in mesh.groups):
             raise InputError("These ranks are being profiled already; stop that profile first.")
         self._mesh = mesh
         self.recorder = Recorder(mesh.device)
@@ -50,22 +50,22 @@ class MeshTap:
         self._finalizer = weakref.finalize(self, self.on_close.close)
         _attach(mesh, self.recorder)
 
-    def take(self, is_failing: bool = False) -> Haul:
+    def take(self, is_failing: bool = False) -> CollectedLogs:
         log, group = self.recorder.take(), self._mesh.sp
-        if group.size > 1 and (is_failing or self._mesh.closed or group.record.failure):
+        if group.size > 1 and (is_failing or self._mesh.closed or group.state.failure):
             gap = "The mesh had closed or a rank had failed, so the other ranks' latest figures are missing."
-            return Haul({group.ranks[group.rank]: log}, gap)
+            return CollectedLogs({group.ranks[group.rank]: log}, gap)
         _attach(self._mesh, None)  # Reading is no part of the profile.
         try:
             check_same("reading the profile", {}, group)
-            answers = group.collect((log, socket.gethostname(), time.time() - time.perf_counter()))
+            answers = group.all_gather_object((log, socket.gethostname(), time.time() - time.perf_counter()))
         finally:
             _attach(self._mesh, self.recorder)
         _, here, our_epoch = answers[group.rank]
         for theirs, host, epoch in answers:
             if host != here:  # Hosts share only the time of day.
                 theirs.retime(partial(add, epoch - our_epoch))
-        return Haul({rank: answer[0] for rank, answer in zip(group.ranks, answers, strict=True)})
+        return CollectedLogs({rank: answer[0] for rank, answer in zip(group.ranks, answers, strict=True)})
 
     def clear(self) -> None:
         self.recorder.take()
@@ -76,52 +76,54 @@ class MeshTap:
 
 def _attach(mesh: Mesh, recorder: Recorder | None) -> None:
     for group in mesh.groups:
-        group.record.recorder = recorder
+        group.state.recorder = recorder
 
 
-class PoolTap:
+class PoolCollector:
     """Each worker's own tap is a resident, so fresh workers get one too, and it outlives the models."""
 
     def __init__(self, pool: Pool, labels: Mapping[Callable[..., object], str]) -> None:
         """`labels` name the spans of some jobs. The others go by their own names."""
         self._pool = pool
-        self._resident = Resident(pool, _tap_worker, {job.__name__: name for job, name in labels.items()})
+        self._handle = RemoteHandle(
+            pool, _collect_in_worker, {job.__name__: name for job, name in labels.items()}
+        )
         try:
-            self._resident.built.result()
+            self._handle.built.result()
         except BaseException:
             self.close()
             raise
         self._pids = [pid for pid, _ in self._ask()]
 
-    def take(self, is_failing: bool = False) -> Haul:
+    def take(self, is_failing: bool = False) -> CollectedLogs:
         answers = self._ask()
         before, self._pids = self._pids, [pid for pid, _ in answers]
         is_whole = answers and before in ([], self._pids)
         gap = "Workers have ended, and what they had recorded since the last reading went with them."
-        return Haul({rank: log for rank, (_, log) in enumerate(answers)}, None if is_whole else gap)
+        return CollectedLogs({rank: log for rank, (_, log) in enumerate(answers)}, None if is_whole else gap)
 
     def clear(self) -> None:
         self.take()
 
     def close(self) -> None:
-        self._resident.close()
+        self._handle.close()
 
     def _ask(self) -> list[tuple[int, Log]]:
         """Workers run their jobs in order, so this waits for the calls in flight."""
         if self._pool.pids:  # A reading is no reason to start workers, and load the models again.
             with suppress(WanSPError):
-                return self._resident.submit(_take, local=True).result()
+                return self._handle.submit(_take, local=True).result()
         return []
 
 
-def _tap_worker(worker: Worker, labels: Mapping[str, str]) -> MeshTap:
-    assert worker.whole is not None
-    tap = MeshTap(worker.whole)
-    recorder = tap.recorder
-    worker.stopwatch = lambda job: recorder.working(labels.get(job, job))
-    tap.on_close.callback(setattr, worker, "stopwatch", None)
-    return tap
+def _collect_in_worker(worker: Worker, labels: Mapping[str, str]) -> MeshCollector:
+    assert worker.pool_mesh is not None
+    collector = MeshCollector(worker.pool_mesh)
+    recorder = collector.recorder
+    worker.timer = lambda job: recorder.working(labels.get(job, job))
+    collector.on_close.callback(setattr, worker, "timer", None)
+    return collector
 
 
-def _take(worker: Worker, tap: MeshTap) -> tuple[int, Log]:
-    return os.getpid(), tap.recorder.take()
+def _take(worker: Worker, collector: MeshCollector) -> tuple[int, Log]:
+    return os.getpid(), collector.recorder.take()

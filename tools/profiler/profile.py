@@ -5,7 +5,7 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 
 from wan_sp.sp_backend.recording.log import Log
-from wan_sp.tools.profiler.collectors import Tap
+from wan_sp.tools.profiler.collectors import Collector
 from wan_sp.tools.profiler.report import Report
 
 
@@ -16,8 +16,8 @@ class Profile:
     `str`, at the same point. Once it has stopped, any rank may read it alone.
     """
 
-    def __init__(self, tap: Tap) -> None:
-        self._tap: Tap | None = tap
+    def __init__(self, collector: Collector) -> None:
+        self._collector: Collector | None = collector
         self._begin()
 
     def read(self) -> Report:
@@ -28,8 +28,8 @@ class Profile:
 
     def reset(self) -> None:
         """Forget what was recorded, the work in flight included."""
-        if self._tap:
-            self._tap.clear()
+        if self._collector:
+            self._collector.clear()
         self._begin()
 
     def stop(self) -> None:
@@ -37,7 +37,7 @@ class Profile:
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Show a stretch of your own code in the table, and on the caller's track of the trace."""
-        return self._caller.timing(name) if self._tap else nullcontext()
+        return self._caller.timing(name) if self._collector else nullcontext()
 
     def write_trace(self, file: str | os.PathLike[str]) -> None:
         """Write the timeline as JSON, which https://ui.perfetto.dev opens."""
@@ -59,8 +59,8 @@ class Profile:
         self._start = self._end = time.perf_counter()
 
     def _gather(self, is_failing: bool = False) -> None:
-        if self._tap:
-            logs, gap = self._tap.take(is_failing)
+        if self._collector:
+            logs, gap = self._collector.take(is_failing)
             self._end = time.perf_counter()
             for rank, log in logs.items():
                 self._ranks.setdefault(rank, Log()).extend(log)
@@ -71,6 +71,6 @@ class Profile:
         try:
             self._gather(is_failing)
         finally:
-            tap, self._tap = self._tap, None
-            if tap:
-                tap.close()
+            collector, self._collector = self._collector, None
+            if collector:
+                collector.close()

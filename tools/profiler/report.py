@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wan_sp.sp_backend.recording.log import Log, Tally
+from wan_sp.sp_backend.recording.log import Log, Stats
 from wan_sp.tools.profiler import chrome_trace
 from wan_sp.tools.text_table import format_table
 
-Row = Sequence[str]
+TableRow = Sequence[str]
 
 _WORK_COLUMNS = ("Rank", "Work", "Count", "Seconds", "Waiting", "Share")
 _TRAFFIC_COLUMNS = ("Rank", "Collective", "Count", "MB sent", "Seconds", "Waiting")
@@ -41,23 +41,23 @@ class Report:
             parts.append(f"The trace leaves out the earliest {forgotten:,} entries; the tables count all.")
         return "\n\n".join(filter(None, parts))
 
-    def _stages(self) -> Iterator[Row]:
-        for name, tally in self.caller.work.items():
-            yield name, f"{tally.count:,}", f"{tally.seconds:.3f}"
+    def _stages(self) -> Iterator[TableRow]:
+        for name, stats in self.caller.work.items():
+            yield name, f"{stats.count:,}", f"{stats.seconds:.3f}"
 
-    def _work(self) -> Iterator[Row]:
+    def _work(self) -> Iterator[TableRow]:
         for name in dict.fromkeys(name for log in self.ranks.values() for name in log.work):
             for rank, log in self.ranks.items():
-                tally = log.work.get(name, Tally())
-                share = tally.waiting / tally.seconds if tally.seconds else 0.0
-                yield str(rank), name, f"{tally.count:,}", *_times(tally), f"{share:.1%}"
+                stats = log.work.get(name, Stats())
+                share = stats.waiting / stats.seconds if stats.seconds else 0.0
+                yield str(rank), name, f"{stats.count:,}", *_times(stats), f"{share:.1%}"
 
-    def _traffic(self) -> Iterator[Row]:
+    def _traffic(self) -> Iterator[TableRow]:
         for kind in dict.fromkeys(kind for log in self.ranks.values() for kind in log.collectives):
             for rank, log in self.ranks.items():
-                if (tally := log.collectives[kind]).count:
-                    yield str(rank), kind, f"{tally.count:,}", f"{tally.bytes / 1e6:,.3f}", *_times(tally)
+                if (stats := log.collectives[kind]).count:
+                    yield str(rank), kind, f"{stats.count:,}", f"{stats.bytes / 1e6:,.3f}", *_times(stats)
 
 
-def _times(tally: Tally) -> Row:
-    return f"{tally.seconds:.3f}", f"{tally.waiting:.3f}"
+def _times(stats: Stats) -> TableRow:
+    return f"{stats.seconds:.3f}", f"{stats.waiting:.3f}"

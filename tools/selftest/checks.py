@@ -14,12 +14,12 @@ from torch import Tensor
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.models.vae.parallelize import coder_of
+from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.video_size import latent_frames
 from wan_sp.pipelines.wan import WanSPPipeline
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
@@ -27,8 +27,8 @@ from wan_sp.tools.benchmark.case import random_model
 from wan_sp.tools.selftest.delays import Delays, delayed
 from wan_sp.tools.selftest.subject import (
     ABSENT,
-    Size,
     Subject,
+    SubjectSize,
     Timed,
     noise,
     step,
@@ -124,13 +124,15 @@ def _step_on_ranks(
         return [Timed(first, 0.0), timed(work, subject.device)]
 
 
-def _step_alone(worker: Worker, size: Size, file: Path, loras: Loras, dtype: torch.dtype) -> list[Timed]:
+def _step_alone(
+    worker: Worker, size: SubjectSize, file: Path, loras: Loras, dtype: torch.dtype
+) -> list[Timed]:
     """In the first worker. A fault of CUDA's in the command's own process would fail every later check."""
     if not worker.mesh.sp.is_leader:
         return []
     mesh = Mesh.solo(worker.mesh.device)
     model = Source(WanTransformer3DModel, file, dtype).load(mesh.device)
-    set_up_weights(model, WeightOptions("replicate"), mesh.sp, Room(mesh.device))
+    set_up_weights(model, WeightOptions("replicate"), mesh.sp, DeviceMemory(mesh.device))
     parallelize_transformer(model, mesh)
     _load_loras(model, loras)
     return [timed(partial(step, stock_pipeline(model), size, mesh.device), mesh.device)]
@@ -162,7 +164,7 @@ def _vae(subject: Subject, pool: Pool, encodes: bool) -> Finding:
     torch.cuda.empty_cache()
     parts = {**ABSENT, "vae": vae, "scheduler": None}
     with WanSPPipeline(**parts, devices=subject.devices) as pipe:
-        coder_of(pipe.vae).progress["disable"] = True
+        codec_of(pipe.vae).progress["disable"] = True
         with delayed(pool):
             first = run(pipe.vae)
         ours = timed(partial(run, pipe.vae), device)
@@ -174,7 +176,7 @@ def _training(subject: Subject, pool: Pool) -> Finding:
     return pool.submit(_train, subject.size).result()[0]
 
 
-def _train(worker: Worker, size: Size) -> Finding | None:
+def _train(worker: Worker, size: SubjectSize) -> Finding | None:
     """In each worker: the gradients of one block in bf16. The first then works out stock's."""
     mesh, device, config = worker.mesh, worker.mesh.device, {**size.transformer, "num_layers": 1}
     weights = random_model(WanTransformer3DModel, config, torch.bfloat16, mesh.sp).state_dict()

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wan_sp.models.layers import kitchen
-from wan_sp.sp_backend.pool.nccl_fallbacks import Remedy
-from wan_sp.tools.benchmark.table import Rank, describe_machine, line
+from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback
+from wan_sp.tools.benchmark.table import RankDescription, describe_machine, line
 from wan_sp.tools.selftest.checks import Finding
-from wan_sp.tools.selftest.runner import Outcome
+from wan_sp.tools.selftest.runner import CheckOutcome
 from wan_sp.tools.selftest.subject import BLOCKS, Subject
 
 _COLUMNS = ("Check", "Result", "Error", "Allowed", "Seconds", "Stock's", "Speed-up")
@@ -17,13 +17,13 @@ _TRACEBACK_LINES = 12
 
 
 @dataclass
-class Report:
+class SelftestReport:
     subject: Subject
-    ranks: Sequence[Rank] = ()
+    ranks: Sequence[RankDescription] = ()
     kernels: Sequence[Mapping[str, str | None]] = ()
     """Each rank's obstacle to each."""
-    remedies: Sequence[Remedy] = ()
-    outcomes: dict[str, Outcome[Finding]] = field(default_factory=dict)
+    fallbacks: Sequence[NcclFallback] = ()
+    outcomes: dict[str, CheckOutcome[Finding]] = field(default_factory=dict)
 
     @property
     def failed(self) -> list[str]:
@@ -36,8 +36,8 @@ class Report:
         size, devices = self.subject.size, self.subject.devices
         yield "## wan-sp selftest\n"
         yield from describe_machine(self.ranks)
-        for remedy in self.remedies:
-            yield f"- The ranks reached each other only with {remedy.notice}"
+        for fallback in self.fallbacks:
+            yield f"- The ranks reached each other only with {fallback.notice}"
         if kitchen.is_installed():
             yield f"- comfy-kitchen {importlib.metadata.version('comfy-kitchen')}"
         by_obstacle = defaultdict[str | None, dict[str, None]](dict)
@@ -76,7 +76,7 @@ class Report:
                 yield "\n".join([f"\n{name}:\n```", *outcome.details.splitlines()[-_TRACEBACK_LINES:], "```"])
 
 
-def verdict(outcome: Outcome[Finding]) -> str:
+def verdict(outcome: CheckOutcome[Finding]) -> str:
     if outcome.skipped:
         return f"not run: {outcome.skipped}"
     if outcome.value is None:

@@ -13,7 +13,7 @@ import torch
 from wan_sp.models.layers import kitchen
 from wan_sp.models.layers.formats import MXFP8, NVFP4, Format, Int8, matmul_obstacle
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.pool.pool import Pool, Resident
+from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker, nothing
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _LEAST_SECONDS = 10.0
 
 
 @dataclass
-class Outcome(Generic[T]):
+class CheckOutcome(Generic[T]):
     value: T | None = None
     failure: str | None = None
     skipped: str | None = None
@@ -38,16 +38,16 @@ class Outcome(Generic[T]):
     """A worker's traceback."""
 
 
-class Runner:
+class CheckRunner:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._end = time.monotonic() + SECONDS
-        self._anchor: Resident | None = None  # The workers last as long as it does.
+        self._anchor: RemoteHandle | None = None  # The workers last as long as it does.
 
-    def run(self, work: Callable[[], T]) -> Outcome[T]:
+    def run(self, work: Callable[[], T]) -> CheckOutcome[T]:
         if (seconds := min(CHECK_SECONDS, self._end - time.monotonic())) < _LEAST_SECONDS:
-            return Outcome(skipped="the time was up")
-        outcome, is_late, is_done = Outcome[T](), threading.Event(), threading.Event()
+            return CheckOutcome(skipped="the time was up")
+        outcome, is_late, is_done = CheckOutcome[T](), threading.Event(), threading.Event()
 
         def watch() -> None:
             """Again and again, since the check may go on to start fresh workers."""
@@ -62,7 +62,7 @@ class Runner:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("always", UserWarning)
                 if not (self._anchor and self._anchor.is_open):
-                    self._anchor = Resident(self._pool, nothing)
+                    self._anchor = RemoteHandle(self._pool, nothing)
                 outcome.value = work()
         except Exception as error:  # noqa: BLE001 - whatever it is, it goes into the report
             cause = error.summary if isinstance(error, WorkerError) else f"{type(error).__name__}: {error}"
@@ -89,7 +89,7 @@ def survey_kernels(worker: Worker) -> dict[str, str | None]:
 
 
 def _kernels(device: torch.device) -> Iterator[tuple[str, str | None]]:
-    for name in (*kitchen.KERNELS, *kitchen.DEQUANTISERS):
+    for name in (*kitchen.KERNELS, *kitchen.DEQUANTIZERS):
         yield name, kitchen.obstacle_to(name, device, torch.float16)
     for kind in (Format, Int8, MXFP8, NVFP4):
         yield f"{kind.name} matmul", matmul_obstacle(kind, device, torch.float16)

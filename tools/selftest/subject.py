@@ -24,15 +24,15 @@ from wan_sp.tools.benchmark.case import random_model
 
 BLOCKS = 3
 """The fewest with which `shard` and `offload` use a slot twice."""
-TURNS = 3
+REPEATS = 3
 
 _LORA_RANK = 16
-_ROOM_FOR_14B = 10 * GIB
+_BYTES_FOR_14B = 10 * GIB
 """For each rank on a card, and as much again for stock."""
 ABSENT = dict.fromkeys(("tokenizer", "text_encoder", "vae"))
 
 
-class Size(NamedTuple):
+class SubjectSize(NamedTuple):
     """The video's patches divide among no usual number of ranks."""
 
     name: str
@@ -44,12 +44,12 @@ class Size(NamedTuple):
     text_tokens: int
 
     @classmethod
-    def on(cls, devices: tuple[torch.device, ...]) -> "Size":
+    def on(cls, devices: tuple[torch.device, ...]) -> "SubjectSize":
         if devices[0].type == "cpu":
             config = {"num_attention_heads": 3, "ffn_dim": 64, "text_dim": 32, "freq_dim": 32}
             return cls("a miniature", config, {"base_dim": 4, "num_res_blocks": 1}, 80, 48, 9, 8)
         memory = {x: torch.cuda.get_device_properties(x).total_memory for x in devices}
-        name = "14B" if all(memory[x] >= _ROOM_FOR_14B * (1 + devices.count(x)) for x in devices) else "1.3B"
+        name = "14B" if all(memory[x] >= _BYTES_FOR_14B * (1 + devices.count(x)) for x in devices) else "1.3B"
         return cls(f"the width of Wan {name}", SIZES[name].config, {}, 848, 464, 33, 512)
 
     @property
@@ -62,11 +62,11 @@ class Timed(NamedTuple):
     seconds: float
 
 
-def timed(work: Callable[[], Tensor], device: torch.device, turns: int = TURNS) -> Timed:
+def timed(work: Callable[[], Tensor], device: torch.device, repeats: int = REPEATS) -> Timed:
     """The median time, after a turn that warms up. A CPU's rehearsal takes only one."""
     work()
     seconds = []
-    for _ in range(turns if device.type == "cuda" else 1):
+    for _ in range(repeats if device.type == "cuda" else 1):
         _finish(device)
         start = time.perf_counter()
         result = work()
@@ -86,7 +86,7 @@ def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def step(pipe: Any, size: Size, device: torch.device) -> Tensor:
+def step(pipe: Any, size: SubjectSize, device: torch.device) -> Tensor:
     """One guided step of denoising."""
     prompt, negative = noise(2, 1, size.text_tokens, pipe.transformer.config.text_dim).to(device)
     pipe.set_progress_bar_config(disable=True)
@@ -108,7 +108,7 @@ class Subject:
     """Everything is made when a check first needs it, so a failure is that check's."""
 
     def __init__(self, devices: tuple[torch.device, ...], folder: Path) -> None:
-        self.devices, self.device, self.size = devices, devices[0], Size.on(devices)
+        self.devices, self.device, self.size = devices, devices[0], SubjectSize.on(devices)
         self.config = {**self.size.transformer, "num_layers": BLOCKS}
         self._folder = folder
         self._stock: dict[tuple[bool, torch.dtype], Timed] = {}
@@ -132,7 +132,7 @@ class Subject:
     def fp8_file(self) -> Path:
         tensors = dict(self._weights)
         for name in self._linear_weights:
-            tensors[name], tensors[f"{name}_scale"] = (x.cpu() for x in self._quantised(name))
+            tensors[name], tensors[f"{name}_scale"] = (x.cpu() for x in self._quantized(name))
         save_file(tensors, path := self._folder / "fp8.safetensors")
         return path
 
@@ -150,7 +150,7 @@ class Subject:
         return loras
 
     def stock(self, is_fp8: bool, dtype: torch.dtype) -> Timed:
-        """Of the bf16 file, or of the fp8 file dequantised, with the LoRAs merged. fp32 is not timed."""
+        """Of the bf16 file, or of the fp8 file dequantized, with the LoRAs merged. fp32 is not timed."""
         if (is_fp8, dtype) not in self._stock:
             merged = {name: self._merged(name).to(dtype) for name in self._linear_weights if is_fp8}
             pipe = stock_pipeline(stock_model(self.config, self._weights | merged, dtype)).to(self.device)
@@ -170,13 +170,13 @@ class Subject:
     def _linear_weights(self) -> list[str]:
         return [name for name, x in self._weights.items() if is_in_block(name) and x.ndim == 2]
 
-    def _quantised(self, name: str) -> tuple[Tensor, Tensor]:
+    def _quantized(self, name: str) -> tuple[Tensor, Tensor]:
         weight = self._weights[name].to(self.device).float()
         scale = weight.abs().max() / torch.finfo(FP8).max
         return (weight / scale).to(FP8), scale
 
     def _merged(self, name: str) -> Tensor:
-        data, scale = self._quantised(name)
+        data, scale = self._quantized(name)
         weight = data.float() * scale
         for lora in self.loras:
             down, up = (lora[name.replace("weight", f"lora_{x}.weight")].to(weight) for x in "AB")

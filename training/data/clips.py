@@ -17,7 +17,7 @@ from wan_sp.models.video_size import video_frames, whole_latent_frames
 from wan_sp.sp_backend.errors import InputError
 
 
-class Cut(NamedTuple):
+class ClipSpec(NamedTuple):
     height: int
     width: int
     frames: int
@@ -25,18 +25,18 @@ class Cut(NamedTuple):
     fps: int
 
 
-def read_clip(file: Path, cut: Cut) -> list[Image.Image]:
+def read_clip(file: Path, clip_spec: ClipSpec) -> list[Image.Image]:
     """Its start, cropped about the middle: one more frame than a multiple of 4. A picture is one frame."""
-    frames = list(_frames(file, cut))
+    frames = list(_frames(file, clip_spec))
     return frames[: video_frames(whole_latent_frames(len(frames)))]
 
 
-def check_clips(files: Sequence[Path], cut: Cut, shows_progress: bool = True) -> list[str]:
+def check_clips(files: Sequence[Path], clip_spec: ClipSpec, shows_progress: bool = True) -> list[str]:
     """What is wrong with them. Only decoding all that will be used can tell."""
 
     def problem(file: Path) -> str:
         try:
-            for _ in _frames(file, cut._replace(height=2, width=2)):
+            for _ in _frames(file, clip_spec._replace(height=2, width=2)):
                 pass
         except InputError as error:
             return str(error)
@@ -47,16 +47,16 @@ def check_clips(files: Sequence[Path], cut: Cut, shows_progress: bool = True) ->
         return list(filter(None, tqdm(threads.map(problem, files), total=len(files), **bar)))
 
 
-def _frames(file: Path, cut: Cut) -> Iterator[Image.Image]:
+def _frames(file: Path, clip_spec: ClipSpec) -> Iterator[Image.Image]:
     if (first := next(decode(file), None)) is None:
         raise unreadable(file)
-    aspect = cut.width / cut.height / first.pixel_aspect
+    aspect = clip_spec.width / clip_spec.height / first.pixel_aspect
 
-    def cropped(picture: Image.Image) -> Image.Image:
-        width = max(1, min(picture.width, round(picture.height * aspect)))
-        height = max(1, min(picture.height, round(picture.width / aspect)))
-        left, top = (picture.width - width) // 2, (picture.height - height) // 2
-        return flatten(picture.crop((left, top, left + width, top + height)))
+    def cropped(image: Image.Image) -> Image.Image:
+        width = max(1, min(image.width, round(image.height * aspect)))
+        height = max(1, min(image.height, round(image.width / aspect)))
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return flatten(image.crop((left, top, left + width, top + height)))
 
-    most = 1 if math.isinf(first.duration) else cut.frames
-    return islice(read_frames(file, cut.fps, (cut.width, cut.height), cropped), most)
+    most = 1 if math.isinf(first.duration) else clip_spec.frames
+    return islice(read_frames(file, clip_spec.fps, (clip_spec.width, clip_spec.height), cropped), most)

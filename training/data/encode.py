@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.latents import normalised
-from wan_sp.models.vae.runner import Runner
+from wan_sp.models.vae.latents import normalize
+from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Stream, Task
 from wan_sp.sp_backend.collectives import all_to_all
@@ -32,7 +32,7 @@ def as_video(frames: Sequence[Image.Image], length: int = 0) -> Tensor:
 
 
 @dataclass
-class Encoder:
+class ClipEncoder:
     vae: AutoencoderKLWan
     group: Group
     split: str
@@ -40,46 +40,46 @@ class Encoder:
     def __post_init__(self) -> None:
         self.speeds = self.group.speeds
         self._geometry = Geometry.of(self.vae, encodes=True)
-        self._runner: Runner | None = None
+        self._runner: VaeRunner | None = None
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        """On the leader, while the others `serve`. The normalised mean, without the batch, in host memory."""
+        """On the leader, while the others `serve`. The normalized mean, without the batch, in host memory."""
         stream = Stream(
             self._geometry, SplitOptions(self.split), self, self._geometry.latents_in(video.shape[2])
         )
-        blocks = sorted(stream.push(video), key=lambda block: block.frames.start)
+        parts = sorted(stream.push(video), key=lambda part: part.frames.start)
         self.close()
-        moments = torch.cat([block.tensor for block in blocks], dim=2)
-        return normalised(self.vae, moments.chunk(2, dim=1)[0])[0].cpu()
+        moments = torch.cat([part.tensor for part in parts], dim=2)
+        return normalize(self.vae, moments.chunk(2, dim=1)[0])[0].cpu()
 
     @torch.no_grad()
     def serve(self) -> None:
-        """On the others, until the leader calls `dismiss`."""
-        while (tasks := self.group.share(None)) is not None:
+        """On the others, until the leader calls `stop_peers`."""
+        while (tasks := self.group.broadcast_object(None)) is not None:
             self._run(tasks, ())
 
-    def dismiss(self) -> None:
-        self.group.share(None)
+    def stop_peers(self) -> None:
+        self.group.broadcast_object(None)
 
     # As the ranks of a `Stream`.
 
     def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
         outlines = [task._replace(x=torch.empty_like(task.x, device="meta")) for task in tasks]
-        return lambda: self._run(self.group.share(outlines), [task.x for task in tasks])
+        return lambda: self._run(self.group.broadcast_object(outlines), [task.x for task in tasks])
 
     def close(self) -> None:
-        self._run(self.group.share(()), ())
+        self._run(self.group.broadcast_object(()), ())
 
-    def _run(self, tasks: Sequence[Task], pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run(self, tasks: Sequence[Task], shards: Sequence[Tensor]) -> Sequence[Tensor]:
         """One round, or with no tasks, the end of a clip. Only the leader has pieces, and gets results."""
         if not tasks:
             self._runner = None
             return ()
         group, own, others = self.group, tasks[self.group.rank], self.group.size - 1
-        self._runner = self._runner or Runner(self.vae, self._geometry, group, None)
+        self._runner = self._runner or VaeRunner(self.vae, self._geometry, group, None)
         nothing = torch.empty(0, dtype=own.x.dtype, device=group.device)
-        sent = [piece.to(group.device) for piece in pieces] or [nothing] * group.size
+        sent = [shard.to(group.device) for shard in shards] or [nothing] * group.size
         x = all_to_all(sent, [own.x.shape, *[(0,)] * others], group)[0]
         output = self._runner.run(own._replace(x=x.to(self.vae.dtype) / _WHITE))
         shapes = [task.shape if group.is_leader else (0,) for task in tasks]

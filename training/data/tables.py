@@ -22,7 +22,7 @@ _COLUMNS = {
 _DELIMITERS = ",;\t|"
 
 
-class Row(NamedTuple):
+class CaptionRow(NamedTuple):
     line: int
     video: str = ""
     caption: str = ""
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     """None if there is no such column."""
 
 
-def read_rows(file: Path) -> list[Row]:
+def read_rows(file: Path) -> list[CaptionRow]:
     """Without the blank ones. Other columns are passed over."""
     read = _json_lines if file.suffix.lower() in (".jsonl", ".ndjson") else _delimited
     return [row for row in read(read_text(file), file) if any(row[1:])]
@@ -51,7 +51,7 @@ def _columns(names: Sequence[str], where: str) -> dict[str, int]:
     return columns
 
 
-def _json_lines(text: str, file: Path) -> Iterator[Row]:
+def _json_lines(text: str, file: Path) -> Iterator[CaptionRow]:
     for line, content in enumerate(text.split("\n"), 1):
         where = f"Line {line} of {str(file)!r}"
         try:
@@ -64,10 +64,10 @@ def _json_lines(text: str, file: Path) -> Iterator[Row]:
         )
         if (entry != {} and not cells) or any(isinstance(x, (dict, list)) for x in cells.values()):
             raise InputError(f'{where} is not like {{"video": "a.mp4", "caption": "a heron"}}; make it so.')
-        yield Row(line, **{name: str(x).strip() for name, x in cells.items() if x is not None})
+        yield CaptionRow(line, **{name: str(x).strip() for name, x in cells.items() if x is not None})
 
 
-def _delimited(text: str, file: Path) -> Iterator[Row]:
+def _delimited(text: str, file: Path) -> Iterator[CaptionRow]:
     lines = io.StringIO(text).readlines()
     start, delimiter, names = _header(lines, file)
     columns = _columns(names, repr(str(file)))
@@ -82,7 +82,7 @@ def _delimited(text: str, file: Path) -> Iterator[Row]:
                     f'put a caption that holds {delimiter!r} in "double quotes".'
                 )
             cells += [""] * width
-            yield Row(line, **{name: cells[index].strip() for name, index in columns.items()})
+            yield CaptionRow(line, **{name: cells[index].strip() for name, index in columns.items()})
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

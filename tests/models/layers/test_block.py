@@ -134,11 +134,11 @@ def test_a_hook_for_all_modules_sees_the_calls_that_it_sees_in_stock():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_runs_on_its_own_weights(duplicate):
     ours = lean(models.transformer("vace"))
-    twin = duplicate(ours)
+    cfg_peer = duplicate(ours)
     for x in ours.parameters():
         x.zero_()
-    assert all(map(is_lean, twin.blocks))
-    assert_same(run(twin, "vace"), run(models.transformer("vace"), "vace"))
+    assert all(map(is_lean, cfg_peer.blocks))
+    assert_same(run(cfg_peer, "vace"), run(models.transformer("vace"), "vace"))
 
 
 def test_torch_func_gives_the_stock_derivatives():
@@ -190,7 +190,7 @@ def test_the_rotation_follows_a_change_to_its_tables():
     assert_same(fused.rotate(turned, cos, sin.neg_()), x)
 
 
-@pytest.mark.parametrize("name", [*kitchen.KERNELS, *kitchen.DEQUANTISERS])
+@pytest.mark.parametrize("name", [*kitchen.KERNELS, *kitchen.DEQUANTIZERS])
 @pytest.mark.parametrize("fault", [None, "is off by", "no kernel image"])
 def test_a_kernel_is_tried_before_it_is_trusted(monkeypatch, name, fault):
     library = kitchen.library()

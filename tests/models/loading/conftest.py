@@ -14,7 +14,7 @@ def _no_gradients():
 
 @pytest.fixture(scope="session")
 def single_file(tmp_path_factory):
-    """`single_file(form)`: a transformer's file, and the stock model with the same weights, dequantised."""
+    """`single_file(form)`: a transformer's file, and the stock model with the same weights, dequantized."""
 
     @functools.cache
     def write(form):

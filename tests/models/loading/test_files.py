@@ -112,7 +112,7 @@ def test_a_folder_of_pickled_weights_still_loads(stock, load, video, tmp_path):
 
 
 @pytest.mark.parametrize(("form", "most"), [("scaled fp8", 0.26), ("int8", 0.26), ("gguf", 0.22)])
-def test_quantised_weights_stay_quantised_through_a_cast(single_file, load_only, forward, form, most):
+def test_quantized_weights_stay_quantized_through_a_cast(single_file, load_only, forward, form, most):
     path, stock = single_file(form)
     model = load_only(path, 1).to(torch.float64).to(torch.float32).transformer
     assert_same(forward(model), forward(stock))
@@ -146,7 +146,7 @@ def test_fp8_matmul_says_when_it_cannot_be_used(single_file, load_only):
 
 
 @pytest.mark.parametrize("form", ["scaled fp8", "nvfp4"])
-def test_what_is_saved_is_dequantised_and_opens_in_stock(single_file, load, forward, tmp_path, form):
+def test_what_is_saved_is_dequantized_and_opens_in_stock(single_file, load, forward, tmp_path, form):
     path, stock = single_file(form)
     load(transformer=path, weight_placement="shard").save_pretrained(tmp_path)
     assert_same(forward(WanPipeline.from_pretrained(tmp_path).transformer), forward(stock), 1e-6)
@@ -179,10 +179,10 @@ BAD_FILES = {
     "such as 'vace_blocks": edited(lambda good: good | {"vace_blocks.0.modulation": torch.zeros(1)}),
     "is missing": edited(lambda good: {key: x for key, x in good.items() if key != "blocks.1.ffn.2.bias"}),
     "scales for blocks": edited(lambda good: good | {"blocks.0.ffn.0.scale_weight": torch.ones(2, 16)}),
-    "quantised with convrot_w4a4, which we do not read": noted(format="convrot_w4a4"),
-    "quantised with nvfp4, but its weight or scales do not fit": noted(format="nvfp4"),
-    "quantised with mxfp8, but its weight or scales do not fit": noted(format="mxfp8"),
-    "quantised with convrot on": noted(format="float8_e4m3fn", convrot=True),
+    "quantized with convrot_w4a4, which we do not read": noted(format="convrot_w4a4"),
+    "quantized with nvfp4, but its weight or scales do not fit": noted(format="nvfp4"),
+    "quantized with mxfp8, but its weight or scales do not fit": noted(format="mxfp8"),
+    "quantized with convrot on": noted(format="float8_e4m3fn", convrot=True),
     "could run code": lambda good, bad: torch.save({"weights": Trap()}, bad),
 }
 

@@ -1,4 +1,4 @@
-"""What quantised layers do for each call, and the matmuls in their own precision."""
+"""What quantized layers do for each call, and the matmuls in their own precision."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
-from wan_sp.sp_backend.memory.manager import Room
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 LAYERS = 3 * 10
 """Linear layers in the blocks."""
@@ -34,7 +34,7 @@ class Operators(TorchDispatchMode):
 @torch.no_grad()
 def operators(mesh, path, fp8_matmul, loras):
     model = Source(type(models.transformer()), path, torch.bfloat16).load(mesh.device)
-    set_up_weights(model, WeightOptions(fp8_matmul=fp8_matmul), mesh.sp, Room(mesh.device))
+    set_up_weights(model, WeightOptions(fp8_matmul=fp8_matmul), mesh.sp, DeviceMemory(mesh.device))
     wan_sp.parallelize_transformer(model, mesh)
     for seed in range(loras):
         adapters_of(model).load_lora_adapter(
@@ -49,12 +49,12 @@ def operators(mesh, path, fp8_matmul, loras):
     return seen.counts
 
 
-def test_a_weight_is_dequantised_once_though_its_input_comes_in_pieces(ranks, single_file):
+def test_a_weight_is_dequantized_once_though_its_input_comes_in_pieces(ranks, single_file):
     counts = ranks(2).run(operators, single_file("scaled fp8")[0], False, 1)[0]
     assert counts["dequantize_fp8"] == LAYERS + 4  # Those outside the blocks.
 
 
-def test_fp8_inputs_are_quantised_once_and_loras_cost_what_one_does(ranks, single_file):
+def test_fp8_inputs_are_quantized_once_and_loras_cost_what_one_does(ranks, single_file):
     one, three = (ranks(2).run(operators, single_file("comfy fp8")[0], True, n)[0] for n in (1, 3))
     # One for q, k and v, four pieces of their result, three in cross-attention and two in the feed-forward.
     assert one["quantize_fp8"] == 3 * (1 + 4 + 3 + 2)
@@ -97,8 +97,8 @@ def test_low_bit_matmul_is_comfyuis_with_the_lora_beside_it(single_file, load_on
     pipe, (lora, added) = load_only(path, 1, low_bit_matmul=True), files.distillation_lora(stock)
     pipe.load_lora_weights(lora)
     x, name = models.randn(10, 256), "blocks.1.attn1.to_v"
-    weight, _ = files.quantised(models.transformer(**files.REAL_HEADS).get_submodule(name).weight.data, form)
-    rounded = x if "int8" in form else files.quantised(x, form)[0]  # The int8 kernel rounds it itself.
+    weight, _ = files.quantized(models.transformer(**files.REAL_HEADS).get_submodule(name).weight.data, form)
+    rounded = x if "int8" in form else files.quantized(x, form)[0]  # The int8 kernel rounds it itself.
     expected = F.linear(rounded, weight, stock.get_submodule(name).bias)
     assert distance(expected, stock.get_submodule(name)(x)) > 10 * models.TOLERANCE
     expected += F.linear(x, added[f"{name}.weight"], added[f"{name}.bias"])
@@ -114,7 +114,7 @@ def test_a_matmul_that_the_device_lacks_gives_way_to_the_exact_path(single_file,
 
 
 @pytest.mark.parametrize("form", files.LOW_BIT_FORMATS)
-def test_a_card_with_no_kernel_still_dequantises(single_file, load_only, forward, monkeypatch, form):
+def test_a_card_with_no_kernel_still_dequantizes(single_file, load_only, forward, monkeypatch, form):
     path, stock = single_file(form)
     monkeypatch.setattr(kitchen, "_kernel", lambda *_: None)
     assert_same(forward(load_only(path, 1).transformer), forward(stock))

@@ -115,8 +115,10 @@ def passes_of(pipe, **changes):
     seen = []
 
     def note(model, args, kwargs):
-        (timeline,) = kwargs["attention_kwargs"].values()
-        seen.append((timeline.times[0], timeline.times[-1], round(kwargs["timestep"].max().item())))
+        (frame_metadata,) = kwargs["attention_kwargs"].values()
+        seen.append(
+            (frame_metadata.times[0], frame_metadata.times[-1], round(kwargs["timestep"].max().item()))
+        )
 
     with pipe.transformer.register_forward_pre_hook(note, with_kwargs=True):
         pipe(**request(**changes))
@@ -225,7 +227,7 @@ def test_a_worker_that_dies_between_two_blocks_is_an_error_and_the_next_stream_w
     pipe = causal()
     stream = pipe.stream(**request())
     next(stream)
-    psutil.Process(pipe.transformer.resident.pool.pids[1]).kill()
+    psutil.Process(pipe.transformer.handle.pool.pids[1]).kill()
     with pytest.raises(WorkerError, match="ank 1"):
         list(stream)
     models.assert_same(pipe(**request()).frames, recomputed(stock()))

@@ -10,9 +10,9 @@ EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbo
 
 
 class Stock:
-    def model(self, name, weight_dtype="default", dequantised=False):
-        """`dequantised`: stock reads no GGUF, and would quantise fp8 again after a LoRA."""
-        name = f"{name.partition('.')[0]} dequantised" if dequantised else name
+    def model(self, name, weight_dtype="default", dequantized=False):
+        """`dequantized`: stock reads no GGUF, and would quantize fp8 again after a LoRA."""
+        name = f"{name.partition('.')[0]} dequantized" if dequantized else name
         return Node("UNETLoader", unet_name=_file(name), weight_dtype=weight_dtype)
 
     def vae(self, name="wan_2.1_vae", **_):
@@ -23,7 +23,7 @@ class Ours:
     def __init__(self, degree=None, **options):
         self.settings = None if degree is None else Node("WanSPSettings", sp_degree=degree, **options)
 
-    def model(self, name, weight_dtype="default", dequantised=False):
+    def model(self, name, weight_dtype="default", dequantized=False):
         inputs = {"unet_name": _file(name), "weight_dtype": weight_dtype}
         return Node("WanSPModelLoader", **inputs, settings=self.settings)
 
@@ -79,7 +79,7 @@ def two_experts(loaders, strength=1.0, seed=7, prompt=1):
     inputs = conditioned("WanImageToVideo", vae, start_image=picture()) | {"steps": 4, "cfg": 1.0}
     inputs["positive"][0].inputs["positive"] = text(prompt)
     for name, start, flags in (("high", 0, ("enable", "enable")), ("low", 2, ("disable", "disable"))):
-        model = lora(loaders.model(name, dequantised=True), f"distilled {name}", strength)
+        model = lora(loaders.model(name, dequantized=True), f"distilled {name}", strength)
         inputs["latent_image"] = sample(
             Node("ModelSamplingSD3", model=model, shift=5.0),
             "KSamplerAdvanced",

@@ -11,7 +11,7 @@ from wan_sp.models.transformer.weight_placement import placement_of
 
 
 def _transformers(worker):
-    return [model for model in worker.residents.values() if placement_of(model)]
+    return [model for model in worker.objects.values() if placement_of(model)]
 
 
 def _tensors(worker):
@@ -27,7 +27,7 @@ def survey(worker, _):
         counts[kind] += 1
         counts[f"new {kind}"] += not hasattr(x, "surveyed")
         x.surveyed = True
-    return {**counts, "models": len(worker.residents), "generations": len(worker.generations)}
+    return {**counts, "models": len(worker.objects), "generations": len(worker.generations)}
 
 
 def modules(worker, _):
@@ -100,6 +100,6 @@ def mark_compiled(worker, _):
 
 def set_free(worker, size):
     if size < 0:
-        del worker.room.free
+        del worker.memory.free_bytes
     else:
-        worker.room.free = lambda: size
+        worker.memory.free_bytes = lambda: size

@@ -54,12 +54,12 @@ def save_model(name, tensors, **config):
 
 
 def save_fp8(name, tensors, is_older):
-    stored, dequantised = dict(tensors), dict(tensors)
+    stored, dequantized = dict(tensors), dict(tensors)
     for key, x in tensors.items():
         if x.ndim == 2 and key.startswith("blocks."):
             layer, scale = key.removesuffix(".weight"), x.abs().max() / 448
             stored[key] = (x / scale).to(FP8)
-            dequantised[key] = stored[key].float() * scale
+            dequantized[key] = stored[key].float() * scale
             if is_older:
                 stored |= {f"{layer}.scale_weight": scale, "scaled_fp8": torch.empty(0, dtype=FP8)}
             else:
@@ -67,11 +67,11 @@ def save_fp8(name, tensors, is_older):
                 stored |= {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": note}
     prefix = "" if is_older else "model.diffusion_model."
     save_model(name, {prefix + key: x for key, x in stored.items()})
-    save_model(f"{name} dequantised", dequantised)
+    save_model(f"{name} dequantized", dequantized)
 
 
 def save_low_bit(name, tensors, form, **rotation):
-    """By ComfyUI's own quantiser. Its loader is told to dequantise, as it does unasked on older cards."""
+    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older cards."""
     stored, layout = dict(tensors), comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
     note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
     for key, x in tensors.items():
@@ -105,7 +105,7 @@ def save_gguf(name, tensors):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    save("diffusion_models", f"{name} dequantised", tensors)
+    save("diffusion_models", f"{name} dequantized", tensors)
 
 
 def lora(tensors, up="lora_up", down="lora_down", whole=True):

@@ -131,8 +131,8 @@ async def probe(request):
         before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
         return web.json_response(before)
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
-    if job == "journal":
-        return web.json_response([len(journal) for journal in pool._journals.values()])
+    if job == "replay_log":
+        return web.json_response([len(replay_log) for replay_log in pool._replay_logs.values()])
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
 
