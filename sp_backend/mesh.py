@@ -69,6 +69,11 @@ class Mesh:
         return (self.sp, self.dp, self.cfg_group) if self.cfg_group else (self.sp, self.dp)
 
     @property
+    def half(self) -> Group | None:
+        """An alias of `cfg_group`."""
+        return self.cfg_group
+
+    @property
     def cfg_rank(self) -> int:
         """Which half of `sp` holds this rank."""
         return 2 * self.sp.rank // self.sp.size

@@ -58,7 +58,7 @@ def test_the_cpu_allocators_error_is_classified(ranks):
 
 
 @pytest.fixture
-def fallback_for(monkeypatch):
+def variable_for(monkeypatch):
     """The variable that the pool would set after a `WorkerError`, if any."""
     monkeypatch.delenv("NCCL_SHM_DISABLE", raising=False)
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
@@ -74,18 +74,18 @@ def fallback_for(monkeypatch):
         (dist.DistBackendError("invalid usage"), None),
     ],
 )
-def test_nccls_fallback_follows_from_the_workers_classification(fallback_for, error, variable):
-    assert fallback_for(WorkerError("", symptoms=Failure.of(error).symptoms)) == variable
+def test_nccls_fallback_follows_from_the_workers_classification(variable_for, error, variable):
+    assert variable_for(WorkerError("", symptoms=Failure.of(error).symptoms)) == variable
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize(("name", "variable"), [("SIGBUS", "NCCL_SHM_DISABLE"), ("SIGKILL", None)])
 def test_only_a_death_by_bus_error_points_to_shared_memory(
-    fallback_for, tmp_path, monkeypatch, name, variable
+    variable_for, tmp_path, monkeypatch, name, variable
 ):
     monkeypatch.chdir(tmp_path)  # For a core dump.
     process = Process(0, CPU, tmp_path, os.environ, lambda *_: None)
     os.kill(process.pid, getattr(signal, name))
     process.wait(TIMEOUT)
     process.kill()
-    assert fallback_for(process.exit_error("")) == variable
+    assert variable_for(process.exit_error("")) == variable

@@ -58,7 +58,7 @@ def test_a_trace_of_one_block_counts_what_a_real_forward_does(kind, monkeypatch)
     inputs.pop("control_hidden_states_scale", None)
     text = inputs["encoder_hidden_states"].shape[1]
     forward = ForwardWorkload(
-        dict(model.config), (3, 8, 12), torch.float32, text_tokens=text, kind=type(model)
+        dict(model.config), (3, 8, 12), torch.float32, text_tokens=text, model_cls=type(model)
     )
     assert flops(TransformerTracer(forward).trace()) == count_flops(lambda: model(**inputs))
 
