@@ -54,7 +54,7 @@ exit(main(["run", "--devices", "cpu", "--no-python", "true"]))
 @pytest.mark.exhaustive
 def test_a_clone_that_is_not_installed_gives_its_ranks_its_own_code(tmp_path):
     root, clone = PROGRAMS.parents[1], tmp_path / "wan-sp"
-    for name in ("cli", "pipelines", "sp_backend"):
+    for name in ("cli", "media", "models", "sp_backend", "tools"):
         shutil.copytree(root / name, clone / name)
     for file in root.glob("__*__.py"):
         shutil.copy(file, clone)

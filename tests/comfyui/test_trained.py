@@ -14,10 +14,10 @@ from support.processes import python
 
 SAVE_PIPELINE = """
 from diffusers import WanPipeline
-from wan_sp.pipelines import miniature
-miniature.TEXT_WIDTH = 4096
-parts = {"transformer": miniature.transformer(attention_head_dim=24), "vae": miniature.vae()}
-WanPipeline(**parts, **miniature.text_components()).save_pretrained("model")
+from wan_sp.tools import tiny_models
+tiny_models.TEXT_WIDTH = 4096
+parts = {"transformer": tiny_models.transformer(attention_head_dim=24), "vae": tiny_models.vae()}
+WanPipeline(**parts, **tiny_models.text_components()).save_pretrained("model")
 """
 CONFIG = """model = "model"\ndata = "clips"\noutput = "run"\nheight = 48\nwidth = 80\nframes = 9
 steps = {steps}\nbatch_size = 2\nlearning_rate = 1e-2\nlora_rank = 4\nlora_alpha = 8\ntransformer = '{base}'

@@ -50,7 +50,7 @@ def test_two_experts_stay_warm_and_nothing_is_loaded_twice(server, stock):
     assert held["loras"] == held["new loras"] > 0
     for graph, video in zip(graphs[1:], expected[1:], strict=True):
         assert_same(server.run(graph(OURS)), video)
-        assert survey(server) == {**held, "new weights": 0, "new loras": 0, "generations": 0}
+        assert survey(server) == {**held, "new weights": 0, "new loras": 0, "sessions": 0}
     assert server.workers == workers
 
 
@@ -92,7 +92,7 @@ def test_cancel_ends_the_work_and_the_next_prompt_is_right(server, stock, graph,
     assert other <= 1  # The other half may have got through its own pass.
     assert_same(server.run(graph(OURS, 2)), expected)
     assert server.workers == workers
-    assert survey(server)["generations"] == 0
+    assert survey(server)["sessions"] == 0
 
 
 def test_cancel_while_the_workers_start(server, stock):

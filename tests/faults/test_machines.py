@@ -138,6 +138,6 @@ def test_two_programs_keep_to_loopback_and_leave_nothing_however_they_end(tmp_pa
                     send(psutil.Process(pid))
     assert len(list(tmp_path.glob("wan-sp-*"))) == 1
     (tmp_path / "wan-sp-of-the-user").mkdir()
-    sweep = "from wan_sp.sp_backend.tempdir import Scratch; Scratch.temporary().close()"
+    sweep = "from wan_sp.sp_backend.tempdir import ScratchDir; ScratchDir.temporary().close()"
     python("-c", sweep, cwd=tmp_path, env={"TMPDIR": str(tmp_path)})
     assert [file.name for file in tmp_path.glob("wan-sp-*")] == ["wan-sp-of-the-user"]

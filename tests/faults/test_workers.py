@@ -28,7 +28,7 @@ KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of m
         pytest.param("exhaust", 0, "vae", 5, "Rank 0 ran out of GPU memory; try", marks=slow),
         pytest.param(
             *("stop", 1, "attention", 30),
-            r"(?s)rank 1 is stopped.*Rank 0 was last seen waiting for other ranks.*attention\.py.*Rank 1",
+            r"(?s)rank 1 is stopped.*Rank 0 was last seen waiting for other ranks.*ulysses\.py.*Rank 1",
             marks=slow,
         ),
     ],

@@ -121,7 +121,7 @@ def test_the_transformer_makes_room_for_the_vae(load, video, monkeypatch):
 
 
 class Encoder:
-    held = 1
+    resident_bytes = 1
 
     def evict(self):
         self.resident_bytes = 0

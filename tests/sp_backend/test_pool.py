@@ -97,7 +97,7 @@ def test_the_halves_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_pat
 
 def count(worker):
     worker.state["calls"] = worker.state.get("calls", 0) + 1
-    return worker.state["calls"], len(worker.generations)
+    return worker.state["calls"], len(worker.sessions)
 
 
 def test_state_belongs_to_its_generation(ranks):

@@ -30,9 +30,9 @@ TRANSFORMERS = {
     "5b": {"in_channels": 48, "out_channels": 48},
     "5b-i2v": {"in_channels": 48, "out_channels": 48},
     "v2v": {},
-    "vace": {"kind": diffusers.WanVACETransformer3DModel, "num_layers": 3, "vace_layers": [0, 2]},
+    "vace": {"model_cls": diffusers.WanVACETransformer3DModel, "num_layers": 3, "vace_layers": [0, 2]},
     "animate": {
-        "kind": diffusers.WanAnimateTransformer3DModel,
+        "model_cls": diffusers.WanAnimateTransformer3DModel,
         **_SEES_IMAGES,
         "motion_encoder_channel_sizes": {"4": 8, "8": 8, "16": 8},
         "motion_encoder_size": FACE_SIZE,

@@ -70,7 +70,7 @@ def test_a_gradient_that_a_rank_lacks_is_zero_and_one_that_all_lack_stays_none(r
     assert ranks(2).run(with_parameters_that_some_ranks_leave_out) == [([2, 2, 2], None)] * 2
 
 
-def learner_of(mesh, folder, **settings):
+def trainer_of(mesh, folder, **settings):
     config = TrainingConfig("", Path(), Path(), **{"method": "full", "sharding": "none", **settings})
     return Trainer(read_model(WanTransformer3DModel, folder), config, mesh, per_host=2)
 
@@ -80,7 +80,7 @@ def one_backward(mesh, folder, objective, by_replica, settings):
     size = mesh.sp.size // len(by_replica)
     layout = [range(first, first + size) for first in range(0, mesh.sp.size, size)]
     own = build_mesh(layout, CPU, is_supervised=True) if len(by_replica) > 1 else mesh
-    trainer = learner_of(own, folder, **settings)
+    trainer = trainer_of(own, folder, **settings)
     loss = trainer.backward(objective, by_replica[own.dp.rank])
     held = sum(getattr(x, "_local_tensor", x).numel() for x in trainer.trained.values())
     return loss, {name: full_tensor(x.grad) for name, x in trainer.trained.items()}, held
@@ -160,7 +160,7 @@ def test_teacher_forcing_equals_a_dense_mask(ranks, tmp_path, degree, block, giv
 
 
 def outputs_under_forcing(mesh, folder, examples):
-    trainer, seen = learner_of(mesh, folder), []
+    trainer, seen = trainer_of(mesh, folder), []
     trainer.model.register_forward_hook(lambda model, args, output: seen.append(output[0].detach()))
     for x in examples:
         Objective(block_frames=2).error(trainer.model, [x], CPU)
@@ -183,7 +183,7 @@ def test_a_later_block_or_its_prompt_leaves_earlier_outputs_unchanged(ranks, fol
 
 
 def twenty_steps(mesh, folder, steps, settings):
-    trainer = learner_of(mesh, folder, **settings)
+    trainer = trainer_of(mesh, folder, **settings)
     start, losses = {name: full_tensor(x).detach().clone() for name, x in trainer.trained.items()}, []
     for batch in steps:
         losses.append(trainer.backward(Objective(), [batch]))
@@ -222,7 +222,7 @@ def test_twenty_steps_follow_one_process(ranks, folder, method, sharding):
 
 
 def in_mixed_precision(mesh, folder, settings):
-    trainer, seen = learner_of(mesh, folder, precision="bf16", **settings), []
+    trainer, seen = trainer_of(mesh, folder, precision="bf16", **settings), []
     trainer.model.blocks[1].ffn.register_forward_hook(lambda layer, args, output: seen.append(output.dtype))
     loss = trainer.backward(Objective(), [[example(3), example(2, 2)]])
     kinds = {(x.dtype, x.grad.dtype) for x in trainer.trained.values()}

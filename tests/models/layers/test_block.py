@@ -134,11 +134,11 @@ def test_a_hook_for_all_modules_sees_the_calls_that_it_sees_in_stock():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_runs_on_its_own_weights(duplicate):
     ours = lean(models.transformer("vace"))
-    cfg_peer = duplicate(ours)
+    copied = duplicate(ours)
     for x in ours.parameters():
         x.zero_()
-    assert all(map(is_lean, cfg_peer.blocks))
-    assert_same(run(cfg_peer, "vace"), run(models.transformer("vace"), "vace"))
+    assert all(map(is_lean, copied.blocks))
+    assert_same(run(copied, "vace"), run(models.transformer("vace"), "vace"))
 
 
 def test_torch_func_gives_the_stock_derivatives():

@@ -27,7 +27,7 @@ def survey(worker, _):
         counts[kind] += 1
         counts[f"new {kind}"] += not hasattr(x, "surveyed")
         x.surveyed = True
-    return {**counts, "models": len(worker.objects), "generations": len(worker.generations)}
+    return {**counts, "models": len(worker.objects), "sessions": len(worker.sessions)}
 
 
 def modules(worker, _):
