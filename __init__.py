@@ -1,4 +1,7 @@
-"""One Wan video on all of your GPUs. Names load on first use, so importing this costs nothing."""
+"""Make one Wan video on all of your GPUs, with Ulysses sequence parallelism.
+
+The public names are imported on first use, so importing this package does not import torch.
+"""
 
 import importlib
 import importlib.util
@@ -63,7 +66,11 @@ WEB_DIRECTORY = "web"
 
 
 def comfy_entrypoint() -> Any:
-    """ComfyUI imports this folder under its path. Our modules, and the workers, know it as `wan_sp`."""
+    """Return the ComfyUI extension.
+
+    ComfyUI imports this folder under its path, so it is first registered as `wan_sp`, the name that our
+    modules and the workers use.
+    """
     if "wan_sp" not in sys.modules:
         spec = importlib.util.spec_from_file_location("wan_sp", __file__)
         assert spec is not None

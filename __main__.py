@@ -1,4 +1,4 @@
-"""`python -m wan_sp` is the `wan-sp` command. So is `python FOLDER`, for a clone that is not installed."""
+"""Run the `wan-sp` command as `python -m wan_sp`, or as `python FOLDER` from an uninstalled clone."""
 
 import runpy
 import sys

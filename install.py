@@ -1,4 +1,4 @@
-"""ComfyUI-Manager runs this after it has installed requirements.txt, one line at a time.
+"""Install the requirements in one pip call. ComfyUI-Manager runs this after installing them line by line.
 
 Taken alone, the line for diffusers brings a huggingface-hub that transformers 4 refuses, and ComfyUI
 would not start. Resolved together, with torch and transformers held as they are, they agree.

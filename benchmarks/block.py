@@ -1,7 +1,7 @@
 """One rank's time for a 14B block at 832x480x81, beside stock ComfyUI's. It is meant for a GPU.
 
 Run it with a Python that has ComfyUI's requirements and wan-sp: `python benchmarks/block.py COMFYUI_FOLDER`.
-Both load the same file of random weights, and take turns. In fp8 each multiplies as the card allows.
+Both load the same file of random weights, and take turns. In fp8 each multiplies as the GPU allows.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Predicted memory for each card, from traces of the real transformers in bf16 on fake tensors.
+"""Predicted memory for each GPU, from traces of the real transformers in bf16 on fake tensors.
 
-A figure is the weights on the card, plus the traced peak of one forward, which includes dequantizing a
+A figure is the weights on the GPU, plus the traced peak of one forward, which includes dequantizing a
 layer. It leaves out the CUDA context, the allocator's waste, the text encoder and the VAE. The last line
 checks the estimate from which weight_placement="auto" chooses.
 """
@@ -49,8 +49,8 @@ def five_b_alone() -> list[int]:
 
 if __name__ == "__main__":
     stock, ours = five_b_alone()
-    print(f"The 5B's activations on one card: {ours / GIB:.2f} GiB, against {stock / GIB:.2f} in stock.\n")
-    print("GiB on each card, by the number of ranks: replicate / shard / offload\n")
+    print(f"The 5B's activations on one GPU: {ours / GIB:.2f} GiB, against {stock / GIB:.2f} in stock.\n")
+    print("GiB on each GPU, by the number of ranks: replicate / shard / offload\n")
     print(f"| Model and video | Format | {' | '.join(map(str, DEGREES))} |\n|{'---|' * 6}")
     ratios = []
     for name, video in VIDEOS:

@@ -1,7 +1,7 @@
 """Host memory under each placement: 1 GB transformers on four CPU ranks, in bf16.
 
 The figure is the peak growth of the summed PSS of the caller and its workers, through loading and two
-forwards, over workers that have already run a tiny model. A CPU rank's "card" is host memory too.
+forwards, over workers that have already run a tiny model. A CPU rank's "GPU" is host memory too.
 What a rank keeps is the sum of its tensors afterwards. It needs Linux.
 """
 

@@ -1,8 +1,8 @@
 """Set the plan's predictions beside the GPU figures that other projects have published for Wan.
 
-"Their method" is plain Ulysses: no exchange is hidden, there are no halves, and one card decodes. It
+"Their method" is plain Ulysses: no exchange is hidden, there are no halves, and one GPU decodes. It
 shows how far off the model is. Nothing in the model was fitted to these figures. The last column
-allows for boards on which the cards do not each get their slot's speed.
+allows for boards on which the GPUs do not each get their slot's speed.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ class Case(NamedTuple):
     video: VideoWorkload
     gpu: str
     seconds: float
-    """On one card."""
+    """On one GPU."""
     speed_ups: Mapping[int, float]
     placement: str = "replicate"
     """Our nearest to theirs, where they say."""
@@ -37,7 +37,7 @@ I2V = from_a_picture(VideoWorkload.of("14B", width=832, height=480, steps=1))
 SMALL = VideoWorkload.of("14B", width=480, height=480, frames=33, steps=1, guidance=1, weights="fp8")
 
 # From the READMEs of Wan-Video/Wan2.1, Wan-Video/Wan2.2, ModelTC/LightX2V and komikndr/raylight.
-# Wan's 1.3B figure on eight cards is of ring attention, and LightX2V has kernels of its own.
+# Wan's 1.3B figure on eight GPUs is of ring attention, and LightX2V has kernels of its own.
 CASES = [
     Case("Wan2.1", "14B 720p", VideoWorkload.of("14B"), "H100", 1838, {2: 1.94, 4: 3.70, 8: 6.38}, "shard"),
     Case("Wan2.1", "1.3B 480p", VideoWorkload.of("1.3B"), "4090", 261, {2: 1.39, 4: 2.16, 8: 2.33}),
@@ -91,7 +91,7 @@ def rows(case: Case) -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     print(
-        "| Source and case | Card | Cards | Published | Their method, predicted | Off by "
+        "| Source and case | Card | GPUs | Published | Their method, predicted | Off by "
         f"| wan-sp, predicted | At a quarter of the link |\n|{'---|' * 8}"
     )
     for case in CASES:

@@ -1,4 +1,4 @@
-"""Time contenders against stock diffusers in one run, on two one-thread CPU ranks."""
+"""Time variants against stock diffusers in one run, on two one-thread CPU ranks."""
 
 import os
 import statistics

@@ -1,7 +1,7 @@
 """The 2.1 VAE at its real width on two ranks, against stock and DistVAE (`pip install distvae==0.1.0`).
 
-The pictures are tall and narrow: short enough to time on a CPU, with bands tall enough that no
-contender falls onto torch's slow kernel for thin inputs.
+The images are tall and narrow: short enough to time on a CPU, with bands tall enough that no
+variant falls onto torch's slow kernel for thin inputs.
 """
 
 import argparse

@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
-        """A misspelt flag is named first, since it often causes what argparse noticed."""
+        """Raise `InputError`. A misspelt flag is named first, since it often causes argparse's complaint."""
         see_help = f"see `{self.prog} --help`."
         for flag in (word.partition("=")[0] for word in self._words if word.startswith("--")):
             if flag not in self._option_string_actions and message.startswith(
@@ -60,7 +60,7 @@ def auto_on_or_off(text: str) -> bool | str:
 
 
 def file_and_strength(text: str) -> tuple[Path, float]:
-    """FILE[:STRENGTH]. A file's own name may hold a colon."""
+    """Parse FILE[:STRENGTH]. A file's own name may hold a colon."""
     file, _, strength = text.rpartition(":")
     if file and not Path(text).exists():
         with contextlib.suppress(ValueError):

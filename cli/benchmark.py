@@ -53,4 +53,4 @@ def main(args: argparse.Namespace) -> None:
     if any(each.is_wrong and each.variant.is_ours for each in outcomes):
         raise WanSPError("A result of wan-sp's is not the stock one; please report this table as a bug.")
     if all(each.failure for each in outcomes):
-        raise WanSPError("No contender could run; ask for a smaller video or fewer blocks.")
+        raise WanSPError("No variant could run; ask for a smaller video or fewer blocks.")

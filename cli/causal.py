@@ -1,4 +1,4 @@
-"""The flags of `generate --causal`, and from them to a request, or to a refusal, before the long work."""
+"""The flags of `generate --causal`, and their checking before any model is loaded."""
 
 import argparse
 from pathlib import Path
@@ -31,13 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window-frames",
         type=whole_number(1),
         metavar="N",
-        help="the latest that a block sees, with its own",
+        help="the latest latent frames that a block attends to, its own included",
     )
-    add("--sink-frames", type=whole_number(0), metavar="N", help="the first, which every block sees")
+    add(
+        "--sink-frames", type=whole_number(0), metavar="N", help="the first latent frames, always attended to"
+    )
 
 
 def read_stream(args: argparse.Namespace, defaults: "ModelDefaults") -> tuple[int, dict[str, Any]]:
-    """It fills in the steps and the guidance of `args`."""
+    """Return the number of frames and the arguments of `stream`.
+
+    Fills in `args.steps` and `args.guidance`.
+    """
     from wan_sp.media.images import read_image
     from wan_sp.pipelines.causal import recipes
 
@@ -64,7 +69,7 @@ def read_stream(args: argparse.Namespace, defaults: "ModelDefaults") -> tuple[in
 
 
 def prompts(args: argparse.Namespace) -> dict[int, str]:
-    """By the block at which each takes over."""
+    """Return the prompts, keyed by the block at which each starts."""
     by_block = {0: args.prompt}
     for block, text in args.prompt_at or ():
         if not block.isdecimal():

@@ -13,6 +13,7 @@ def say(line: str) -> None:
 
 @contextmanager
 def stage(name: str, log: Log) -> Iterator[None]:
+    """Time a stage of the command, and print its duration."""
     with log.timing(name):
         yield
     say(f"{name + ':':<19}{log.work[name].seconds:7.1f} s")
@@ -20,7 +21,7 @@ def stage(name: str, log: Log) -> Iterator[None]:
 
 @contextmanager
 def quiet_imports() -> Iterator[None]:
-    """Without the libraries' advice on optional packages, which we do not need."""
+    """Silence the libraries' advice about optional packages that wan-sp does not need."""
     logging.disable(logging.WARNING)
     try:
         yield

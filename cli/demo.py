@@ -84,7 +84,7 @@ def _compare(ours: Any, stock: Any) -> None:
 
 
 def _time(pipe: Any, label: str) -> tuple[Any, float]:
-    """The clip, and how long its denoising took.
+    """Generate a clip, and return it with the seconds that its denoising took.
 
     The decode is left out of the speed-up, which it would flatter: stock runs a VAE this narrow on
     a slow CPU kernel that we avoid.

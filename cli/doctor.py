@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _report(title: str, findings: Iterator[Diagnosis]) -> bool:
-    """Each is printed as it is made, so that a check which hangs shows."""
+    """Print each finding as it is made, so that a check which hangs shows. Return whether none failed."""
     say(title)
     is_sound = True
     for verdict, text in findings:
@@ -93,7 +93,7 @@ def _devices(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:
     for device, gpu in gpus.items():
         yield "ok", f"{device}: {gpu.name}, {gpu.total_memory / GIB:.1f} GiB"
     if len({gpu.name for gpu in gpus.values()}) > 1:
-        yield "note", "The cards differ, and the slowest sets the pace"
+        yield "note", "The GPUs differ, so shares of work follow their measured speeds"
     if not torch.distributed.is_nccl_available():
         yield "note", f"CUDA {torch.version.cuda} without NCCL: tensors pass through host memory"
     else:
@@ -102,7 +102,7 @@ def _devices(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:
         if torch.cuda.can_device_access_peer(a, b) and torch.cuda.can_device_access_peer(b, a):
             yield "ok", f"{a} and {b} have peer access"
         else:
-            yield "note", f"{a} and {b} have no peer access, as is usual on GeForce cards"
+            yield "note", f"{a} and {b} have no peer access, as is usual on GeForce GPUs"
 
 
 def _memory_and_disks(devices: Sequence["torch.device"]) -> Iterator[Diagnosis]:

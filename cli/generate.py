@@ -1,4 +1,4 @@
-"""Make a video from a prompt, and perhaps from pictures and videos."""
+"""Make a video from a prompt, and perhaps from images and videos."""
 
 import argparse
 import dataclasses
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print where the time went, and write a trace for Perfetto (default: beside the output)",
     )
 
-    add = parser.add_argument_group("pictures and videos, for the models that take them").add_argument
+    add = parser.add_argument_group("images and videos, for the models that take them").add_argument
     file: Any = {"type": Path, "metavar": "FILE"}
     add("--image", **file, help="the first frame; for Animate, the character")
     add("--last-image", **file, help="the last frame")
@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="video-to-video: how much changes, up to 1 (default: 0.8)",
     )
-    add("--mask", **file, help="VACE, Animate: a picture or video, white where --video is generated anew")
-    add("--reference", **file, action="append", help="VACE: a picture of a subject; may be repeated")
+    add("--mask", **file, help="VACE, Animate: an image or video, white where --video is generated anew")
+    add("--reference", **file, action="append", help="VACE: an image of a subject; may be repeated")
     add("--control-scale", type=number, metavar="X", help="VACE: the weight of its inputs (default: 1)")
     add("--pose-video", **file, help="Animate: the skeleton to follow")
     add("--face-video", **file, help="Animate: the face to follow")

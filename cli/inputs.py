@@ -1,4 +1,4 @@
-"""From the flags of `generate` to a pipeline and its arguments, or to a refusal, before the long work."""
+"""Turn the flags of `generate` into a task and a pipeline's arguments, before any model is loaded."""
 
 import warnings
 from argparse import Namespace
@@ -30,7 +30,10 @@ _USERS = {
     "last_image": (("t2v", "i2v", "vace"), "first-and-last-frame and VACE models"),
     **dict.fromkeys(causal.FLAGS, (("causal",), "--causal")),
 }
-"""The tasks that may be given each flag. Plain models count their pictures themselves."""
+"""The tasks that accept each flag.
+
+Text- and image-to-video models check their number of images themselves.
+"""
 _STRENGTH = 0.8
 
 
@@ -41,7 +44,7 @@ class Request(NamedTuple):
 
 
 def read_request(args: Namespace, defaults: ModelDefaults) -> Request:
-    """It fills in the model's own rate, steps and guidance."""
+    """Check the flags and read the input files. Fills in the model's default rate, steps and guidance."""
     task = "causal" if args.causal else defaults.task(bool(args.image), bool(args.video))
     for name, (tasks, users) in _USERS.items():
         if getattr(args, name) is not None and task not in tasks:
@@ -134,13 +137,13 @@ def _animate(args: Namespace, defaults: ModelDefaults) -> tuple[int, dict[str, A
     size, face = (width, height), defaults.transformer["motion_encoder_size"]
     defaults.check_limits(
         frames, height, width, args.steps, at_once=segment + 4
-    )  # With the character's picture.
+    )  # With the character's image.
 
     arguments: dict[str, Any] = {"image": read_image(args.image), "segment_frame_length": segment}
     on_black = partial(flatten, backdrop="black")  # As skeletons are drawn.
     pose = _leading(args, args.pose_video, frames, size, on_black, least=2, stride=1)
     for file in filter(None, (args.face_video, args.video)):
-        video_shape(file)  # It refuses a still picture.
+        video_shape(file)  # It refuses a still image.
     arguments["face_video"] = _following(args, args.face_video, len(pose), (face, face))
     if args.video:
         arguments["background_video"] = _following(args, args.video, len(pose), size)
@@ -157,7 +160,7 @@ def _leading(
     least: int = 1,
     stride: int = 4,
 ) -> list[Image.Image]:
-    """The video that sets the length, unless --frames does."""
+    """Read the input video whose length sets that of the output, unless --frames is given."""
     if args.frames:
         return _following(args, file, most, size, opaque)
     video = list(islice(read_frames(file, args.fps, size, opaque), most + 1))
@@ -177,6 +180,7 @@ def _following(
     size: tuple[int, int],
     opaque: Callable[[Image.Image], Image.Image] = flatten,
 ) -> list[Image.Image]:
+    """Read exactly `frames` frames of an input video."""
     video = list(islice(read_frames(file, args.fps, size, opaque), frames))
     _check_length(args, file, len(video), frames)
     return video

@@ -1,4 +1,4 @@
-"""Predict a video's time and memory on some cards, and the settings to use. It needs no weights."""
+"""Predict a video's time and memory on some GPUs, and the settings to use. It needs no weights."""
 
 import argparse
 from collections import Counter
@@ -29,11 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, metavar="S")
     add("--guidance", type=number, metavar="SCALE", help="1 turns it off")
 
-    gpus = parser.add_argument_group("the cards (default: this machine's, which are measured)")
+    gpus = parser.add_argument_group("the GPUs (default: this machine's, which are measured)")
     gpus.add_argument(
         "--cards", metavar="LIST", help="such as 8x4090, 2xH100,A100, or 4x165/24/1008 (TFLOP/s, GiB, GB/s)"
     )
-    gpus.add_argument("--link", type=number, metavar="GB/S", help="what each card really sends to the others")
+    gpus.add_argument("--link", type=number, metavar="GB/S", help="what each GPU really sends to the others")
     add_rank_arguments(gpus)
 
 
@@ -74,15 +74,14 @@ def main(args: argparse.Namespace) -> None:
     say("\n" + _table(candidates))
     say("\nLoading, the encoders and writing the file come on top.")
     best = choose(candidates)
-    say(
-        f"Predicted best: {_duration(best.seconds)}, {candidates[0].seconds / best.seconds:.2f}x one card, with\n"
-    )
+    speed_up = candidates[0].seconds / best.seconds
+    say(f"Predicted best: {_duration(best.seconds)}, {speed_up:.2f}x one GPU, with\n")
     say("  " + ", ".join(f"{name}={value!r}" for name, value in best.options.items()).replace("'", '"'))
     say("  " + " ".join(_flags(best.options)))
 
 
 def _describe(machine: "Machine") -> Iterator[str]:
-    yield f"Cards: {machine.gpu_source}"
+    yield f"GPUs: {machine.gpu_source}"
     for (name, rates, memory), count in Counter(gpu[:3] for gpu in machine.gpus).items():
         yield (
             f"  {count} x {name}: {rates.matmul / 1e12:.3g} TFLOP/s in matmul, "
@@ -90,12 +89,12 @@ def _describe(machine: "Machine") -> Iterator[str]:
             f"{memory / GIB:.1f} GiB to use"
         )
     if len(machine.gpus) > 1:
-        yield f"Link: {machine.link.rate / 1e9:.3g} GB/s from each card, {machine.link_source}"
+        yield f"Link: {machine.link.rate / 1e9:.3g} GB/s from each GPU, {machine.link_source}"
 
 
 def _table(candidates: Sequence["Candidate"]) -> str:
     times = ("Denoise", "Waiting", "Decode", "Speed-up")
-    header = ("Cards", "Halves", "Weights", *times, "GiB denoise", "GiB decode", "")
+    header = ("GPUs", "CFG parallel", "Weights", *times, "GiB denoise", "GiB decode", "")
     rows = [
         (
             str(len(candidate.gpus)),
@@ -114,7 +113,7 @@ def _table(candidates: Sequence["Candidate"]) -> str:
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    """As `wan-sp generate` takes them."""
+    """Spell the options as flags of `wan-sp generate`."""
     for name, value in options.items():
         if isinstance(value, bool):
             value = "on" if value else "off"

@@ -1,8 +1,8 @@
-"""What `wan-sp run` starts on each rank: `python rank.py [-m] SCRIPT ...`.
+"""The script that `wan-sp run` starts on each rank: `python rank.py [-m] SCRIPT ...`.
 
-It makes "cuda" mean this rank's GPU from the script's first line. Otherwise what a script for one
-GPU does before it builds a pipeline would land on the first card, on every rank. It also
-tells the launcher what this rank is doing, and ends the rank if the launcher is killed.
+It makes "cuda" mean this rank's GPU from the script's first line. Otherwise what a script for one GPU does
+before it builds a pipeline would land on the first GPU, on every rank. It also sends heartbeats to the
+launcher, and ends the rank if the launcher is killed.
 """
 
 import os

@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> None:
         devices = available * (args.sp_degree or 2)
     if len(devices) == 1:
         raise InputError(
-            "wan-sp selftest needs two ranks or more, which may share a card; leave --sp-degree out."
+            "wan-sp selftest needs two ranks or more, which may share a GPU; leave --sp-degree out."
         )
     is_shared = len(set(devices)) < len(devices)
 
@@ -54,7 +54,10 @@ def main(args: argparse.Namespace) -> None:
         stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
 
         def give_up() -> None:
-            """Stock runs in this process, where nothing can stop it. The workers end with their parent."""
+            """Print the report so far and exit.
+
+            Stock runs in this process, where nothing else can stop it.
+            """
             say(f"{report}\n\nThe time was up in the middle of the next check.")
             scratch.close()
             os._exit(1)
@@ -63,7 +66,7 @@ def main(args: argparse.Namespace) -> None:
         last_resort.start()
         stack.callback(last_resort.cancel)
 
-        # Real NCCL ranks on a shared card. If they cannot start, the checks run through host memory.
+        # Real NCCL ranks on a shared GPU. If they cannot start, the checks run through host memory.
         tries_nccl = read_transport(devices[0]) == "auto" and is_shared and has_nccl(devices[0])
         if tries_nccl:
             os.environ[TRANSPORT_VARIABLE] = "nccl"

@@ -54,7 +54,8 @@ def main(args: argparse.Namespace) -> int:
         if not args.checked:
             loop.check(spec, mesh)
         if mesh.is_leader:
-            size = f"{spec.clip_spec.width}x{spec.clip_spec.height}, up to {spec.clip_spec.frames} frames at {spec.clip_spec.fps} a second"
+            height, width, frames, fps = spec.clip_spec
+            size = f"{width}x{height}, up to {frames} frames at {fps} a second"
             say(f"{len(spec.clips)} clips at {size}, on {mesh.dp.size} x {degree} ranks")
         result = loop.train(spec, mesh)
         if mesh.is_leader:

@@ -1,1 +1,1 @@
-"""Pictures and videos in files."""
+"""Read and write image and video files."""

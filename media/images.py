@@ -1,4 +1,4 @@
-"""Pictures as a viewer shows them: upright, in 8-bit sRGB."""
+"""Read images as a viewer shows them: upright, in 8-bit sRGB."""
 
 import io
 import struct
@@ -22,18 +22,19 @@ def read_image(file: Path) -> Image.Image:
 
 @contextmanager
 def reading_image(file: Path) -> Iterator[None]:
+    """Turn Pillow's errors into an `InputError` that names the file."""
     try:
         yield
     except FileNotFoundError:
-        raise InputError(f"The picture {str(file)!r} does not exist; check the path.") from None
+        raise InputError(f"The image {str(file)!r} does not exist; check the path.") from None
     except _DAMAGE as error:
         raise InputError(
-            f"{str(file)!r} cannot be read as a picture ({error}); give a PNG or JPEG."
+            f"{str(file)!r} cannot be read as an image ({error}); give a PNG or JPEG."
         ) from error
 
 
 def as_shown(stored: Image.Image) -> Image.Image:
-    """In RGBA."""
+    """Apply the EXIF orientation and the colour profile, and return RGBA."""
     image = ImageOps.exif_transpose(stored)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, with no set white")
@@ -50,14 +51,17 @@ def as_shown(stored: Image.Image) -> Image.Image:
 
 
 def flatten(image: Image.Image, backdrop: str = "white") -> Image.Image:
-    """RGBA to RGB. The colour that is stored under a transparent pixel has no effect."""
+    """Composite RGBA onto a backdrop. The colour that is stored under a transparent pixel has no effect."""
     flat = Image.new("RGB", image.size, backdrop)
     flat.paste(image, mask=image)
     return flat
 
 
 def as_mask(image: Image.Image, file: Path) -> Image.Image:
-    """RGBA to grey. White paint on a clear layer is a mask; a picture with a hole may mean its opposite."""
+    """Convert RGBA to a grey mask.
+
+    White paint on a clear layer is a mask. An image with a hole may mean the opposite, so it is refused.
+    """
     mask = flatten(image, "black").convert("L")
     alpha = np.asarray(image.getchannel("A"))
     if alpha.min() < 128 and (np.asarray(mask)[alpha == 255] < 128).any():
@@ -69,7 +73,7 @@ def as_mask(image: Image.Image, file: Path) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """Like a viewer, pass over a profile that is damaged, or is for another kind of pixel."""
+    """Convert to sRGB. Like a viewer, ignore a profile that is damaged or is for another pixel format."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = _MODE_OF_PROFILE[source.profile.xcolor_space]

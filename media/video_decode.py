@@ -1,4 +1,4 @@
-"""A video file's frames as a player shows them, one at a time."""
+"""Decode a video file's frames as a player shows them, one at a time."""
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -46,9 +46,11 @@ _ROTATIONS: dict[tuple[int, ...], Image.Transpose | None] = {
 
 
 class Shown(NamedTuple):
+    """One decoded frame, and when it is on screen."""
+
     start: float
     duration: float
-    """In seconds. A still picture's is infinite."""
+    """In seconds. A still image's is infinite."""
     image: Callable[[], Image.Image]
     """Upright, in RGBA. It is worked out only for the frames that are used."""
     pixel_aspect: float = 1.0
@@ -135,7 +137,10 @@ def _display_signs(frame: Any) -> tuple[int, ...]:
 
 
 def _converter(width: int, height: int, pixels: Any, colorspace: int) -> av.filter.Graph:
-    """To RGBA. A filter, since what `reformat` makes of the range and matrix depends on PyAV's version."""
+    """Build the filter graph that converts frames to RGBA.
+
+    `VideoFrame.reformat` is not used, as its handling of range and matrix depends on PyAV's version.
+    """
     is_hd = width >= 1280 or height > 576  # How players guess, where the file does not say.
     matrix = _MATRICES.get(colorspace, "bt709" if is_hd else "bt601")
     graph = av.filter.Graph()

@@ -1,4 +1,4 @@
-"""Input videos at the output's rate and size. No more of a file is decoded, or held, than is used."""
+"""Read input videos at the output's rate and size, decoding no more of a file than is used."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,11 +15,11 @@ _ROUNDING = 0.002  # Containers round their times, most of them to a millisecond
 
 
 def video_shape(file: Path) -> tuple[float, float]:
-    """The width and height at which it is shown."""
+    """Return the width and height at which the video is shown."""
     if (first := next(decode(file), None)) is None:
         raise unreadable(file)
     if math.isinf(first.duration):
-        raise InputError(f"{str(file)!r} is a still picture; give a video in its place.")
+        raise InputError(f"{str(file)!r} is a still image; give a video in its place.")
     width, height = first.image().size
     return width * first.pixel_aspect, height
 
@@ -27,7 +27,7 @@ def video_shape(file: Path) -> tuple[float, float]:
 def read_frames(
     file: Path, fps: int, size: tuple[int, int], opaque: Callable[[Image.Image], Image.Image] = flatten
 ) -> Iterator[Image.Image]:
-    """What is on screen at each tick of `fps`, resized as diffusers would. A still picture never ends."""
+    """Yield the frame that is on screen at each tick of `fps`, resized. A still image repeats for ever."""
     ticks, origin = 0, None
     for shown, following in pairwise(chain(decode(file), [None])):
         assert shown is not None

@@ -1,4 +1,4 @@
-"""The output file: an mp4 that every player takes, which is there whole or not at all."""
+"""Write the output video as an H.264 mp4, atomically."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +15,7 @@ _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
 
 
 def check_writable(file: Path, role: str = "output", kind: str = "an mp4", suffix: str = ".mp4") -> None:
-    """Find out now, not after the video is made."""
+    """Raise `InputError` if `file` cannot be written, so that this shows before the video is made."""
     try:
         if file.is_dir():
             raise InputError(f"The {role} {str(file)!r} is a folder; name a file, such as out{suffix}.")

@@ -1,4 +1,4 @@
-"""The published Wan models, and what any Wan model takes and was trained for, from its configs alone."""
+"""The sizes of the published Wan models, and any Wan model's defaults, read from its configs."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from wan_sp.models.video_size import check_sides, is_valid_length, nearest_lengt
 from wan_sp.sp_backend.errors import InputError
 
 _WIDTH_OF_14B = 5120
-_IMAGES = ("no picture", "a first frame (--image)", "a first and a last frame (--image and --last-image)")
+_IMAGES = ("no image", "a first frame (--image)", "a first and a last frame (--image and --last-image)")
 
 
 class ModelSize(NamedTuple):
@@ -41,7 +41,7 @@ class ModelSize(NamedTuple):
 
     @property
     def vae(self) -> Mapping[str, Any]:
-        """Where it differs from the defaults of `AutoencoderKLWan`."""
+        """The VAE's config, where it differs from the defaults of `AutoencoderKLWan`."""
         return _VAE_2_2 if self.spatial_stride == _VAE_2_2["scale_factor_spatial"] else {}
 
 
@@ -61,10 +61,12 @@ SIZES = {
 
 @dataclass(frozen=True)
 class ModelDefaults:
+    """The inputs that a model takes, and the size, length and steps that it was trained for."""
+
     model_cls: type[ModelMixin]
     experts: tuple[str, ...]
     transformer: dict[str, Any]
-    """The config of the first."""
+    """The config of the first expert."""
     size_multiple: int
     """Heights and widths are multiples of this."""
     height: int = 720
@@ -74,11 +76,11 @@ class ModelDefaults:
     steps: int = 50
     guidance: float = 5.0
     images: tuple[int, ...] = (0,)
-    """How many pictures a text- or image-to-video model may be given."""
+    """How many images a text- or image-to-video model may be given."""
 
     @classmethod
     def read(cls, model: str, files: Mapping[str, Path]) -> "ModelDefaults":
-        """`files` replace parts of the model, and are checked."""
+        """Read the configs of a folder or hub id. `files` replace parts of the model, and are checked."""
         index = read_index(model, files)
         present = components_in(index)
         experts = tuple(name for name in EXPERTS if name in present)
@@ -127,7 +129,7 @@ class ModelDefaults:
         return replace(defaults if is_large else replace(defaults, height=480, width=832), images=images)
 
     def task(self, has_image: bool, has_video: bool) -> str:
-        """As `custom_pipeline` names it. diffusers' video-to-video knows neither two experts nor 5B."""
+        """Return the task's name in `custom_pipeline`. diffusers' video-to-video runs neither A14B nor 5B."""
         if self.model_cls is not WanTransformer3DModel:
             return "vace" if self.model_cls is WanVACETransformer3DModel else "animate"
         if has_video and self.images == (0,) and self.experts == ("transformer",):
@@ -135,7 +137,7 @@ class ModelDefaults:
         return "i2v" if has_image else "t2v"
 
     def check_limits(self, frames: int, height: int, width: int, steps: int, at_once: int = 0) -> None:
-        """`at_once` frames are denoised together, if not all."""
+        """Refuse a request that is too large. `at_once` frames are denoised together, if not all."""
         request = {
             "num_frames": at_once or frames,
             "height": height,
@@ -153,7 +155,10 @@ class ModelDefaults:
     def size(
         self, height: int | None, width: int | None, image: tuple[float, float] | None
     ) -> tuple[int, int]:
-        """Height and width. What is not given keeps the model's area, and the shape of the picture."""
+        """Return the height and width.
+
+        A side that is not given keeps the model's area and the image's aspect.
+        """
         check_sides(height, width, self.size_multiple)
         aspect = image[0] / image[1] if image else self.width / self.height
         if height is None:

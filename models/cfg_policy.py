@@ -1,6 +1,7 @@
-"""When the guided and the unguided pass of a step run at once, each on half of the ranks.
+"""Decide when to use CFG parallel: the guided and the unguided pass at once, each on half of the ranks.
 
-A half has half as many peers to talk to, and one rank has none. But it holds twice the tokens.
+Each half is a CFG group. It exchanges less than all the ranks would, and a group of one exchanges nothing.
+But each of its ranks holds twice the tokens.
 """
 
 from collections.abc import Callable, Hashable
@@ -14,8 +15,10 @@ from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.partition import Speeds
 
 _BALANCE = 0.9
-"""A step lasts as long as the slower half. Below this share of the faster one, that costs more than
-the smaller exchange is likely to save."""
+"""The least ratio of the slower CFG group's speed to the faster's for which "auto" uses them.
+
+A step lasts as long as the slower group, which below this costs more than the smaller exchange saves.
+"""
 
 
 class CfgPolicy:
@@ -68,7 +71,10 @@ class SamplingLoop(Protocol):
 
 
 class CfgScheduler:
-    """Deals the forwards of one call of a pipeline to the halves. A callback may end guidance at any step."""
+    """Assigns the forwards of one pipeline call to the CFG groups.
+
+    A callback may end guidance at any step.
+    """
 
     def __init__(self, pipe: SamplingLoop, policy: CfgPolicy) -> None:
         self._pipe = pipe
@@ -79,7 +85,7 @@ class CfgScheduler:
         self._cached: dict[nn.Module, bool] = {}
 
     def next_cfg_rank(self, model: nn.Module, fits: Callable[[], bool]) -> int | None:
-        """Which half runs the next forward, or None for all the ranks. `fits` is for `CfgPolicy.allows`."""
+        """Return the CFG group that runs the next forward, or None for all ranks. See `CfgPolicy.allows`."""
         if self._pipe.current_timestep is not self._step:
             self._step, self._forwards = self._pipe.current_timestep, 0
             self._is_cfg_parallel = self._decide(model, fits)

@@ -1,4 +1,4 @@
-"""The largest requests that are taken on: well above what people make, to catch the slip of a digit."""
+"""Limits on a request's size. They are well above what people make, and catch a mistyped digit."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -19,7 +19,7 @@ _COUNTS = {"num_inference_steps": 10_000, "num_videos_per_prompt": 1024, "max_se
 
 
 def check_request(arguments: Mapping[str, Any], transformer: Any, spatial_stride: int) -> None:
-    """The arguments of a pipeline's call, before anything is allocated. `spatial_stride` is a latent's side."""
+    """Check the arguments of a pipeline's call against the limits, before anything is allocated."""
     given = {name: x for name, x in arguments.items() if isinstance(x, Real)}
     for name, most in _COUNTS.items():
         _check(name, given.get(name, 0), most, "lower it")
@@ -44,7 +44,7 @@ def check_video(videos: int, frames: int, height: int, width: int) -> None:
 
 
 def check_latents(config: Any, size: Sequence[int]) -> None:
-    """The frames, rows and columns of one video's latents."""
+    """Check the frames, rows and columns of one video's latents against the limits."""
     frames, rows, columns = (whole // side for whole, side in zip(size, config["patch_size"], strict=True))
     _check("The number of tokens", frames * rows * columns, TOKENS, "ask for a shorter or smaller video")
     for name, count in (

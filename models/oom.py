@@ -1,4 +1,4 @@
-"""Encoders that step aside for the large models, and what to say when memory runs out anyway."""
+"""Evict encoders to make space for the large models, and give advice when memory runs out anyway."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ ENCODERS = ("text_encoder", "image_encoder")
 
 
 def bytes_of(model: nn.Module, device: torch.device) -> int:
-    """Those of its weights that are on `device`."""
+    """Return the bytes of the model's weights that are on `device`."""
     return sum(x.numel() * x.itemsize for x in model.parameters() if x.device == device)
 
 
 class EvictableEncoder:
-    """An encoder as a tenant: it waits in host memory when asked, and follows its input back."""
+    """Moves an encoder to host memory when space is needed, and back to its input's device when called."""
 
     def __init__(self, model: nn.Module, device: torch.device, free_memory: Callable[[int], None]) -> None:
         self._model = weakref.ref(model)
@@ -58,6 +58,7 @@ class OutOfMemoryError(WanSPError, torch.OutOfMemoryError):
 
 
 def memory_advice(placement: str) -> AbstractContextManager[None]:
+    """Add advice that suits this weight placement to an out-of-memory error."""
     first = "" if placement == "offload" else "weight_placement='offload', "
     return out_of_memory(
         f"{first}torch_dtype=torch.bfloat16, an fp8 or GGUF transformer, more ranks or a smaller video, "
@@ -67,7 +68,7 @@ def memory_advice(placement: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def out_of_memory(remedies: str) -> Iterator[None]:
-    """Raise torch's own type, wherever the memory ran out."""
+    """Turn running out of GPU memory, here or in a worker, into torch's own error type with `remedies`."""
     try:
         yield
     except (torch.OutOfMemoryError, WorkerError) as error:

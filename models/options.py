@@ -88,7 +88,10 @@ CFG_PARALLEL = Option[bool | str](
     "cfg_parallel",
     default="auto",
     choices=tuple(AUTO_ON_OFF.values()),
-    flag=Flag("guidance passes on two halves of the ranks: auto (the default), on or off", "WHEN"),
+    flag=Flag(
+        "run the two guidance passes at once, each on half of the ranks: auto (the default), on or off",
+        "WHEN",
+    ),
     node=NodeInput(
         "Run the positive and the negative prompt at once, each on half of the GPUs. "
         "auto does so where it is faster and fits.",
@@ -98,7 +101,7 @@ CFG_PARALLEL = Option[bool | str](
 DEVICE_SPEEDS = Option[str](
     "device_speeds",
     default="auto",
-    flag=Flag("what shares of work follow: auto (the default), measure, or numbers such as 1,0.5", "LIST"),
+    flag=Flag("the ranks' relative speeds: auto (the default), measure, or numbers such as 1,0.5", "LIST"),
     node=NodeInput(
         "Faster GPUs get more of the work. A number for each, such as 1,0.5; measure; "
         "or auto, which measures if they are of different models."
@@ -145,7 +148,7 @@ VAE_SPLIT = Option[str](
     choices=SPLITS,
     flag=Flag("auto (the default), rows, cache, halo or off", "SPLIT"),
     node=NodeInput(
-        "rows: each GPU takes a band of the picture. cache and halo: each takes frames. "
+        "rows: each GPU takes some rows of every frame. cache and halo: each takes frames. "
         "off: one does it all. auto chooses for each clip.",
         name="split",
         choices=("auto", "rows", "cache", "halo", "off"),

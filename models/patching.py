@@ -89,18 +89,18 @@ def has_user_hooks(module: nn.Module) -> bool:
 
 
 def unpatched(method: str, *kinds: type) -> tuple[Callable[..., Any], ...]:
-    """That method of each of these classes, unless a script has already put its own in its place."""
+    """Return that method of each of these classes, leaving out any that a script has already replaced."""
     methods = ((kind, getattr(kind, method)) for kind in kinds)
     return tuple(x for kind, x in methods if getattr(x, "__globals__", {}).get("__name__") == kind.__module__)
 
 
 def innermost_forward(module: nn.Module) -> Callable[..., Any]:
-    """What runs inside the hooks of diffusers and accelerate, which replace `forward` and keep it."""
+    """Return the forward that runs inside the hooks of diffusers and accelerate, which wrap it."""
     return getattr(*_forward_slot(module))
 
 
 def replace_innermost_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
-    """None puts the class's own back."""
+    """Replace the forward inside those hooks. None restores the class's own."""
     owner, name = _forward_slot(module)
     vars(owner).pop(name, None)
     if forward or (owner, name) != (module, "forward"):

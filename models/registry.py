@@ -1,4 +1,4 @@
-"""The kinds of Wan transformer, and where each keeps its blocks."""
+"""The supported transformer classes, and where each keeps its blocks."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ STACKS = ("vace_blocks", "blocks")
 
 
 def model_class_of(model: object) -> type[ModelMixin] | None:
-    """The stock class of a transformer, or of its stand-in."""
+    """Return the diffusers class of a transformer or of its proxy, or None for anything else."""
     return next((model_cls for model_cls in TRANSFORMERS.values() if isinstance(model, model_cls)), None)
 
 

@@ -1,4 +1,4 @@
-"""Where each large model of a pipeline comes from, and loading it on a rank."""
+"""Find the file or folder of each large model of a pipeline, and load it on a rank."""
 
 import os
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ LOADING_OPTIONS = (
 
 
 class Source(NamedTuple):
+    """Where a model's weights are, and how to load them. It is small enough to send to workers."""
+
     model_cls: type[ModelMixin]
     path: Path
     dtype: torch.dtype = torch.float32
@@ -49,7 +51,7 @@ class Source(NamedTuple):
 
 
 def assemble(checkpoint: Checkpoint, dtype: torch.dtype | None) -> ModelMixin:
-    """A transformer's blocks stay in their file until they are placed."""
+    """Build a model from its checkpoint. A transformer's blocks stay in their file until they are placed."""
     model, sources = build(checkpoint, dtype)
     if model_class_of(model):
         Placement(model, sources, checkpoint.stored)
@@ -57,7 +59,7 @@ def assemble(checkpoint: Checkpoint, dtype: torch.dtype | None) -> ModelMixin:
 
 
 def given_files(given: Mapping[str, Any]) -> dict[str, Path]:
-    """The models that are passed as a file or folder, not as an object."""
+    """Return the models that are passed as a file or folder rather than as an object."""
     paths = {name: given.get(name) for name in PARALLEL_MODELS}
     return {
         name: Path(x).expanduser().absolute()
@@ -72,7 +74,7 @@ def find_sources(
     given: Mapping[str, Any],
     model_classes: Mapping[str, type[ModelMixin]],
 ) -> dict[str, Source]:
-    """For each of `model_classes` that is not passed as an object. Their headers are checked."""
+    """Return a checked `Source` for each of `model_classes` that is not passed as an object."""
     files = given_files(given)
     if "transformer_2" in files and given.get("boundary_ratio", index.get("boundary_ratio")) is None:
         raise InputError(

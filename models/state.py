@@ -21,7 +21,7 @@ _ATTRIBUTE = "_wan_sp_state"
 
 @dataclass(frozen=True, eq=False)
 class ParallelState:
-    """Each field is None until that part is set up."""
+    """What wan-sp has set up on one model. Each field is None until that part is set up."""
 
     hooks: "ParallelHooks | None" = None
     """Shard a transformer's inputs and gather its output."""

@@ -1,4 +1,4 @@
-"""Settings that change a model's result without being its arguments."""
+"""torch's global settings that affect a model's result, captured in the caller and applied in the workers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -43,7 +43,7 @@ class TorchSettings(NamedTuple):
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
-        """For workers only: torch's switches stay as they are set here, until the next call sets them."""
+        """Apply the settings in a worker. The backend flags stay as set until the next call sets them."""
         # torch has two names for these. Only setting the older leaves both fit to be read.
         torch.backends.cuda.matmul.allow_tf32 = self.matmul_tf32
         torch.backends.cudnn.allow_tf32 = self.conv_tf32

@@ -28,7 +28,7 @@ LoRAAdapter: Any = comfy.weight_adapter.LoRAAdapter
 
 
 def file_names(kind: str) -> list[str]:
-    """Those that the stock loader lists, and the GGUF files beside them."""
+    """List the files that the stock loader lists, and the GGUF files beside them."""
     found = (folder_paths.recursive_search(x, [".git"])[0] for x in folder_paths.get_folder_paths(kind))
     ggufs = (name for names in found for name in names if name.lower().endswith(".gguf"))
     return sorted({*folder_paths.get_filename_list(kind), *ggufs})
@@ -49,7 +49,10 @@ def prompt_id() -> str | None:
 
 
 def is_cancelled() -> bool:
-    """Outside a prompt the flag may be left from an earlier one, and nothing would catch the exception."""
+    """Whether Cancel was pressed during this prompt.
+
+    Outside a prompt the flag may be left from an earlier one.
+    """
     return prompt_id() is not None and management.processing_interrupted()
 
 
@@ -59,14 +62,14 @@ def check_cancel() -> None:
 
 
 def run_wrapped(model: nn.Module, forward: Callable[..., Tensor], *inputs: Any, **extras: Any) -> Tensor:
-    """Through the wrappers that other nodes put around a model's forward. The last input holds them."""
+    """Call `forward` through the wrappers that other nodes have registered, which the last input holds."""
     extension = comfy.patcher_extension
     wrappers = extension.get_all_wrappers(extension.WrappersMP.DIFFUSION_MODEL, inputs[-1])
     return extension.WrapperExecutor.new_class_executor(forward, model, wrappers).execute(*inputs, **extras)
 
 
 def compile_keys() -> tuple[str, str]:
-    """Those under which TorchCompileModel leaves its wrapper, and its arguments in the model's options."""
+    """Return the keys under which TorchCompileModel stores its wrapper and its arguments."""
     from comfy_api.torch_helpers import torch_compile  # Loading the plugin imports nothing new.
 
     return torch_compile.COMPILE_KEY, torch_compile.TORCH_COMPILE_KWARGS
@@ -84,7 +87,7 @@ def vae_device() -> torch.device:
 
 
 def attention() -> str:
-    """By diffusers' name for it. ComfyUI's other kernels differ from torch's only in speed and memory."""
+    """Return diffusers' name for ComfyUI's attention backend. Its other ones give torch's result."""
     if management.sage_attention_enabled():
         return "sage"
     if management.flash_attention_enabled():
@@ -93,7 +96,7 @@ def attention() -> str:
 
 
 def sdpa_priority() -> tuple[str, ...]:
-    """It puts cuDNN before the memory-efficient kernel, which counts where torch has no flash attention."""
+    """Return ComfyUI's order of SDPA kernels, which matters where torch has no flash attention."""
     return tuple(kernel.name for kernel in getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", ()))
 
 
@@ -125,7 +128,10 @@ def empty_model(
     compute_dtype: torch.dtype | None,
     has_scales: bool,
 ) -> EmptyModel | None:
-    """For meta tensors under the original names, if ComfyUI knows them. Dtypes left open are as in stock."""
+    """Build ComfyUI's model wrapper from meta tensors under the original names, or None if it is unknown.
+
+    A dtype that is None is chosen as the stock loader would.
+    """
     config = comfy.model_detection.model_config_from_unet(header, "", metadata=metadata)
     if config is None:
         return None
@@ -145,7 +151,7 @@ def empty_model(
 
 
 class _Header(dict[str, Tensor]):
-    """ComfyUI can look tensors up in it, to tell which model this is, but finds none to load."""
+    """A state dict that answers lookups, so that ComfyUI can detect the model, but has nothing to load."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
@@ -158,7 +164,7 @@ class _Header(dict[str, Tensor]):
 
 
 def empty_vae(tensors: Mapping[str, Tensor]) -> Any | None:
-    """A stock VAE object with its layers on the meta device, if ComfyUI knows these tensors."""
+    """Build ComfyUI's VAE object with its layers on the meta device, or None if it is unknown."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "Missing VAE keys" not in record.getMessage()
@@ -182,7 +188,7 @@ def fill_vae(vae: Any, model: nn.Module, patcher: Any) -> None:
 
 
 class LoadedModels:
-    """What ComfyUI has loaded on one device, as a tenant. It never evicts those that are `spared`."""
+    """ComfyUI's own models on one device, as an `Evictable`. Those that are `spared` are never evicted."""
 
     def __init__(self, device: torch.device, spared: Callable[[Any], bool]) -> None:
         self._device = device

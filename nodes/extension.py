@@ -135,7 +135,10 @@ class Extension(ComfyExtension):
 
 
 def _version_of(kind: str, name: str | None) -> object:
-    """Workers read a file for as long as they use it, so one that was replaced must be loaded again."""
+    """Return a file's date and size.
+
+    Workers keep it mapped, so one that was replaced must be loaded again.
+    """
     if name is None:  # It comes from another node.
         return None
     state = comfy_compat.file_path(kind, name).stat()
@@ -143,7 +146,7 @@ def _version_of(kind: str, name: str | None) -> object:
 
 
 def _module(name: str) -> ModuleType:
-    """Imported at first use, since diffusers takes seconds."""
+    """Import a loader's module at first use, since diffusers takes seconds to import."""
     if torch.__version__ < "2.10.dev0":  # requirements.txt leaves torch alone, so pip has not checked.
         raise WanSPError(f"wan-sp needs PyTorch 2.10 or later, not {torch.__version__}; update ComfyUI's.")
     try:

@@ -1,4 +1,7 @@
-"""ComfyUI's weight patches, as changes for the workers. ComfyUI has read the files and matched the keys."""
+"""Convert ComfyUI's weight patches to LoRA deltas.
+
+ComfyUI has already read the files and matched the keys.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,7 +21,7 @@ PREFIX = "diffusion_model."
 
 
 def check_new(patches: Mapping[Any, Any], strength_model: float, header: Mapping[str, Tensor]) -> None:
-    """Of one LoRA, as a node adds it. Stock leaves out the parts that do not fit, and so do we."""
+    """Check one LoRA as a node adds it. As in stock, parts that do not fit are left out."""
     fits = {}
     for key, patch in patches.items():
         if not isinstance(key, str):
@@ -35,7 +38,7 @@ def check_new(patches: Mapping[Any, Any], strength_model: float, header: Mapping
 
 
 def changes_of(patches: Mapping[str, Sequence[Any]], header: Mapping[str, Tensor]) -> LoraDeltas:
-    """All that a patcher holds, under diffusers' names."""
+    """Convert all of a patcher's patches, keyed by diffusers' parameter names."""
     changes = {}
     for key, entries in patches.items():
         name = key.removeprefix(PREFIX)
@@ -69,5 +72,5 @@ def _change(strength: float, patch: Any, strength_model: float, *adjustments: ob
 
 
 def _matrix(x: Tensor) -> Tensor:
-    """The same object where it can be, by which the workers are known to have it."""
+    """Flatten to 2D, keeping the same object if it can: `LoraSync` knows sent tensors by identity."""
     return x if x.ndim == 2 else x.flatten(1)

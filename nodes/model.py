@@ -36,7 +36,7 @@ _WEIGHT_DTYPES = {
 
 
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatcher":
-    """Only the file's header is read. The workers start, and load it, at the first forward."""
+    """Build the MODEL from the file's header. The workers start, and load it, at the first forward."""
     devices = settings.pool_devices(comfy_compat.model_device())
     variants.check_file(path)
     checkpoint = Source(WanTransformer3DModel, path).read()
@@ -59,7 +59,7 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatch
 
 
 def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Meta tensors under the original names, whatever the file's format and spelling."""
+    """Return meta tensors under the original names, whatever the file's format and naming."""
     header = {}
     for name, data in checkpoint.tensors.items():
         kind = checkpoint.formats[name].kind if name in checkpoint.formats else data.dtype
@@ -71,7 +71,7 @@ def _header_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def _stock_uses_fp8_matmul(checkpoint: Checkpoint, rounded_to: torch.dtype | None, weight_dtype: str) -> bool:
-    """For a file with scales it does so unasked."""
+    """Whether the stock loader would multiply in fp8. For a file with scales it does so unasked."""
     if checkpoint.has_scales:
         is_allowed = any(each.allows_fp8_matmul for each in checkpoint.formats.values())
         return is_allowed and comfy_compat.uses_fp8_matmul(is_asked_for=True)
@@ -94,14 +94,14 @@ class _Kernels(NamedTuple):
     placement: str
     fp8_matmul: bool
     fp8_matmul_if_cast: bool
-    """After ModelComputeDtype."""
+    """The `fp8_matmul` to use once a ModelComputeDtype node has cast the model."""
 
     def weights(self, is_cast: bool) -> WeightOptions:
         return WeightOptions(self.placement, self.fp8_matmul_if_cast if is_cast else self.fp8_matmul)
 
 
 class Transformer(ModuleStub):
-    """In place of ComfyUI's WanModel. A sampler's run is one generation, with one set of LoRAs."""
+    """Replaces ComfyUI's WanModel, and forwards to the workers. Each sampler run is one `Session`."""
 
     def __init__(
         self,
@@ -127,11 +127,11 @@ class Transformer(ModuleStub):
         self._leaves_after_run = False
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """The LoRA loaders read the names."""
+        """List meta tensors in the state dict, from which the LoRA loaders read the names."""
         destination.update((prefix + name, x) for name, x in self.header.items())
 
     def use(self, patches: Mapping[str, Any], is_cast: bool, compiler: Compiler | None) -> None:
-        """These weight patches and this compiler, from the next forward on."""
+        """Use these weight patches and this compiler from the next forward on."""
         self._leaves_after_run = False
         self.end_run()
         self._changes = loras.changes_of(patches, self.header)
@@ -139,7 +139,10 @@ class Transformer(ModuleStub):
         self._compiler = compiler
 
     def unload(self) -> None:
-        """Not in a run: a preview's decoder may ask for room at each step, and we would load at each."""
+        """Free the workers' weights, or during a run, once it ends.
+
+        A preview's decoder may ask for memory at each step, and the model would be loaded again each time.
+        """
         self._leaves_after_run = self._run is not None
         if self._leaves_after_run:
             self.pooled_model.empty_cache()
@@ -192,7 +195,7 @@ class Transformer(ModuleStub):
         )
         outputs = []
         with self.pooled_model.acquire(x.dtype) as proxy, self._session(proxy).resumed():
-            # A video at a time, or one on each half: the memory needed does not depend on the batch.
+            # A video at a time, or one on each CFG group: the memory needed does not depend on the batch.
             for row in range(len(x)):
                 one = slice(row, row + 1)
                 inputs = video[one], timestep[one], context[one], None if clip_fea is None else clip_fea[one]
@@ -210,14 +213,14 @@ class Transformer(ModuleStub):
         return output[:, :, :frames, :rows, :columns]
 
     def _is_cfg_parallel(self, proxy: BaseTransformerProxy, arguments: dict[str, Any]) -> bool:
-        """ComfyUI joins the guided and the unguided pass in one batch."""
+        """Whether to give the two guidance passes, which ComfyUI batches, to the two CFG groups."""
         if self._cfg_policy is None:
             self._cfg_policy = CfgPolicy(CFG_PARALLEL[self._settings.cfg_parallel], proxy.speeds)
         shape = arguments["hidden_states"].shape
         return self._cfg_policy.allows(proxy, lambda: proxy.fits_cfg_parallel(arguments), key=shape)
 
     def _session(self, proxy: BaseTransformerProxy) -> Session:
-        """It fails if a worker dies, whose successor would not have the LoRAs."""
+        """Return this run's session, and send it the LoRAs. It fails if a worker dies and loses them."""
         if self._run is None or self._run[0] is not proxy:
             self.end_run()
             proxy.set_up(self._weights)
@@ -246,13 +249,13 @@ class ModelPatcher(Patcher):
         super().add_object_patch(name, obj)
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
-        """TorchCompileModel's would compile our forward, which only sends. The workers compile instead."""
+        """Add a wrapper, except TorchCompileModel's: the workers compile the blocks instead."""
         compiling, _ = comfy_compat.compile_keys()
         if key != compiling:
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
-        """ComfyUI calls this before each use, on the clone whose patches are to hold."""
+        """Apply this clone's patches and options. ComfyUI calls it before each use."""
         try:
             if self.load_device != home_device(self.pooled_model.pool.devices, comfy_compat.model_device()):
                 refuse(f"Moving the model to {self.load_device}", "and set devices in Wan SP Settings")

@@ -1,4 +1,4 @@
-"""What other nodes may do to a model whose layers are in the workers.
+"""Decide what other nodes may do to a model whose layers are in the workers.
 
 Whatever acts around the model, such as its sampling schedule or a wrapper of its forward, runs in
 ComfyUI as ever. Whatever would reach into its layers is refused, on the node that asks.
@@ -22,7 +22,7 @@ def refuse(what: str, remedy: str = "or use the stock loader") -> NoReturn:
 
 
 class ModuleStub(nn.Module):
-    """Stands where ComfyUI expects a model's layers."""
+    """An empty module in place of a model's layers. Reaching into it is refused."""
 
     def __init__(self, pooled_model: PooledModel[Any], layers: frozenset[str]) -> None:
         super().__init__()
@@ -42,7 +42,10 @@ class ModuleStub(nn.Module):
 
 
 class Patcher(comfy_compat.ModelPatcher):
-    """Its size is one byte, so ComfyUI makes no room for it unasked, and unloads it first and whole."""
+    """The `ModelPatcher` of a model in the workers.
+
+    It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole.
+    """
 
     @classmethod
     def around(cls, model: nn.Module, device: torch.device) -> "Patcher":
@@ -56,7 +59,7 @@ class Patcher(comfy_compat.ModelPatcher):
         self.pooled_model.unload()
 
     def detach(self, unpatch_all: bool = True) -> Any:
-        """Without `unpatch_all`, a clone is only taking its place."""
+        """Unload the model, unless `unpatch_all` is False, which means that a clone is taking its place."""
         if unpatch_all:
             self.unload()
         return super().detach(unpatch_all)

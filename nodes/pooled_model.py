@@ -1,7 +1,7 @@
-"""A model's life in the workers, as ComfyUI leads it.
+"""Load a model into the workers when ComfyUI uses it, and unload it when ComfyUI asks.
 
-ComfyUI keeps a loader's result for as long as it likes, even after the settings have changed. So
-that result owns no workers: it moves into a pool when it is used, and can be put out again.
+ComfyUI keeps a loader's result for as long as it likes, even after the settings have changed. So that result
+owns no workers: it is loaded into a pool when it is used, and can be dropped again.
 """
 
 import contextlib
@@ -23,12 +23,14 @@ from wan_sp.sp_backend.pool.pool import Job, Pool
 S = TypeVar("S", bound=ModelProxy)
 
 _IDLE_TIMEOUT = 60.0
-"""ComfyUI drops a model before it loads the one that was chosen in its place."""
+"""Seconds for which empty workers stay. ComfyUI drops a model before it loads its replacement."""
 
 _REMEDIES = "weight_placement 'offload' in the settings, an fp8 or GGUF model, more GPUs or a smaller video"
 
 
 class PooledModel(Generic[S]):
+    """A model's source, and its proxy while it is loaded in a pool."""
+
     _last_prompts: ClassVar[MutableMapping[Pool, str | None]] = weakref.WeakKeyDictionary()
 
     def __init__(
@@ -43,7 +45,7 @@ class PooledModel(Generic[S]):
 
     @contextlib.contextmanager
     def acquire(self, dtype: torch.dtype) -> Iterator[S]:
-        """The stand-in, loaded in `dtype`. Within the block, Cancel ends any wait for the workers."""
+        """Yield the proxy, loaded in `dtype`. Within the block, Cancel ends any wait for the workers."""
         self._last_prompts[self.pool] = comfy_compat.prompt_id()
         with polling(comfy_compat.check_cancel), out_of_memory(_REMEDIES):
             proxy = self._proxy
@@ -67,23 +69,25 @@ class PooledModel(Generic[S]):
         self._free(model_runner.empty_cache)
 
     def _free(self, job: Job) -> None:
-        """It never raises, not even at Cancel: ComfyUI's list of loaded models would be left broken."""
+        """Run a job that frees memory.
+
+        It never raises, which would corrupt ComfyUI's list of loaded models.
+        """
         if self._proxy and self._proxy.handle.is_open and self.pool.pids:
             with polling(_stop_if_cancelled), contextlib.suppress(WanSPError):  # Dead workers hold nothing.
                 self._proxy.handle.submit(job, local=True).result()
 
     def _load(self, dtype: torch.dtype) -> S:
         for pool, prompt in list(self._last_prompts.items()):
-            if (
-                prompt != comfy_compat.prompt_id()
-            ):  # It is of earlier settings. One that is wanted starts again.
+            # A pool that this prompt has not used is from earlier settings. If wanted, it starts again.
+            if prompt != comfy_compat.prompt_id():
                 pool.close()
         self._source = self._source._replace(dtype=dtype)
         self._proxy = proxy = self._proxy_cls.load(self.pool, self._source)
         proxy.device_speeds, pool = self._speeds, self.pool
 
         def shares_the_pool(patcher: Any) -> bool:
-            """Those make room for each other in the workers, which know how much is needed."""
+            """Whether a model is in the same workers, which evict among their own models."""
             pooled_model = getattr(patcher, "pooled_model", None)
             return isinstance(pooled_model, PooledModel) and pooled_model.pool is pool
 

@@ -37,7 +37,7 @@ class Settings:
         return self.device_speeds.strip() or "auto"
 
     def pool_devices(self, comfyuis: torch.device) -> tuple[torch.device, ...]:
-        """With none named, they are of the kind that ComfyUI uses."""
+        """Return the checked devices. With none named, they are of the kind that ComfyUI uses."""
         if not self.devices.strip() and comfyuis.type not in ("cuda", "cpu"):
             raise UnsupportedError(
                 f"ComfyUI runs on {comfyuis.type!r}, and wan-sp only on CUDA GPUs and CPUs; "
@@ -50,5 +50,5 @@ class Settings:
 
 
 def home_device(pool: Sequence[torch.device], comfyuis: torch.device) -> torch.device:
-    """Where ComfyUI is told that a model is. It unloads the model when that device runs short."""
+    """Return the device that ComfyUI is told the model is on. It unloads the model when that runs short."""
     return pool[0] if comfyuis not in pool and pool[0].type == comfyuis.type else comfyuis

@@ -1,4 +1,4 @@
-"""What ComfyUI asks of a Wan forward, as the workers take it. What they cannot do is refused by name.
+"""Convert a ComfyUI Wan forward's arguments to diffusers'. What the workers cannot do is refused by name.
 
 Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns    K controls
 """
@@ -23,7 +23,7 @@ _KNOWN_OPTIONS = {"patches", "patches_replace", "rope_options", "wrappers", "cal
 
 
 def check_model_options(options: Mapping[str, Any]) -> None:
-    """Those that nodes have set on the model. A sampler adds its own bookkeeping only later."""
+    """Refuse unknown options that nodes have set on the model. A sampler adds its own only later."""
     for name, value in options["transformer_options"].items():
         if name == _ATTENTION and value is not None:
             _refuse_attention(value)
@@ -32,7 +32,7 @@ def check_model_options(options: Mapping[str, Any]) -> None:
 
 
 def compiler_of(options: Mapping[str, Any]) -> Compiler | None:
-    """What TorchCompileModel asks for. Its filter of guards is for arguments that our blocks do not take."""
+    """Return what TorchCompileModel asks for, if anything. Its guard filter does not apply to our blocks."""
     _, key = comfy_compat.compile_keys()
     if (asked := options.get(key)) is None:
         return None
@@ -64,7 +64,7 @@ def _refuse_attention(override: object) -> NoReturn:
 
 
 def padded(x: Tensor, patch: tuple[int, ...]) -> Tensor:
-    """To whole patches, by wrapping around."""
+    """Pad to whole patches by wrapping around, as ComfyUI does."""
     extra = [-size % side for size, side in zip(x.shape[2:], patch, strict=True)]
     return F.pad(x, [n for size in reversed(extra) for n in (0, size)], mode="circular") if any(extra) else x
 
@@ -86,7 +86,7 @@ def with_controls(
 def translate(
     config: Any, x: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], ForwardOverrides]:
-    """For one video of a batch: x (1, C, F, H, W) in whole patches, and timestep (1,) or (1, F)."""
+    """Convert one video's arguments: x (1, C, F, H, W) in whole patches, and timestep (1,) or (1, F)."""
     _check_width("text", text, config.text_dim, "use the UMT5-XXL text encoder, with the type 'wan'")
     if timestep.numel() > 1:
         tokens = x[0, 0].numel() // math.prod(config.patch_size)
@@ -102,7 +102,10 @@ def translate(
 
 
 def _image_context(config: Any, image: Tensor | None) -> tuple[Tensor | None, ContextParts | None]:
-    """As in stock, a model with no image branch leaves CLIP vision out, and one with no image reads text."""
+    """Return the CLIP vision tokens, and which part of the context each branch attends to.
+
+    As in stock, a model with no image branch ignores them, and without them that branch reads the text.
+    """
     if config.image_dim is None:
         return None, None
     if image is None:
@@ -133,7 +136,7 @@ def _positions(options: Mapping[str, Any]) -> tuple[Axis, ...] | None:
 
 
 def _skipped_blocks(options: Mapping[str, Any]) -> frozenset[int]:
-    """Skip-layer guidance names "single" blocks too, of which Wan has none."""
+    """Return the blocks that skip-layer guidance skips. It names "single" blocks too, which Wan lacks."""
     skipped = set()
     for kind, patches in options.get("patches_replace", {}).items():
         for place, patch in patches.items():
@@ -145,7 +148,7 @@ def _skipped_blocks(options: Mapping[str, Any]) -> frozenset[int]:
 
 
 def _is_skip(patch: Callable[..., Any]) -> bool:
-    """Whether it hands a block's input on untouched. It is tried on things that allow nothing else."""
+    """Whether a patch returns a block's input untouched. It is tried on objects that allow nothing else."""
     inputs = {name: object() for name in ("img", "txt", "vec", "pe", "transformer_options")}
     try:
         return patch(dict(inputs), {})["img"] is inputs["img"]

@@ -22,7 +22,7 @@ from wan_sp.sp_backend.errors import InputError
 
 
 def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
-    """Only the file's header is read. The workers start, and load it, at the first clip."""
+    """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
     options = SplitOptions(split, halo_latents)
     devices = settings.pool_devices(comfy_compat.vae_device())
     source = Source(AutoencoderKLWan, path)
@@ -39,14 +39,14 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
 
 
 class Autoencoder(ModuleStub):
-    """In place of ComfyUI's WanVAE. A batch is run a clip at a time, to bound the workers' memory."""
+    """Replaces ComfyUI's WanVAE. A batch is run one clip at a time, to bound the workers' memory."""
 
     def __init__(self, pooled_model: PooledModel[VAEProxy], options: SplitOptions) -> None:
         super().__init__(pooled_model, frozenset({"encoder", "decoder", "conv1", "conv2"}))
         self._options = options
 
     def encode(self, x: Tensor) -> Tensor:
-        """The mean, as it is: the MODEL normalizes latents."""
+        """Return the latent mean, unnormalized: ComfyUI's MODEL normalizes latents."""
         with self._codec(x) as codec:
             return _joined([codec.encode(clip).chunk(2, dim=1)[0] for clip in x.split(1)])
 
@@ -68,5 +68,5 @@ class Autoencoder(ModuleStub):
 
 
 def _joined(clips: list[Tensor]) -> Tensor:
-    """A lone video is large, and not worth a copy."""
+    """Concatenate clips, without copying a lone one."""
     return torch.cat(clips) if len(clips) > 1 else clips[0]

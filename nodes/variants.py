@@ -26,7 +26,7 @@ _OTHERS = {
     "patch_embedding_global": "WanDancer",
     "ref_conv": "Fun Control with a reference image",
 }
-"""By a layer that gives each away."""
+"""The unsupported variants, keyed by a layer that only they have."""
 
 
 def refuse_file(path: Path, name: str | None = None) -> NoReturn:
@@ -46,7 +46,7 @@ def check_file(path: Path) -> None:
 
 
 def agree(empty: comfy_compat.EmptyModel, checkpoint: Checkpoint) -> bool:
-    """A file's header can override any of ComfyUI's config, and of ours only the heads."""
+    """Whether ComfyUI and we read the same model from a file. Its header can override ComfyUI's config."""
     theirs, ours = empty.config, checkpoint.config
     if _KINDS.get(type(empty.model).__name__) is not checkpoint.model_cls:
         return False

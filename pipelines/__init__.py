@@ -1,1 +1,1 @@
-"""Wan over ranks. Knows Wan and diffusers; knows nothing of ComfyUI."""
+"""The diffusers pipelines. Nothing here imports ComfyUI."""

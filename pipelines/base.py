@@ -1,4 +1,4 @@
-"""What turns a stock Wan pipeline into one that runs over ranks. The stock `__call__` stays."""
+"""The base class that makes a stock Wan pipeline run on several ranks, around its own `__call__`."""
 
 import functools
 import inspect
@@ -52,7 +52,7 @@ def lock_all(shared: Iterable[object]) -> Iterator[None]:
 
 
 def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
-    """A stock `__init__` that takes our options too. diffusers reads them from its signature."""
+    """Wrap a stock `__init__` to take our options too. diffusers reads them from its signature."""
     stock = inspect.signature(stock_init)
     ours = [x.replace(kind=x.KEYWORD_ONLY) for x in inspect.signature(Options).parameters.values()]
 
@@ -61,7 +61,7 @@ def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
         options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
         self._executor = open_executor(options)
         try:
-            stock_init(self, *args, **kwargs)  # Each model is adopted as it is assigned.
+            stock_init(self, *args, **kwargs)  # `__setattr__` prepares each model.
         except BaseException:
             self.close()
             raise
@@ -72,7 +72,7 @@ def with_options(stock_init: Callable[..., None]) -> Callable[..., None]:
 
 
 def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
-    """A stock `__call__`, run as one generation over the ranks."""
+    """Wrap a stock `__call__` to run as one generation on the ranks."""
     signature = inspect.signature(stock_call)
 
     @functools.wraps(stock_call)
@@ -101,7 +101,7 @@ def generation(stock_call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run_on_rank0(stock_method: Callable[..., Any]) -> Callable[..., Any]:
-    """A stock method that only one rank runs, for all."""
+    """Wrap a stock method so that rank 0 runs it, and every rank gets the result."""
 
     @functools.wraps(stock_method)
     def method(self: "ParallelPipeline", *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +111,8 @@ def run_on_rank0(stock_method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class ParallelPipeline(LoraMethods, DiffusionPipeline):
+    """Mixed into a stock pipeline, it hands the large models to an `Executor`."""
+
     stock: ClassVar[type[DiffusionPipeline]]
     transformer_cls: ClassVar[type[ModelMixin]] = WanTransformer3DModel
     _executor: Executor | None = None
@@ -139,7 +141,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
         ]
 
     def _prepare_models(self) -> None:
-        """Before each generation, since another pipeline may share them, with other options."""
+        """Apply our options to the models again, since another pipeline may share them with other options."""
         for name, model in self._parallel_models():
             self._open_executor().prepare_model(name, model, self._model_classes()[name])
 
@@ -169,7 +171,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
     def from_pretrained(
         cls: type[P], pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
     ) -> P:
-        """As in stock, with our options too. Each rank reads the large models from the files itself.
+        """Load a pipeline as stock does, with our options too. Each rank reads the large models itself.
 
         `transformer`, `transformer_2` and `vae` may each be the path of a single file or original folder.
         """
@@ -206,7 +208,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
 
     @classmethod
     def from_pipe(cls: type[P], pipeline: DiffusionPipeline, **kwargs: Any) -> P:
-        """As in stock, with our options too. Models that are already in workers are shared, not copied.
+        """Build a pipeline from another, with our options too. Models already in workers are shared.
 
         Models keep their dtypes unless one is given, where stock would cast them all to fp32.
         """
@@ -221,13 +223,13 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
 
     @classmethod
     def extract_init_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """diffusers brings the keywords that it has no use for here, also on the `custom_pipeline` route."""
+        """Refuse unknown keywords. diffusers passes them here, also on the `custom_pipeline` route."""
         check_names(kwargs, (*cls._keywords(), *LOADING_OPTIONS))
         return super().extract_init_dict(config_dict, **kwargs)
 
     @classmethod
     def _get_signature_types(cls) -> dict[str, tuple[type, ...]]:
-        """What diffusers checks components against. Our options check themselves."""
+        """Return the types that diffusers checks components against. Our options check themselves."""
         return dict.fromkeys(cls._keywords(), (inspect.Signature.empty,)) | cls.stock._get_signature_types()
 
     @classmethod
@@ -235,12 +237,12 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
         return list(inspect.signature(cls.__init__).parameters)[1:]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """As in stock, but no file there changes until all are written."""
+        """Save as stock does, but change no file there until all are written."""
         with atomic_save(save_directory, kwargs) as draft:
             super().save_pretrained(str(draft), *args, **kwargs)
 
     def to_json_string(self) -> str:
-        """What is saved is a stock pipeline: any diffusers opens it, on any number of GPUs."""
+        """Describe the pipeline as a stock one, so that plain diffusers opens what is saved."""
         index = {
             name: x for name, x in json.loads(super().to_json_string()).items() if name not in OPTION_NAMES
         }
@@ -253,7 +255,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
     # Devices.
 
     def to(self: P, *args: Any, **kwargs: Any) -> P:
-        """As in stock, but "cuda" means this process's own device. Workers stay on theirs."""
+        """Move or cast as stock does. "cuda" means this process's own GPU, and workers stay on theirs."""
         executor = self._open_executor()
         own = executor.own_device
         args = tuple(own(x) if isinstance(x, (str, int, torch.device)) else x for x in args)
@@ -272,7 +274,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
 
     @property
     def device(self) -> torch.device:
-        """That of the large models, since an encoder may have stepped aside."""
+        """The device of the large models, since an encoder may have been evicted."""
         on_gpus = [model.device for _, model in self._parallel_models() if model.device != CPU]
         return on_gpus[0] if on_gpus else super().device
 
@@ -281,7 +283,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
             super().enable_model_cpu_offload(device=target)
 
     def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
-        """The transformers come a block at a time, the encoders a layer at a time, and the VAE stays."""
+        """Offload the transformers by block and the encoders by layer. The VAE stays on the device."""
         if target := self._offload_target(gpu_id, device):
             self.remove_all_hooks()
             for name, model in self._parallel_models():

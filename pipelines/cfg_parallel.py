@@ -1,7 +1,7 @@
-"""Guidance passes on halves, where every rank runs the sampling loop.
+"""CFG parallel where every rank runs the sampling loop.
 
-Each rank makes both calls and runs one. They return at once, and when the loop first uses a result,
-each rank swaps what it has with its twin in the other half.
+Each rank makes both calls to the transformer, and runs one. They return at once. When the loop first uses a
+result, each rank swaps its own with its peer in the other CFG group.
 """
 
 import inspect
@@ -29,14 +29,14 @@ from wan_sp.sp_backend.mesh import Mesh
 
 
 class CfgParallel:
-    """For one call of a pipeline."""
+    """Routes the transformer calls of one pipeline call to the CFG groups."""
 
     def __init__(
         self, pipe: SamplingLoop, cfg_parallel: bool | str, mesh: Mesh, memory: DeviceMemory
     ) -> None:
         self._policy = CfgPolicy(cfg_parallel, mesh.sp.speeds, agree=lambda own: not mesh.sp.any(not own))
         self._scheduler, self._mesh, self._memory = CfgScheduler(pipe, self._policy), mesh, memory
-        self._pending: list[tuple[int, Tensor]] = []  # The half that runs a pass, and its result.
+        self._pending: list[tuple[int, Tensor]] = []  # Each pass's CFG group, and its result.
 
     @contextmanager
     def routing(self, models: Iterable[nn.Module]) -> Iterator[None]:
@@ -53,7 +53,7 @@ class CfgParallel:
 
     def _call(self, model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
-        if not self._pending:  # Else the other half is at work.
+        if not self._pending:  # Otherwise the other CFG group is busy.
             check_same("the transformer", settings_of(model, arguments), self._mesh.sp)
         cfg_rank = self._scheduler.next_cfg_rank(
             model, lambda: fits_cfg_parallel(model, ForwardShape.of(arguments), self._mesh, self._memory)
@@ -64,7 +64,8 @@ class CfgParallel:
         x, cfg_mesh = arguments["hidden_states"], self._mesh.cfg_mesh()
         shape, dtype = output_shape(model.config, x), output_dtype(x)
         sample = torch.empty(shape, dtype=dtype, device=self._mesh.device)
-        if placement := placement_of(model):  # It stays so if guidance ends, or shards would be dealt again.
+        # Weights stay sharded by CFG group even for unguided steps, to avoid resharding.
+        if placement := placement_of(model):
             placement.join(cfg_mesh.sp, self._memory)
         if cfg_rank == self._mesh.cfg_rank:
             try:
@@ -87,9 +88,8 @@ class CfgParallel:
         passes, self._pending, group = self._pending, [], self._mesh.sp
         if not passes:
             return
-        for rank, failure in zip(
-            group.ranks, group.all_gather_object(""), strict=True
-        ):  # A long wait is not for NCCL.
+        # This also waits for the slower group on gloo, where NCCL could time out.
+        for rank, failure in zip(group.ranks, group.all_gather_object(""), strict=True):
             if failure:
                 raise WanSPError(f"The guidance pass of rank {rank} raised {failure}")
         cfg_peer, transfers = (group.rank + group.size // 2) % group.size, []

@@ -1,4 +1,4 @@
-"""The two ways to drive the ranks: as one of them, or from outside through a pool."""
+"""The two ways in which a pipeline runs on the ranks: as one of them (SPMD), or through a pool of workers."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -45,6 +45,8 @@ def proxy_class(model_cls: type[ModelMixin]) -> type[ModelProxy]:
 
 
 class Executor(ABC):
+    """Runs a pipeline's large models on the ranks."""
+
     device: torch.device
     """What "cuda" means in this process."""
     options: Options
@@ -56,27 +58,27 @@ class Executor(ABC):
 
     @abstractmethod
     def prepare_model(self, name: str, model: nn.Module, model_cls: type[ModelMixin]) -> nn.Module:
-        """The component that serves for `model`, a `model_cls`. Adopting a component again changes nothing."""
+        """Return what the pipeline holds for `model`: itself, parallelized, or a proxy. It is idempotent."""
 
     @abstractmethod
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> AbstractContextManager[Arguments]:
-        """Surrounds one call of the pipeline, and gives the arguments to make it with."""
+        """Wrap one call of the pipeline, and yield the arguments to make it with."""
 
     @abstractmethod
     def prepare_generation(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
-        """For a generation that the pipeline runs itself. The ranks must agree on `settings`."""
+        """Prepare a generation whose loop the pipeline runs itself. The ranks must agree on `settings`."""
 
     def session(self) -> AbstractContextManager[Resumed]:
-        """Surrounds a generation that pauses, and gives what surrounds each stretch of it."""
+        """Wrap a generation that pauses. It yields a context manager for each stretch of work."""
         return nullcontext(nullcontext)
 
     @abstractmethod
     def free_memory(self, size: int) -> None:
-        """Have the large models leave this process's device, until so many bytes are free."""
+        """Evict large models from this process's device until `size` bytes are free."""
 
     @abstractmethod
     def ranks(self) -> Mesh | Pool:
-        """Where the large models run."""
+        """Return the mesh or the pool on which the large models run."""
 
     def register_encoder(self, encoder: nn.Module) -> None:
         self.memory.evictables.add(EvictableEncoder(encoder, self.device, self.free_memory))
@@ -87,11 +89,11 @@ class Executor(ABC):
                 evictable.hook.remove()
 
     def run_on_rank0(self, compute: Callable[[], T]) -> T:
-        """Compute something for all the ranks."""
+        """Compute something on rank 0, and return the result on every rank."""
         return compute()
 
     def own_device(self, requested: Device) -> torch.device:
-        """Where to go when a script, written for one GPU, names `requested`."""
+        """Return the device to use when a script that was written for one GPU names `requested`."""
         device = torch.device("cuda", requested) if isinstance(requested, int) else torch.device(requested)
         if device.type != "cuda":
             return device
@@ -109,7 +111,7 @@ def open_executor(options: Options) -> Executor:
 
 
 class SpmdExecutor(Executor):
-    """This process is a rank, perhaps the only one. It holds real models, parallelized in place."""
+    """For a process that is itself a rank, perhaps the only one. It parallelizes real models in place."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -186,7 +188,7 @@ class SpmdExecutor(Executor):
 
 
 class PoolExecutor(Executor):
-    """This process keeps the sampling loop and the text encoder, and holds stand-ins for the rest."""
+    """For a plain process. It keeps the sampling loop and the encoders, and holds proxies for the rest."""
 
     def __init__(self, pool: Pool, options: Options) -> None:
         self._pool = pool
@@ -234,10 +236,8 @@ class PoolExecutor(Executor):
         self.prepare_generation(pipe, arguments)
         with self._pool.session():
             policy = CfgPolicy(self.options.cfg_parallel, self._pool.speeds(self.options.device_speeds))
-            cfg_scheduler, experts = (
-                CfgScheduler(pipe, policy),
-                list(experts_of(pipe).values()) if policy.is_possible else [],
-            )
+            cfg_scheduler = CfgScheduler(pipe, policy)
+            experts = list(experts_of(pipe).values()) if policy.is_possible else []
             try:
                 for expert in experts:
                     expert.cfg_scheduler = cfg_scheduler

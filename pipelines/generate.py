@@ -1,4 +1,4 @@
-"""A generation in stages, for the command: the prompt first, and the frames as they are decoded."""
+"""The stages of `wan-sp generate`: encode the prompt, load the models, denoise, and decode."""
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ _PIPELINES: dict[str, Any] = {
 
 
 def download(model: str, files: Mapping[str, Path]) -> str:
-    """The folder of a model. If it is a hub id it is fetched, but for the parts that `files` replace."""
+    """Return a model's folder. A hub id is fetched first, without the parts that `files` replace."""
     return model if Path(model).is_dir() else str(DiffusionPipeline.download(model, **files))
 
 
@@ -45,7 +45,7 @@ def download(model: str, files: Mapping[str, Path]) -> str:
 def encode_prompts(
     model: str, prompts: Iterable[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
 ) -> Iterator[Tensor]:
-    """The text encoder comes and goes before the rest is loaded: a card need never hold both."""
+    """Yield each prompt's embedding, then free the text encoder, which so never shares a GPU with the DiT."""
     with quiet_loading():
         text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))
@@ -60,7 +60,7 @@ def encode_prompts(
 def load_pipeline(
     model: str, files: Mapping[str, Path], task: str, options: Options, dtype: torch.dtype
 ) -> Any:
-    """All but the text encoder. As Wan's model cards advise, the VAE and image encoder stay in fp32."""
+    """Load all but the text encoder. As Wan's authors advise, the VAE and image encoder stay in fp32."""
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
     with quiet_loading():
         return _PIPELINES[task].from_pretrained(
@@ -75,7 +75,7 @@ class Lora(NamedTuple):
 
 
 def check_loras(loras: Sequence[Lora], defaults: ModelDefaults) -> None:
-    """Find out now, not after the models are loaded."""
+    """Check that the LoRAs fit the model, before it is loaded."""
     shapes = {
         name: x.shape for name, x in skeleton(defaults.model_cls, defaults.transformer).named_parameters()
     }
@@ -94,7 +94,7 @@ def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:
 
 
 def denoise(pipe: Any, **arguments: Any) -> Iterator[np.ndarray]:
-    """Denoise now, or a block as its frames are taken, and return frames that are decoded as they are."""
+    """Denoise, and return frames that are decoded as they are read. A causal pipeline denoises then too."""
     if isinstance(pipe, WanSPCausalPipeline):
         pipe.set_progress_bar_config(disable=True)
         return (as_pixels(_finite(frame)[None])[0] for frame in pipe.stream(**arguments, output_type="pt"))
@@ -123,7 +123,7 @@ def as_pixels(video: Tensor) -> np.ndarray:
 
 @contextmanager
 def quiet_loading() -> Iterator[None]:
-    """Without a progress bar for every small file."""
+    """Hide the libraries' progress bars for loading files."""
     noisy = [library.utils.logging for library in (diffusers, transformers)]
     noisy = [logging for logging in noisy if logging.is_progress_bar_enabled()]
     for logging in noisy:

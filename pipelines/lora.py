@@ -1,4 +1,4 @@
-"""A pipeline's LoRA methods, for those where stock would look for peft's layers."""
+"""A pipeline's LoRA methods, in place of the stock ones that need peft's layers."""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class LoraMethods:
         hotswap: bool = False,
         **kwargs: Any,
     ) -> None:
-        """As in stock, for every spelling of a Wan LoRA, and over quantized or streamed weights."""
+        """Load a Wan LoRA in any naming scheme, also onto quantized or streamed weights."""
         source = pretrained_model_name_or_path_or_dict
         check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
         name = EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
@@ -38,7 +38,7 @@ class LoraMethods:
             model.load_lora_adapter(found, hotswap=hotswap, adapter_name=adapter_name)
 
     def set_adapters(self, adapter_names: Names, adapter_weights: Any = None) -> None:
-        """A weight is a number, or one for each expert: `{"transformer": 3, "transformer_2": 1}`."""
+        """Activate these LoRAs. A weight is a number, or one for each expert: `{"transformer_2": 0.5}`."""
         names = self._loaded(adapter_names)
         weights = (
             adapter_weights if isinstance(adapter_weights, (list, tuple)) else [adapter_weights] * len(names)
@@ -84,7 +84,7 @@ def _names_in(model: nn.Module) -> list[str]:
 
 
 def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
-    """A file, a folder or a hub id."""
+    """Return the local path of a LoRA that is given as a file, a folder or a hub id."""
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_file() or (path.suffix == ".safetensors" and not path.exists()):
         return path.absolute()

@@ -59,7 +59,7 @@ class Options:
         return devices if len(devices) > 1 else None
 
     def as_config(self) -> dict[str, Any]:
-        """In a form that JSON can hold, as a pipeline's config must be."""
+        """Return the options as JSON values, for the pipeline's config."""
         devices = self.devices
         if devices is not None and not isinstance(devices, str):
             devices = ",".join(map(str, devices)) if isinstance(devices, Iterable) else str(devices)
@@ -72,7 +72,7 @@ OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
-    """diffusers would drop an unknown keyword with a line in the log."""
+    """Refuse an unknown keyword, which diffusers would drop with a line in the log."""
     for name in given:
         if name not in known:
             remedy = suggest(name, known, f"remove it (ours are {', '.join(OPTION_NAMES)}).")

@@ -1,4 +1,4 @@
-"""Make ranks that each run the user's script make one video: the one that the leader would.
+"""Keep ranks that each run the user's script on one video: the one that rank 0, the leader, would make.
 
 Settings must be equal, since a difference is a mistake. Inputs and randomness are the leader's,
 since they differ whenever a script sets no seed.
@@ -32,7 +32,7 @@ _MODEL_SETTINGS = ("boundary_ratio", "expand_timesteps")
 def synchronized_call(
     pipe: DiffusionPipeline, arguments: dict[str, Any], group: Group
 ) -> Iterator[dict[str, Any]]:
-    """Surround one call of `pipe` on every rank, and give the arguments that all make it with."""
+    """Wrap one call of `pipe` on every rank, and yield the arguments that all make it with."""
     if group.size == 1:
         yield arguments
         return
@@ -73,7 +73,7 @@ def broadcast_result(compute: Callable[[], T], group: Group) -> T:
 
 
 def _synchronized_callback(callback: Callable[..., Any] | None, group: Group) -> Callable[..., Any]:
-    """Each rank runs its own callback, if it has one, and all go on as the leader's decided."""
+    """Wrap a step callback: each rank runs its own, if any, and all continue with the leader's result."""
 
     def on_step_end(pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Any]) -> Any:
         try:
@@ -113,7 +113,7 @@ class _Portable(NamedTuple):
 
 
 def _broadcast(value: Any, group: Group) -> Any:
-    """The leader's value, with its GPU tensors and generators on this rank's GPU."""
+    """Broadcast the leader's value. Its GPU tensors and generators arrive on this rank's GPU."""
 
     def detach(x: Any) -> Any:
         if isinstance(x, torch.Generator):

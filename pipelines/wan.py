@@ -1,4 +1,4 @@
-"""The pipelines. Each is its stock twin, with our options added."""
+"""The public pipelines. Each is its diffusers counterpart, with our options added."""
 
 from diffusers import (
     WanAnimatePipeline,
@@ -25,10 +25,10 @@ class WanSPPipeline(ParallelPipeline, WanPipeline):
         vae_halo_latents: For "halo": less history than the default, which is exact.
         weight_placement: "auto", or "replicate", "shard" or "offload": each rank holds all the
             transformer's weights, a share, or none.
-        fp8_matmul: Multiply fp8 weights in fp8, on cards that can. Faster, and approximate.
+        fp8_matmul: Multiply fp8 weights in fp8, on GPUs that can. Faster, and approximate.
         low_bit_matmul: The same for int8, mxfp8 and nvfp4 weights.
         device_speeds: A number for each rank, which its share of the work follows; "measure"; or
-            "auto", which measures if the cards are of different models.
+            "auto", which measures if the GPUs are of different models.
         fp8_exchange: Send attention's tensors in fp8. Half the bytes of bf16, and approximate.
     """
 

@@ -1,10 +1,11 @@
-"""Models that live in a pool, and the weightless stand-ins that call them.
+"""Models that live in worker processes, and the weightless proxies that call them.
 
-proxy     what all stand-ins do: forward a stock method, or refuse it by name
-transformer  the transformer's stand-in, whose forward returns at once
-caching      a step cache whose context and callbacks are the caller's
-vae          the VAE's stand-in
-patches      LoRAs that the caller holds as tensors, and changes often
-handover     getting a model that the caller holds into the workers
-jobs         the workers' side
+proxy         the base of all proxies: forwards a stock method, or refuses it by name
+transformer   the transformer's proxy, whose forward returns at once
+async_tensor  the tensor that such a forward returns
+step_cache    a step cache whose context and callbacks are in the caller
+vae           the VAE's proxy
+lora_sync     sends LoRAs that the caller holds as tensors
+export        sends a model that the caller holds to the workers
+model_runner  the workers' side
 """

@@ -12,7 +12,7 @@ _KNOWN_EARLY = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dty
 
 
 class PendingTensor(Tensor):
-    """Knows its shape, dtype and device. Any other use waits for the value, and acts on that.
+    """A result in flight. It knows its shape, dtype and device, and any other use waits for the value.
 
     A stock pipeline issues the guided and the unguided pass before it looks at either, so the
     second is on its way while the first runs.

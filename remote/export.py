@@ -1,4 +1,4 @@
-"""Get a model that the caller holds into the workers, as a safetensors file and a few settings."""
+"""Send a model that the caller holds to the workers, as a safetensors file and a few settings."""
 
 import uuid
 from pathlib import Path
@@ -39,8 +39,9 @@ def check_portable(model: nn.Module, model_cls: type[ModelMixin]) -> None:
         )
     if obstacle := _obstacle(model):
         raise UnsupportedError(
-            f"This {model_cls.__name__} cannot be sent to workers, since it has {obstacle}; pass it as loaded "
-            "and make the change on the pipeline afterwards, or start the script with `wan-sp run`."
+            f"This {model_cls.__name__} cannot be sent to workers, since it has {obstacle}; "
+            "pass it as loaded and make the change on the pipeline afterwards, "
+            "or start the script with `wan-sp run`."
         )
 
 
@@ -80,7 +81,7 @@ def _obstacle(model: ModelMixin) -> str | None:
         return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
     model_classes = {name: type(module) for name, module in stock.items()}
-    has_cache = getattr(model, "is_cache_enabled", False)  # The stand-in enables it again.
+    has_cache = getattr(model, "is_cache_enabled", False)  # The proxy enables it again.
     ours = own_hooks(model)
     for name, module in model.named_modules():
         where = f"at {name!r}" if name else "on it"

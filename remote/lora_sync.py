@@ -1,6 +1,6 @@
 """Keep the workers' LoRAs in step with a list that the caller holds, sending only what they lack.
 
-Nothing here is journalled, and the caller remembers nothing about the workers: it states the whole
+Nothing here enters the replay log, and the caller remembers nothing about the workers: it states the whole
 list at the start of each generation. So a cancelled call or a replaced worker cannot leave them apart.
 """
 
@@ -17,7 +17,7 @@ from wan_sp.sp_backend.pool.pool import RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker
 
 Key = tuple[int, ...]
-"""Stands for the tensors of one change."""
+"""Identifies the tensors of one delta."""
 LoraSpec = Mapping[str, Sequence[tuple[Key, float]]]
 """The keys and scales of the changes to each parameter."""
 
@@ -30,7 +30,7 @@ class LoraSync:
         self._counter = itertools.count()
 
     def put(self, handle: RemoteHandle, changes: LoraDeltas) -> None:
-        """Make these the only changes to the resident transformer."""
+        """Make these the only LoRA deltas on the workers' transformer."""
         wanted = {name: [(self._key(x), x.scale) for x in each] for name, each in changes.items()}
         lacking = handle.submit(_keep_only, wanted, local=True).result()[0]
         for each in changes.values():  # A parameter at a time, so that only one is ever copied.
@@ -50,7 +50,7 @@ def _cache_of(model: WanTransformer3DModel) -> LoraCache:
 
 
 def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: LoraSpec) -> set[Key]:
-    """Take all changes off, and say which of the wanted ones are not here."""
+    """Deactivate all deltas, drop those that are not wanted, and return the wanted keys that are missing."""
     cache = _cache_of(model)
     for name, keys in cache.keys.items():
         cache.cached.update(zip(keys, cache.active[name], strict=True))

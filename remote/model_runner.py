@@ -1,4 +1,4 @@
-"""The workers' side: building a model, moving it, and calling it."""
+"""The jobs that workers run for a proxy: building a model, moving it, and calling it."""
 
 import warnings
 from contextlib import nullcontext
@@ -34,7 +34,7 @@ from wan_sp.sp_backend.pool.worker import Worker
 
 
 class ModelInfo(NamedTuple):
-    """What a stand-in tells its caller about the model."""
+    """What a proxy knows about its model."""
 
     config: dict[str, Any]
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class ParallelConfig(NamedTuple):
     speeds: Speeds
     fp8_exchange: bool
     weights_by_cfg_group: bool
-    """If so also for a forward on all the ranks, or shards would be dealt again at each change."""
+    """Keep weights sharded by CFG group even for unguided steps, to avoid resharding."""
 
 
 def load(worker: Worker, source: Source) -> ModelMixin:
@@ -59,7 +59,7 @@ def load(worker: Worker, source: Source) -> ModelMixin:
 
 
 def receive(worker: Worker, model_cls: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
-    """Rebuild a model that was handed over, with each tensor in the dtype that it had."""
+    """Rebuild a model that the caller exported, with each tensor in the dtype that it had."""
     stored = open_weights(file)
     model = assemble(Checkpoint(stored, model_cls, config, stored.tensors, {}), None)
     for name, _ in list(model.named_buffers()):
@@ -76,7 +76,7 @@ def _prepared(model: ModelMixin, worker: Worker) -> ModelMixin:
 
 
 def _cancellable(model: ModelMixin, worker: Worker) -> ModelMixin:
-    """A forward can end before any block. A round of the VAE is short, and runs to its end."""
+    """Let a forward be cancelled before any block. A round of the VAE is short, and runs to its end."""
 
     @torch.compiler.disable
     def check_cancelled(*_: object) -> None:
@@ -139,28 +139,28 @@ def has_memory_for_cfg_parallel(
 
 
 def free_memory(worker: Worker, device: torch.device, size: int) -> None:
-    """For the caller, which shares `device`."""
+    """Evict models from `device` for the caller, which shares it."""
     if worker.mesh.device == device:
         worker.memory.evict_until(size)
         torch.cuda.empty_cache()
 
 
 def offload_to_cpu(worker: Worker, model: ModelMixin) -> None:
-    """Leave the GPU until the next call."""
+    """Move the model to host memory until its next call."""
     if model.device != CPU:
         model.to(CPU)
         torch.cuda.empty_cache()
 
 
 def unload(worker: Worker, model: ModelMixin) -> None:
-    """As `offload_to_cpu`, and on CPUs too a transformer keeps no copy of its blocks."""
+    """Offload the model, and drop a transformer's copy of its blocks on CPUs too."""
     if placement := placement_of(model):
         placement.evict()
     offload_to_cpu(worker, model)
 
 
 def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> str | None:
-    """Says what is wrong with the disk, if anything is. That is no reason to end the workers."""
+    """Save the model on the leader. A disk error is returned, not raised, so that the workers live on."""
     try:
         if worker.mesh.sp.is_leader:
             model.save_pretrained(folder, **options)
@@ -178,6 +178,7 @@ def forward(
     parallel: ParallelConfig,
     cache: CacheStep | None = None,
 ) -> Tensor | None:
+    """Run one transformer forward on this rank. Only the leader returns the output."""
     device = _move_to_device(worker, model)
     worker.set_speeds(parallel.speeds)
     # Each call names its own ranks (all, or one CFG group) and options: pipelines may share the model.
@@ -199,7 +200,7 @@ def forward(
 def run_vae_task(
     worker: Worker, key: int, geometry: Geometry, task: Task, torch_settings: TorchSettings
 ) -> Tensor:
-    """Each rank gets only its own piece of the clip, and gives back only its own."""
+    """Run this rank's shard of one VAE round, and return its output."""
     vae: AutoencoderKLWan = worker.objects[key]
     device = _move_to_device(worker, vae)
     if VaeRunner not in worker.state:

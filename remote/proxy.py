@@ -1,4 +1,4 @@
-"""A weightless stand-in for a model that lives in a pool.
+"""A weightless proxy for a model that lives in a pool.
 
 It is an instance of the stock class, with the stock config, but it has no layers: a change to a
 layer here would never reach the workers. Every stock method is served here, forwarded to the
@@ -43,12 +43,17 @@ class _NoSuchPart(UnsupportedError, AttributeError):
 
 
 class ModelProxy(ModelMixin):
+    """The base of the proxies. Its methods run in the workers, through `handle`."""
+
     stock: ClassVar[type[ModelMixin]]
 
     def __init_subclass__(
         cls, kept: frozenset[str] = frozenset(), forwarded: frozenset[str] = frozenset()
     ) -> None:
-        """`kept` methods work as they are on a model without layers. `forwarded` ones run in the workers."""
+        """Forward or refuse each stock method.
+
+        `kept` ones work without layers; `forwarded` ones run in workers.
+        """
         super().__init_subclass__()
         ours = {name for base in cls.__mro__ if issubclass(base, ModelProxy) for name in vars(base)}
         for name in dir(cls.stock) if "stock" in vars(cls) else ():
@@ -128,16 +133,12 @@ class ModelProxy(ModelMixin):
             warnings.warn(warning, stacklevel=1)
 
     def claim_memory(self, activations: int) -> None:
-        """The caller's own models leave each GPU on which a rank could use the room."""
-        if not any(
-            evictable.resident_bytes for evictables in self.local_models.values() for evictable in evictables
-        ):
+        """Evict the caller's own models from each GPU on which a rank is short of memory."""
+        if not any(x.resident_bytes for on_device in self.local_models.values() for x in on_device):
             return
         lacks = self.handle.submit(model_runner.lacks_memory, activations, local=True).result()
         for device in itertools.compress(self.handle.pool.devices, lacks):
-            for evictable in [
-                evictable for evictable in self.local_models.get(device, ()) if evictable.resident_bytes
-            ]:
+            for evictable in [x for x in self.local_models.get(device, ()) if x.resident_bytes]:
                 evictable.evict()
                 torch.cuda.empty_cache()
 
@@ -148,7 +149,7 @@ class ModelProxy(ModelMixin):
             )
         if hooks := diffusers_hooks(self):
             raise UnsupportedError(
-                f"The hook {min(hooks)!r} was put on a stand-in and cannot reach the workers; "
+                f"The hook {min(hooks)!r} was put on a proxy and cannot reach the workers; "
                 f"call the model's own enable_ method, or {_REMEDY}."
             )
 
@@ -188,7 +189,10 @@ class ModelProxy(ModelMixin):
         max_shard_size: int | str = "10GB",
         **kwargs: Any,
     ) -> None:
-        """The named options are those that a pipeline passes on only if it finds them here."""
+        """Save from the workers.
+
+        The options are named because a pipeline passes on only those that it finds.
+        """
         kwargs |= {
             "safe_serialization": safe_serialization,
             "variant": variant,
@@ -203,7 +207,7 @@ class ModelProxy(ModelMixin):
             return super().__getattr__(name)
         except AttributeError:
             raise _NoSuchPart(
-                f"This {self.stock.__name__} stands in for one in worker processes, "
+                f"This {self.stock.__name__} is a proxy for one in worker processes, "
                 f"and has no {name!r}; {_REMEDY}."
             ) from None
 

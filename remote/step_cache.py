@@ -16,7 +16,7 @@ _REMEDY = "leave it out, or start the script with `wan-sp run`"
 
 
 class _Answer:
-    """In place of a callback. The caller asks the real one before each forward."""
+    """Replaces a callback in the workers. The caller asks the real one before each forward."""
 
     value: Any = None
 
@@ -30,7 +30,7 @@ class _AbsentLayer:
 
 
 def portable(config: Any) -> Any:
-    """A copy of a cache's config that can be sent."""
+    """Return a copy of a step cache's config that can be sent to workers."""
     check_cache(config)
     if getattr(config, "raw_vision_callback", None):
         raise UnsupportedError(f"raw_vision_callback cannot be sent to workers; {_REMEDY}.")

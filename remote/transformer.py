@@ -1,4 +1,4 @@
-"""The stand-ins for transformers."""
+"""The proxies for transformers."""
 
 import inspect
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ _FORWARDED = frozenset({*LORA_METHODS, *_KERNELS.split()})
 class BaseTransformerProxy(ModelProxy):
     fp8_exchange = False
     cfg_scheduler: CfgScheduler | None = None
-    """Those of the pipeline's call that is under way."""
+    """Set during a pipeline call that may use CFG parallel."""
     _has_claimed = False
     _has_run_cfg_parallel = False
     _options: WeightOptions | None = None
@@ -64,6 +64,7 @@ class BaseTransformerProxy(ModelProxy):
         overrides: ForwardOverrides,
         cfg_rank: int | None = None,
     ) -> PendingTensor:
+        """Submit a forward to all the ranks, or to one CFG group, and return its pending output."""
         x = arguments["hidden_states"]
         check_inputs(self.config, arguments)
         self._check_call(*(each for each in arguments.values() if isinstance(each, Tensor)))
@@ -83,7 +84,7 @@ class BaseTransformerProxy(ModelProxy):
         )
 
     def fits_cfg_parallel(self, arguments: dict[str, Any]) -> bool:
-        """Whether every rank has the memory, once the caller's own models have made way."""
+        """Whether every rank has the memory for CFG parallel, after evicting the caller's own models."""
         video = ForwardShape.of(arguments)
         self._claim_for(video, is_cfg_parallel=True)
         return all(
@@ -102,7 +103,7 @@ class BaseTransformerProxy(ModelProxy):
     compile = compile_repeated_blocks
 
     def set_up(self, options: WeightOptions) -> None:
-        """Before each generation."""
+        """Apply the weight options, and reset the state of the last generation. Call it before each."""
         self._has_claimed = self._has_run_cfg_parallel = False
         if options != self._options:
             self._options = None  # If the wait is cancelled, the workers make the change all the same.
@@ -111,7 +112,7 @@ class BaseTransformerProxy(ModelProxy):
 
     @property
     def attn_processors(self) -> Any:
-        """Stock would find none, and say so."""
+        """Refuse by name. The stock property would return an empty dict."""
         return self.__getattr__("attn_processors")
 
     def active_adapters(self) -> list[str]:
@@ -151,7 +152,7 @@ class BaseTransformerProxy(ModelProxy):
             self.handle.submit(model_runner.call, RESET_CACHE, (recurse,), {}, local=True)
 
     def _check_cache_holders(self) -> None:
-        """A pipeline's call fails by itself if a worker dies. A script's own loop would not."""
+        """Raise if the workers that held the step cache were replaced, which a custom loop would miss."""
         workers = self.handle.pool.pids
         if workers and self._cache_holders not in (None, workers):
             self._reset_stateful_cache()

@@ -1,4 +1,4 @@
-"""The stand-in for a VAE. The caller drives the stream, and each round is one call to the pool."""
+"""The proxy for a VAE. The caller drives the stream, and each round is one call to the pool."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
         self._copy_attributes(model)
 
     def _copy_attributes(self, model: AutoencoderKLWan) -> None:
-        """The tiling and slicing settings, and the sizes that scripts read."""
+        """Copy the tiling and slicing settings, and the sizes that scripts read."""
         for name, value in vars(model).items():
             if not name.startswith("_") and isinstance(value, (int, float, list)):
                 setattr(self, name, value)
@@ -60,7 +60,7 @@ class _PoolCodec(Codec):
 
 
 class _PoolRanks:
-    """The caches of a clip are the state of a generation."""
+    """Runs the rounds of one clip in a pool. The convolution caches are the state of a `Session`."""
 
     def __init__(self, vae: VAEProxy, geometry: Geometry) -> None:
         handle = vae.handle

@@ -1,1 +1,4 @@
-"""Ranks, and what passes between them. Knows torch; knows nothing of Wan, diffusers or ComfyUI."""
+"""The distributed backend: ranks, collectives, Ulysses attention and the worker pool.
+
+It imports only torch.
+"""

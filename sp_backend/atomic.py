@@ -32,7 +32,7 @@ def check_atomic_write(file: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_save(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
-    """A folder to write to. If all goes well, its files then take their places in `folder`."""
+    """Yield a temporary folder, whose files are moved into `folder` if the block succeeds."""
     # Imported here so that `wan-sp doctor` still starts, and says so, when safetensors is missing.
     from safetensors import SafetensorError
 
@@ -70,6 +70,6 @@ def _move_into_place(draft: Path, folder: Path) -> None:
 
 
 def _weights_of(name: str) -> frozenset[str] | None:
-    """What the shards and the index of one set of weights have in common: stem, variant and format."""
+    """Return what the shards and the index of one set of weights have in common: stem, variant and format."""
     parts = frozenset(_SHARD_OR_INDEX.sub("", name).split("."))
     return parts if parts & {"safetensors", "bin"} else None

@@ -34,7 +34,7 @@ class CausalCache:
     _history: Tensor | None = field(default=None, repr=False)
 
     def outputs(self, frames: range) -> range:
-        """The outputs that the owner of `frames` computes."""
+        """Return the indices of the outputs that the owner of `frames` computes."""
         return range(-(-frames.start // self.stride), -(-frames.stop // self.stride))
 
     @torch.no_grad()
@@ -90,7 +90,7 @@ def fill_halos(padded: Tensor, above: int, below: int, bands: int, group: Group)
 
 
 def fetch(shard: Tensor, dim: int, held: Sequence[range], wanted: Sequence[range], group: Group) -> Tensor:
-    """A copy of `wanted[rank]` along `dim`, from whichever ranks hold it."""
+    """Return a copy of the range `wanted[rank]` along `dim`, fetched from whichever ranks hold it."""
     mine = held[group.rank]
     parts = {
         peer: shard.narrow(dim, common.start - mine.start, len(common))

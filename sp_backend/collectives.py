@@ -1,4 +1,4 @@
-"""Uneven exchanges, each beside its backward.
+"""Collectives for shards of unequal size, each with its backward.
 
 Every rank knows the shapes that it will receive from the partition arithmetic, so no sizes travel.
 Parts may be empty or strided. As in the forward pass, every rank must take part in the backward,
@@ -46,7 +46,7 @@ class AsyncAllToAll:
             self._transfer = self._start(send, send_sizes, self._received, receive_sizes, group)
 
     def wait(self) -> Tensor:
-        """What the peers sent."""
+        """Wait, and return what the peers sent."""
         self._transfer.wait()
         return _with_backward(self._received, self._post_reverse, [self._posted])
 
@@ -58,7 +58,7 @@ class AsyncAllToAll:
 
 
 class _AsyncSendRecv(AsyncAllToAll):
-    """The same exchange point to point, so that ranks with nothing to say need not be there."""
+    """The same exchange point to point, so that ranks with nothing to send or receive need not take part."""
 
     @staticmethod
     def _start(

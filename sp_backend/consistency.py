@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 3.0
 
 @torch.compiler.disable
 def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
-    """Raise on every rank, unless all have come to make `call` with equal `settings`."""
+    """Raise on every rank, unless all are making `call` with equal `settings`."""
     if not _is_unsupervised(group):
         return
     first, *others = group.all_gather_object({"the call": call, **settings})
@@ -36,7 +36,7 @@ def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
 
 @contextlib.contextmanager
 def abort_on_error(group: Group) -> Iterator[None]:
-    """Surrounds work that the ranks do as one."""
+    """Wrap collective work, so that an error on this rank becomes an error on the others."""
     try:
         yield
     except GeneratorExit:  # The reader of a stream has had enough, between two rounds.
@@ -48,7 +48,7 @@ def abort_on_error(group: Group) -> Iterator[None]:
 
 @torch.compiler.disable
 def propagate_failure(group: Group, error: BaseException) -> None:
-    """After `error` on this rank. Unless all ranks failed at one point, the group is given up."""
+    """Abort the group after `error` on this rank, unless all ranks failed at the same point."""
     if not _is_unsupervised(group):
         return
     assert group.cpu_group is not None
@@ -69,7 +69,7 @@ def propagate_failure(group: Group, error: BaseException) -> None:
 
 
 def _is_unsupervised(group: Group) -> bool:
-    """Not in a pool, nor alone, nor in torch's fake world, which has one process."""
+    """Whether these are several real ranks that no pool supervises."""
     cpu_group = group.cpu_group
     return (
         not group.is_supervised
@@ -79,7 +79,7 @@ def _is_unsupervised(group: Group) -> bool:
 
 
 def _have_all_failed_here(group: Group) -> bool:
-    """Whether each has posted as many exchanges with each other one as that has with it."""
+    """Whether all ranks have failed, each having posted as many exchanges to a peer as that peer to it."""
     assert group.cpu_group is not None
     store, ranks = group.cpu_group.get_group_store(), range(group.size)
     keys = [f"wan_sp/exchanges/{rank}" for rank in ranks]

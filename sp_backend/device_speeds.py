@@ -1,4 +1,4 @@
-"""How fast the ranks are beside each other, which decides their shares of the work."""
+"""Find the ranks' relative speeds, which decide their shares of the work."""
 
 import math
 import time
@@ -16,7 +16,7 @@ SpeedsOption = str | Sequence[float]
 
 _SECONDS = 0.5
 _ALIKE = 0.9
-"""A rank that measures above this share of the fastest counts as its equal: so short a trial is no finer."""
+"""A rank that measures above this share of the fastest counts as its equal: the test is no finer."""
 _STEPS = 10
 """Measured speeds are rounded to so many for each doubling, so that runs often get the same shares."""
 
@@ -40,7 +40,7 @@ def read_speeds(wanted: SpeedsOption, ranks: int | None = None) -> str | Speeds:
 
 
 def find_speeds(wanted: SpeedsOption, group: Group) -> Speeds:
-    """Every rank must call this. "auto" measures only if the cards are of different models."""
+    """Return each rank's speed. This is a collective. "auto" measures only GPUs of different models."""
     own = read_speeds(wanted, group.size)
     device = group.device
     model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -65,13 +65,13 @@ def rounded(rates: Sequence[float]) -> Speeds:
 
 @torch.no_grad()
 def _measure(group: Group) -> float:
-    """Rounds a second of attention and a matmul, in a Wan block's proportion of about two to one.
+    """Time attention and a matmul in a Wan block's proportion of two to one. Return iterations a second.
 
-    All ranks work at once, as they will later: they may share a card, cores or a power supply.
+    All ranks work at once, as they will later: they may share a GPU, cores or a power supply.
     """
     is_gpu = group.device.type == "cuda"
     heads, tokens = (16, 4096) if is_gpu else (2, 512)
-    dtype = torch.float16 if is_gpu else torch.float32  # Older cards only emulate bfloat16.
+    dtype = torch.float16 if is_gpu else torch.float32  # Older GPUs only emulate bfloat16.
     seeded = torch.Generator(group.device).manual_seed(0)
     x = torch.randn(1, tokens, heads, 128, generator=seeded, device=group.device, dtype=dtype)
     by_head, flat = x.transpose(1, 2), x.flatten(2)[0]

@@ -15,7 +15,7 @@ _CPU_RANKS = 16  # Allowed on any machine. Each is a process of some hundred meg
 
 
 def resolve_devices(ranks: int | None, devices: Devices | None) -> tuple[torch.device, ...]:
-    """One device for each rank of this machine.
+    """Return one device for each rank of this machine.
 
     `devices` is a list, or a string of names with commas. A bare "cuda" means the visible GPUs in
     order, a bare "cpu" serves all the ranks, and ranks share a GPU that is named twice.
@@ -63,7 +63,7 @@ def check_cfg_parallel(cfg_parallel: bool | str, ranks: int) -> None:
 
 
 def holds_data(tensor: torch.Tensor) -> bool:
-    """False for the meta and fake tensors with which full-size models are traced."""
+    """Whether a tensor has values, unlike the meta and fake tensors with which models are traced."""
     return tensor.untyped_storage().device.type != "meta"
 
 

@@ -58,7 +58,7 @@ def qualified_name(cls: type) -> str:
 
 
 def suggest(word: str, known: Collection[str], otherwise: str) -> str:
-    """The remedy for an unknown word: the known one that it resembles, if there is one."""
+    """Return "did you mean ...?" with the known word that resembles `word`, or else `otherwise`."""
     close = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {close[0]!r}?" if close else otherwise
 

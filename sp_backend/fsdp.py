@@ -1,4 +1,4 @@
-"""The ranks over which FSDP2 deals a model's weights, gradients and optimizer state."""
+"""Build the device mesh over which FSDP2 shards a model's weights, gradients and optimizer state."""
 
 import os
 
@@ -14,7 +14,7 @@ SHARDINGS = ("full", "hybrid", "none")
 
 
 def sharding_mesh(mesh: Mesh, sharding: str, per_host: int | None = None) -> DeviceMesh | None:
-    """All ranks for "full", and each host's for "hybrid". Every rank must call this.
+    """Return FSDP's mesh: all ranks for "full", and each host's for "hybrid". Every rank must call this.
 
     The groups are new ones: FSDP runs beside attention on streams of its own, and the world is gloo.
     """

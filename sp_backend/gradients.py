@@ -1,4 +1,4 @@
-"""From each rank's part of a gradient to the whole, for models that every rank holds in full."""
+"""All-reduce the gradients of a model that every rank holds in full."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,13 +14,14 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import split
 
 _BUCKET = 2**24
-"""Values in one message: enough to fill a link, and little beside a model."""
+"""The number of values in one message: enough to fill a link, and small beside a model."""
 
 
 @torch.no_grad()
 def reduce_gradients(transformer: nn.Module, mesh: Mesh) -> None:
-    """Give every rank the gradients that one process would have: summed over the ranks that share
-    a video, and averaged over the replicas.
+    """Give every rank the gradients that one process would have.
+
+    They are summed over the ranks that share a video, and averaged over the replicas.
 
     Every rank calls it once for each step of the optimizer, after the last `backward`.
     """
@@ -66,7 +67,7 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
 
 
 def _sum(flat: Tensor, group: Group) -> Tensor:
-    """Each rank adds up one part for all, so all get the very same bits."""
+    """All-reduce as a reduce-scatter and an all-gather, so that every rank gets the same bits."""
     sizes = [len(part) for part in split(range(len(flat)), group.size)]
     parts = all_to_all(flat.split(sizes), [(sizes[group.rank],)] * group.size, group)
     return all_gather(torch.stack(parts).sum(0), sizes, 0, group)

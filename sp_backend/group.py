@@ -1,8 +1,8 @@
-"""A group of ranks and its two links. All traffic between ranks passes through this file.
+"""A group of ranks and its two process groups. All traffic between ranks passes through this file.
 
-Tensors go over the *data* link: NCCL on GPUs, gloo on CPUs, or gloo staged through host memory
-for GPUs that cannot use NCCL. They travel as flat bytes, which every backend takes in any dtype.
-Sizes, seeds and flags go over the *control* link, always gloo, where a rank may wait for long.
+Tensors go over `device_group`: NCCL on GPUs, gloo on CPUs, or gloo staged through host memory for GPUs that
+cannot use NCCL. They travel as flat bytes, which every backend takes in any dtype. Sizes, seeds and flags go
+over `cpu_group`, always gloo, where a rank may wait for long.
 """
 
 import contextlib
@@ -26,12 +26,12 @@ __waits_for_peers__ = True
 T = TypeVar("T")
 
 CAUSE_KEY = "wan_sp/cause"
-"""Where, in the store of the control link, a rank that gives the group up says why."""
+"""The key, in the store of `cpu_group`, under which a rank that aborts the group says why."""
 
 
 @dataclass
 class GroupState:
-    """What has become of a group, on this rank."""
+    """The mutable state of a group on this rank."""
 
     exchanges: Counter[int] = field(default_factory=Counter)
     """How many it has posted with each peer."""
@@ -42,7 +42,10 @@ class GroupState:
 
 @dataclass
 class Transfer:
-    """Data in flight. It keeps its buffers alive; leave them alone until `wait` returns."""
+    """A transfer in flight, like torch's `Work`.
+
+    It keeps its buffers alive: do not touch them before `wait`.
+    """
 
     group: "Group"
     works: list[Any] = field(default_factory=list)
@@ -102,7 +105,7 @@ class Group:
 
     @property
     def speeds(self) -> tuple[float, ...]:
-        """Each rank's, of which only the ratios count. Shares of work follow them."""
+        """The ranks' relative speeds, which their shares of the work follow."""
         return self.known_speeds or (1.0,) * self.size
 
     @property
@@ -118,12 +121,12 @@ class Group:
         return self.rank + 1 if self.rank + 1 < self.size else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
-        """A copy of a parallelized model works with the same ranks."""
+        """Return the group itself: a copy of a parallelized model works with the same ranks."""
         return self
 
     @contextlib.contextmanager
     def _communicating(self, peers: Iterable[int] | None = None) -> Iterator[None]:
-        """Surrounds every use of a link. A lost connection is put down to its cause, if that is known."""
+        """Wrap every use of a process group, to count it and to report a lost connection's cause."""
         if self.state.failure:
             raise self._aborted_error()
         self.state.exchanges.update(range(self.size) if peers is None else peers)
@@ -131,9 +134,8 @@ class Group:
             yield
         except RuntimeError as error:
             with contextlib.suppress(dist.DistError):
-                if self.cpu_group is not None and (store := self.cpu_group.get_group_store()).check(
-                    [CAUSE_KEY]
-                ):
+                store = self.cpu_group and self.cpu_group.get_group_store()
+                if store is not None and store.check([CAUSE_KEY]):
                     self.state.failure = store.get(CAUSE_KEY).decode()
                     raise self._aborted_error() from error
             raise
@@ -144,7 +146,7 @@ class Group:
             f"{self.state.failure}"
         )
 
-    # The data link. Tensors are flat, contiguous, and on this rank's device.
+    # On `device_group`. Tensors are flat, contiguous, and on this rank's device.
 
     def start_all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
@@ -171,7 +173,7 @@ class Group:
         return transfer
 
     def start_send_recv(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Transfer:
-        """Point-to-point transfers, posted as one batch so that NCCL cannot deadlock on their order."""
+        """Start point-to-point transfers, as one batch so that NCCL cannot deadlock on their order."""
         transfer = Transfer(self)
         recorder = self.state.recorder
         if recorder is not None and any(flat.numel() for flat in (*send.values(), *receive.values())):
@@ -202,10 +204,10 @@ class Group:
                 )
         return transfer
 
-    # The control link. Values are anything that pickles.
+    # On `cpu_group`. Values are anything that pickles.
 
     def _control_call(self, sent: object = None) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a call in which this rank tells each other one `sent`."""
+        """Wrap a call on `cpu_group` in which this rank sends `sent` to each other one."""
         recorder = self.state.recorder
         return self._communicating() if recorder is None else self._recorded_control_call(recorder, sent)
 
@@ -216,7 +218,7 @@ class Group:
             yield
 
     def broadcast_object(self, value: T) -> T:
-        """The leader's value."""
+        """Return the leader's value on every rank."""
         box = [value]
         if self.size > 1:
             with self._control_call(value if self.is_leader else None):
@@ -224,7 +226,7 @@ class Group:
         return box[0]
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Return every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             with self._control_call(value):

@@ -20,7 +20,7 @@ class CorruptedError(WanSPError):
 
 
 def check_links(group: Group, size: int, repeats: int = 1) -> dict[str, float]:
-    """The bytes a second that reach a rank, by kind. Each sends about `size` to each other one."""
+    """Return the bytes a second that reach this rank, by kind of transfer. Each sends `size` to each peer."""
     peers = [peer for peer in range(group.size) if peer != group.rank]
     if not peers:
         return {}

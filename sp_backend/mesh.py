@@ -36,12 +36,12 @@ class Mesh:
     dp: Group
     """The ranks that hold this rank's shard in each replica."""
     cfg_group: Group | None = None
-    """This rank's half of `sp`, if that was asked for."""
+    """For CFG parallel: the half of `sp` that holds this rank."""
     closed: bool = False
 
     @classmethod
     def solo(cls, device: torch.device) -> "Mesh":
-        """One rank, which needs no process group."""
+        """Return a mesh of one rank, which needs no process group."""
         return cls(Group(device), Group(device))
 
     @property
@@ -57,7 +57,7 @@ class Mesh:
         return self.sp.is_leader and self.dp.is_leader
 
     def all_gather_object(self, value: T) -> list[T]:
-        """The value of every rank of every replica, the leader's first. So it is a barrier too."""
+        """Return the value of every rank of every replica, the leader's first. It is a barrier too."""
         return [
             each
             for replica in self.dp.all_gather_object(self.sp.all_gather_object(value))
@@ -75,16 +75,19 @@ class Mesh:
 
     @property
     def cfg_rank(self) -> int:
-        """Which half of `sp` holds this rank."""
+        """The index of this rank's CFG group: 0 or 1."""
         return 2 * self.sp.rank // self.sp.size
 
     def cfg_mesh(self) -> "Mesh":
-        """In which this rank's half works alone. It borrows our groups, and needs no closing."""
+        """Return the mesh in which this rank's CFG group works alone.
+
+        It borrows our groups, and needs no closing.
+        """
         assert self.cfg_group is not None
         return Mesh(self.cfg_group, Group(self.device))
 
     def at_speeds(self, speeds: Speeds) -> "Mesh":
-        """The same groups, with shares of work that follow these speeds of the ranks of `sp`."""
+        """Return the same groups, with shares of work that follow these speeds of the ranks of `sp`."""
         size = self.sp.size // 2
         cfg_group = self.cfg_group and replace(
             self.cfg_group, known_speeds=speeds[self.cfg_rank * size :][:size]
@@ -103,11 +106,7 @@ class Mesh:
         """
         was_open, self.closed = not self.closed, True
         if was_open and sys.exc_info()[0] is None and not any(x.state.failure for x in self.groups):
-            for process_group in (
-                process_group
-                for group in self.groups
-                for process_group in (group.device_group, group.cpu_group)
-            ):
+            for process_group in (x for group in self.groups for x in (group.device_group, group.cpu_group)):
                 if process_group is not None and dist.is_initialized():
                     dist.destroy_process_group(process_group)
 
@@ -119,7 +118,7 @@ class Mesh:
 
 
 def launched_world_size() -> int | None:
-    """How many ranks run this program, or None if it was not started as a rank."""
+    """Return how many ranks run this program, or None if it was not started as a rank."""
     if dist.is_initialized():
         return dist.get_world_size()
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
@@ -128,7 +127,7 @@ def launched_world_size() -> int | None:
 
 
 def loopback_variables() -> dict[str, str]:
-    """What keeps gloo and NCCL off the network, where the loopback interface has a known name."""
+    """Return the variables that keep gloo and NCCL on the loopback interface, where its name is known."""
     name = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     interfaces = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
     return {**interfaces, "NCCL_RAS_ENABLE": "0"}  # Its diagnostic service listens on a fixed port.
@@ -144,7 +143,7 @@ def init_mesh(
             one data-parallel replica.
         devices: One device for each rank of this machine; by default, its GPUs in order.
         device_speeds: A number for each of the `sp_degree` ranks, which their shares of the work
-            follow; "measure"; or "auto", which measures if the cards are of different models.
+            follow; "measure"; or "auto", which measures if the GPUs are of different models.
     """
     return join_mesh(sp_degree, devices, device_speeds, cfg_groups=False)
 
@@ -214,7 +213,7 @@ class _RankInfo(NamedTuple):
 
 
 def _host_backend() -> str:
-    """gloo, except in torch's fake world, in which one process traces what a rank would do."""
+    """Return "gloo", except under torch's fake backend, in which one process traces what a rank would do."""
     return "fake" if dist.get_backend() == "fake" else "gloo"
 
 
@@ -251,7 +250,7 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
     group = Group(device, mine, mine.index(me), *process_groups[mine], staged, is_supervised)
 
     # NCCL needs every rank in a group's first call, and later calls may be between two of them.
-    # A pool makes that call in its trial of the links, which has a time limit of its own.
+    # A pool makes that call in its link check, which has a time limit of its own.
     if not is_supervised:
         ones = [1] * group.size
         send, receive = torch.zeros(2, group.size, device=device)
@@ -260,12 +259,12 @@ def _join(groups: list[tuple[int, ...]], device: torch.device, nccl: bool, is_su
 
 
 def own_device(devices: Devices | None = None) -> torch.device:
-    """This rank's, among those of this machine."""
+    """Return this rank's device, among those of this machine."""
     world = launched_world_size() or 1
     devices = os.environ.get(DEVICES_VARIABLE) if devices is None else devices
     if "LOCAL_RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
         return resolve_devices(int(os.environ["LOCAL_WORLD_SIZE"]), devices)[int(os.environ["LOCAL_RANK"])]
-    # Other launchers do not say how many ranks are on this machine: deal its devices in turn.
+    # Other launchers do not say how many ranks are on this machine: assign its devices round robin.
     choices = resolve_devices(None, devices)
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if world > 1 else 0
     return choices[int(os.environ.get("LOCAL_RANK", rank)) % len(choices)]
@@ -282,6 +281,6 @@ def _enter_world() -> None:
 
 
 def _leave_world() -> None:
-    """At exit, but not after an uncaught exception: see `Mesh.close`."""
+    """Destroy the default process group at exit, except after an uncaught exception: see `Mesh.close`."""
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

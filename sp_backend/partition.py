@@ -1,4 +1,4 @@
-"""Pure arithmetic: who owns which tokens, heads, frames and rows. Shares may be empty."""
+"""The arithmetic of who owns which tokens, heads, frames and rows. Shares may be empty."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 Speeds = tuple[float, ...]
-"""One for each rank. Only their ratios count."""
+"""The relative speed of each rank."""
 
 
 def spans(sizes: Iterable[int], start: int = 0) -> tuple[range, ...]:
-    """Ranges of the given sizes, laid end to end from `start`."""
+    """Return ranges of the given sizes, laid end to end from `start`."""
     return tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=start)))
 
 
@@ -36,13 +36,13 @@ def split(whole: range, parts: int | Speeds, least: int = 0) -> tuple[range, ...
 
 
 def overlap(a: range, b: range) -> range:
-    """What two ranges have in common."""
+    """Return the intersection of two ranges."""
     start = max(a.start, b.start)
     return range(start, max(start, min(a.stop, b.stop)))
 
 
 def within(part: range, start: int = 0) -> slice:
-    """Where `part` lies in a tensor whose first element has the index `start`."""
+    """Return the slice that selects `part` from a tensor whose first element has the index `start`."""
     return slice(part.start - start, part.stop - start) if part else slice(0, 0)
 
 
@@ -65,7 +65,7 @@ class Stages(NamedTuple):
 
 @lru_cache(maxsize=64)
 def attention_stages(heads: int, tokens: int, speeds: Speeds, head_groups: int) -> Stages:
-    """Deal heads x query rows to the ranks, one contiguous run each, as long as the rank is fast.
+    """Assign heads x query rows to the ranks: one contiguous run each, in proportion to its speed.
 
     A run is some whole heads, taken in at most `head_groups` stages, and up to two parts of heads
     that it shares with other ranks. The parts come last: they bring as many keys as a whole head

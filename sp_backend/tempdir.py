@@ -14,10 +14,10 @@ _LOCK, _MARK = ".lock", ".is-locked"
 
 
 class ScratchDir:
-    """Its owner holds a lock in it. Making one removes those beside it whose lock is free."""
+    """A temporary folder, locked by its owner. Making one removes those beside it whose lock is free."""
 
     def __init__(self, parent: Path, prefix: str = ".wan-sp-") -> None:
-        """Raises `OSError` if `parent` cannot be written to, or is full."""
+        """Make the folder in `parent`. Raises `OSError` if that cannot be written to, or is full."""
         for other in parent.glob(f"{prefix}*"):
             _remove_if_orphaned(other)
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
@@ -33,7 +33,7 @@ class ScratchDir:
 
     @classmethod
     def temporary(cls) -> "ScratchDir":
-        """In the system's folder for such things."""
+        """Make one in the system's temporary folder."""
         try:
             return cls(Path(tempfile.gettempdir()), "wan-sp-")
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What carries tensors between ranks on GPUs: NCCL, or gloo through host memory."""
+"""Choose what carries tensors between ranks on GPUs: NCCL, or gloo through host memory."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ _AS_SEPARATE_HOSTS = {"NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "NCCL_I
 
 
 def read_transport(device: torch.device) -> str:
-    """The one that is asked for, if this device can have it."""
+    """Return the transport that `WAN_SP_TRANSPORT` asks for. Raises if this device cannot use it."""
     wanted = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
     check_choice(TRANSPORT_VARIABLE, wanted, ("auto", "nccl", "gloo"))
     if wanted == "nccl" and not has_nccl(device):
@@ -34,16 +34,16 @@ def has_nccl(device: torch.device) -> bool:
 
 
 def nccl_gpu_id(device: torch.device) -> str | None:
-    """A name for this rank's GPU that is unique in the world, or None if NCCL is not to use it."""
+    """Return a globally unique name for this rank's GPU, or None if NCCL is not to use it."""
     if read_transport(device) == "gloo" or not has_nccl(device):
         return None
     return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def prepare_nccl(gpus: Sequence[str | None], rank: int, transport: str) -> bool:
-    """Whether ranks on these cards use NCCL. Call it before NCCL starts.
+    """Set NCCL's environment, and return whether ranks on these GPUs use it. Call it before NCCL starts.
 
-    NCCL refuses two ranks on one card, unless it takes them for two hosts. They then talk over sockets,
+    NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over sockets,
     which exercises its streams and its order of calls, but is slow. So that is done only when asked for.
     """
     if None in gpus:
@@ -56,7 +56,7 @@ def prepare_nccl(gpus: Sequence[str | None], rank: int, transport: str) -> bool:
 
 
 def nccl_options(device: torch.device, timeout: timedelta | None) -> dict[str, Any]:
-    """For `new_group`. At normal priority, an exchange would wait behind the attention that is to hide it."""
+    """Return `new_group`'s options for a high-priority NCCL stream, so that exchanges overlap attention."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     if timeout is not None:
         set_backend_timeout(options, timeout)  # torch warns if it differs from that of `new_group`.

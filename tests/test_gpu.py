@@ -1,4 +1,4 @@
-"""On real GPUs: `python scripts/dev.py test-gpu`. One card is enough, since NCCL ranks can share it."""
+"""On real GPUs: `python scripts/dev.py test-gpu`. One GPU is enough, since NCCL ranks can share it."""
 
 import functools
 
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs NCCL")
 LINKS = [
-    pytest.param(("cuda:0,cuda:0", "gloo"), id="one card through host memory"),
-    pytest.param(("cuda:0,cuda:0", "nccl"), id="one card over NCCL", marks=nccl),
-    pytest.param(("cuda:0,cuda:1", "auto"), id="two cards", marks=several),
+    pytest.param(("cuda:0,cuda:0", "gloo"), id="one GPU through host memory"),
+    pytest.param(("cuda:0,cuda:0", "nccl"), id="one GPU over NCCL", marks=nccl),
+    pytest.param(("cuda:0,cuda:1", "auto"), id="two GPUs", marks=several),
 ]
 
 

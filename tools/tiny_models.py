@@ -29,7 +29,7 @@ def vae(**config: Any) -> AutoencoderKLWan:
 
 
 def text_components() -> dict[str, Any]:
-    """A tokenizer that spells, an encoder to match, and Wan's scheduler."""
+    """Return a character-level tokenizer, a text encoder to match, and Wan's scheduler."""
     pieces = ["<pad>", "</s>", "<unk>", "\N{LOWER ONE EIGHTH BLOCK}", *string.ascii_letters, *string.digits]
     spelling = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
     spelling.pre_tokenizer = pre_tokenizers.Metaspace()

@@ -1,4 +1,4 @@
-"""Checkpoints, from which a run resumes on any ranks. Each is there whole, or not at all.
+"""Save and load checkpoints, atomically. A run resumes from one on any number of ranks.
 
 checkpoints/step-000100/state.json   the format, the step, the place in the data, and the settings
                         tensors/     torch's distributed checkpoint of what is trained, and of AdamW
@@ -42,7 +42,7 @@ class Checkpoints:
         self._folder = output / "checkpoints"
 
     def latest(self, settings: dict[str, Any]) -> CheckpointState:
-        """Where a run with these settings goes on from."""
+        """Return the state from which a run with these settings resumes."""
         if not (found := self._all()):
             return CheckpointState(0, 0, settings)
         try:
@@ -66,7 +66,7 @@ class Checkpoints:
             dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=trainer.mesh.size == 1)
 
     def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
-        """Every rank calls this, and `add`, which may put more into the folder."""
+        """Save a checkpoint. Every rank calls this, and `add`, which may write more into its folder."""
         mesh, draft = trainer.mesh, self._folder / _UNFINISHED
         with _failing_as(self._not_saved):
             if mesh.is_leader:
@@ -99,7 +99,7 @@ class Checkpoints:
 
 
 def _tensors(trainer: Trainer, step: int) -> dict[str, Tensor]:
-    """By the names of the parameters, so that the layout depends on neither the ranks nor torch."""
+    """Return the weights and AdamW's moments by parameter name, a layout independent of ranks and torch."""
     tensors: dict[str, Tensor] = {}
     for name, parameter in trainer.trained.items():
         state = trainer.optimizer.state[parameter]
@@ -130,7 +130,7 @@ def _damaged(path: Path, error: object) -> InputError:
 
 
 def _sync(*paths: Path) -> None:
-    """So that a rename is not on the disk before what it names."""
+    """Flush these paths to disk, so that a rename is never stored before the files that it names."""
     for path in paths if os.name == "posix" else ():
         descriptor = os.open(path, os.O_RDONLY)
         try:

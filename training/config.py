@@ -31,7 +31,7 @@ def _one_of(default: str | None, *choices: str) -> Any:
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """None stands for the model's own value."""
+    """The keys of the TOML file. None stands for the model's own value."""
 
     model: str
     data: Path
@@ -80,7 +80,7 @@ class TrainingConfig:
 
 
 def read_config(file: Path) -> TrainingConfig:
-    """Paths in it start from its own folder."""
+    """Read and check a TOML file. Relative paths in it start from its folder."""
     known, values = {each.name: each for each in fields(TrainingConfig)}, {}
     for key, value in _parse(file).items():
         name = re.sub(r"[\s-]+", "_", key.strip().lower())
@@ -120,7 +120,7 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _checked(key: Field[Any], value: Any, folder: Path) -> Any:
-    """Raises `ValueError` with the remedy."""
+    """Return a key's value, checked and converted. Raises `ValueError` with the remedy."""
     kind: Any = next(iter(get_args(key.type)), key.type)
     if key.name == "sample_prompts":
         prompts = value if isinstance(value, list) else [value]

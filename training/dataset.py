@@ -1,7 +1,7 @@
-"""The endless row of examples that a run learns from.
+"""The endless sequence of training examples.
 
-Each depends on the seed and its place in the row alone. So the ranks of a group agree without a word,
-replicas differ, and a run resumes from one number, on any ranks.
+Each depends only on the seed and its position. So the ranks of a group agree without communicating, replicas
+differ, and a run resumes from one number, on any ranks.
 """
 
 from functools import lru_cache
@@ -18,7 +18,7 @@ from wan_sp.training.trainer import seeded
 
 
 def batches_of_step(spec: RunSpec, cache: LatentCache, position: int, replicas: Group) -> list[list[Example]]:
-    """This replica's, for the step that starts at `position`."""
+    """Return this replica's micro-batches for the step that starts at `position`."""
     size, micro_batches = spec.config.batch_size, range(spec.config.accumulation)
     starts = (position + (index * replicas.size + replicas.rank) * size for index in micro_batches)
     return [[example_at(spec, cache, place) for place in range(start, start + size)] for start in starts]
@@ -42,9 +42,9 @@ def example_at(spec: RunSpec, cache: LatentCache, position: int) -> Example:
     # A block takes the caption that holds at its first frame.
     captions = {0: ""} if dropout < config.caption_dropout else clip.captions
     firsts = (frames_of(range(start, start + 1), 4).start for start in starts)
-    in_force = [captions[max(start for start in captions if start <= first)] for first in firsts]
+    by_block = [captions[max(start for start in captions if start <= first)] for first in firsts]
     texts = {
-        block: cache.text(x) for block, x in enumerate(in_force) if not block or x != in_force[block - 1]
+        block: cache.text(x) for block, x in enumerate(by_block) if not block or x != by_block[block - 1]
     }
     return Example(noise=noise, levels=levels, texts=texts, **stored)
 

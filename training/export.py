@@ -1,4 +1,4 @@
-"""What was learnt, in files that stock diffusers and stock ComfyUI open. Every rank must take part."""
+"""Export the result in files that stock diffusers and stock ComfyUI open. Every rank must take part."""
 
 from pathlib import Path
 
@@ -14,13 +14,13 @@ from wan_sp.training.trainer import Trainer, full_tensor
 
 
 def export(trainer: Trainer, spec: RunSpec, folder: Path) -> Path:
-    """Returns what was written there."""
+    """Write the LoRA or the transformer into `folder`, and return its path."""
     return (_lora if spec.config.method == "lora" else _transformer)(trainer, spec, folder)
 
 
 @torch.no_grad()
 def _lora(trainer: Trainer, spec: RunSpec, folder: Path) -> Path:
-    """Under Wan's original names, which both read. Each looks elsewhere for alpha, so it is folded in."""
+    """Write the LoRA under Wan's original names, with alpha folded in: libraries disagree on its key."""
     config, tensors, file = spec.config, {}, folder / "lora.safetensors"
     for name, parameter in trainer.trained.items():
         layer, factor, *_ = name.rsplit(".", 3)

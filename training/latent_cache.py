@@ -32,18 +32,21 @@ FORMAT = 1
 
 class LatentCache:
     def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
-        """Every rank makes one. The leader names the entries, as hosts' copies of a model differ in date."""
+        """Open the cache, on every rank.
+
+        The leader names the entries, as hosts' model files differ in date.
+        """
         self.folder = cache_folder(spec.config)
         self._spec, self._mesh = spec, mesh
         self._of_texts, of_clips = mesh.all_gather_object(_origins(spec) if mesh.is_leader else ([], []))[0]
         self._clips = {clip.file: self._entry(x) for clip, x in zip(spec.clips, of_clips, strict=True)}
 
     def clip(self, file: Path) -> dict[str, Tensor]:
-        """Its "latents", and for the models that take them, its "condition" and "image"."""
+        """Load a clip's "latents", and for the models that take them, its "condition" and "image"."""
         return load_file(self._clips[file])
 
     def text(self, caption: str) -> Tensor:
-        """(tokens, width). The zeros with which Wan pads it are not stored."""
+        """Load a caption's embedding, (tokens, width). The zeros with which Wan pads it are not stored."""
         text = load_file(self._entry(caption, self._of_texts))["text"]
         return F.pad(text, (0, 0, 0, self._spec.config.text_tokens - len(text)))
 
@@ -51,7 +54,10 @@ class LatentCache:
         return [file for file, entry in self._clips.items() if not _is_whole(entry)]
 
     def fill(self, dtype: torch.dtype) -> None:
-        """Every rank calls this. The replicas take turns at the entries, and a group shares each clip."""
+        """Encode what is missing.
+
+        Every rank calls this: replicas divide the entries, and a group shares each.
+        """
         mesh = self._mesh
         captions = {text for clip in self._spec.clips for text in clip.captions.values()}
         captions |= {"", *self._spec.config.sample_prompts}
@@ -123,14 +129,14 @@ class _ImageEncoder:
 
 
 def _with_mask(latents: Tensor) -> Tensor:
-    """Four channels before them say which of the frames are given."""
+    """Prepend the four channels that say which frames are given."""
     mask = latents.new_zeros(4, *latents.shape[1:])
     mask[:, 0] = 1
     return torch.cat([mask, latents])
 
 
 def _origins(spec: RunSpec) -> tuple[list[Any], list[Any]]:
-    """All that goes into every text, and into each clip."""
+    """Return the inputs to the cache keys: those of every text, and those of each clip."""
     encoders = [_stamp(spec.folder / name) for name in ("vae", *["image_encoder"] * spec.sees_image)]
     of_clips = [
         (str(x.file.resolve()), _stamp(x.file), spec.clip_spec, spec.has_condition, encoders)
@@ -145,7 +151,7 @@ def _stamp(path: Path) -> list[tuple[str, int, int]]:
 
 
 def _is_whole(entry: Path) -> bool:
-    """One may be cut short by a loss of power."""
+    """Whether an entry exists and is complete. A loss of power may cut one short."""
     try:
         with safe_open(entry, "numpy"):
             return True

@@ -1,4 +1,4 @@
-"""A run, from its checks to its export."""
+"""The training loop, from its checks to its export."""
 
 import math
 import time
@@ -27,14 +27,14 @@ from wan_sp.training.trainer import Trainer, compute_dtype
 from wan_sp.training.validation import first_frame, write_samples
 
 _LOCK_SECONDS = 10
-"""The ranks of a run that was just killed may take a moment to go."""
+"""How long to wait for the output's lock. The ranks of a run that was just killed take a moment to go."""
 _REMEDIES = (
     "more ranks for each clip, sharding = 'full', a LoRA, a smaller batch_size, or fewer or smaller frames"
 )
 
 
 def check(spec: RunSpec, mesh: Mesh) -> None:
-    """Name all that is wrong with the data or the output, on every rank. They share the reading."""
+    """Raise on every rank if anything is wrong with the data or the output. The ranks share the reading."""
     config, cache = spec.config, LatentCache(spec, mesh)
     if (step := Checkpoints(config.output).latest(spec.settings).step) > config.steps:
         raise InputError(
@@ -48,7 +48,7 @@ def check(spec: RunSpec, mesh: Mesh) -> None:
 
 
 def train(spec: RunSpec, mesh: Mesh) -> Path:
-    """Every rank calls this. It goes on from the last checkpoint, and returns what it exported."""
+    """Train from the last checkpoint, and return the path of the export. Every rank calls this."""
     config, cache, checkpoints = spec.config, LatentCache(spec, mesh), Checkpoints(spec.config.output)
     settings = spec.settings | {"replicas": mesh.dp.size}
     with ExitStack() as stack:
@@ -100,7 +100,7 @@ def train(spec: RunSpec, mesh: Mesh) -> Path:
 
 
 def learning_rate(config: TrainingConfig, step: int) -> float:
-    """Steps count from 1."""
+    """Return the learning rate at `step`, which counts from 1."""
     peak, warmup = config.learning_rate or 0.0, config.warmup_steps
     if step <= warmup:
         return peak * step / warmup

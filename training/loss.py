@@ -1,4 +1,4 @@
-"""Flow matching on a batch of clips of any lengths, whole or by teacher forcing.
+"""The flow-matching loss on a batch of clips of any lengths, whole or by teacher forcing.
 
 Shapes:  B batch    C channels    F latent frames    H, W latent rows and columns
 """
@@ -27,9 +27,9 @@ class Example(NamedTuple):
     """(C, F, H, W)"""
     noise: Tensor
     levels: Sequence[float]
-    """Of noise, from 0 to 1: one for each block, or one for the clip."""
+    """The noise levels, from 0 to 1: one for each block, or one for the clip."""
     texts: Mapping[int, Tensor]
-    """By the block at which each takes over."""
+    """Text embeddings, keyed by the block at which each starts."""
     condition: Tensor | None = None
     image: Tensor | None = None
 
@@ -42,18 +42,18 @@ class Example(NamedTuple):
 class Objective:
     shift: float = 1.0
     levels: tuple[float, float] = (0.0, 1.0)
-    """Between which the noise is drawn. Each expert has its own."""
+    """The range from which noise levels are drawn. Each expert has its own."""
     gives_first: bool = False
     """The first frame is shown clean, and is no part of the loss."""
     block_frames: int | None = None
     """Set for teacher forcing."""
 
     def tokens(self, example: Example, patch: Sequence[int]) -> int:
-        """How many enter the loss."""
+        """Return how many of the example's tokens enter the loss."""
         return (example.frames - self.gives_first) * (example.latents.shape[2:].numel() // math.prod(patch))
 
     def error(self, model: Any, examples: Sequence[Example], device: torch.device) -> Tensor:
-        """The sum, over the tokens that enter the loss, of each one's mean squared error."""
+        """Return the sum, over the tokens that enter the loss, of each one's mean squared error."""
         clean = _padded([x.latents for x in examples], device)
         noise = _padded([x.noise for x in examples], device)
         frames = range(clean.shape[2])
@@ -99,7 +99,7 @@ class Objective:
     def _forced(
         self, examples: Sequence[Example], clean: Tensor, noisy: Tensor, levels: Tensor
     ) -> dict[str, Any]:
-        """The clean copy, then the noisy one."""
+        """Return the model's arguments for teacher forcing: the clean frames, followed by the noisy ones."""
         frames = range(clean.shape[2])
         changes = sorted({block for x in examples for block in x.texts})
         texts = [x.texts[max(b for b in x.texts if b <= block)] for x in examples for block in changes]
@@ -116,7 +116,7 @@ class Objective:
         }
 
     def _forcing_mask(self, length: int, padded: int) -> tuple[VisibleFrames, ...]:
-        """Each block sees the clean blocks before it, and itself."""
+        """Build the mask in which each block sees itself and the clean blocks before it."""
         size, padding = self.block_frames or length, [_PADDING] * (padded - length)
         starts = (self._block(frame) * size for frame in range(length))
         blocks = [(start, min(start + size, length)) for start in starts]
@@ -126,6 +126,6 @@ class Objective:
 
 
 def _padded(clips: Sequence[Tensor], device: torch.device) -> Tensor:
-    """(B, C, F, H, W), with zeros after the shorter ones."""
+    """Stack clips as (B, C, F, H, W), padding the shorter ones with zeros."""
     frames = max(x.shape[1] for x in clips)
     return torch.stack([F.pad(x, (0, 0, 0, 0, 0, frames - x.shape[1])) for x in clips]).to(device)

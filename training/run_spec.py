@@ -1,4 +1,4 @@
-"""A config, held against its model and its data set, with the model's own values filled in."""
+"""A training config, checked against its model and its data set, with the model's defaults filled in."""
 
 import hashlib
 import json
@@ -29,9 +29,9 @@ _RATES = {"lora": 1e-4, "full": 1e-5}
 class RunSpec:
     config: TrainingConfig
     folder: Path
-    """The model's."""
+    """The model's folder."""
     sources: dict[str, Source]
-    """Of the VAE and of each expert."""
+    """The sources of the VAE and of each expert."""
     expert: str
     """The name of the one that is trained."""
     clip_spec: ClipSpec
@@ -39,7 +39,7 @@ class RunSpec:
     boundary: float | None
     clips: list[Clip]
     problems: list[str]
-    """With the captions. The clips are yet to be read."""
+    """What is wrong with the captions. The clips have not been read yet."""
     has_condition: bool
     """Whether the first frame comes in channels of its own, as for the 14B image-to-video models."""
     sees_image: bool
@@ -107,7 +107,7 @@ class RunSpec:
 
     @property
     def recipe(self) -> Recipe | None:
-        """How to run what is tuned block by block: a block sees no more frames than it did here."""
+        """The recipe that runs a block-causal result, showing a block no more frames than training did."""
         if not (block := self.objective.block_frames):
             return None
         frames = -(-latent_frames(self.clip_spec.frames) // block) * block
@@ -116,7 +116,7 @@ class RunSpec:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What shapes the loss curve, in a form that JSON can hold."""
+        """The settings that shape the loss curve, as JSON values."""
         names = (
             "method lora_rank lora_alpha expert task causal block_frames text_tokens batch_size accumulation"
         )

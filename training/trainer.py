@@ -1,4 +1,4 @@
-"""The model that learns, over the ranks: adapt, split, checkpoint, shard. And one step of it."""
+"""Set up the model for training (LoRA, sequence parallelism, checkpointing, FSDP), and run its steps."""
 
 import hashlib
 import math
@@ -27,13 +27,13 @@ _ADAPTED = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net
 
 
 def seeded(*parts: object) -> torch.Generator:
-    """In host memory, so that it gives the same numbers whatever the ranks run on."""
+    """Return a CPU generator seeded from `parts`, which gives the same numbers whatever the ranks run on."""
     digest = hashlib.sha256(repr(parts).encode()).digest()
     return torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
 
 
 def full_tensor(x: Tensor) -> Tensor:
-    """Gathered, if it is sharded. Every rank must then ask."""
+    """Gather a tensor that FSDP has sharded. Every rank must then call this."""
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
@@ -43,7 +43,7 @@ def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
 
 
 class Trainer:
-    """What it trains is kept in fp32. Frozen weights are kept in the dtype in which they are used."""
+    """The model and its optimizer. Trained weights are kept in fp32, frozen ones in their compute dtype."""
 
     def __init__(
         self, base: Checkpoint, config: TrainingConfig, mesh: Mesh, per_host: int | None = None
@@ -84,14 +84,17 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay)
 
     def dtype_of(self, name: str) -> torch.dtype:
-        """As stock diffusers would load that parameter."""
+        """Return the dtype in which stock diffusers would load that parameter."""
         return torch.float32 if stays_in_fp32(self.model, name) else self.dtype
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def backward(self, objective: Objective, batches: Sequence[Sequence[Example]]) -> float:
-        """Leave the gradients of the mean over the valid tokens of all replicas' batches, and return it."""
+        """Compute the mean loss over the valid tokens of all replicas' batches, and its gradients.
+
+        Return it.
+        """
         mesh, patch = self.mesh, self.model.config.patch_size
         tokens = sum(
             mesh.dp.all_gather_object(sum(objective.tokens(x, patch) for batch in batches for x in batch))
@@ -109,7 +112,7 @@ class Trainer:
         return sum(mesh.dp.all_gather_object(torch.stack(losses).sum().item()))
 
     def update(self, learning_rate: float) -> float:
-        """Clip the gradients, follow them, and return their norm from before."""
+        """Clip the gradients and step the optimizer. Return their norm before clipping."""
         norm = full_tensor(
             nn.utils.clip_grad_norm_(self.trained.values(), self.config.max_grad_norm or math.inf)
         ).item()

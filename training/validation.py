@@ -36,7 +36,7 @@ def first_frame(spec: RunSpec) -> Image.Image | None:
 def write_samples(
     trainer: Trainer, spec: RunSpec, cache: LatentCache, image: Image.Image | None, step: int
 ) -> None:
-    """Each prompt has the same noise at every step, so that the clips can be compared."""
+    """Write a clip for each sample prompt. Each has the same noise at every step, so that they compare."""
     config, mesh, pipe = spec.config, trainer.mesh, _pipeline(trainer, spec)
     denoise = partial(_by_blocks, spec.recipe) if spec.recipe else _at_once
     for index, prompt in enumerate(config.sample_prompts):
@@ -52,11 +52,9 @@ def write_samples(
 
 
 def _pipeline(trainer: Trainer, spec: RunSpec) -> Any:
-    """The stock one, so that a sample is what its user will get. It is dropped again, to free the cards."""
-    mesh, parts = (
-        trainer.mesh,
-        {spec.expert: trainer.model, "vae": spec.sources["vae"].load(trainer.mesh.device)},
-    )
+    """Build a stock pipeline around the model, so that a sample is what its user will get."""
+    mesh = trainer.mesh
+    parts = {spec.expert: trainer.model, "vae": spec.sources["vae"].load(mesh.device)}
     parallelize_vae(parts["vae"], mesh)
     for name in spec.sources.keys() & set(EXPERTS) - {spec.expert}:
         parts[name] = spec.sources[name]._replace(dtype=trainer.dtype).load(mesh.device)
@@ -96,23 +94,10 @@ def _by_blocks(
     image: Image.Image | None,
     generator: torch.Generator,
 ) -> Tensor:
-    config, clip_spec, vae, spatial_stride = (
-        spec.config,
-        spec.clip_spec,
-        pipe.vae,
-        pipe.vae_scale_factor_spatial,
-    )
+    config, clip_spec, vae, stride = spec.config, spec.clip_spec, pipe.vae, pipe.vae_scale_factor_spatial
     recipe = replace(recipe, num_inference_steps=config.sample_steps, guidance_scale=config.sample_guidance)
-    shape, first = (
-        (
-            1,
-            vae.config.z_dim,
-            recipe.block_frames,
-            clip_spec.height // spatial_stride,
-            clip_spec.width // spatial_stride,
-        ),
-        None,
-    )
+    shape = (1, vae.config.z_dim, recipe.block_frames, clip_spec.height // stride, clip_spec.width // stride)
+    first = None
     if image:
         pixels = pipe.video_processor.preprocess(image)[:, :, None].to(vae.device)
         first = normalize(vae, vae.encode(pixels).latent_dist.mode())

@@ -1,4 +1,4 @@
-"""All the LoRAs on one layer, combined into one, so that several cost what one does."""
+"""Combine all the LoRAs on one layer into one delta, so that several cost what one does."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class CombinedDelta(NamedTuple):
     def of(
         cls, terms: Iterable[tuple[LoraDelta, float]], device: torch.device, dtype: torch.dtype
     ) -> "CombinedDelta":
-        """The low-rank factors go side by side, and the differences are summed."""
+        """Combine LoRAs at their strengths: concatenate low-rank factors, and sum dense differences."""
         ups, downs, differences = [], [], []
         for (up, down, scale), strength in terms:
             scaled = up.to(device).float() * (scale * strength)
@@ -42,13 +42,13 @@ class CombinedDelta(NamedTuple):
         return cls(torch.cat(ups, 1), torch.cat(downs), dense) if ups else cls(None, None, dense)
 
     def add_to(self, copy: Tensor) -> Tensor:
-        """Merge it into a contiguous copy of the parameter."""
+        """Merge the delta into `copy`, a contiguous copy of the parameter, in place."""
         if self.up is not None and self.down is not None:
             copy.flatten(1).addmm_(self.up.to(copy), self.down.to(copy))
         return copy if self.dense is None else copy.add_(self.dense.to(copy.device).view_as(copy))
 
     def add_product(self, output: Tensor, x: Tensor) -> None:
-        """Add to a linear layer's output what this change of its weight makes of its input."""
+        """Add `x @ delta.T` to a linear layer's output, in place."""
         output, rows = output.view(-1, output.shape[-1]), x.reshape(-1, x.shape[-1])
         if self.up is not None and self.down is not None:
             output.addmm_(F.linear(rows, self.down.to(rows)).to(output), self.up.to(output).t())
@@ -57,7 +57,7 @@ class CombinedDelta(NamedTuple):
 
 
 class LayerLoras:
-    """What a layer with LoRAs carries: a delta for each parameter that they change, made at first use."""
+    """The LoRAs of one layer: a delta for each parameter that they change, combined at first use."""
 
     def __init__(self, combine: Callable[[], dict[str, CombinedDelta]]) -> None:
         self.hooks = 0
@@ -84,13 +84,13 @@ class LayerLoras:
 
 
 def deltas_of(layer: nn.Module) -> dict[str, CombinedDelta]:
-    """By the parameter's name in the layer."""
+    """Return the layer's deltas, keyed by parameter name."""
     loras = getattr(layer, ATTRIBUTE, None)
     return {} if loras is None else loras.deltas
 
 
 def adapted(layer: nn.Module, name: str) -> Tensor:
-    """A parameter, or a copy of it with the LoRAs merged. None stays None."""
+    """Return a parameter, or a copy of it with the LoRAs merged. None stays None."""
     parameter, delta = getattr(layer, name), deltas_of(layer).get(name)
     if delta is None:
         return parameter
@@ -100,13 +100,13 @@ def adapted(layer: nn.Module, name: str) -> Tensor:
 def is_unmodified(layer: nn.Module, kind: Any) -> bool:
     """Whether calling `layer` would only run the stock forward of `kind`, with our LoRAs.
 
-    Then it can be bypassed for a faster way to the same result, and nobody misses the call.
+    If so, it can be bypassed for a faster way to the same result.
     """
     return type(layer) is kind and kind.forward in _STOCK_FORWARDS and is_unhooked(layer)
 
 
 def is_unhooked(layer: nn.Module) -> bool:
-    """But for our LoRAs' hooks."""
+    """Whether the layer has its own forward, and no hooks but those of our LoRAs."""
     if "forward" in layer.__dict__ or has_global_hooks():
         return False
     loras = getattr(layer, ATTRIBUTE, None)

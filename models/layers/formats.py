@@ -18,21 +18,21 @@ from wan_sp.sp_backend.torch_internals import scaled_mm
 
 
 class Scales(NamedTuple):
-    """What a quantized weight comes with. All are fp32, but for `blocks`."""
+    """The scales of a quantized weight. All are fp32, except `blocks`."""
 
     weight: Tensor | None = None
     """One for the tensor, or one for each row. Never 0-d, which would be rounded to the weight's dtype."""
     blocks: Tensor | None = None
     """Bytes: one for each 16 or 32 values, in the order in which cuBLAS reads them."""
     input: Tensor | None = None
-    """By which the input is divided before it is quantized."""
+    """The input is divided by this before it is quantized."""
     smoothing: Tensor | None = None
-    """(I): by which the input is multiplied first of all, as in AWQ."""
+    """(I): the input is first multiplied by this, as in AWQ."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """How the bytes of one tensor are to be read. This one is fp8, or any other cast, perhaps scaled."""
+    """The storage format of one tensor. This base class is fp8 or any other cast, perhaps scaled."""
 
     kind: Any
     """The dtype or GGUF type of its values."""
@@ -41,7 +41,7 @@ class Format:
     """Whether the file lets it be multiplied in its own precision."""
 
     option: ClassVar[str] = "fp8_matmul"
-    """Which one asks for that."""
+    """The option that turns that matmul on."""
     name: ClassVar[str] = "fp8"
     gpus: ClassVar[str] = "RTX 40 and later"
     capability: ClassVar[tuple[int, int]] = (8, 9)
@@ -60,15 +60,18 @@ class Format:
         return tuple(data.shape)
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        """A new tensor. `scales` are this format's, on the device of `data`."""
+        """Return the weight as a new tensor in `dtype`.
+
+        `scales` are this format's, on the device of `data`.
+        """
         return fused.dequantize_fp8(data, self.kind, scales.weight, dtype)
 
     def quantize_input(self, x: Tensor, scales: Scales) -> Any:
-        """(n, I). The scale is the file's, not taken from the data, so that it is the same on every rank."""
+        """Quantize (n, I) for `multiply`. The scale is the file's, so that it is the same on every rank."""
         return fused.quantize_fp8(x, _or_one(scales.input, x))
 
     def multiply(self, x: Any, data: Tensor, scales: Scales, bias: Tensor) -> Tensor:
-        """What `quantize_input` gave -> (n, O), in the dtype of `bias`."""
+        """Multiply the result of `quantize_input` by the weight, giving (n, O) in the dtype of `bias`."""
         factors = x, data.view(FP8).t(), _or_one(scales.input, x), _or_one(scales.weight, x)
         if bias.itemsize == 2:
             return scaled_mm(*factors, bias=bias, out_dtype=bias.dtype)
@@ -76,7 +79,7 @@ class Format:
 
     @classmethod
     def _example(cls, weight: Tensor) -> tuple["Format", Tensor]:
-        """A weight in this format."""
+        """Quantize `weight` in this format, to test the matmul with."""
         return cls(FP8), weight.to(FP8)
 
 
@@ -90,10 +93,10 @@ class GGUF(Format):
 
 @dataclass(frozen=True)
 class Int8(Format):
-    """With a scale for the tensor or for each row. Its kernel quantizes each row of the input itself."""
+    """int8, with a scale for the tensor or for each row. Its kernel quantizes the input itself."""
 
     rotated_in: int = 0
-    """ConvRot: the size of the groups of features that were turned by a Hadamard matrix."""
+    """ConvRot: the size of the groups of features that were rotated by a Hadamard matrix."""
 
     option, name, gpus, capability = "low_bit_matmul", "int8", "RTX 20 and later", (7, 5)
 
@@ -166,7 +169,7 @@ class NVFP4(Format):
         return weight if scales.smoothing is None else weight.mul_(scales.smoothing)
 
     def quantize_input(self, x: Tensor, scales: Scales) -> Any:
-        """Where the file gives no scale, it is taken from these rows."""
+        """Quantize (n, I) for `multiply`. Where the file gives no scale, it is taken from these rows."""
         if scales.smoothing is not None:
             x = x * scales.smoothing.to(x.dtype)
         if (scale := scales.input) is None:
@@ -193,9 +196,9 @@ class NVFP4(Format):
 
 @cache
 def matmul_obstacle(kind: type[Format], device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why `device` cannot multiply in this format, if it cannot. A card that should is put to the test."""
+    """Return why `device` cannot multiply in this format, or None. A GPU that should be able to is tested."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < kind.capability:
-        return f"the card has no {kind.name} matmul ({kind.gpus} do)"
+        return f"the GPU has no {kind.name} matmul ({kind.gpus} do)"
 
     def run() -> tuple[Tensor, Tensor]:
         x, weight, bias = (kitchen.sample(device, dtype, *shape) for shape in ((40, 256), (128, 256), (128,)))

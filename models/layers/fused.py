@@ -1,6 +1,6 @@
-"""Norms, gates, the rotation and fp8 casts. Each is one pass over a 16-bit tensor, in fp32 inside.
+"""Fused norms, gates, RoPE and fp8 casts. Each is one pass over a 16-bit tensor, in fp32 inside.
 
-Where that takes a kernel of comfy-kitchen's, plain torch stands by to give the same in more passes.
+Where that needs a kernel of comfy-kitchen's, plain torch is the fallback, in more passes.
 
 Shapes:  B batch    s tokens    C width    H heads    D head size
 """
@@ -20,14 +20,14 @@ FP8 = torch.float8_e4m3fn
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """In the dtype of `x`, since a GPU's kernel takes its weights in no other."""
+    """Layer norm in the dtype of `x`, since the CUDA kernel takes its weights in no other."""
     weight, bias = (each if each is None else each.to(x.dtype) for each in (weight, bias))
     with _without_autocast(x):
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
-    """As `layer_norm`. With a weight of another dtype, torch would take a dozen kernels."""
+    """RMS norm in the dtype of `x`. With a weight of another dtype, torch would launch a dozen kernels."""
     with _without_autocast(x):
         return F.rms_norm(x, x.shape[-1:], weight if weight is None else weight.to(x.dtype), eps)
 
@@ -64,7 +64,7 @@ def quantize_fp8(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def dequantize_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """A new tensor from the bytes of `kind`, with one scale, one for each row, or none."""
+    """Dequantize bytes of the dtype `kind` into a new tensor, with one scale, one for each row, or none."""
     run = _dequantize_fp8_uncompiled if torch.compiler.is_compiling() else _dequantize_fp8
     return run(data, kind, scale, dtype)
 
@@ -81,17 +81,17 @@ def _dequantize_fp8(data: Tensor, kind: torch.dtype, scale: Tensor | None, dtype
 _dequantize_fp8_uncompiled = torch.library.custom_op(
     "wan_sp::dequantize_fp8", _dequantize_fp8, mutates_args=()
 )
-"""Inductor leaves it as it is. Triton cannot compile e4m3 for cards before the RTX 40 series."""
+"""A custom op, which Inductor leaves alone: Triton cannot compile e4m3 for GPUs before the RTX 40 series."""
 _dequantize_fp8_uncompiled.register_fake(lambda data, kind, scale, dtype: torch.empty_like(data, dtype=dtype))
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """On a GPU, autocast would give a norm an fp32 copy of its input."""
+    """Turn CUDA autocast off, which would give a norm an fp32 copy of its input."""
     return torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext()
 
 
 _matrices = WeakIdKeyDictionary()
-"""By the table of cosines, which all blocks of a forward share."""
+"""Rotation matrices, cached by the table of cosines, which all blocks of a forward share."""
 
 
 def _rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def _rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class _Rotation(torch.autograd.Function):
-    """Backward: the rotation the other way, by the same kernel."""
+    """RoPE in one kernel. Its backward is the inverse rotation, by the same kernel."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrices: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""comfy-kitchen's kernels, and whether each works on this card.
+"""comfy-kitchen's kernels, and whether each works on this GPU.
 
 It is imported at first use, since that takes a second and may initialize CUDA. ComfyUI pins its own
 version, so nothing here depends on which one is installed.
@@ -24,7 +24,7 @@ Kernel = Callable[..., Tensor]
 KERNELS = ("adaln", "apply_rope1", "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8")
 DEQUANTIZERS = ("dequantize_int8_convrot_weight_dtype", "dequantize_mxfp8", "dequantize_nvfp4")
 _TOLERANCE = 0.02
-"""Of a kernel's relative error against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
+"""The relative error allowed against comfy-kitchen's own eager version. bf16 rounds by 0.004."""
 
 _library: Any = None
 
@@ -34,7 +34,7 @@ def is_installed() -> bool:
 
 
 def library() -> Any:
-    """Compiled code may call this, once it has been called outside."""
+    """Return the `comfy_kitchen` module. Compiled code may call this once it has been called outside."""
     return _library if _library is not None else _import()
 
 
@@ -48,14 +48,17 @@ def _import() -> Any:
 
 
 def needs_plain_torch() -> bool:
-    """torch.compile fuses it better. torch.func and forward-mode gradients cannot see through a kernel."""
+    """Whether to avoid custom kernels here.
+
+    torch.compile fuses plain operators better, and torch.func and forward-mode AD cannot see into a kernel.
+    """
     if torch.compiler.is_compiling():
         return True
     return is_in_function_transform()
 
 
 def kernel(name: str, dtype: torch.dtype, *inputs: Tensor) -> Kernel | None:
-    """The kernel of that name for 16-bit activations, or None if plain torch must do the work."""
+    """Return the kernel of that name for 16-bit activations, or None if plain torch must do the work."""
     if dtype.itemsize != 2 or needs_plain_torch() or not inputs[0].numel():
         return None
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):  # They have no backward.
@@ -72,13 +75,13 @@ def dequantize(name: str, dtype: torch.dtype, data: Tensor, *args: Any) -> Tenso
 
 
 def on_own_device(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Call a kernel. They launch on the current GPU, which need not be that of `x`."""
+    """Call a kernel with the GPU of `x` made current, since kernels launch on the current one."""
     with nullcontext() if torch.compiler.is_compiling() else torch.cuda.device_of(x):
         return function(x, *args, **kwargs)
 
 
 def try_kernel(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:
-    """What is wrong with a kernel, if anything. `run` gives its result and the right one."""
+    """Return what is wrong with a kernel, or None. `run` returns its result and the expected one."""
     try:
         with torch.no_grad():
             result, expected = (x.float() for x in run())
@@ -91,14 +94,14 @@ def try_kernel(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> st
 
 
 def sample(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Values for a trial, which leave the script's random state alone."""
+    """Return random test values, without touching the global random state."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
     return values.to(device, dtype)
 
 
 @cache
 def _kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    """On CPUs its eager version stands in, so that tests and counts follow a GPU's path."""
+    """Find and test a kernel. On CPUs its eager version is used, so that tests follow a GPU's path."""
     if device.type == "cuda":
         if obstacle := obstacle_to(name, device, dtype):
             _say_once(device, obstacle)
@@ -114,25 +117,23 @@ def _operator(name: str) -> Kernel:
 
 @cache
 def _say_once(device: torch.device, obstacle: str) -> None:
-    logger.warning(
-        "wan-sp: on %s, plain torch stands in for fused kernels, and is slower: %s.", device, obstacle
-    )
+    logger.warning("wan-sp: on %s, plain torch replaces fused kernels, and is slower: %s.", device, obstacle)
 
 
 def obstacle_to(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why a kernel cannot be used. One that claims to suit the card is tried first."""
+    """Return why a kernel cannot be used, or None. One that claims to suit the GPU is tested first."""
     if not is_installed():
         return "comfy-kitchen is not installed"
     registry, arguments = library().registry, _samples(device, dtype)[name]
     if registry.get_capable_backend(name, arguments) == "eager":
-        return "comfy-kitchen has no kernel for this card (most need PyTorch for CUDA 13, or Triton)"
+        return "comfy-kitchen has no kernel for this GPU (most need PyTorch for CUDA 13, or Triton)"
     versions = _operator(name), registry.get_implementation(name, "eager")
     failure = try_kernel(lambda: tuple(on_own_device(f, *arguments.values()) for f in versions), _TOLERANCE)
-    return failure and f"comfy-kitchen's {name} failed on this card ({failure})"
+    return failure and f"comfy-kitchen's {name} failed on this GPU ({failure})"
 
 
 def _samples(device: torch.device, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
-    """Each kernel's arguments, under its own names and in its order."""
+    """Return test arguments for each kernel, under its own names and in its order."""
     x, scale = sample(device, dtype, 2, 24, 256), torch.full((), 0.5, device=device)
     fp8, weight = torch.float8_e4m3fn, sample(device, torch.float32, 128, 256)
     integers, blocks = (weight * 20).to(torch.int8), weight[:, :32].abs()

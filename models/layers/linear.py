@@ -1,6 +1,6 @@
-"""The quantized linear layer, and any linear layer made ready for several calls.
+"""The quantized linear layer, and any linear layer prepared once for several calls.
 
-A LoRA is merged into a passing copy of the weight, which costs less than a product of its own with the
+A LoRA is merged into a temporary copy of the weight, which costs less than a product of its own with the
 video. Only a weight that is multiplied in low precision, and so has no copy, gets that product instead.
 """
 
@@ -21,21 +21,21 @@ _SMALL_SCALES = ("weight", "input", "smoothing")
 
 
 class Input:
-    """(B, tokens, features), for layers that share it. It is quantized once for all that round it alike."""
+    """An input (B, tokens, features) that layers share, so that it is quantized only once."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
         self._quantized: dict[Hashable, Any] = {}
 
     def quantized(self, layer: "QuantizedLinear") -> Any:
-        if torch.compiler.is_compiling():  # It would compile anew for each block's scale.
+        if torch.compiler.is_compiling():  # The cache's key would recompile for each block's scale.
             return layer.format.quantize_input(self.x.flatten(0, -2), layer.scales)
         if layer.rounding not in self._quantized:
             self._quantized[layer.rounding] = layer.format.quantize_input(self.x.flatten(0, -2), layer.scales)
         return self._quantized[layer.rounding]
 
     def piece(self, tokens: slice) -> "Input":
-        """Contiguous, or torch would add the bias in a pass of its own."""
+        """Return some tokens of the input, contiguous, or torch would add the bias in a pass of its own."""
         if tokens == slice(None):
             return self
         piece = Input(self.x[:, tokens].contiguous())
@@ -49,10 +49,10 @@ Projection = Callable[[Input], Tensor]
 
 
 class QuantizedLinear(nn.Module):
-    """Keeps its weight as the file has it. Bytes are kept as integers, which no cast of the model touches."""
+    """A linear layer that keeps its weight quantized, as integer bytes, which casting the model leaves."""
 
     def __init__(self, linear: nn.Linear, data: Tensor, stored_as: Format) -> None:
-        """The block scales go to the device of `data`."""
+        """Replace `linear`. The block scales go to the device of `data`."""
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.format = stored_as
@@ -88,7 +88,10 @@ class QuantizedLinear(nn.Module):
         return self.prepared(x)(Input(x))
 
     def prepared(self, like: Tensor) -> Projection:
-        """For inputs of this dtype. Low-bit kernels have no backward, so gradients take the exact path."""
+        """Return the projection for inputs like `like`.
+
+        Low-bit kernels have no backward, so training dequantizes.
+        """
         bias, delta = adapted(self, "bias"), deltas_of(self).get("weight")
         if not self.low_bit_matmul or (torch.is_grad_enabled() and like.requires_grad):
             weight = self.format.dequantize(self.weight, like.dtype, self.scales)
@@ -105,9 +108,9 @@ class QuantizedLinear(nn.Module):
 
 
 def prepared(layer: nn.Module, like: Tensor) -> Projection:
-    """Any linear layer, with its weight dequantized and its LoRAs merged once for all the calls to come.
+    """Return a linear layer's projection, with its weight dequantized and its LoRAs merged once.
 
-    One that has another's hooks, or another kind of forward, is simply called.
+    A layer with someone else's hooks, or another forward, is simply called.
     """
     if isinstance(layer, QuantizedLinear) and is_unhooked(layer):
         return layer.prepared(like)
@@ -118,7 +121,7 @@ def prepared(layer: nn.Module, like: Tensor) -> Projection:
 
 
 def project(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, by the cheapest way."""
+    """Compute `layer(x)` in the cheapest way."""
     return prepared(layer, x)(Input(x))
 
 

@@ -41,7 +41,7 @@ _UNUSED = ".norm_added_q."  # Early conversions to diffusers hold it.
 
 @dataclass
 class Checkpoint:
-    """A model's tensors under diffusers' names, not yet read."""
+    """A model's tensors under diffusers' names, memory-mapped and not yet read."""
 
     stored: MappedStateDict
     model_cls: type[ModelMixin]
@@ -50,7 +50,7 @@ class Checkpoint:
     formats: dict[str, Format]
 
     def dense(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A copy in `dtype`, dequantized if need be."""
+        """Return a copy of a tensor in `dtype`, dequantized if need be."""
         if stored_as := self.formats.get(name):
             return stored_as.dequantize(self.tensors[name], torch.float32, stored_as.scales).to(dtype)
         return self.tensors[name].to(dtype, copy=True)
@@ -65,7 +65,7 @@ class Checkpoint:
         return any(not each.is_cast for each in self.formats.values())
 
     def round_to(self, dtype: torch.dtype) -> None:
-        """Keep the weights narrow, as ComfyUI does. Linear layers of blocks are cast as they are placed.
+        """Store the weights in a narrower dtype, as ComfyUI does. Blocks' linear layers are cast when placed.
 
         It spares the patch embedding's convolution, and all linear layers of a file that has scales.
         """
@@ -85,7 +85,7 @@ class Checkpoint:
 
 
 def skeleton(model_cls: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
-    """The model with no weights."""
+    """Build the model with its parameters on the meta device."""
     with init_empty_weights():
         return model_cls.from_config(dict(config))
 
@@ -93,7 +93,10 @@ def skeleton(model_cls: type[ModelMixin], config: Mapping[str, Any]) -> ModelMix
 def read_model(
     model_cls: type[ModelMixin], path: Path, hint: Mapping[str, Any] | None = None, variant: str | None = None
 ) -> Checkpoint:
-    """`hint` is the config of the model that this one replaces. A transformer is of the kind that it is."""
+    """Open and check a model's file or folder, without reading its weights.
+
+    `hint` is the config of the model that this one replaces. A transformer's class follows from its tensors.
+    """
     stored = open_weights(path, variant)
     model_cls = family = model_cls if model_cls is AutoencoderKLWan else WanTransformer3DModel
     prefix = _prefix(stored, model_cls)
@@ -140,7 +143,7 @@ def read_model(
 
 
 def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin, dict[str, Tensor]]:
-    """The model, and the sources of its blocks' weights, which are left on the meta device.
+    """Build the model. Return it with the sources of its blocks' weights, which stay on the meta device.
 
     Linear layers stay quantized, but for those that stock keeps in fp32. With no `dtype`, each tensor
     keeps its own.
@@ -181,13 +184,13 @@ def _prefix(stored: MappedStateDict, model_cls: type[ModelMixin]) -> str | None:
 
 
 def _notes(stored: MappedStateDict) -> Iterator[dict[str, Any]]:
-    """ComfyUI lets a file's header override the config."""
+    """Yield the config in the file's header, if any. ComfyUI lets it override the inferred one."""
     if "config" in stored.metadata:
         yield json.loads(stored.metadata["config"]).get("transformer", {})
 
 
 def _without_ones(shape: Any) -> list[int]:
-    """GGUF drops leading dimensions of one."""
+    """Drop dimensions of size one, as GGUF does with leading ones."""
     return [size for size in shape if size != 1]
 
 

@@ -1,4 +1,4 @@
-"""A model's config from the shapes of its tensors, under diffusers' names.
+"""Infer a model's config from the shapes of its tensors, under diffusers' names.
 
 Shapes cannot tell the number of heads, the layers that VACE adds to, or the statistics of the latents.
 Those come from the first of the `hints` that fits, or else are those of the real models.
@@ -66,7 +66,7 @@ def transformer_config(shapes: Shapes, hints: Sequence[ModelConfig]) -> ModelCon
 
 
 def _heads(hint: ModelConfig, width: int) -> int | None:
-    """From a config in the original spelling, or in diffusers'."""
+    """Read the number of heads from a config in the original naming or in diffusers', if it fits `width`."""
     if "num_heads" in hint:
         return hint["num_heads"] if hint.get("dim", width) == width else None
     heads = hint.get("num_attention_heads", 0)

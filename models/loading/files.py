@@ -1,4 +1,4 @@
-"""Weight files as tensors that are mapped, not read.
+"""Open weight files as memory-mapped tensors.
 
 Opening one costs only its header, and all processes share what they do read. Nothing is unpickled
 with code execution allowed.
@@ -41,11 +41,13 @@ _AGAIN = "download it again."
 TABLE = "wan_sp.table"
 """The key, in a `MappedStateDict.metadata`, of the name under which a torch file held its weights."""
 _TABLES = ("generator_ema", "generator", "generator_lora", "model")
-"""Self-Forcing and LongLive save the model under one of these, perhaps beside a critic. The best first."""
+"""The keys under which Self-Forcing and LongLive save a model, in order of preference."""
 
 
 @dataclass
 class MappedStateDict:
+    """The tensors and metadata of one model's files, memory-mapped."""
+
     path: Path
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Read-only. A quantized GGUF tensor is its rows of bytes."""
@@ -56,11 +58,14 @@ class MappedStateDict:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The quoted path, for messages."""
         return repr(str(self.path))
 
     def check_unchanged(self) -> None:
-        """A file that is removed or replaced stays mapped as it was, unlike one that is written to."""
+        """Raise if a file was written to in place.
+
+        One that was removed or replaced stays mapped as it was.
+        """
         for file, then in self.states.items():
             now = file.stat() if file.exists() else then
             if os.path.samestat(now, then) and (now.st_mtime_ns, now.st_size) != (
@@ -70,7 +75,7 @@ class MappedStateDict:
                 raise InputError(f"{str(file)!r} was written to while in use; load the pipeline again.")
 
     def drop_pages(self) -> None:
-        """Let go of the pages that were read. The system keeps them cached while it has room."""
+        """Release the pages that were read. The system keeps them cached while it has memory to spare."""
         if hasattr(mmap, "MADV_DONTNEED"):
             for each in self.maps:
                 each.madvise(mmap.MADV_DONTNEED)
@@ -80,7 +85,7 @@ class MappedStateDict:
 
 
 def open_weights(path: Path, variant: str | None = None) -> MappedStateDict:
-    """A file, or a folder with one model's safetensors in it."""
+    """Open a weight file, or a folder with one model's safetensors in it."""
     stored = MappedStateDict(path)
     for file in _files_in(path, variant) if path.is_dir() else [path]:
         try:
@@ -124,7 +129,7 @@ def _reader_for(file: Path, start: bytes) -> Any:
 
 
 def _read_safetensors(file: Path, descriptor: int, stored: MappedStateDict) -> None:
-    """The library checks the header. We map the data ourselves, so as to be able to let go of it."""
+    """Map a safetensors file. The library checks the header, but its mapping could not release pages."""
     try:
         with safe_open(file, "numpy") as checked:
             stored.metadata |= checked.metadata() or {}

@@ -26,7 +26,10 @@ def experts_of(pipe: object) -> dict[str, Any]:
 
 
 def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked `model_index.json` of a folder or hub id. Components in `options` are not checked."""
+    """Read and check the `model_index.json` of a folder or hub id.
+
+    Components in `options` are not checked.
+    """
     name, folder = os.fspath(model), Path(model)
     if folder.is_dir():
         index = read_json(folder / DiffusionPipeline.config_name)

@@ -1,4 +1,4 @@
-"""The key names of Wan's own code, which ComfyUI keeps, against those of diffusers."""
+"""Map the key names of Wan's own code, which ComfyUI keeps, to those of diffusers."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -46,13 +46,13 @@ _IN_NETWORK["middle.1"] = "mid_block.attentions.0"
 
 
 def prefix_of(keys: Iterable[str], landmark: str) -> str | None:
-    """What stands before `landmark`, such as "model.diffusion_model.", or None if it is not there."""
+    """Return the prefix before `landmark`, such as "model.diffusion_model.", or None if no key has it."""
     prefixes = (key.removesuffix(landmark) for key in keys if f".{key}".endswith(f".{landmark}"))
     return min(prefixes, key=len, default=None)
 
 
 def transformer_name(key: str, original: bool = False) -> str:
-    """A transformer's key or layer in diffusers' spelling, or else in the original one."""
+    """Translate a transformer's key or layer to diffusers' naming, or with `original`, back."""
     block = re.match(r"(vace_)?blocks\.\d+\.|", key)
     assert block is not None
     table = _IN_BLOCKS if block[0] else _OUTSIDE_BLOCKS
@@ -60,7 +60,7 @@ def transformer_name(key: str, original: bool = False) -> str:
 
 
 def vae_names(keys: Collection[str]) -> dict[str, str]:
-    """Each of a VAE's keys in diffusers' spelling."""
+    """Translate each of a VAE's keys to diffusers' naming."""
     if "quant_conv.weight" in keys:
         return {key: key for key in keys}
     # The 2.1 decoder numbers its layers straight through, and each upsampler ends a level.

@@ -1,4 +1,4 @@
-"""A LoRA in any spelling, as changes to a transformer's parameters."""
+"""Read a LoRA in any naming scheme, as deltas to a transformer's parameters."""
 
 import json
 import math
@@ -23,7 +23,7 @@ _OTHER_KINDS["lora_mid"] = "Tucker"
 
 
 class LoraDelta(NamedTuple):
-    """What is added to one parameter at strength 1: `scale x up @ down`, or without `down`, `up` itself."""
+    """What a LoRA adds to one parameter at strength 1: `scale * up @ down`, or `up` if there is no `down`."""
 
     up: Tensor
     down: Tensor | None = None
@@ -47,7 +47,7 @@ class LoraDelta(NamedTuple):
 
 
 LoraDeltas = dict[str, list[LoraDelta]]
-"""By the parameter's name."""
+"""Keyed by parameter name."""
 
 
 def is_lora(keys: Iterable[str]) -> bool:
@@ -57,7 +57,7 @@ def is_lora(keys: Iterable[str]) -> bool:
 def match_lora(
     title: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], shapes: Mapping[str, torch.Size]
 ) -> tuple[LoraDeltas, list[str]]:
-    """The changes to parameters of these `shapes`, and the keys that have no target among them."""
+    """Return a LoRA's deltas to parameters of these `shapes`, and the keys that match none of them."""
     for mark, kind in _OTHER_KINDS.items():
         if any(mark in key for key in tensors):
             raise UnsupportedError(f"{title} is a {kind} adapter, which we do not apply; use a plain LoRA.")
@@ -94,7 +94,7 @@ def match_lora(
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
-    """With underscores for dots, since some trainers write them so."""
+    """Map each way to write a parameter's name to that name. Dots become underscores, as in kohya's files."""
     return {
         spelling.removesuffix(".weight").replace(".", "_"): name
         for name in names
@@ -103,7 +103,7 @@ def _spellings(names: Iterable[str]) -> dict[str, str]:
 
 
 def _scale(name: str, rank: int, alpha: Tensor | None, metadata: Mapping[str, str]) -> float:
-    """diffusers keeps alpha in the header, as peft's config."""
+    """Return alpha / rank. diffusers keeps alpha in the file's header, as peft's config."""
     if alpha is not None:
         return alpha.item() / rank
     config = json.loads(metadata.get("lora_adapter_metadata", "{}"))

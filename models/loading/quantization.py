@@ -1,4 +1,4 @@
-"""The marks by which a file says how its weights are quantized."""
+"""Read how a file's weights are quantized, from its scale tensors and its metadata."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
 def split_formats(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[str, Format]]:
-    """The tensors without the marks of quantization, and the format of each that is quantized."""
+    """Return the tensors without their scales and markers, and the format of each that is quantized."""
     tensors, formats = dict(stored.tensors), dict[str, Format]()
     marks = [tensors.pop(key) for key in list(tensors) if key.endswith(_MARK)]
     exact_only = any(mark.numel() == 2 for mark in marks)  # ComfyUI's way to say: no fp8 matmul.
@@ -58,7 +58,7 @@ class _Layer:
         self._input_scale = _in_fp32(self._pop(*_INPUT_SCALES), ())
 
     def format(self, allows_matmul: bool) -> Format | None:
-        """None if the weight is not quantized."""
+        """Return the layer's format, or None if its weight is not quantized."""
         data, scale, named = self._data, self.scale, self._notes.get("format")
         if self._notes and named not in (*_PLAIN, *_BY_BLOCK):
             raise _unread(self._stored, named)
@@ -130,7 +130,7 @@ class _Layer:
 
 
 def _in_fp32(scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """A copy, which does not keep the file mapped."""
+    """Copy a scale to fp32, so that it does not keep the file mapped."""
     return None if scale is None else scale.float().reshape(shape).clone()
 
 

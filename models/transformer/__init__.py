@@ -1,1 +1,1 @@
-"""The Wan transformer over ranks: the stock forward, on a share of the tokens."""
+"""The sequence-parallel Wan transformer: each rank runs the stock forward on its shard of the tokens."""

@@ -1,4 +1,4 @@
-"""Wan's self-attention: on one rank, and over ranks by Ulysses.
+"""Wan's self-attention: on one rank, and on several by Ulysses sequence parallelism.
 
 Shapes:  B batch    s this rank's tokens    H heads    D head size
 """
@@ -35,7 +35,7 @@ _ALL = slice(None)
 
 
 class Positions(NamedTuple):
-    """This rank's rotary table, and who owns the other tokens.
+    """This rank's RoPE table, and the token layout of the forward.
 
     The stock blocks hand it down as `rotary_emb`. So a block that gradient checkpointing runs again
     sees the layout of its own forward, whatever has run since.
@@ -47,10 +47,10 @@ class Positions(NamedTuple):
 
 
 class LeanProcessor(WanAttnProcessor):
-    """One of ours. It leaves to the stock processor the calls that it has no faster way to serve."""
+    """The base of our attention processors. Calls that they cannot speed up go to the stock processor."""
 
     def needs_stock(self, attn: WanAttention) -> bool:
-        """Under diffusers' own context parallelism, or if a script has patched the stock class."""
+        """Whether diffusers' own context parallelism is on, or a script has patched the stock processor."""
         return uses_context_parallel(self) or default_processor_class(attn).__call__ not in _STOCK_CALLS
 
     def stock(self, attn: WanAttention, *args: Any) -> Tensor:
@@ -58,6 +58,8 @@ class LeanProcessor(WanAttnProcessor):
 
 
 class UlyssesProcessor(LeanProcessor):
+    """Self-attention. Given `Positions`, it attends to the tokens of all ranks."""
+
     def __call__(
         self,
         attn: WanAttention,
@@ -98,7 +100,7 @@ class UlyssesProcessor(LeanProcessor):
 
 
 class _Projections:
-    """Values, keys and queries as (B, s, H, D), from an input that is quantized once for all three."""
+    """Projects values, keys and queries to (B, s, H, D), quantizing the input once for all three."""
 
     def __init__(self, attn: WanAttention, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         self._attn, self._input, self._cos, self._sin = attn, Input(x), cos, sin
@@ -113,7 +115,7 @@ class _Projections:
         return self._rotated(self._attn.norm_k, self._projection(1, self._attn.to_k), _ALL)
 
     def queries(self) -> Callable[[slice], Tensor]:
-        """A function that gives those of some tokens."""
+        """Return a function that projects the queries of a slice of the tokens."""
         return partial(self._rotated, self._attn.norm_q, self._projection(0, self._attn.to_q))
 
     def _projection(self, index: int, layer: nn.Module) -> Callable[[slice], Tensor]:
@@ -128,7 +130,10 @@ class _Projections:
 
 
 class _UlyssesCall:
-    """The part of a block that is never compiled. It leaves out the token that an idle rank carries."""
+    """One Ulysses attention, which is never compiled.
+
+    It drops the padding tokens of a rank that owns none.
+    """
 
     @torch.compiler.disable
     def __init__(self, attn: WanAttention, layout: TokenLayout) -> None:
@@ -154,7 +159,7 @@ class _UlyssesCall:
 
     @torch.compiler.disable
     def attend(self, backend: object, to_out: nn.Module) -> Tensor:
-        """(B, s, H x D)"""
+        """Attend, and apply the output projection. Returns (B, s, H x D)."""
         kernel = partial(dispatch_attention_fn, backend=backend)
         pieces = (x.flatten(2) for x in self._ulysses.attend(partial(self._attend_in_tile, kernel)))
         if takes_pieces(to_out) and not self._has_empty_piece:
@@ -180,12 +185,12 @@ class _UlyssesCall:
 
     @property
     def _has_empty_piece(self) -> bool:
-        """Not every layer takes an empty input."""
+        """Whether some piece has no tokens. Not every layer takes an empty input."""
         return self._owned < len(self._ulysses.pieces)
 
 
 def rms_normed(norm: Any, x: Tensor) -> Tensor:
-    """`norm(x)` in one pass, also under autocast, and with no LoRA's hook for torch.compile to stop at."""
+    """Compute `norm(x)` in one kernel, also under autocast, with no LoRA hook to break a compiled graph."""
     if is_unmodified(norm, nn.RMSNorm):
         return rms_norm(x, adapted(norm, "weight"), norm.eps)
     return norm(x)

@@ -52,6 +52,7 @@ def lean_forward_of(block: nn.Module) -> Any:
 def forward(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
 ) -> Tensor:
+    """The lean forward of a Wan block, with the stock one's arguments."""
     if type(block).forward not in _STOCK_FORWARDS:  # A script has patched the class.
         return type(block).forward(block, hidden_states, encoder_hidden_states, temb, rotary_emb)
     return _transform(block, hidden_states, encoder_hidden_states, temb, rotary_emb)
@@ -65,7 +66,7 @@ def control_forward(
     temb: Tensor,
     rotary_emb: Any,
 ) -> tuple[Tensor | None, Tensor]:
-    """VACE's block is the same, on its control, between two more projections."""
+    """The forward of a VACE block: the same block on the control tokens, between two more projections."""
     control, rest = control_hidden_states, (temb, rotary_emb)
     if type(block).forward not in _STOCK_FORWARDS:
         return type(block).forward(block, hidden_states, encoder_hidden_states, control, *rest)
@@ -76,7 +77,7 @@ def control_forward(
 
 
 def _transform(block: Any, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
-    """`x` is (B, s, C), and `temb` is (B, 6, C) or (B, s, 6, C)."""
+    """Run attention, cross-attention and feed-forward. `x` is (B, s, C), `temb` (B, 6, C) or (B, s, 6, C)."""
     modulation = block.scale_shift_table.to(temb.device).float() + (temb[:, None] if temb.ndim == 3 else temb)
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation.unbind(2)
     x = x.contiguous()

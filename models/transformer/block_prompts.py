@@ -17,7 +17,7 @@ from wan_sp.sp_backend.torch_internals import forward_hooks
 
 
 class _Prompts(NamedTuple):
-    """The stock block hands it down in place of the text."""
+    """Several prompts, and the one that each frame follows. The block passes it on in place of the text."""
 
     texts: Tensor
     """(batch x prompts, tokens, width)"""
@@ -37,7 +37,7 @@ class PromptsProcessor(CrossProcessor):
 
 
 def allow_prompts(transformer: WanTransformer3DModel) -> list[RemovableHandle]:
-    """Prepare the blocks that are not prepared yet."""
+    """Install `PromptsProcessor` in the blocks that lack it. Return the handles of the new hooks."""
     handles = []
     for block in transformer.blocks:
         if (kind := type(block.attn2.processor)) in (WanAttnProcessor, CrossProcessor):

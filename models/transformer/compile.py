@@ -1,4 +1,4 @@
-"""`torch.compile`, in the two ways in which the diffusers docs write it."""
+"""Apply `torch.compile` block by block, whichever way a script asks for it."""
 
 import warnings
 from typing import Any
@@ -12,7 +12,7 @@ _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autot
 
 
 def compile_blocks(transformer: Any, *args: Any, **options: Any) -> None:
-    """`compile_repeated_blocks`. A block holds an exchange between ranks, so is no one graph of any kind."""
+    """Run `compile_repeated_blocks` without fullgraph or CUDA graphs: each block holds an all-to-all."""
     options["fullgraph"] = False
     mode = options.get("mode")
     if mode in _WITHOUT_CUDA_GRAPHS:

@@ -1,4 +1,4 @@
-"""Wan's attention to the prompt and the picture. Every rank has those whole, so it needs no other rank.
+"""Wan's cross-attention to the prompt and the image. Every rank has both whole, so it exchanges nothing.
 
 Shapes:  B batch    s this rank's tokens    L tokens of the context    H heads    D head size
 """
@@ -14,7 +14,7 @@ from wan_sp.models.patching import active_attention_backend, attention_backend_o
 from wan_sp.models.transformer.attention import LeanProcessor, rms_normed
 
 _TEXT_TOKENS = 512
-"""With a picture, stock takes this many of the context's last tokens for the text."""
+"""With an image, stock takes this many of the context's last tokens for the text."""
 
 
 class CrossProcessor(LeanProcessor):
@@ -36,7 +36,7 @@ class CrossProcessor(LeanProcessor):
 
 
 def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | None, backend: Any) -> Tensor:
-    """(B, s, H x D), from that and contexts of (B, L, H x D)."""
+    """Attend from `x` (B, s, H x D) to the text and the image, each (B, L, H x D)."""
     query = rms_normed(attn.norm_q, project(attn.to_q, x))
 
     def attend(context: Tensor, to_k: nn.Module, norm_k: nn.Module, to_v: nn.Module, backend: Any) -> Tensor:
@@ -53,6 +53,6 @@ def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | No
 
 
 def _in_full_precision(backend: Any) -> Any:
-    """SageAttention can give NaN on the picture's tokens. They are so few that it gains nothing there."""
+    """Replace SageAttention with the native backend. It can give NaN on an image's few tokens."""
     name = active_attention_backend() if backend is None else backend
     return "native" if "sage" in getattr(name, "value", name) else backend

@@ -1,7 +1,7 @@
-"""A timestep for each frame, where the 5B model is given one for each token.
+"""Run the 5B model with one timestep for each frame rather than one for each token, to save memory.
 
 Stock makes a table of six vectors for each timestep, and an fp32 copy of that in every block. All
-but attention works on single tokens, so the frames can pass as a batch of pictures with a timestep each.
+but attention works on single tokens, so the frames can pass as a batch of images with a timestep each.
 
 Shapes:  B batch    C channels    F latent frames    k tokens in a frame    D width
 """
@@ -21,19 +21,21 @@ from wan_sp.sp_backend.devices import holds_data
 
 
 def may_batch_frames(transformer: nn.Module) -> bool:
-    """Not where a step cache, or a script's own code, would meet the folded shapes."""
+    """Whether frames may be folded into the batch: no step cache or user hook would see the new shapes."""
     layers = (x for whole in (transformer, *blocks_of(transformer)) for x in (whole, *whole.children()))
     return not (caches_on(transformer) or any(map(has_user_hooks, layers)))
 
 
 class FramesAsBatch:
+    """Folds a video's frames into the batch for one forward, and unfolds the output."""
+
     def __init__(self, transformer: WanTransformer3DModel) -> None:
         self._blocks = list(transformer.blocks) if isinstance(transformer, WanTransformer3DModel) else []
-        self._frames = 1  # Of the forward in hand.
+        self._frames = 1  # Of the current forward.
         self.handles = [handle for block in self._blocks for handle in _WholeVideos().attach(block)]
 
     def fold(self, transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The arguments that change."""
+        """Return the folded arguments, or nothing if this forward cannot be folded."""
         video, timestep = arguments["hidden_states"], arguments["timestep"]
         self._frames = 1
         if timestep.ndim != 2 or video.ndim != 5 or self._blocks != list(transformer.blocks):
@@ -58,7 +60,7 @@ class FramesAsBatch:
 
 
 class _WholeVideos:
-    """Shows one block's attentions (B, F x k, D) in place of (B x F, k, D).
+    """Gives one block's attention layers (B, F x k, D) in place of (B x F, k, D).
 
     It reads F from the block's own arguments, since gradient checkpointing runs a block again later.
     """

@@ -1,4 +1,4 @@
-"""What a forward is told about its frames, beyond what the stock model takes."""
+"""Per-frame metadata for a forward: positions, attention mask, prompts and KV cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,12 +9,15 @@ from torch import Tensor
 from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
 from wan_sp.sp_backend.attention.masks import FrameMask
 
-_KEY = "wan_sp_timeline"
+_KEY = "wan_sp_frame_metadata"
 
 
 @dataclass(frozen=True)
 class FrameMetadata:
-    """It reaches a parallelized model in `attention_kwargs`. By default it changes nothing."""
+    """Per-frame metadata, passed to a parallelized model in `attention_kwargs`.
+
+    The default changes nothing.
+    """
 
     times: tuple[int, ...] = ()
     """Each latent frame's rotary position. They may repeat, and lie past the end of the stock table."""
@@ -33,7 +36,7 @@ class FrameMetadata:
 
 
 def with_session_cache(arguments: dict[str, Any], state: dict[Any, Any]) -> dict[str, Any]:
-    """In a worker. The caller's cache is always empty, and stands for the one that `state` keeps."""
+    """In a worker, replace the caller's empty KV cache with the one that the session keeps in `state`."""
     if (frame_metadata := FrameMetadata.of(arguments)) and frame_metadata.cache:
         of_session = replace(frame_metadata, cache=state.setdefault(KeyValueCache, frame_metadata.cache))
         return arguments | {"attention_kwargs": arguments["attention_kwargs"] | of_session.as_kwargs()}
@@ -41,5 +44,5 @@ def with_session_cache(arguments: dict[str, Any], state: dict[Any, Any]) -> dict
 
 
 def frame_timesteps(by_frame: Tensor, latents: Tensor, patch: tuple[int, int, int]) -> Tensor:
-    """(batch, frames) -> one for each token, which is how the stock model takes them."""
+    """Expand (batch, frames) timesteps to one for each token, which is how the stock model takes them."""
     return by_frame.repeat_interleave((latents.shape[3] // patch[1]) * (latents.shape[4] // patch[2]), dim=1)

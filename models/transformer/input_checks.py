@@ -1,4 +1,4 @@
-"""Checks of a transformer's inputs, which need only its config. So a caller can make them for its workers."""
+"""Check a transformer's inputs against its config alone, so that a caller can do so for its workers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from wan_sp.sp_backend.errors import InputError
 
 
 def channels_of(config: Any) -> tuple[int, int]:
-    """In and out. Animate may give either as `latent_channels`."""
+    """Return the input and output channels. Animate's config may give either as `latent_channels`."""
     given = config.in_channels or 2 * config.latent_channels + 4
     latent = (given - 4) // 2 if "latent_channels" in config else given
     return given, config.out_channels or latent
@@ -47,7 +47,7 @@ def check_inputs(config: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def _check_control(config: Any, control: Tensor | None, latents: tuple[int, ...]) -> None:
-    """It need not be of the latents' size: stock lays its tokens on theirs in order, and zeros after them."""
+    """Check VACE's control. It may be smaller than the latents: stock pads its tokens with zeros."""
 
     def patches(shape: Sequence[int]) -> int:
         return math.prod(size // side for size, side in zip(shape[2:], config.patch_size, strict=True))

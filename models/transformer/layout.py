@@ -1,4 +1,4 @@
-"""How a video's tokens are dealt: each rank owns the same patches of every frame.
+"""Shard a video's tokens over the ranks: each rank owns the same patches of every frame.
 
 Those patches, side by side, form a *thin video* one patch high, which the stock forward accepts
 as it is.
@@ -22,6 +22,8 @@ from wan_sp.sp_backend.partition import split, within
 
 @dataclass(frozen=True)
 class TokenLayout:
+    """Which tokens each rank owns in one forward, with the functions that shard inputs and gather outputs."""
+
     group: Group
     video: torch.Size
     """(B, C, F, H, W)"""
@@ -31,7 +33,7 @@ class TokenLayout:
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """Tokens along time, rows and columns. Like stock, this drops what does not fill a patch."""
+        """The number of tokens along time, rows and columns. As in stock, partial patches are dropped."""
         frames, rows, columns = (size // side for size, side in zip(self.video[2:], self.patch, strict=True))
         return frames, rows, columns
 
@@ -63,7 +65,7 @@ class TokenLayout:
         return self._patches(video)[..., self.padded_local_slice, :].flatten(4)
 
     def split_control(self, control: Tensor) -> Tensor:
-        """VACE's may be smaller than the video. Stock lays its tokens on the first ones, in order."""
+        """Shard VACE's control. If it is smaller than the video, stock aligns it with the first tokens."""
         if control.shape[3:] == self.video[3:]:
             return self.split_video(control)
         patches = self._patches(control).transpose(2, 3).flatten(3, 4)  # (B, C, ph, all patches, pw)
@@ -91,7 +93,7 @@ class TokenLayout:
         return sequence.unflatten(1, (self.grid[0], -1))[:, :, self.padded_local_slice].flatten(1, 2)
 
     def split_faces(self, faces: Tensor) -> Tensor:
-        """(B, C, frames, H, W). Animate encodes each frame alone, so here ranks own frames."""
+        """Shard Animate's face video (B, C, frames, H, W) by frames, since each is encoded alone."""
         own = split(range(faces.shape[2]), self.group.speeds)[self.group.rank]
         return faces[:, :, within(own or range(1))]
 
@@ -103,7 +105,7 @@ class TokenLayout:
         )
 
     def split_timestep(self, timestep: Tensor) -> Tensor:
-        """One timestep for a whole video stays as it is. The 5B model has one for each token."""
+        """Shard a timestep for each token, as the 5B model has. One for the whole video stays as it is."""
         if timestep.ndim < 2 or timestep.shape[1] == 1:
             return timestep
         if timestep.shape[1] != sum(self.tokens):

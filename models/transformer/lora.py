@@ -1,7 +1,7 @@
-"""LoRAs on a transformer, behind diffusers' methods. The base weights are never changed.
+"""Apply LoRAs to a transformer, behind diffusers' methods. The base weights are never changed.
 
 Each layer that they change carries them, combined into one delta for each parameter. The lean block and
-quantized layers merge that into a passing copy of the weight. For any other caller, hooks apply it: to a
+quantized layers merge that into a temporary copy of the weight. For any other caller, hooks apply it: to a
 linear layer as a side branch, and to other layers as a changed copy for the length of their forward.
 """
 
@@ -58,7 +58,7 @@ class LoraCache:
 
 
 def adapters_of(model: nn.Module) -> "Adapters":
-    """From the first call on, the model's LoRA methods are these."""
+    """Return the model's `Adapters`. The first call also replaces its LoRA methods with theirs."""
     adapters = state_of(model).adapters
     if adapters is None:
         adapters = Adapters(model)
@@ -72,7 +72,7 @@ def listed(names: Names) -> list[str]:
 
 
 def among(adapter_names: Names, loaded: list[str]) -> list[str]:
-    """As a list, if all of them are loaded."""
+    """Return the names as a list. Raises `InputError` if one is not loaded."""
     for name in listed(adapter_names):
         if name not in loaded:
             raise InputError(f"No LoRA named {name!r} is loaded; choose from {loaded}.")
@@ -80,6 +80,8 @@ def among(adapter_names: Names, loaded: list[str]) -> list[str]:
 
 
 class Adapters:
+    """The LoRAs of one transformer, with the methods of diffusers' `PeftAdapterMixin`."""
+
     def __init__(self, model: WanTransformer3DModel) -> None:
         self._model = model
         self._loaded: dict[str, _Adapter] = {}
@@ -97,12 +99,12 @@ class Adapters:
 
     @property
     def strengths(self) -> list[float]:
-        """Of those that are fused, and of those that are switched on."""
+        """The strengths of the LoRAs that are fused or active."""
         active = [x for x in self._loaded.values() if self._is_enabled and x.is_active]
         return [adapter.strength for adapter in (*(x for _, x in self._fused), *active)]
 
     def size(self, device: torch.device | None = None) -> int:
-        """In bytes: all, or those that are on `device`."""
+        """Return the bytes of all the LoRAs, or of those on `device`."""
         is_there = device in (None, CPU) or any(loras.is_made for loras in self._layers.values())
         return sum(change.size for changes in self._all_changes() for change in changes) * is_there
 
@@ -132,7 +134,7 @@ class Adapters:
         adapter_name: str | None = None,
         low_cpu_mem_usage: bool = True,
     ) -> None:
-        """`source` is a file or its tensors. Any `prefix` is found by itself, and memory is always low."""
+        """Load a LoRA from a file or a state dict. Its prefix is detected, and memory use is always low."""
         free = (name for n in itertools.count() if (name := f"default_{n}") not in self._loaded)
         name = adapter_name or next(free)
         if hotswap:
@@ -191,7 +193,7 @@ class Adapters:
     def fuse_lora(
         self, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Names | None = None
     ) -> None:
-        """The result is that of fused weights, and so is `state_dict`, but the weights stay as they are."""
+        """Behave as if the LoRAs were fused, in results and in `state_dict`. The weights stay as they are."""
         for name in self.active_adapters() if adapter_names is None else among(adapter_names, self.names):
             adapter = self._loaded[name]
             dense = (change.dense() for changes in adapter.changes.values() for change in changes)
@@ -202,7 +204,7 @@ class Adapters:
                 self._invalidate()
 
     def unfuse_lora(self) -> None:
-        """As in stock, one that was unloaded since it was fused stays."""
+        """Undo `fuse_lora`. As in stock, a LoRA that was unloaded since it was fused stays."""
         loaded = [adapter.changes for adapter in self._loaded.values()]
         self._fused = [entry for entry in self._fused if not any(entry[1].changes is x for x in loaded)]
         self._invalidate()
@@ -259,22 +261,22 @@ class Adapters:
         ]
 
     def _invalidate(self) -> None:
-        """Have the deltas made again, from what is then in force."""
+        """Drop the combined deltas, so that they are rebuilt from the active LoRAs at the next use."""
         for loras in self._layers.values():
             loras.invalidate()
 
     def _combine(self, layer: str, leaves: Sequence[str]) -> dict[str, CombinedDelta]:
-        """The LoRAs stay in host memory, and only this is on the device."""
-        in_force = [(adapter, adapter.strength) for _, adapter in self._fused]
+        """Combine a layer's active LoRAs on the device. The LoRAs themselves stay in host memory."""
+        active = [(adapter, adapter.strength) for _, adapter in self._fused]
         for key, adapter in self._loaded.items():
             if self._is_enabled and adapter.is_active and not self._is_fused(key):
-                in_force.append((adapter, adapter.strength * self._scale))
+                active.append((adapter, adapter.strength * self._scale))
         device, dtype = self._like or (CPU, torch.float32)
         deltas = {}
         for leaf in leaves:
             name = f"{layer}.{leaf}".removeprefix(".")
             if terms := [
-                (x, strength) for adapter, strength in in_force for x in adapter.changes.get(name, ())
+                (x, strength) for adapter, strength in active for x in adapter.changes.get(name, ())
             ]:
                 deltas[leaf] = CombinedDelta.of(terms, device, dtype if is_in_block(name) else torch.float32)
         return deltas
@@ -288,7 +290,7 @@ class Adapters:
             self._like, self._scale = wanted
             self._invalidate()
 
-    # Not compiled: they change the layer, which would be compiled anew for each block.
+    # Not compiled: they change the layer, so each block would recompile until Dynamo's limit.
 
     @torch.compiler.disable
     def _substitute(self, layer: nn.Module, args: object) -> None:
@@ -311,7 +313,7 @@ class Adapters:
 
 @torch.compiler.disable
 def _make_deltas(layers: Sequence[LayerLoras], *hook_args: object) -> None:
-    """Before a block. Compiled, it must find its deltas made, or it would be compiled twice."""
+    """Build a block's deltas before it runs. A compiled block would otherwise be compiled twice."""
     for loras in layers:
         _ = loras.deltas
 

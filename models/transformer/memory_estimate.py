@@ -1,4 +1,4 @@
-"""How much memory a forward needs on a rank, and whether that leaves room to run on half of the ranks."""
+"""Estimate a forward's memory on a rank, and whether CFG parallel fits."""
 
 import math
 from collections.abc import Mapping
@@ -30,14 +30,14 @@ class ForwardShape(NamedTuple):
         )
 
     def activation_bytes(self, model: Any, share: float) -> int:
-        """For a rank with this share of the tokens."""
+        """Estimate the activation memory of a rank with this share of the tokens."""
         tokens = self.shape.numel() // self.shape[1] // math.prod(model.config.patch_size)
         is_unfolded = self.timestep_per_token and not may_batch_frames(model)
         return activation_bytes(model.config, math.ceil(tokens * share), self.dtype, is_unfolded)
 
 
 def fits_cfg_parallel(model: Any, video: ForwardShape, mesh: Mesh, memory: DeviceMemory) -> bool:
-    """Whether this rank can hold a half's tokens, and its weights as it would among all the ranks."""
+    """Whether this rank can hold its tokens in a CFG group, with no slower weight placement."""
     assert mesh.cfg_group is not None
     among_all, in_cfg_group = (
         video.activation_bytes(model, _share(group)) for group in (mesh.sp, mesh.cfg_group)

@@ -1,6 +1,6 @@
-"""What ComfyUI can ask of one forward, and diffusers' arguments cannot say.
+"""Changes that ComfyUI can ask of one forward, and that diffusers' arguments cannot express.
 
-All of it lasts for that forward alone, so the workers keep nothing that their successors would lack.
+They last for that forward alone, so there is nothing to replay in restarted workers.
 
 Shapes:  B batch    s this rank's tokens    H heads    D head size
          K controls of a VACE model
@@ -24,11 +24,11 @@ from wan_sp.models.transformer.cross_attention import cross_attend
 from wan_sp.sp_backend.torch_internals import dynamo_config
 
 _DYNAMO = {"skip_nnmodule_hook_guards": False, "recompile_limit": 64}
-"""All models in a worker share the compiled code, with their various sizes, formats and LoRAs' hooks."""
+"""Dynamo's settings. All models in a worker share compiled code, across sizes, formats and LoRA hooks."""
 
 
 class Axis(NamedTuple):
-    """The patch at `index` has the rotary position `shift + scale x index`."""
+    """The RoPE positions along one axis: the patch at `index` is at `shift + scale * index`."""
 
     scale: float
     shift: float
@@ -53,6 +53,8 @@ class Compiler(NamedTuple):
 
 
 class ForwardOverrides(NamedTuple):
+    """The changes for one forward. The default changes nothing."""
+
     context: ContextParts | None = None
     positions: tuple[Axis, ...] | None = None
     """Along frames, rows and columns."""
@@ -66,7 +68,10 @@ class ForwardOverrides(NamedTuple):
         with ExitStack() as changes:
 
             def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-                """The module's hooks still run, once, so weights stream and LoRAs hold as ever."""
+                """Patch a module's forward.
+
+                Its hooks still run, so weights stream and LoRAs apply as usual.
+                """
                 changes.enter_context(patch_attr(module, "forward", forward))
 
             if self.compiler:
@@ -108,7 +113,7 @@ def _run_controls(
     controls: Tensor,
     *rest: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Each control of (B, s, K x H x D) passes through the block alone. Their hints add up."""
+    """Run each control of (B, s, K x H x D) through a VACE block alone, and sum their hints."""
     strengths, total, states = overrides.control_strengths, torch.zeros_like(x), []
     for control, strength in zip(controls.chunk(len(strengths), dim=2), strengths, strict=True):
         # ComfyUI adds hints in place. With the first block skipped, later controls start from that sum.

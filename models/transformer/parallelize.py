@@ -91,7 +91,7 @@ def set_mesh(transformer: WanTransformer3DModel, mesh: Mesh, fp8_exchange: bool)
 
 @contextmanager
 def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> Iterator[None]:
-    """For a model that is parallelized already."""
+    """Run a parallelized model on another mesh for the length of a `with` block."""
     with patch_attr(_hooks_of(transformer), "mesh", mesh):
         yield
 
@@ -132,7 +132,7 @@ def check_splittable(transformer: WanTransformer3DModel) -> None:
 
 
 def settings_of(transformer: WanTransformer3DModel, arguments: Mapping[str, Any]) -> dict[str, object]:
-    """What ranks must agree on, short of the values in their tensors."""
+    """Return the settings and shapes that all ranks must agree on for a forward."""
     settings = {name: x for name, x in transformer.config.items() if name[0] != "_"}
     settings |= {name: list(x) for name, x in settings.items() if isinstance(x, tuple)}
     for name, x in arguments.items():
@@ -160,12 +160,12 @@ def _hooks_of(transformer: WanTransformer3DModel) -> "ParallelHooks":
 
 
 def _is_customized(transformer: WanTransformer3DModel) -> bool:
-    """On one rank nothing is refused, so a script or diffusers may have made anything of the forward."""
+    """Whether user hooks or diffusers' context parallelism have changed the forward."""
     return has_user_hooks(transformer) or uses_context_parallel(transformer)
 
 
 def _install_processors(transformer: WanTransformer3DModel) -> None:
-    """Ours, in place of the stock ones. A script's own stay."""
+    """Replace the stock attention processors with ours. A script's own stay."""
     for block in blocks_of(transformer):
         for attn, kind in ((block.attn1, UlyssesProcessor), (block.attn2, CrossProcessor)):
             if type(attn.processor) is default_processor_class(attn):
@@ -185,7 +185,7 @@ class ParallelHooks:
         self.mesh = mesh
         self.fp8_exchange = False
         self.current: ShardedForward | None = None
-        self._has_frame_metadata = False  # The forward in hand.
+        self._has_frame_metadata = False  # Of the current forward.
         self._plan = plan
         self._names = list(inspect.signature(type(transformer).forward).parameters)[1:]
         self._frames_as_batch = FramesAsBatch(transformer)
@@ -201,7 +201,7 @@ class ParallelHooks:
 
     @property
     def _is_split(self) -> bool:
-        """Only our processor follows a timeline, so a forward with one takes this path on one rank too."""
+        """Whether to shard. A forward with `FrameMetadata` needs our processor, so counts on one rank too."""
         return self.mesh.sp.size > 1 or self._has_frame_metadata
 
     def _split_inputs(

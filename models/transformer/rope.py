@@ -1,4 +1,4 @@
-"""A rank's rotary table. It depends on the video's shape alone, so it is made once, not at each forward."""
+"""Build and cache a rank's shard of the RoPE table, which depends on the video's shape alone."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.sp_backend.torch_internals import version_of
 
 _latest = WeakIdKeyDictionary()
-"""By the buffer that it was made from. So it goes when the model is cast, moved or dropped."""
+"""The latest table, keyed weakly by the model's buffer, so that it goes when that is cast, moved or dropped.
+"""
 
 
 class RotaryTable(NamedTuple):
@@ -21,13 +22,16 @@ class RotaryTable(NamedTuple):
 
 
 def rope_input(rope: Any, layout: TokenLayout, video: Tensor) -> Tensor:
-    """What the stock layer is shown, which reads only its shape: the whole video, or next to nothing."""
+    """Return the input for the stock RoPE layer, which reads only its shape.
+
+    That is the whole video's shape, or a single patch if the table is cached.
+    """
     shape = (1, 1, *layout.patch) if _kept(rope, layout, video) else layout.video
     return video.new_empty(()).expand(shape)
 
 
 def own_table(rope: Any, layout: TokenLayout, video: Tensor, made: tuple[Tensor, Tensor]) -> RotaryTable:
-    """From what the stock layer made of `rope_input`."""
+    """Return this rank's table: the cached one, or its shard of `made`, the stock layer's output."""
     if not (table := _kept(rope, layout, video)):
         table = RotaryTable(*map(layout.split_sequence, made))
         if key := _key(rope, layout, video):
@@ -36,7 +40,7 @@ def own_table(rope: Any, layout: TokenLayout, video: Tensor, made: tuple[Tensor,
 
 
 def _at_times(rope: Any, table: RotaryTable, times: tuple[int, ...]) -> RotaryTable:
-    """The features for time come first. They are worked out as the stock table's are, which has an end."""
+    """Return the table with its frames at the positions `times`, which may lie past the stock table's end."""
     positions = torch.tensor(times, dtype=torch.float64, device="cpu")
     rotation = get_1d_rotary_pos_embed(rope.t_dim, positions, use_real=True, freqs_dtype=torch.float64)
     moved = RotaryTable(*(x.clone() for x in table))
@@ -52,7 +56,7 @@ def _kept(rope: Any, layout: TokenLayout, video: Tensor) -> RotaryTable | None:
 
 
 def _key(rope: Any, layout: TokenLayout, video: Tensor) -> tuple[object, ...] | None:
-    """None if a script has changed the layer, which may then depend on anything."""
+    """Return the cache key, or None if a script has hooked the layer, which may then depend on anything."""
     if has_user_hooks(rope):
         return None
     buffers = [(id(x), x.is_inference() or version_of(x)) for x in (rope.freqs_cos, rope.freqs_sin)]

@@ -1,4 +1,4 @@
-"""diffusers' step caches over ranks: all skip the same steps, and those that one process would.
+"""Make diffusers' step caches work on several ranks: all skip the steps that one process would.
 
 What a cache stores belongs to single tokens, so each rank keeps its own. Only a decision that looks
 at values needs the other ranks. TaylorSeer and Pyramid Attention Broadcast go by a schedule.
@@ -51,7 +51,7 @@ def is_cache_hook(hook: object) -> bool:
 
 
 def caches_on(model: nn.Module) -> set[str]:
-    """By the names of their configs. One that was applied by its own function shows only in its hooks."""
+    """Return the config names of the model's step caches, including one applied by its own function."""
     homes = {_home_of(hook) for module in model.modules() for hook in diffusers_hooks(module).values()}
     kinds = {kind.__name__ for kind in type(cache_config_of(model)).__mro__}
     return {name for name, home in _KNOWN.items() if name in kinds or home in homes}
@@ -81,7 +81,7 @@ def _check_faster_cache(settings: Any) -> None:
 
 
 def cache_settings(model: nn.Module) -> dict[str, object]:
-    """In a form that can be compared between ranks."""
+    """Return the step cache's settings, in a form that can be compared between ranks."""
     config = cache_config_of(model)
     fields = vars(config) if dataclasses.is_dataclass(config) else {}
     plain = {
@@ -91,7 +91,10 @@ def cache_settings(model: nn.Module) -> dict[str, object]:
 
 
 def share_decisions(model: Any, hooks: ShardingHooks) -> None:
-    """Before each forward, since a cache may have been enabled at any time, or by its own function."""
+    """Patch the model's step caches so that all ranks decide alike.
+
+    It runs before each forward, since a cache may be enabled at any time.
+    """
     for module in (model, model.blocks[0], model.blocks[-1]):
         for hook in diffusers_hooks(module).values():
             kind = type(hook).__name__
@@ -107,7 +110,7 @@ def share_decisions(model: Any, hooks: ShardingHooks) -> None:
 
 
 class _Shared:
-    """Stands in for one method of a cache. Outside a split forward it is the stock one."""
+    """Replaces one method of a step cache. Outside a sharded forward it calls the stock one."""
 
     method: ClassVar[str]
 
@@ -157,7 +160,7 @@ class _WholeLatents(_Shared):
 
 
 class _LeadersGate(_Shared):
-    """All ranks look at the same latents, but cards of two kinds may round differently."""
+    """Makes all ranks follow the leader's decision, since different GPUs may round the same latents apart."""
 
     method = "resolve_gate"
 
@@ -168,7 +171,7 @@ class _LeadersGate(_Shared):
 
 
 def _mean_over_ranks(means: list[float], layout: TokenLayout) -> Tensor:
-    """From means over each rank's own tokens. All get the same bits."""
+    """Combine each rank's means over its own tokens into global means, identical on every rank."""
     by_rank = zip(layout.group.all_gather_object(means), layout.tokens, strict=True)
     sums = [torch.tensor(x, dtype=torch.float64, device="cpu") * tokens for x, tokens in by_rank if tokens]
     return torch.stack(sums).sum(0) / sum(layout.tokens)

@@ -1,6 +1,6 @@
-"""Where the weights of a transformer's blocks are kept: on each rank, over the ranks, or in host memory.
+"""Place the weights of a transformer's blocks: replicated, sharded over the ranks, or in host memory.
 
-Their sources stay at hand, most often in a mapped file. So a transformer can leave its device at no
+Their sources are kept, most often in a mapped file. So a transformer can leave its device at no
 cost, and come back under any placement. Weights that are not on the device are meta tensors.
 """
 
@@ -52,7 +52,7 @@ def placement_bytes(block_bytes: Sequence[int], ranks: int) -> dict[str, int]:
 
 
 def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
-    """What a forward on this many of a rank's tokens needs. `benchmarks/gpu_memory.py` checks it."""
+    """Estimate the memory of a forward on this many tokens. `benchmarks/gpu_memory.py` checks it."""
     width = config.num_attention_heads * config.attention_head_dim
     per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
     if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.
@@ -61,7 +61,7 @@ def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_
 
 
 def _cache_to_come(config: Any, block: Any, rotary: object, dtype: torch.dtype) -> int:
-    """The bytes that the first forward of a stream takes for keys and values."""
+    """Return the bytes of KV cache that the first forward of a stream will allocate."""
     layout = rotary.layout if isinstance(rotary, Positions) else None
     if layout is None or (cached := layout.frame_metadata.cache) is None or cached.holds(block.attn1):
         return 0
@@ -77,6 +77,8 @@ def placement_of(model: nn.Module) -> "Placement | None":
 
 
 class Placement:
+    """Owns the blocks' weights of one transformer, and brings them to the device as `wanted` says."""
+
     def __init__(
         self, model: WanTransformer3DModel, sources: dict[str, Tensor], stored: MappedStateDict
     ) -> None:
@@ -85,14 +87,14 @@ class Placement:
         self.current: str | None = None
         self.memory = DeviceMemory(model.device)
         self._group = Group(model.device)
-        self._holders = self._group  # Those among which the weights were last placed.
+        self._holders = self._group  # The ranks among which the weights were last placed.
         self._model = model
         self._blocks = list(named_blocks(model).items())
-        self._is_prepared = False  # For the forward in hand.
+        self._is_prepared = False  # For the current forward.
         self._sources = sources
         self._stored = stored
         self._prefetcher: WeightPrefetcher | None = None
-        self._chosen_for = 0  # The least that the forward needed for which `auto` last chose.
+        self._chosen_for = 0  # The least memory needed by the forward for which "auto" last chose.
         self._marks: dict[str, object] = {}
         self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._empty()
@@ -110,7 +112,7 @@ class Placement:
         update_state(model, placement=self)
 
     def join(self, group: Group, memory: DeviceMemory, wanted: str | None = None) -> None:
-        """Serve as a rank of `group`. This needs no other rank."""
+        """Set the group and the device memory that the weights are placed in. This is not a collective."""
         if group.device != self._group.device:
             self.evict()
         self.memory.evictables.discard(self)
@@ -118,7 +120,7 @@ class Placement:
         self._group, self.memory, self.wanted = group, memory, wanted or self.wanted
 
     def preload(self) -> None:
-        """Come to the device now, if that puts no other model out."""
+        """Load the weights onto the device now, if that evicts no other model."""
         if self.current is None and self.size(self._fastest) + HEADROOM_BYTES <= self.memory.free_bytes():
             self._place(self._fastest)
 
@@ -136,7 +138,10 @@ class Placement:
         return self.size(self._fastest) + activations > self.memory.free_bytes() + self.resident_bytes
 
     def fits_cfg_parallel(self, ranks: int, among_all: int, in_cfg_group: int) -> bool:
-        """Given the activations either way. Whoever asks for shards wants them over all the ranks."""
+        """Whether CFG parallel keeps the placement, given the activation bytes without it and with it.
+
+        An explicit "shard" never fits: whoever asks for it wants the weights sharded over all the ranks.
+        """
         most, sizes = self.memory.reclaimable_bytes(), self._sizes(ranks)
         fitting = (each for each in PLACEMENTS if sizes[each] + among_all <= most)
         placement = next(fitting, "offload") if self.wanted == "auto" else self.wanted
@@ -166,7 +171,7 @@ class Placement:
 
     @property
     def _fastest(self) -> str:
-        """Of the placements that are allowed."""
+        """The fastest placement that is allowed."""
         return PLACEMENTS[0] if self.wanted == "auto" else self.wanted
 
     def _loras_elsewhere(self) -> int:
@@ -199,7 +204,10 @@ class Placement:
         self._group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
 
     def _choose(self, sizes: dict[str, int], activations: int) -> str:
-        """The fastest that fits on every rank. All are asked each time, as any may have had to leave."""
+        """Return the fastest placement that fits on every rank.
+
+        All ranks are asked at each forward, since any of them may have been evicted.
+        """
         most, least = cache(self.memory.reclaimable_bytes), sizes["offload"] + activations
         is_new = not self.current or least != self._chosen_for
         fitting = (each for each in PLACEMENTS if sizes[each] + activations <= most())
@@ -242,12 +250,12 @@ class Placement:
         if name not in self._sources:
             raise UnsupportedError(
                 f"The parameter {name!r} was added while the transformer's weights were not all on the "
-                "device; undo that, or use weight_placement='replicate' on cards that hold them."
+                "device; undo that, or use weight_placement='replicate' on GPUs that hold them."
             )
         return self._sources[name]
 
     def _parameters(self, index: int | None = None) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
-        """Of one block, or of all: the full name, the layer, the name there, and the parameter."""
+        """Yield (full name, layer, name in the layer, parameter) for one block, or for all."""
         for top, block in self._blocks if index is None else [self._blocks[index]]:
             for name, layer in block.named_modules(prefix=top):
                 for leaf, parameter in list(layer.named_parameters(recurse=False)):
@@ -299,7 +307,10 @@ class Placement:
     def _apply(
         self, blocks: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> nn.Module:
-        """`to` another device means: leave this one. The weights come back at the next forward."""
+        """Implement `to` and casts for the blocks.
+
+        A move to another device evicts them until the next forward.
+        """
 
         def probe(dtype: torch.dtype) -> Tensor:
             return convert(torch.empty(0, dtype=dtype, device=self._group.device))
@@ -317,13 +328,13 @@ class Placement:
         return blocks
 
     def _enable_group_offload(self, *args: object, **kwargs: object) -> None:
-        """What it asks for, without a copy in host memory for each rank."""
+        """Implement `enable_group_offload` as the "offload" placement, with no host copy for each rank."""
         self.wanted = "offload"
         self.evict()
         self._model.to(self._group.device)
 
     def _fill_state(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-        """The state is the stock one, whole and dequantized, under any placement."""
+        """Make `state_dict` the stock one, whole and dequantized, under any placement."""
         if self.current != "replicate":
             self._stored.check_unchanged()
         for name, _, _, parameter in self._parameters():
@@ -338,5 +349,5 @@ class Placement:
 
 
 def _mark(parameter: Tensor) -> object:
-    """Changes when someone replaces, casts or writes to it."""
+    """Return a fingerprint that changes when the parameter is replaced, cast or written to."""
     return parameter.dtype, storage_id(parameter), version_of(parameter)

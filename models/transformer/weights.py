@@ -36,7 +36,10 @@ class WeightOptions(NamedTuple):
 def set_up_weights(
     model: WanTransformer3DModel, options: WeightOptions, group: Group, memory: DeviceMemory
 ) -> None:
-    """This needs no other rank. With the same options again, it keeps what the script has changed since."""
+    """Apply the placement and matmul options. This is not a collective.
+
+    With the same options again, it keeps what the script has changed since.
+    """
     applied = state_of(model).weight_options
     before = applied or WeightOptions()
     if placement_of(model) is None:
@@ -55,11 +58,10 @@ def set_up_weights(
 
 
 def _take_over(model: WanTransformer3DModel, placement: str, memory: DeviceMemory) -> None:
-    """Of a model that the script loaded. Its own tensors, in host memory, become the sources."""
+    """Give a model that the script loaded a `Placement`, if it needs one. Its tensors become the sources."""
     can_stream = not (getattr(model, "is_quantized", False) or is_offloaded_by_others(model))
-    is_tight = (
-        2 * bytes_of(model, CPU) > memory.free_bytes()
-    )  # A second expert, or a video, may need as much again.
+    # A second expert, or a video, may need as much again.
+    is_tight = 2 * bytes_of(model, CPU) > memory.free_bytes()
     if placement == "replicate" or (
         placement == "auto" and not (can_stream and is_tight and memory.device != CPU)
     ):

@@ -23,14 +23,14 @@ from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 
 class Codec(ABC):
-    """Serves a VAE's `_encode` and `_decode`. Stock `encode` and `decode` stay, with their slicing."""
+    """Implements a VAE's `_encode` and `_decode`. Stock `encode` and `decode` stay, with their slicing."""
 
     def __init__(self, vae: AutoencoderKLWan, layers: AutoencoderKLWan, options: SplitOptions) -> None:
-        """`vae` holds the settings. `layers` is read only for its structure."""
+        """`vae` holds the tiling settings. `layers` is read only for its structure."""
         self.vae = vae
         self.options = options
         self.progress: dict[str, Any] = {}  # Arguments for tqdm.
-        self.memory: DeviceMemory | None = None  # Where other models make way, if the VAE is in this process.
+        self.memory: DeviceMemory | None = None  # To evict other models from, if the VAE is local.
         self.clamps = True  # ComfyUI blends its tiles first.
         self.encoder = Geometry.of(layers, encodes=True)
         self.decoder = Geometry.of(layers, encodes=False)
@@ -55,7 +55,7 @@ class Codec(ABC):
         return DecoderOutput(sample=video) if return_dict else (video,)
 
     def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-        """The output in order, as it comes."""
+        """Yield the output's frames in order, as they become ready."""
         early: dict[int, OutputFrames] = {}
         position = 0
         for part in self._outputs(geometry, clip):
@@ -129,7 +129,7 @@ class Codec(ABC):
 
 
 class _Tiles:
-    """Poses as the VAE before the stock tiling loops, and runs each tile on all the ranks."""
+    """Acts as the VAE in the stock tiling loops, and runs each tile on all the ranks."""
 
     def __init__(self, codec: Codec, geometry: Geometry) -> None:
         self._codec = codec

@@ -1,4 +1,4 @@
-"""The VAE's 3D convolutions on a CPU: by oneDNN, with each weight laid out once for a whole clip.
+"""Run the VAE's 3D convolutions on a CPU through oneDNN, with each weight packed once for a whole clip.
 
 Left to itself, torch lays a weight out again at each call, which on a thin band takes longer than the
 convolution. It also takes a kernel that is three to four times slower for inputs that it judges small,
@@ -28,7 +28,7 @@ class CpuConvolutions:
         self._packed: dict[nn.Conv3d, Tensor] = {}
 
     def run(self, conv: nn.Conv3d, padded: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """`weight` is that of `conv`, or the part that a clip's first frame meets, which is used once."""
+        """Convolve `padded`. `weight` is that of `conv`, or the slice of it for a clip's first frame."""
         geometry = _NO_PADDING, conv.stride, conv.dilation, conv.groups
         # A packed weight has no storage, which tools that count memory or FLOPs would look for.
         if weight is not conv.weight or is_in_torch_dispatch_mode():

@@ -1,4 +1,4 @@
-"""What the layers of an encoder or decoder imply about frames and sizes."""
+"""The frame rates, sizes and receptive field of the VAE's encoder or decoder, read from its layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 
 
 def frames_of(latents: range, rate: int) -> range:
-    """The frames that stand for `latents` where each has `rate` of them. The first has only one."""
+    """Return the frames that `latents` cover at `rate` frames each. The first latent covers only one."""
     start, stop = (max(0, (latent - 1) * rate + 1) for latent in (latents.start, latents.stop))
     return range(start, stop)
 
@@ -52,7 +52,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Side(NamedTuple):
-    """The input or output of a network, against the latents."""
+    """The shape of a network's input or output, relative to the latents."""
 
     channels: int
     rate: int
@@ -63,7 +63,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """One direction of a VAE."""
+    """The shapes of one direction of a VAE: encoding or decoding."""
 
     encodes: bool
     source: Side
@@ -98,7 +98,7 @@ class Geometry:
         return "encode" if self.encodes else "decode"
 
     def prefolded(self) -> "Geometry":
-        """For an encoder whose input comes folded into patches, as stock tiling gives it."""
+        """Return the geometry of an encoder whose input is already patchified, as stock tiling gives it."""
         channels, rate, scale = self.source
         return replace(self, source=Side(channels * self.patch**2, rate, scale // self.patch), patch=1)
 
@@ -128,7 +128,7 @@ class Geometry:
 
 
 def _receptive_field(network: nn.Module, rate_in: int, rate_out: int) -> int:
-    """Follow the first output frame of a late latent back to the earliest input that it sees."""
+    """Count the earlier latent frames that one depends on, by following a frame back through the stages."""
     late = 10_000
     frame = frames_of(range(late, late + 1), rate_out).start
     for stage in reversed(list(stages(network, rate_in))):

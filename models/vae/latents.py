@@ -1,17 +1,17 @@
-"""Between the VAE's latents and the transformer's, which are normalized channel by channel."""
+"""Convert between the VAE's latents and the transformer's, which are normalized per channel."""
 
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 
 def normalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-    """For the transformer, in fp32."""
+    """Convert the VAE's latents to the transformer's, in fp32."""
     mean, deviation = _statistics(vae, latents.float())
     return (latents - mean) / deviation
 
 
 def denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-    """For the decoder."""
+    """Convert the transformer's latents to the VAE's, in its dtype."""
     mean, deviation = _statistics(vae, latents)
     return (latents * deviation + mean).to(vae.dtype)
 

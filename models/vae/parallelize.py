@@ -1,4 +1,4 @@
-"""The VAE over ranks that each hold it, and streaming for any VAE."""
+"""Parallelize a VAE over ranks that each hold it, and stream clips through any VAE."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -69,7 +69,7 @@ def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> 
 
 
 def codec_of(vae: AutoencoderKLWan) -> Codec:
-    """What runs this VAE: its mesh, its pool, or else this process alone."""
+    """Return the codec that runs this VAE: on its mesh, in its pool, or else in this process alone."""
     _check_class(vae)
     return state_of(vae).codec or _MeshCodec(vae, Mesh.solo(vae.device), SplitOptions())
 
@@ -87,7 +87,7 @@ def _check_class(vae: object) -> None:
 
 
 class _MeshCodec(Codec):
-    """The split has no backward, so an input that needs a gradient takes the stock path, whole."""
+    """Runs a VAE on a mesh. It has no backward, so an input that needs a gradient takes the stock path."""
 
     def __init__(self, vae: AutoencoderKLWan, mesh: Mesh, options: SplitOptions) -> None:
         super().__init__(vae, vae, options)
@@ -130,7 +130,7 @@ class _MeshCodec(Codec):
 
 
 class _MeshRanks:
-    """Every rank drives the same stream. It runs its own task, and gets the others' results."""
+    """Runs rounds on a mesh: every rank runs its own task, and gathers the others' results."""
 
     def __init__(self, runner: VaeRunner, group: Group) -> None:
         self.speeds = group.speeds

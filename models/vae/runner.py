@@ -1,7 +1,7 @@
-"""One rank's side of the VAE: run the stock layers on a piece of the clip.
+"""One rank's side of the VAE: run the stock layers on a shard of the clip.
 
-Called with no cache, the stock layers treat a piece as a whole video: they pad it with zeros and do
-not resample time. While a piece runs, its padding is filled with what really lies there, time is
+Called with no cache, the stock layers treat a shard as a whole video: they pad it with zeros and do
+not resample time. While a shard runs, its padding is filled with what really lies there, time is
 resampled, and the middle attention gets the other bands' keys. Nothing stays on the model.
 """
 
@@ -32,12 +32,12 @@ ForwardFn = Callable[..., Tensor]
 
 
 class VaeRunner:
-    """Runs this rank's pieces of one clip, and keeps the caches between them."""
+    """Runs this rank's shards of one clip, and keeps the caches between them."""
 
     def __init__(
         self, vae: AutoencoderKLWan, geometry: Geometry, group: Group, memory: DeviceMemory | None
     ) -> None:
-        self._memory = memory  # Until it has been asked for.
+        self._memory = memory  # None once space has been made.
         self._vae = vae
         self._geometry = geometry
         self._group = group
@@ -51,7 +51,7 @@ class VaeRunner:
         self._static_outputs: dict[nn.Module, Tensor] = {}
         self._on_cpu = cpu_conv.CpuConvolutions()
 
-        # The round in hand.
+        # The current round.
         self._time_group = group  # The ranks that exchange caches: this one alone, unless split by "cache".
         self._latents: Sequence[range] = ()  # Of each rank of the time group, counted from the origin.
         self._bands: Sequence[range] = ()  # Of each rank that has rows. One, unless split by rows.
@@ -59,7 +59,7 @@ class VaeRunner:
 
     @torch.no_grad()
     def run(self, task: Task) -> Tensor:
-        """The network's output for this rank's piece of a round."""
+        """Return the network's output for this rank's shard of a round."""
         x, shard = task.x, task.shards[self._group.rank]
         dtype = output_dtype(x)
         if not shard.latents:
@@ -107,7 +107,7 @@ class VaeRunner:
                         stack.enter_context(wrap_forward(module, self._attend_to_whole_frame))
             yield
 
-    # Each of these stands in for a stock method, which it is given first.
+    # Each of these wraps a stock method, which it is given as `stock`.
 
     def _causal(
         self,
@@ -136,14 +136,20 @@ class VaeRunner:
         return stock(window, weight, bias)
 
     def _spatial(self, conv: nn.Conv2d, stock: ForwardFn, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """An upsampler's convolution pads both sides itself. A downsampler's comes padded below."""
+        """Run a resampler's 2D convolution with halos.
+
+        An upsampler pads both sides, a downsampler only below.
+        """
         rows, columns = int(conv.padding[0]), int(conv.padding[1])
         padded = F.pad(x, (0, 0, rows, rows)) if rows else x
         fill_halos(padded, rows, 1, len(self._bands), self._group)
         return F.conv2d(padded, weight, bias, conv.stride, (0, columns))
 
     def _upsample(self, stage: TemporalStage, stock: ForwardFn, x: Tensor, **cache: Any) -> Tensor:
-        """Each frame becomes two, from the two halves of the channels. The clip's first stays one."""
+        """Upsample in time: each frame becomes two, from the two halves of the channels.
+
+        The first stays one.
+        """
         first = int(self._is_first)
         pairs = stage.module.time_conv(x[:, :, first:]).unflatten(1, (2, -1))
         doubled = pairs.permute(0, 3, 1, 4, 5, 2).flatten(1, 2).movedim(-1, 1)  # Still channels-last.
@@ -151,7 +157,10 @@ class VaeRunner:
         return stock(torch.cat([x[:, :, :1], doubled], dim=2) if first else doubled)
 
     def _downsample(self, stage: TemporalStage, stock: ForwardFn, x: Tensor, **cache: Any) -> Tensor:
-        """Every second frame is convolved with the two before it. The clip's first passes as it is."""
+        """Downsample in time: every second frame is convolved with the two before it.
+
+        The first passes as it is.
+        """
         x = stock(x)
         halved = stage.module.time_conv(F.pad(x, (0, 0, 0, 0, stage.context, 0)))
         if self._is_first:

@@ -1,4 +1,4 @@
-"""Pure arithmetic: which rank runs which latent frames and rows, round by round."""
+"""Decide which rank runs which latent frames and rows of a clip, round by round."""
 
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -43,12 +43,12 @@ Round = tuple[Shard, ...]
 
 
 def bands_of(rows: int, speeds: Speeds) -> tuple[range, ...]:
-    """Only the last may be empty, since a band swaps halos with the ranks beside it."""
+    """Split the rows into a band for each rank. Only trailing ones may be empty, as neighbours swap halos."""
     return split(range(rows), speeds, least=1) if rows >= len(speeds) else split(range(rows), len(speeds))
 
 
 def choose_split(latents: int | None, rows: int, speeds: Speeds) -> tuple[str, str]:
-    """The best exact split, and why. `latents` is None for a stream of unknown length.
+    """Return the best exact split, and the reason. `latents` is None for a stream of unknown length.
 
     `halo` is never chosen: `rows` sends next to nothing too, and repeats no work.
     """
@@ -65,7 +65,7 @@ def choose_split(latents: int | None, rows: int, speeds: Speeds) -> tuple[str, s
 
 
 class Schedule:
-    """Deals the latent frames of one clip, as they become known."""
+    """Assigns the latent frames of one clip to ranks, as they arrive."""
 
     def __init__(self, split: str, rows: int, speeds: Speeds, halo: int) -> None:
         self.split = split
@@ -77,7 +77,7 @@ class Schedule:
         self._last = (0, 0)  # The rank that ran the latest window, and that window's origin.
 
     def assign(self, latents: range) -> list[Round]:
-        """The rounds for `latents`, which go on from those of the call before."""
+        """Return the rounds for `latents`, which follow those of the previous call."""
         if self.split == "rows":
             return [tuple(Shard(range(t, t + bool(band)), band) for band in self._bands) for t in latents]
         if self.split == "cache":
@@ -93,7 +93,10 @@ class Schedule:
         return [tuple(shards[first : first + self._ranks]) for first in range(0, len(shards), self._ranks)]
 
     def _in_windows(self, latents: range) -> list[Round]:
-        """One rank goes on where it stopped. The others run the halo first, so get that much less."""
+        """Give each rank a window of frames.
+
+        One continues where it stopped, and the others first run a halo.
+        """
         first, origin = self._last
         shared = max(0, len(latents) - self.halo) if self.split == "halo" else 0
         sizes = [len(share) for share in split(range(shared), self._ranks)]

@@ -1,6 +1,6 @@
-"""Find work that repeats because the picture stands still.
+"""Find encoder work that repeats because the input frames do not change.
 
-Image-to-video encodes one picture and then constant frames. Once the picture has been still for as
+Image-to-video encodes one image and then constant frames. Once the image has been still for as
 long as a stage of the encoder can see, that stage's output and caches no longer change, so it need
 not run. Deeper stages see further, and settle later.
 """
@@ -16,16 +16,16 @@ from wan_sp.sp_backend.devices import holds_data
 
 
 class StaticFrames(NamedTuple):
-    """For one piece: how far back a stage may see, in input frames, and still..."""
+    """For one shard: which stages of the encoder see only unchanging frames."""
 
     reuse_depth: int = -1
-    """...give the same frame as it last gave."""
+    """A stage that sees back at most this many input frames can reuse its cached output."""
     cache_depth: int = -1
-    """...give, now, a frame that the next piece may repeat."""
+    """A stage that sees back at most this many should cache its output for the next shard."""
 
 
 class StaticFrameTracker:
-    """Follows a clip's frames as they come, and each rank's way through them."""
+    """Tracks the runs of equal frames in a clip, and how far each rank has come."""
 
     def __init__(self, rate: int, ranks: int) -> None:
         self._rate = rate
@@ -40,7 +40,7 @@ class StaticFrameTracker:
         self._latest = frames[-1].clone()
 
     def plan_round(self, shards: Round, jointly: bool) -> list[StaticFrames]:
-        """Judge the next round. Ranks that exchange caches must skip a stage `jointly`."""
+        """Return each rank's `StaticFrames` for the next round. Ranks that exchange caches skip `jointly`."""
         static = [StaticFrames()] * len(shards)
         active = [rank for rank, shard in enumerate(shards) if shard.latents]
         ends = {rank: frames_of(shards[rank].latents, self._rate)[-1] for rank in active}
@@ -55,7 +55,7 @@ class StaticFrameTracker:
 
 
 def _equal_to_previous(latest: Tensor | None, frames: tuple[Tensor, ...]) -> list[bool]:
-    """A frame at a time, to need no memory to speak of, and with one wait for the device."""
+    """Return whether each frame equals the one before, with little memory and one device synchronization."""
     pairs = [(a, b) for a, b in zip((latest, *frames), frames, strict=False) if a is not None]
     if not pairs or not holds_data(frames[0]):
         return [False] * len(frames)

@@ -1,4 +1,4 @@
-"""The driver: takes a clip chunk by chunk, has the ranks run its rounds, and yields the results."""
+"""Take a clip chunk by chunk, have the ranks run its rounds, and yield the results."""
 
 import logging
 import warnings
@@ -26,7 +26,7 @@ class Task(NamedTuple):
     x: Tensor
     static_frames: StaticFrames
     shape: tuple[int, ...]
-    """Of what it gives back: no frames, if it is idle or its piece is not kept."""
+    """The shape of its output. That has no frames if it is idle, or its shard is not kept."""
 
 
 class Ranks(Protocol):
@@ -63,7 +63,7 @@ class Stream:
         self._held: Tensor | None = None  # The last of them: an unfinished latent, and the halo.
 
     def push(self, chunk: Tensor) -> Iterator[OutputFrames]:
-        """The output that these further frames complete. Under `halo`, it is not in order."""
+        """Yield the output that this chunk completes. Under "halo" it is not in order."""
         if not chunk.shape[2]:
             return
         geometry, rate = self._geometry, self._geometry.source.rate
@@ -81,7 +81,7 @@ class Stream:
         running: deque[tuple[Round, Callable[[], Sequence[Tensor]]]] = deque()
         for shards in schedule.assign(latents):
             running.append((shards, self._ranks.start(self._tasks(schedule.split, shards, x, first))))
-            if len(running) > 1:  # Workers have the next round at hand while this one's result travels.
+            if len(running) > 1:  # Workers already have the next round while this one's result travels.
                 yield from self._outputs(schedule.split, *running.popleft())
         while running:
             yield from self._outputs(schedule.split, *running.popleft())

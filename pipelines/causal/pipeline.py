@@ -33,7 +33,7 @@ _FRAMES = 81
 
 
 class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
-    """Long video, one block of frames at a time, each by all the ranks. Options: see `WanSPPipeline`."""
+    """Makes long video block by block, each block on all the ranks. Options: see `WanSPPipeline`."""
 
     stock = WanPipeline
     __init__ = with_options(stock.__init__)
@@ -41,7 +41,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
     _lora_recipes: Mapping[str, Recipe] = {}
 
     def __call__(self, prompt: Any = None, *, return_dict: bool = True, **arguments: Any) -> Any:
-        """The whole video, as `WanPipeline` returns it. The arguments are those of `stream`."""
+        """Return the whole video, as `WanPipeline` does. The arguments are those of `stream`."""
         parts, kind = self.stream(prompt, **arguments), arguments.get("output_type", "np")
         check_video(
             1, arguments.get("num_frames", _FRAMES), *(arguments.get(x, 1) for x in ("height", "width"))
@@ -185,7 +185,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         return normalize(self.vae, encoded.latent_dist.mode())
 
     def _blocks(self, sampler: BlockSampler, frames: int) -> Iterator[Tensor]:
-        """Between two blocks, the caller's code runs, and may use the same ranks for other work."""
+        """Yield the latent blocks. Between two, the caller's code runs, and may use the same ranks."""
         executor, blocks = self._open_executor(), sampler.blocks(latent_frames(frames))
         with executor.session() as resumed:
             for _ in self.progress_bar(range(sampler.recipe.blocks_in(frames))):
@@ -216,7 +216,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         hotswap: bool = False,
         **kwargs: Any,
     ) -> None:
-        """As in the other pipelines. One that `wan-sp train` tuned block by block brings its recipe."""
+        """Load a LoRA, with its recipe if `wan-sp train` tuned it block by block."""
         source = pretrained_model_name_or_path_or_dict
         before = {name for names in self.get_list_adapters().values() for name in names}
         super().load_lora_weights(source, adapter_name, hotswap, **kwargs)
@@ -227,7 +227,7 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         self._lora_recipes = kept | (dict.fromkeys(names, recipe) if recipe else {})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """As in the other pipelines, with the checkpoint's recipe."""
+        """Save the pipeline, with the checkpoint's recipe."""
         recipe = self._own_recipe(with_loras=False)
         super().save_pretrained(save_directory, *args, **kwargs)
         if recipe:

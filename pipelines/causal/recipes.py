@@ -22,7 +22,7 @@ _CHANNELS_OF_5B = 48
 
 @dataclass(frozen=True)
 class Recipe:
-    """Frames are latent frames."""
+    """The sampling settings of a block-causal checkpoint. Frames are latent frames."""
 
     block_frames: int = 3
     window_frames: int = 9
@@ -32,7 +32,7 @@ class Recipe:
     num_inference_steps: int = 50
     guidance_scale: float = 5.0
     shift: float | None = None
-    """Of the noise levels. Without one, the pipeline's own scheduler is used."""
+    """The shift of the noise levels. Without one, the pipeline's own scheduler is used."""
     is_distilled: bool = False
     """Each step then guesses the clean block, and adds fresh noise for the next."""
     recaches: bool = False
@@ -57,17 +57,20 @@ class Recipe:
         return self.guidance_scale > 1
 
     def changed(self, **given: Any) -> "Recipe":
-        """None keeps a value. A window that is not given grows to hold the block."""
+        """Return a copy with these values, ignoring None.
+
+        A window that is not given grows to hold the block.
+        """
         given = {name: x for name, x in given.items() if x is not None}
         check_count("block_frames", block := given.get("block_frames", self.block_frames), 1)
         return replace(self, **{"window_frames": max(self.window_frames, block), **given})
 
     def blocks_in(self, frames: int) -> int:
-        """Of a video of this many frames, as they are shown."""
+        """Return the number of blocks in a video of this many pixel frames."""
         return -(-latent_frames(frames) // self.block_frames)
 
     def check_prompts(self, starts: Collection[object], frames: int) -> None:
-        """`starts` are the blocks at which prompts take over."""
+        """Check `starts`, the blocks at which prompts begin, against a video of this many frames."""
         blocks = self.blocks_in(frames)
         for start in starts:
             if type(start) is not int or start not in range(blocks):
@@ -97,7 +100,7 @@ def named_recipe(name: str) -> Recipe:
 
 
 def recipe_of(path: Path, config: Mapping[str, Any]) -> Recipe | None:
-    """For the file or folder of a transformer with this config, or of its LoRA. None for an ordinary one."""
+    """Return the recipe in a transformer's or LoRA's file or folder, or None for an ordinary one."""
     if (path / FILE).is_file():
         return _parse((path / FILE).read_bytes(), path / FILE)
     metadata = open_weights(path).metadata if path.is_file() else {}

@@ -20,27 +20,29 @@ TIMESTEPS = 1000
 
 
 def shifted(level: Any, shift: float) -> Any:
-    """Wan spends more of its steps on high noise. A shift of `1 / shift` undoes this."""
+    """Apply the flow-matching shift to a noise level. A shift of `1 / shift` undoes it."""
     return shift * level / (1 + (shift - 1) * level)
 
 
 @dataclass(frozen=True)
 class BlockSampler:
+    """Denoises one video block by block."""
+
     recipe: Recipe
     scheduler: Any
     experts: Sequence[Any]
-    """Parallelized transformers or their stand-ins, that for high noise first."""
+    """Parallelized transformers or their proxies, the high-noise expert first."""
     boundary: float | None
     """The noise level below which the last expert takes over."""
     texts: Mapping[int, Tensor]
-    """By the block at which each takes over. Under guidance each is a batch of two: for and against."""
+    """Keyed by the block at which each starts. With guidance each is a batch of two: positive, negative."""
     noise: Callable[[], Tensor]
-    """For one block."""
+    """Draws the noise for one block."""
     first_frame: Tensor | None = None
 
     @torch.no_grad()
     def blocks(self, frames: int) -> Iterator[Tensor]:
-        """So many latent frames. The last block is made whole and then cut, as the model knows no other."""
+        """Yield blocks up to `frames` latent frames. The last one is made whole, and then cut."""
         size = self.recipe.block_frames
         starts = range(0, frames, size)
         sink = min(self.recipe.sink_frames, len(starts) * size)
@@ -100,7 +102,7 @@ class BlockSampler:
         return x
 
     def _store(self, clean: Tensor, stop: int, text: Tensor, cache: KeyValueCache) -> None:
-        """The clean pass, for frames that end at `stop`. Each expert has keys and values of its own."""
+        """Run the clean frames that end at `stop` through each expert, to store their keys and values."""
         frame_metadata = FrameMetadata(tuple(range(stop - clean.shape[2], stop)), cache=cache)
         for expert in self.experts:
             _forward(expert, clean, clean.new_zeros(1), text, frame_metadata)

@@ -1,4 +1,4 @@
-"""Masks of frames as FlexAttention takes them. On CPUs it has no backward, so it is for GPUs."""
+"""Masked attention through FlexAttention, for GPUs only: on CPUs it has no backward."""
 
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from wan_sp.sp_backend.torch_internals import dynamo_config
 
 _BLOCK_SIZE = 128
-"""Of the squares of tokens that its kernel skips, takes whole, or masks."""
+"""The side of the blocks of tokens that the kernel skips, takes whole, or masks."""
 _LEAST_HEAD_SIZE = 16
 _RECOMPILE_LIMIT = 1024
-"""It is compiled for each shape. torch would give up after eight, and then make the dense matrix."""
+"""Dynamo's limit. The kernel is compiled for each shape, and past the limit a dense matrix is made."""
 
 
 def supports(query: Tensor) -> bool:
@@ -23,7 +23,7 @@ def supports(query: Tensor) -> bool:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
-    """All are (batch, tokens, heads, head size)."""
+    """Run FlexAttention on tensors of shape (batch, tokens, heads, head size)."""
     with dynamo_config(recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT):
         return _compiled()(*(x.transpose(1, 2) for x in (query, key, value)), block_mask=mask).transpose(1, 2)
 
@@ -33,7 +33,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor
 def block_mask(
     mask: Sequence[Sequence[Sequence[range]]], counts: Sequence[int], frame_size: int, device: torch.device
 ) -> BlockMask:
-    """For tokens in the order of their frames, each of which has `counts` queries and `frame_size` keys."""
+    """Build the `BlockMask` for tokens sorted by frame.
+
+    Frames have `counts` queries and `frame_size` keys.
+    """
     with torch.device("cpu"):
         table = torch.zeros(len(mask), len(counts), len(counts), dtype=torch.bool)
         for video, frames in enumerate(mask):
@@ -45,7 +48,7 @@ def block_mask(
         lengths = len(queries), len(keys)
         queries, keys = _in_blocks(queries), _in_blocks(keys)
 
-        # How many pairs of frames are allowed in each square, from a table of sums.
+        # How many pairs of frames are allowed in each block, from a summed-area table.
         sums = F.pad(table.cumsum(1).cumsum(2), (1, 0, 1, 0))
         top, bottom, left, right = queries[:, :1], queries[:, -1:] + 1, keys[:, 0], keys[:, -1] + 1
         allowed = sums[:, bottom, right] - sums[:, top, right] - sums[:, bottom, left] + sums[:, top, left]
@@ -63,19 +66,19 @@ def block_mask(
 
 
 def _in_blocks(frames: Tensor) -> Tensor:
-    """The last is filled up, since the kernel looks past the end before it discards what lies there."""
+    """Reshape to blocks, padding the last one, since the kernel reads past the end before it masks."""
     return torch.cat([frames, frames[-1].expand(-len(frames) % _BLOCK_SIZE)]).view(-1, _BLOCK_SIZE)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """For all heads alike: how many squares each row has, and which."""
+    """Return how many blocks each row has, and their indices, for all heads alike."""
     blocks = blocks[:, None].int()
     return blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
 
 
 @cache
 def _has_triton() -> bool:
-    """torch for Windows comes without it."""
+    """Whether Triton is installed. torch for Windows comes without it."""
     return importlib.util.find_spec("triton") is not None
 
 

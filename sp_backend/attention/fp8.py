@@ -1,4 +1,4 @@
-"""Vectors as fp8 (e4m3) on the wire: D values, and one more byte for the vector's own power of two.
+"""Encode vectors as fp8 (e4m3) for the exchange: D values, and one more byte for a power-of-two scale.
 
 A value keeps four significant bits, so it is off by at most 1/16, unless it is under 1/8192 of the
 largest in its vector.
@@ -10,7 +10,7 @@ from torch import Tensor
 _TOP = 8
 """A vector's largest value is scaled to below 2 to this power. e4m3 ends at 448."""
 _LEAST_POWER = -112
-"""Keeps the scale within fp32."""
+"""The smallest exponent, which keeps the scale within fp32."""
 _MANTISSA_BITS = 23
 
 
@@ -30,6 +30,6 @@ def encode(x: Tensor, scales: Tensor, out: Tensor) -> None:
 
 
 def decode(data: Tensor, out: Tensor) -> Tensor:
-    """The reverse, into `out`. torch has no arithmetic on fp8, so the cast is a pass of its own."""
+    """Decode into `out`. torch has no arithmetic on fp8, so the cast is a pass of its own."""
     scales = (data[..., -1:].int() << _MANTISSA_BITS).view(torch.float32)
     return out.copy_(data[..., :-1].view(torch.float8_e4m3fn)).div_(scales)

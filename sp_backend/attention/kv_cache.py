@@ -1,4 +1,4 @@
-"""The keys and values of earlier frames. Each rank keeps those of its own heads, and they never travel.
+"""The KV cache of earlier frames. Each rank keeps that of its own heads, so it is never sent.
 
 Shapes:  B batch    S the tokens of a forward    h the heads of one tile    D head size
 """
@@ -11,10 +11,10 @@ from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutatio
 
 
 class KeyValueCache:
-    """It holds a video's first `sink` frames and its last `window`, in memory that is taken once.
+    """Holds the keys and values of a video's first `sink` and last `window` frames, allocated once.
 
     Every forward writes its frames, so what stays is from the last one: the clean pass. Keys are
-    stored with their rotary turn, so their order means nothing, and the window can be a ring.
+    stored after RoPE, so their order does not matter, and the window can be a ring buffer.
     """
 
     def __init__(self, sink: int, window: int) -> None:
@@ -33,7 +33,7 @@ class KeyValueCache:
         token_order: TokenOrder,
         frames: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
-        """Store these, (B, S, h, D), and return all that the last of `frames` may see."""
+        """Store keys and values (B, S, h, D), and return all that the last of `frames` may attend to."""
         tiles = self._layers.setdefault(layer, {})
         if heads not in tiles:
             shape = (len(key), self.sink + self.window, token_order.frame_size, *key.shape[2:])

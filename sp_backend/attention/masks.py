@@ -30,7 +30,7 @@ def masked_attention(
     token_order: TokenOrder,
     rows: range,
 ) -> Tensor:
-    """The queries are these `rows` of the wire, and the keys and values all of them."""
+    """Attend under a frame mask. The queries are these `rows` of `token_order`; keys and values are all."""
     of_queries, of_keys = (
         frame_permutation(token_order, each, query.device) for each in (rows, token_order.rows)
     )
@@ -56,7 +56,7 @@ def _in_runs(
     counts: Sequence[int],
     frame_size: int,
 ) -> Tensor:
-    """Plain attention for each run of frames that see the same."""
+    """Run plain attention once for each run of frames that see the same frames."""
 
     def part(x: Tensor, seen: VisibleFrames) -> Tensor:
         return join([x[:, frames.start * frame_size : frames.stop * frame_size] for frames in seen])

@@ -1,4 +1,4 @@
-"""How tiles of attention's tensors are packed into a message, and read from one.
+"""Pack tiles of attention's tensors into all-to-all messages, and unpack them.
 
 A rank's part of a message is (rows, roles, B, h, D). Rows come first, so the parts from all ranks, end
 to end, are the whole sequence, and each role (values, keys, queries) is a strided view of it.
@@ -30,6 +30,8 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class MessageFormat:
+    """The layout of the messages of one attention."""
+
     batch: int
     head_size: int
     dtype: torch.dtype
@@ -49,7 +51,7 @@ class MessageFormat:
         return [Chunk(*each) for each in zip(tiles, x.split(sizes, 2), scales, strict=True)]
 
     def pack(self, roles: Sequence[Sequence[Chunk]], tiles: Sequence[Tile]) -> Tensor:
-        """A flat message with each of these tiles, one for each peer. Every value is copied once."""
+        """Build a flat message that holds these tiles, one for each peer. Every value is copied once."""
         shapes = [self.shape(tile, len(roles)) for tile in tiles]
         places, parts = [], []
         for peer, (heads, wanted) in enumerate(tiles):
@@ -74,11 +76,11 @@ class MessageFormat:
         return message
 
     def parts(self, message: Tensor, tiles: Sequence[Tile]) -> list[Tensor]:
-        """Views of a message of one role, as it travelled: each peer's (B, r, h, ...)."""
+        """Return a view of each peer's (B, r, h, ...) in a message of one role, still encoded."""
         return [x.squeeze(1).transpose(0, 1) for x in unflatten(message, [self.shape(t) for t in tiles])]
 
     def unpack(self, message: Tensor, tile: Tile, roles: int) -> list[Tensor]:
-        """Each role's (B, r, h, D), where the peers have sent consecutive rows of `tile`."""
+        """Return each role's (B, r, h, D), from a message in which peers sent consecutive rows of `tile`."""
         data = message.view(self.shape(tile, roles))
         if self.in_fp8:
             data = fp8.decode(data, data.new_empty(*data.shape[:-1], self.head_size, dtype=self.dtype))

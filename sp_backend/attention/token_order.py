@@ -10,7 +10,7 @@ from wan_sp.sp_backend.partition import overlap, spans, within
 
 
 class TokenOrder(NamedTuple):
-    """The first rank's tokens, frame after frame, then the next rank's."""
+    """The tokens' order after the all-to-all: the first rank's, frame by frame, then the next rank's."""
 
     frames: int
     shares: tuple[int, ...]
@@ -26,7 +26,7 @@ class TokenOrder(NamedTuple):
 
 
 class FramePermutation(NamedTuple):
-    """Some rows of the wire, frame by frame. Tensors have their tokens second."""
+    """Sorts some rows of a `TokenOrder` by frame. Tensors have their tokens in dimension 1."""
 
     order: Tensor
     inverse: Tensor

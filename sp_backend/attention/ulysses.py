@@ -1,4 +1,7 @@
-"""Ulysses attention for any number of tokens, heads and ranks, with the exchange hidden.
+"""Ulysses sequence-parallel attention, for any number of tokens, heads and ranks.
+
+Outside attention a rank holds all heads of its own tokens. An all-to-all gives it all tokens of its own
+heads, and a second one returns the result. Both are sent in groups of heads, to overlap with attention.
 
 Shapes:  B batch    H heads    D head size
          S all tokens, in rank order    s this rank's tokens    p those of one piece
@@ -29,12 +32,15 @@ TokenRanges = Sequence[range]
 """Some of each rank's tokens."""
 
 HEAD_GROUPS = 8
-"""Only the first group's arrival and the last one's return are not hidden behind attention, so more
-groups hide more. Past this many, the gain is small and the kernels get too small to fill a GPU."""
+"""The most groups of heads into which the exchange is cut.
+
+Only the first group's arrival and the last one's return are not hidden behind attention, so more groups hide
+more. Past this many, the gain is small and the kernels get too small to fill a GPU.
+"""
 PIECES = 4
-"""Those two travel in pieces of the tokens, behind the projections of the other pieces."""
+"""The first and the last exchange are cut into this many pieces of tokens, to overlap with projections."""
 PIECE_TOKENS = 512
-"""The least for which a projection is worth a kernel and a message of its own."""
+"""The fewest tokens for which a piece is worth a kernel and a message of its own."""
 
 
 class Message(NamedTuple):
@@ -60,10 +66,10 @@ class Ulysses:
     def __init__(
         self, heads: int, tokens: Sequence[int], group: Group, in_fp8: bool = False, row_multiple: int = 1
     ) -> None:
-        """`tokens` is how many each rank owns. Some may own none.
+        """Plan the exchange. `tokens` is how many each rank owns, which may be none.
 
-        Query rows are dealt `row_multiple` at a time. If that is the number of frames, each rank gets the same
-        heads however many frames there are.
+        Query rows are assigned `row_multiple` at a time. If that is the number of frames, each rank gets the
+        same heads however many frames there are.
         """
         if in_fp8 and torch.is_grad_enabled():
             raise UnsupportedError("fp8_exchange has no gradient; use torch.no_grad(), or turn it off.")
@@ -88,7 +94,7 @@ class Ulysses:
 
     @property
     def pieces(self) -> list[slice]:
-        """Of this rank's tokens."""
+        """The pieces of this rank's tokens, as slices."""
         rank = self._group.rank
         return [within(piece[rank], self._owned[rank].start) for piece in self._pieces]
 
@@ -98,12 +104,12 @@ class Ulysses:
         self._send(role, x, self._owned)
 
     def send_queries(self, pieces: Iterable[Tensor]) -> None:
-        """Each is (B, p, H, D), and is on its way before the next is asked for."""
+        """Send the queries, in pieces of (B, p, H, D). Each is on its way before the next is asked for."""
         for x, held in zip(pieces, self._pieces, strict=True):
             self._send("query", x, held)
 
     def attend(self, kernel: Attend) -> Iterator[Tensor]:
-        """Each piece, (B, p, H, D), while the next ones are still arriving. Take them all."""
+        """Run attention, and yield each piece (B, p, H, D) while the next ones arrive. Consume them all."""
         *earlier, last = self._stages
         results = self._results(kernel)
         leaving = deque(self._all_to_all_out(next(results), stage, self._owned) for stage in earlier)
@@ -123,7 +129,7 @@ class Ulysses:
         self._first.setdefault((role,), []).append(self._all_to_all_in({role: chunks}, self._stages[0], held))
 
     def _results(self, kernel: Attend) -> Iterator[Chunk]:
-        """This rank's tile of each stage, ready to send."""
+        """Yield the attention output of this rank's tile at each stage, prefetching later stages' inputs."""
         unsent, arriving = deque(self._stages[1:]), deque([self._first])
         self._first = {}
         for tile in (stage[self._group.rank] for stage in self._stages):
@@ -139,7 +145,7 @@ class Ulysses:
             yield Chunk(tile, result, fp8.scales_of(result) if self._in_fp8 else None)
 
     def _start_stage(self, stage: AttentionStage) -> PendingInputs:
-        """One message, or two where a rank needs fewer rows of the queries than of the keys."""
+        """Send a stage's inputs as one message, or two where a rank needs fewer queries than keys."""
         is_whole = all(len(rows) in (0, self._owned[-1].stop) for _, rows in stage)
         messages = [ROLES] if is_whole else [ROLES[:2], ROLES[2:]]
         return {
@@ -150,7 +156,7 @@ class Ulysses:
     def _all_to_all_in(
         self, chunks: Mapping[Role, Sequence[Chunk]], stage: AttentionStage, held: TokenRanges
     ) -> Message:
-        """Each rank gets its tile's queries, and every token's keys and values for its heads."""
+        """Start the all-to-all that gives each rank its tile's queries, and its heads' keys and values."""
         if "query" not in chunks:
             stage = [Tile(heads, range(self._owned[-1].stop) if rows else rows) for heads, rows in stage]
         sent = [_part(tile, held[self._group.rank]) for tile in stage]
@@ -170,6 +176,7 @@ class Ulysses:
         return tensors
 
     def _all_to_all_out(self, result: Chunk, stage: AttentionStage, held: TokenRanges) -> Message:
+        """Start the all-to-all that returns a stage's output to the ranks that own its tokens."""
         sent = [_part(result.tile, theirs) for theirs in held]
         received = [_part(tile, held[self._group.rank]) for tile in stage]
         if self._in_fp8 or held != self._owned:

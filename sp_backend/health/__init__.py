@@ -1,10 +1,8 @@
-"""Telling a rank that is slow from one that is stuck, and ending ranks that nobody waits for.
+"""Tell a slow rank from a stuck one, and end ranks whose parent has gone.
 
-pulse     what a rank is doing, seen from a second thread in it
-watchdog  the verdict on some ranks, and its deadline
-parent    ending with the process that started this one
-launched  the same watch over ranks that torchrun started
-hosts     the watch that the launchers of several hosts keep on each other
+heartbeat  what a rank is doing, sampled from a second thread in it
+watchdog   decides from the heartbeats that ranks are stopped or deadlocked
+parent     ends this process with the one that started it
 
-Only the last two import torch, so that a worker is watched from its first moment.
+None imports torch, so that a worker is watched from its first moment.
 """

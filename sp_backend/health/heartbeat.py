@@ -1,4 +1,4 @@
-"""What a rank's main thread is doing. It is sampled from another thread, so the work pays nothing."""
+"""Heartbeats: what a rank's main thread is doing, sampled from another thread at no cost to it."""
 
 import contextlib
 import sys
@@ -14,14 +14,16 @@ import psutil
 _TORCH_COLLECTIVES = "torch.distributed.distributed_c10d"
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/_dynamo/", "/torch/distributed/", "/contextlib.py")
 _PLACES_SHOWN = 7
-_BUSY_CHILDREN_SECONDS = 0.05  # Of CPU between two pulses. Idle ones use a little too.
+_BUSY_CHILDREN_SECONDS = 0.05  # CPU time between two samples. Idle ones use a little too.
 
 
 class Heartbeat(NamedTuple):
+    """One sample of a rank's main thread."""
+
     moved: bool
-    """Whether it has done anything since the pulse before."""
+    """Whether it has done anything since the heartbeat before."""
     waits: bool
-    """For other ranks, or for its GPU, which may be waiting for them."""
+    """Whether it waits for other ranks, or for its GPU, which may be waiting for them."""
     where: str
 
 
@@ -36,12 +38,14 @@ def waits_for_peers(frame: FrameType) -> bool:
 
 
 def _was_seen(frame: FrameType) -> bool:
-    """Whether an earlier pulse met this very call. Holding it would hold its tensors, so it is marked."""
+    """Whether an earlier sample met this very call. It is marked, as holding it would hold its tensors."""
     was_seen, frame.f_trace_lines = not frame.f_trace_lines, False  # Only a debugger reads this.
     return was_seen
 
 
 class StackSampler:
+    """Takes heartbeats of this process's main thread."""
+
     def __init__(self, device: str) -> None:
         self._device = device
         self._process = psutil.Process()
@@ -80,7 +84,7 @@ class StackSampler:
         )
 
     def _thread_seconds(self) -> float:
-        """Of CPU. Where the system does not tell threads apart, that of all, which never stands still."""
+        """Return the main thread's CPU time, or the process's where the system has none per thread."""
         with contextlib.suppress(psutil.Error):
             for thread in self._process.threads():
                 if thread.id == threading.main_thread().native_id:
@@ -88,7 +92,7 @@ class StackSampler:
         return time.process_time()
 
     def _have_children_run(self) -> bool:
-        """As compilers do, while this process sleeps."""
+        """Whether child processes have used CPU, as compilers do while this process sleeps."""
         before, self._childrens_seconds = self._childrens_seconds, 0.0
         for child in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
@@ -96,7 +100,7 @@ class StackSampler:
         return abs(self._childrens_seconds - before) > _BUSY_CHILDREN_SECONDS
 
     def _is_gpu_behind(self) -> bool:
-        """Whether it has yet to finish what it had been given at an earlier pulse."""
+        """Whether the GPU has yet to finish the work that it had at an earlier sample."""
         if self._probe and self._probe.is_alive():
             return True
         cuda = sys.modules.get("torch.cuda")  # It may be halfway through its import.

@@ -1,4 +1,4 @@
-"""The verdict on some ranks. It is about progress, never about how long the work takes."""
+"""Decide whether ranks are stopped or deadlocked. It goes by progress, never by how long the work takes."""
 
 import math
 import os
@@ -17,7 +17,7 @@ TICK_SECONDS = 1.0
 _DEFAULT_SECONDS = 300.0
 _LONGEST_SECONDS = 10**7
 _STOPPED_SECONDS = 10.0
-"""Long enough for a profiler to take its look."""
+"""How long a rank may be stopped, which is long enough for a sampling profiler such as py-spy."""
 _LIKELY_CAUSES = {
     "SIGKILL": "most likely by the system for lack of memory; free some, or use fewer ranks",
     "SIGBUS": "most likely as a model file was cut short, or /dev/shm or a disk is full; check those",
@@ -28,7 +28,7 @@ _LIKELY_CAUSES = {
 
 
 def read_timeout() -> float:
-    """The seconds for which all ranks may stand still."""
+    """Return the seconds for which all ranks may make no progress, from `WAN_SP_TIMEOUT`."""
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     try:
         seconds = float(text or _DEFAULT_SECONDS)
@@ -43,12 +43,12 @@ def read_timeout() -> float:
 
 
 def process_group_timeout() -> timedelta:
-    """How long a watched rank waits for one that is busy. That may be a loop with no end."""
+    """Return how long a supervised rank waits in a collective for one that is busy, perhaps for ever."""
     return timedelta(seconds=max(3600, 2 * read_timeout()))
 
 
 def cause_of_death(status: int | None) -> str:
-    """To follow the name of a rank. `status` is None if its process is taking long to go."""
+    """Describe an exit status, to follow the name of a rank. It is None if the process has yet to exit."""
     if status is None:
         return "stopped answering, most likely as it is being killed for lack of memory; free some"
     if status >= 0:
@@ -58,11 +58,14 @@ def cause_of_death(status: int | None) -> str:
 
 
 class Watchdog:
-    """It counts its own ticks, so the time for which the machine sleeps or the job is paused is left out."""
+    """Raises when ranks are stopped or make no progress.
+
+    It counts its own ticks, so time for which the machine sleeps or the job is paused does not count.
+    """
 
     def __init__(self) -> None:
         self.heartbeats: dict[int, Heartbeat] = {}
-        """The latest of each rank."""
+        """The latest heartbeat of each rank."""
         self._still = 0.0
         self._stopped: dict[int, float] = {}
 

@@ -1,6 +1,6 @@
-"""The watch that launchers keep on each other, so that a run ends on every host, for one stated cause.
+"""Monitor the other hosts' launchers, so that a run ends on every host, for one stated cause.
 
-Each beats in the store of the first host. That host listens for the beats, and is the last to leave.
+Each sends heartbeats to the store of the first host. That host checks them, and is the last to leave.
 """
 
 import threading
@@ -15,12 +15,12 @@ from wan_sp.sp_backend.launch.supervisor import ExitReason, kill_ranks
 
 _BEAT_SECONDS = 0.25
 _PATIENCE_SECONDS = 5.0
-"""For word of a better cause, for the others to read it, and for torchrun to return."""
+"""How long to wait for a better cause, for the others to read it, and for torchrun to return."""
 
 
 class HostMonitor:
     def __init__(self, rendezvous: Rendezvous, first: str, abort: Callable[[str], None]) -> None:
-        """`abort` gets the verdict, in another thread, if torchrun is caught waiting for a lost host."""
+        """Start monitoring. `abort` gets the failure, in another thread, if torchrun hangs on a lost host."""
         self._rendezvous, self._first, self._abort = rendezvous, first, abort
         self._name = rendezvous.name_of(rendezvous.number)
         self._longest_silence = max(_PATIENCE_SECONDS, read_timeout() / 10)
@@ -35,7 +35,7 @@ class HostMonitor:
         threading.Thread(target=self._enforce, daemon=True).start()
 
     def leave(self, reason: ExitReason) -> ExitReason:
-        """Tell how the run ended here, and learn how it ended as a whole."""
+        """Report how the run ended here, and return how it ended as a whole."""
         self._is_leaving.set()
         if reason.cause:
             self._has_failed.wait(_PATIENCE_SECONDS * reason.is_secondary)
@@ -74,7 +74,7 @@ class HostMonitor:
                 )
 
     def _listen(self) -> bool:
-        """Whether any other host is still there."""
+        """Check the other hosts' heartbeats, and return whether any is still there."""
         store, are_here = self._rendezvous.store, False
         for number in range(1, store.add("count", 0) + 1):
             if number == self._rendezvous.number or store.check([f"left/{number}"]):

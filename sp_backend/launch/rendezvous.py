@@ -1,4 +1,4 @@
-"""Where the launchers of a run meet, and by which interface each host reaches the others.
+"""The rendezvous of a run's launchers, and the interface by which each host reaches the others.
 
 Left alone, gloo and torchrun take the address of a host's own name, which is often 127.0.1.1.
 """
@@ -24,12 +24,12 @@ _STORE_SECONDS = 60  # It looks up the name of each client, which may be slow.
 
 class Rendezvous(NamedTuple):
     store: dist.Store
-    """On the first host, it serves for as long as it is held."""
+    """On the first host, this is the server, which runs for as long as it is referenced."""
     is_first: bool
     number: int
-    """This host's, in the order of arrival, from 1."""
+    """This host's number, in order of arrival, from 1."""
     address: str
-    """This host's, as the others reach it."""
+    """This host's address, as the others reach it."""
 
     def name_of(self, number: int) -> str:
         return self.store.get(f"name/{number}").decode()
@@ -57,7 +57,7 @@ def serve_on_loopback(port: int) -> dist.TCPStore:
 def join_rendezvous(
     first: str, port: int, is_first: bool | None, hosts: int, run: str, seconds: float
 ) -> Rendezvous:
-    """Wait until so many hosts have come. Unless `is_first` says, it is the one that has that address."""
+    """Wait until `hosts` launchers have joined. If `is_first` is None, the host with that address serves."""
     give_up = time.monotonic() + seconds
     server = _serve(port) if is_first else None
     while True:
@@ -101,7 +101,7 @@ def join_rendezvous(
 
 
 def interface_variables(address: str) -> dict[str, str]:
-    """What puts gloo and NCCL on the interface that has this address, if one has."""
+    """Return the variables that put gloo and NCCL on the interface with this address, if there is one."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # Or eth1 matches eth10.
@@ -126,7 +126,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _address_towards(address: str, port: int) -> str:
-    """It asks the routing table, and sends nothing."""
+    """Return this host's address on the route to `address`. Nothing is sent."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, port))
         return probe.getsockname()[0]

@@ -1,4 +1,4 @@
-"""The watch over ranks that torchrun started. Their pulses pass through its store, so across hosts too."""
+"""Supervise ranks that torchrun started. Their heartbeats pass through its store, so across hosts too."""
 
 import atexit
 import contextlib
@@ -23,11 +23,11 @@ from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_d
 
 _STORE_SECONDS = 5
 _EXITING = Heartbeat(moved=True, waits=False, where="exiting")
-"""A rank's last pulse stands for good, and Python may take long to go after it."""
+"""A rank's last heartbeat. It counts as progress, since Python may take long to exit after it."""
 
 
 class ExitReason(NamedTuple):
-    """Of a run, on one host."""
+    """Why a run ended on one host."""
 
     cause: str = ""
     status: int = 0
@@ -36,7 +36,7 @@ class ExitReason(NamedTuple):
 
 
 def note_error(scratch: Path, error: Exception) -> None:
-    """For the launcher, from a rank that is ending with it."""
+    """Record the exception with which this rank is ending, for `first_cause`."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     is_secondary = isinstance(error, RuntimeError) and any(map(waits_for_peers, frames))
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -45,7 +45,7 @@ def note_error(scratch: Path, error: Exception) -> None:
 
 
 def first_cause(scratch: Path, failures: Mapping[int, ProcessFailure]) -> ExitReason:
-    """The rank that exits first need not have failed first. torchrun ends the rest with SIGTERM."""
+    """Return the failure that caused the others. The rank that exits first need not have failed first."""
     reasons = []
     for rank, failure in sorted(failures.items(), key=lambda item: item[1].timestamp):
         try:
@@ -58,14 +58,14 @@ def first_cause(scratch: Path, failures: Mapping[int, ProcessFailure]) -> ExitRe
 
 
 def kill_ranks() -> None:
-    """Those that this process started."""
+    """Kill the ranks that this process started."""
     for child in _ranks_started_here():
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
 
 
 def send_heartbeats(device: str) -> None:
-    """From this rank, for as long as it lives."""
+    """Send this rank's heartbeats from a background thread, for as long as it lives."""
 
     environment = dict(os.environ)
 
@@ -121,7 +121,7 @@ class Supervisor:
                 self._reset()  # torchrun may have been told to start them again.
 
     def _read_heartbeats(self, environment: Mapping[str, str]) -> list[Heartbeat]:
-        """Those that are new, of all hosts."""
+        """Return the new heartbeats of the ranks of all hosts."""
         fresh = []
         try:
             self._store = store = self._store or _connect(environment)
@@ -137,7 +137,10 @@ class Supervisor:
 
 
 def _in_background(loop: Callable[[threading.Event], None]) -> Callable[[], None]:
-    """Returns what ends it. A thread that is within torch when Python exits would abort the process."""
+    """Run `loop` in a thread, and return a function that stops it.
+
+    It must be stopped, since a thread that is inside torch when Python exits aborts the process.
+    """
     is_over = threading.Event()
     thread = threading.Thread(target=loop, args=(is_over,), daemon=True)
     thread.start()
@@ -150,7 +153,7 @@ def _in_background(loop: Callable[[threading.Event], None]) -> Callable[[], None
 
 
 def _ranks_started_here() -> dict[psutil.Process, dict[str, str]]:
-    """With the environment of each."""
+    """Return the ranks that are children of this process, each with its environment."""
     ranks = {}
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
@@ -162,4 +165,4 @@ def _ranks_started_here() -> dict[psutil.Process, dict[str, str]]:
 def _connect(environment: Mapping[str, str]) -> dist.Store:
     address = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
     store = dist.TCPStore(*address, timeout=timedelta(seconds=_STORE_SECONDS))
-    return dist.PrefixStore(f"wan_sp/pulse/{environment['TORCHELASTIC_RESTART_COUNT']}", store)
+    return dist.PrefixStore(f"wan_sp/heartbeat/{environment['TORCHELASTIC_RESTART_COUNT']}", store)

@@ -1,4 +1,4 @@
-"""One device's memory, and the models that can leave it when another needs the room."""
+"""Track one device's free memory, and evict models from it when another needs the space."""
 
 import weakref
 from typing import Any, Protocol
@@ -16,10 +16,12 @@ class Evictable(Protocol):
         """The bytes that `evict` would free."""
 
     def evict(self) -> None:
-        """Leave the device. A tenant comes back by itself when it is next used."""
+        """Leave the device. The model comes back by itself when it is next used."""
 
 
 class DeviceMemory:
+    """One device's memory, and the models that can be evicted from it."""
+
     def __init__(self, device: torch.device, num_ranks: int = 1) -> None:
         """`num_ranks` is how many ranks there are, which on CPUs share one memory."""
         self.device = device
@@ -37,12 +39,12 @@ class DeviceMemory:
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def reclaimable_bytes(self) -> int:
-        """What would be free if every tenant left."""
+        """Return the bytes that would be free if every model were evicted."""
         return self.free_bytes() + sum(evictable.resident_bytes for evictable in self.evictables)
 
     def evict_until(self, size: int, keep: Evictable | None = None) -> None:
-        """Have tenants leave, the smallest first, until `size` bytes are free or none is left."""
-        if self.free_bytes() >= size:  # As before most forwards. Asking what tenants hold walks their layers.
+        """Evict models, the smallest first, until `size` bytes are free or none is left."""
+        if self.free_bytes() >= size:  # As before most forwards. `resident_bytes` walks the layers.
             return
         for evictable in sorted(self.evictables, key=lambda evictable: evictable.resident_bytes):
             if evictable is not keep and evictable.resident_bytes and self.free_bytes() < size:
@@ -50,5 +52,5 @@ class DeviceMemory:
                 torch.cuda.empty_cache()  # Another process may be the one that needs it.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceMemory":
-        """A copy of a model lives on the same device."""
+        """Return this object itself: a copy of a model lives on the same device."""
         return self

@@ -1,4 +1,4 @@
-"""Weights that come to the device a block at a time, into two slots, one block ahead of their use.
+"""Prefetch weights to the device one block ahead of their use, into two alternating slots.
 
 A block is a flat run of bytes, so every dtype and quantized format travels alike.
 """
@@ -19,9 +19,9 @@ _ALIGNMENT = 256  # Of each tensor, as a GPU's allocator would give it.
 
 class Weight(NamedTuple):
     source: Tensor
-    """In host memory, most often a mapped file."""
+    """The values in host memory, most often in a mapped file."""
     dtype: torch.dtype
-    """That in which it is used."""
+    """The dtype in which it is used."""
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class WeightPrefetcher(ABC):
             self._coming = index, self._start(index, self._slots[self._spare])
 
     def take(self, index: int) -> list[Tensor]:
-        """A block's weights, which are good until the next is taken."""
+        """Return a block's weights, which are valid until the next block is taken."""
         self.prefetch(index)
         self.wait()
         slot, self._spare = self._slots[self._spare], 1 - self._spare
@@ -79,7 +79,7 @@ class WeightPrefetcher(ABC):
 
 
 class OffloadPrefetcher(WeightPrefetcher):
-    """Each rank copies every block from its source. Ranks that map one file share its memory."""
+    """Copies every block from host memory. Ranks that map one file share its pages."""
 
     def __init__(self, blocks: Sequence[BlockWeights], device: torch.device) -> None:
         super().__init__(blocks, device)
@@ -93,7 +93,7 @@ class OffloadPrefetcher(WeightPrefetcher):
         return weights
 
     def _mark(self) -> Any:
-        """An event, at which the GPU has done what it was given so far."""
+        """Record an event after the work that the GPU has been given so far."""
         return self._current_stream().record_event()
 
     def _current_stream(self) -> Any:
@@ -108,7 +108,7 @@ class OffloadPrefetcher(WeightPrefetcher):
 
 
 class ShardedPrefetcher(WeightPrefetcher):
-    """Each rank keeps a share of every block, and gets the rest from the others.
+    """Keeps a shard of every block on each rank, and gathers the rest from the others.
 
     Making it needs no other rank. `after_reading` is called whenever a block's source is done with.
     """

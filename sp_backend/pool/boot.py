@@ -1,4 +1,4 @@
-"""The script that starts a worker: `python boot.py`, with its orders on standard input.
+"""The script that starts a worker: `python boot.py`, with its config on standard input.
 
 It is a script, not a `multiprocessing` target, so the caller's `__main__` is never imported again.
 Calls come in on standard input and replies leave on standard output: there is no port to reach.

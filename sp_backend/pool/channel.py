@@ -10,15 +10,15 @@ from typing import IO
 Buffer = bytes | bytearray | memoryview
 
 GREETING = b"wan-sp worker\n"
-"""A worker's first words. Whatever Python printed while it started comes before, and is skipped."""
+"""The first bytes that a worker sends. Whatever Python printed before them is skipped."""
 
 CALL = b"call"
 """A header and a job, or the reply to them."""
 PING = b"ping"
-"""It comes back as it is."""
-HEARTBEAT = b"pulse"
-"""It comes back with a pulse."""
-CANCEL = b"abandon"
+"""A message that the worker echoes."""
+HEARTBEAT = b"heartbeat"
+"""A request for a heartbeat, or the reply that holds one."""
+CANCEL = b"cancel"
 """The number of a call whose result nobody wants any more."""
 
 _LENGTH = struct.Struct("<Q")
@@ -33,7 +33,7 @@ def send(pipe: IO[bytes], message: Sequence[Buffer]) -> None:
 
 
 def receive(pipe: IO[bytes]) -> list[bytearray]:
-    """The next message. Raises `EOFError` once the other end is gone."""
+    """Read the next message. Raises `EOFError` once the other end is gone."""
     return [_read(pipe, _read_length(pipe)) for _ in range(_read_length(pipe))]
 
 

@@ -1,4 +1,4 @@
-"""The answer to a call, and waiting for it in a program that has a Cancel button in place of Ctrl-C."""
+"""The future of a call, and a way to wait for it that a Cancel button can interrupt."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -12,7 +12,7 @@ _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None
 
 @contextmanager
 def polling(check: Callable[[], None]) -> Iterator[None]:
-    """Call `check` while this thread waits for results. If it raises, that is as Ctrl-C."""
+    """Call `check` while this thread waits for results. If it raises, the call is cancelled as by Ctrl-C."""
     token = _check.set(check)
     try:
         yield
@@ -21,7 +21,7 @@ def polling(check: Callable[[], None]) -> Iterator[None]:
 
 
 class CallFuture(Future[list[Any]]):
-    """What a job returned on each rank that ran it. A wait that is interrupted abandons the call."""
+    """The values that a job returns on the ranks that run it. An interrupted wait cancels the call."""
 
     def __init__(self, cancel_call: Callable[[], None] = lambda: None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What to try when the workers cannot reach each other. Each remedy switches a transport of NCCL off."""
+"""What to try when the workers cannot reach each other. Each fallback switches a transport of NCCL off."""
 
 import os
 from collections.abc import Collection

@@ -2,7 +2,7 @@
 
 A job is an importable function. Each rank calls it with its `Worker` and the job's arguments.
 Submitting never waits for other work. Workers start at the first call, and after a failure the next
-call starts fresh ones and rebuilds the residents in them.
+call starts fresh ones and replays the log of each remote object in them.
 """
 
 import contextlib
@@ -34,27 +34,27 @@ Job = Callable[..., Any]
 
 
 class _LoggedJob(NamedTuple):
-    """A job in the journal of a resident. The first builds it, and the others change it."""
+    """A job in the replay log of a remote object. The first builds the object, and the others change it."""
 
     job: Sequence[Buffer]
     results: CallFuture
 
 
 def _without_failures(replay_log: Sequence[_LoggedJob]) -> list[_LoggedJob]:
-    """Without the jobs that failed, whether or not anyone was still waiting for them."""
+    """Return the log without the jobs that failed. If the first failed, nothing is left."""
     held = [entry for entry in replay_log if not (entry.results.done() and entry.results.exception())]
     return held if held and held[0] is replay_log[0] else []
 
 
 class Pool:
+    """The workers on some devices."""
+
     _shared: ClassVar[MutableMapping[tuple[torch.device, ...], "Pool"]] = weakref.WeakValueDictionary()
     _shared_lock = threading.Lock()
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = tuple(devices)
-        self.idle_timeout = (
-            0.0  # Seconds for which the workers wait for another resident, once the last is gone.
-        )
+        self.idle_timeout = 0.0  # Seconds for which the workers outlive their last remote object.
         self.fallbacks: list[NcclFallback] = []  # Those without which the workers could not reach each other.
         self._lock = threading.RLock()
         self._latest_gone: int | None = None
@@ -67,13 +67,13 @@ class Pool:
 
     @classmethod
     def shared(cls, devices: Sequence[torch.device]) -> "Pool":
-        """The one pool that serves all models on these devices."""
+        """Return the one pool that serves all models on these devices."""
         with cls._shared_lock:
             return cls._shared.setdefault(tuple(devices), cls(devices))
 
     @property
     def pids(self) -> list[int]:
-        """The process of each rank, or nothing while no workers run."""
+        """The process id of each rank, or an empty list while no workers run."""
         workers = self._resources.workers
         return workers.pids if workers and not workers.failure else []
 
@@ -87,14 +87,14 @@ class Pool:
             return resources.scratch.path
 
     def submit(self, job: Job, *args: Any, cfg_rank: int | None = None, local: bool = False) -> CallFuture:
-        """Run `job(worker, *args)` on every rank, or on half 0 or 1 of them.
+        """Run `job(worker, *args)` on every rank, or on the CFG group `cfg_rank`.
 
         A `local` job promises to use no collective. If it raises on every rank, the workers live on.
         """
         ranks = range(len(self.devices))
         if cfg_rank is not None:
             if len(ranks) % 2:
-                raise InputError(f"{len(ranks)} ranks cannot be halved; use an even number.")
+                raise InputError(f"{len(ranks)} ranks cannot form two CFG groups; use an even number.")
             ranks = split(ranks, 2)[cfg_rank]
         jobs = dict.fromkeys(ranks, pack((job, args)))
         if session := getattr(self._thread, "session", None):
@@ -102,7 +102,7 @@ class Pool:
         return self._running().submit(Header(cfg_rank, None, local), jobs)
 
     def speeds(self, wanted: SpeedsOption) -> Speeds:
-        """Each rank's, for `Worker.set_speeds`. They are measured only once, so that shares stay as they are."""
+        """Return the ranks' speeds. They are measured only once, so that shares stay as they are."""
         known = read_speeds(wanted, len(self.devices))
         if not isinstance(known, str):
             return known
@@ -115,7 +115,7 @@ class Pool:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """For making several residents. A death fails them all, and no other's leaving ends the pool."""
+        """Wrap the building of several remote objects: the workers stay up, and one death fails them all."""
         with contextlib.closing(RemoteHandle(self, worker.nothing)), self.session():
             yield
 
@@ -126,7 +126,7 @@ class Pool:
             self._resources.close()
 
     def _running(self) -> WorkerGroup:
-        """Workers that are alive now, so that a death before a call is no failure of that call."""
+        """Return live workers, restarting them if need be, so that an earlier death fails no call."""
         timeout = read_timeout()
         if workers := self._resources.workers:
             workers.timeout = timeout
@@ -183,7 +183,7 @@ class Pool:
 
 
 class _Resources:
-    """What a pool must give back, apart from the pool so that its finalizer can hold it."""
+    """What a pool must release, kept apart from the pool so that its finalizer can hold it."""
 
     def __init__(self) -> None:
         self.workers: WorkerGroup | None = None
@@ -200,7 +200,7 @@ class _Resources:
 class Session:
     """Calls that belong together. They share `Worker.state`, which lasts until `close`.
 
-    That state dies with a worker, so the generation stays with the workers that it began on: after
+    That state dies with a worker, so the session stays with the workers that it began on: after
     a failure all its calls fail. In a `with` block, this thread's calls to the pool are part of it.
     """
 
@@ -216,13 +216,13 @@ class Session:
         return self.workers.submit(Header(session=self.key), jobs)
 
     def close(self) -> None:
-        """Its calls that are not yet done are abandoned."""
+        """Cancel the session's unfinished calls, and drop its state."""
         self.workers.cancel_calls(lambda header: header.session == self.key)
         self.workers.submit(Header(local=True), self._pool._to_all(pack((worker.end_session, (self.key,)))))
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
-        """As a `with` block on the generation itself, but it stays open afterwards."""
+        """Make this thread's calls part of the session for a `with` block, and leave it open afterwards."""
         thread = self._pool._thread
         before, thread.session = getattr(thread, "session", None), self
         try:
@@ -240,10 +240,10 @@ class Session:
 
 
 class RemoteHandle:
-    """An object that each worker builds with `build(worker, *args)`, and keeps.
+    """A handle to an object that each worker builds with `build(worker, *args)`, like torch's RRef.
 
-    It lasts until it is closed or dropped, and takes its `files` with it. The workers end with
-    their last resident, or `Pool.idle_timeout` later.
+    The object lasts until the handle is closed or dropped, and its `files` go with it. The workers end with
+    their last remote object, or `Pool.idle_timeout` later.
     """
 
     def __init__(self, pool: Pool, build: Job, *args: Any, files: Sequence[Path] = ()) -> None:
@@ -257,18 +257,21 @@ class RemoteHandle:
         self._finalizer.atexit = False
 
     def submit(self, job: Job, *args: Any, cfg_rank: int | None = None, local: bool = False) -> CallFuture:
-        """Run `job(worker, handle, *args)`, as `Pool.submit` does."""
+        """Run `job(worker, remote_object, *args)`, as `Pool.submit` does."""
         self.check_open()
         return self.pool.submit(worker.call_method, self.key, job, args, cfg_rank=cfg_rank, local=local)
 
     def change(self, job: Job, *args: Any) -> list[Any]:
-        """Run a local job that alters the resident, and wait. Later workers get the change too."""
+        """Run a local job that alters the object, and wait.
+
+        It is logged, and replayed in restarted workers.
+        """
         self.check_open()
         return self.pool._record(self.key, pack((worker.call_method, (self.key, job, args)))).result()
 
     @property
     def is_open(self) -> bool:
-        """One that could not be built is not."""
+        """Whether the object can be used: it is not closed, and building it did not fail."""
         return self.key in self.pool._replay_logs and not (self.built.done() and self.built.exception())
 
     def check_open(self) -> None:
@@ -283,7 +286,10 @@ class RemoteHandle:
 
 
 def _in_process(pid: int, action: Callable[[], object]) -> None:
-    """A fork of the caller inherits its finalizers, but must leave its workers alone."""
+    """Run `action` only in the process `pid`.
+
+    A fork inherits finalizers, but must leave the workers alone.
+    """
     if os.getpid() == pid:
         action()
 

@@ -24,7 +24,7 @@ _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 
 def environment_for(ranks: int) -> dict[str, str]:
-    """The caller's environment, with a share of its threads, and with the ranks' sockets on loopback."""
+    """Return the workers' environment: the caller's, with a share of its threads and sockets on loopback."""
     launchers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", LAUNCHER_VARIABLE)
     environment = {name: value for name, value in os.environ.items() if name not in launchers}
     for name in environment.keys() & _ALLOCATOR_VARIABLES:
@@ -34,7 +34,7 @@ def environment_for(ranks: int) -> dict[str, str]:
 
 
 def _with_native_allocator(settings: str) -> str:
-    """ComfyUI chooses cudaMallocAsync, whose pool keeps memory that NCCL then cannot get."""
+    """Drop ComfyUI's choice of cudaMallocAsync, whose pool keeps memory that NCCL then cannot get."""
     return ",".join(
         each for each in settings.split(",") if each.replace(" ", "") != "backend:cudaMallocAsync"
     )
@@ -49,7 +49,10 @@ class Process:
         environment: Mapping[str, str],
         deliver: Callable[["Process", Sequence[bytearray]], None],
     ) -> None:
-        """`deliver` gets each of its messages, in another thread, and an empty one at the end."""
+        """Start the worker.
+
+        `deliver` gets each of its messages, in another thread, and an empty one at the end.
+        """
         self.rank = rank
         self._deliver = deliver
         self._has_hung_up = False
@@ -73,16 +76,16 @@ class Process:
         return self._has_hung_up or self._popen.poll() is not None
 
     def send(self, *message: Buffer) -> None:
-        """Without waiting for the pipe."""
+        """Queue a message, without waiting for the pipe."""
         self._outbox.put(message)
 
     def kill(self) -> None:
-        """It holds nothing that needs saving."""
+        """Kill the worker. It holds nothing that needs saving."""
         self._popen.kill()
         self._outbox.put(None)
 
     def wait(self, seconds: float) -> None:
-        """For its end. One that is caught in a driver may never get there."""
+        """Wait up to `seconds` for it to exit. One that is stuck in a driver may never do so."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(seconds)
 

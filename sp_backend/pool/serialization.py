@@ -1,4 +1,4 @@
-"""Values as buffers: a pickle, then the bytes of each tensor in it. Tensors arrive on the CPU.
+"""Serialize values as buffers: a pickle, then the bytes of each tensor in it. Tensors arrive on the CPU.
 
 Pickles pass only between processes of one program, never from a file or a listening socket.
 """
@@ -14,7 +14,7 @@ from wan_sp.sp_backend.pool.channel import Buffer
 
 
 def pack(value: object) -> list[Buffer]:
-    """A snapshot of `value`: the caller may change its tensors while this waits to be sent."""
+    """Serialize a copy of `value`, so that the caller may change its tensors while this waits to be sent."""
     buffers: list[pickle.PickleBuffer] = []
     stream = io.BytesIO()
     _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)

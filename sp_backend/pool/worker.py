@@ -30,12 +30,12 @@ class Header(NamedTuple):
     """How a job is to be run. It leads the job's message."""
 
     cfg_rank: int | None = None
-    """The half of the ranks that runs the job, or None for all of them."""
+    """The CFG group that runs the job, or None for all the ranks."""
     session: int | None = None
     local: bool = False
-    """The job uses no collective, so the group is still sound if it raises. It is never abandoned."""
+    """The job uses no collective, so the group is still sound if it raises. It is never cancelled."""
     number: int = 0
-    """They rise from call to call."""
+    """The call's sequence number."""
 
 
 class Cancelled(Exception):
@@ -67,13 +67,13 @@ class Worker:
     mesh: Mesh = field(init=False)
     """The ranks that run this job."""
     state: dict[Any, Any] = field(init=False)
-    """What this job's generation keeps. Outside a generation it starts empty each time."""
+    """The state of this job's session. Outside a session it starts empty each time."""
     memory: DeviceMemory = field(init=False)
     objects: dict[int, Any] = field(default_factory=dict)
     sessions: dict[int, dict[Any, Any]] = field(default_factory=dict)
     pool_mesh: Mesh | None = None
     cancelled: set[int] = field(default_factory=set)
-    """The numbers of calls. Another thread adds to it."""
+    """The numbers of the cancelled calls. Another thread adds to it."""
     timer: Callable[[str], AbstractContextManager[None]] | None = None
     """While the ranks are profiled, it surrounds each job that they run together, given its name."""
     _header: Header = field(default_factory=Header)
@@ -94,7 +94,7 @@ class Worker:
         self.mesh = pool_mesh if self._header.cfg_rank is None else pool_mesh.cfg_mesh()
 
     def check_cancelled(self) -> None:
-        """End the job here if its caller has abandoned it. All of its ranks must call this alike."""
+        """Raise `Cancelled` if the caller has cancelled this job. It is a collective of the job's ranks."""
         if self._header.local:
             return
         if self.mesh.device.type == "cuda":
@@ -141,7 +141,7 @@ def _run(worker: Worker, message: Sequence[Buffer], reply: Callable[[Sequence[Bu
 
 
 def init_device(worker: Worker, size: int, device: torch.device) -> None:
-    """All of the start that needs no other rank, and may be slow on a cold disk."""
+    """Initialize the device: the part of startup that needs no other rank, and is slow on a cold disk."""
     worker.memory = DeviceMemory(device, size)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -149,7 +149,7 @@ def init_device(worker: Worker, size: int, device: torch.device) -> None:
 
 
 def join(worker: Worker, store: str, rank: int, size: int) -> None:
-    """Meet the other workers, and make the groups of every layout that a call may ask for."""
+    """Join the other workers, and make the groups of every layout that a call may ask for."""
     device = worker.memory.device
     if size == 1:
         worker.pool_mesh = Mesh.solo(device)
@@ -169,7 +169,7 @@ def speeds(worker: Worker, wanted: SpeedsOption) -> Speeds:
 
 
 def measure_links(worker: Worker, size: int) -> tuple[str, dict[str, float]]:
-    """What carries the tensors, and how fast."""
+    """Return the backend that carries tensors, and its speed for each kind of transfer."""
     group = worker.mesh.sp
     backend = str(dist.get_backend(group.device_group)) if group.device_group else ""
     return backend + " through host memory" * group.staged, check_links(group, size, repeats=3)
@@ -188,9 +188,9 @@ def call_method(worker: Worker, key: int, job: Callable[..., Any], args: Sequenc
 
 
 def destroy(worker: Worker, key: int) -> None:
-    handle = worker.objects.pop(key, None)
-    layers = weakref.WeakSet(handle.modules() if isinstance(handle, torch.nn.Module) else ())
-    del handle
+    removed = worker.objects.pop(key, None)
+    layers = weakref.WeakSet(removed.modules() if isinstance(removed, torch.nn.Module) else ())
+    del removed
     if layers:  # Hooks can hold them in a cycle. A collection is slow, so it waits until it is needed.
         gc.collect()
     torch.cuda.empty_cache()

@@ -3,7 +3,7 @@
 A process group cannot be trusted or restarted once a rank has failed, so the first failure ends
 every worker and every call in flight. Each worker answers its calls in order.
 
-One thread does all of this, and others only leave it errands. So there is no lock, and no Ctrl-C
+One thread does all of this, and others only queue commands for it. So there is no lock, and no Ctrl-C
 can come between one rank's getting a job and the next one's.
 """
 
@@ -44,7 +44,7 @@ Jobs = Mapping[int, Sequence[Buffer]]
 
 _LINK_CHECK_SECONDS = 60.0
 _LINK_CHECK_SHARE = 0.2
-"""Of a deadline that was raised, since the first transfers also make the connections."""
+"""The link check may take this share of a raised timeout, since the first transfers also connect."""
 _EXIT_SECONDS = 2.0
 _DEATH_NOTICE_SECONDS = 0.2
 """How long a death may take to show, after a peer has reported the lost connection."""
@@ -67,7 +67,10 @@ class WorkerGroup:
         timeout: float,
         first_jobs: Sequence[Jobs],
     ) -> None:
-        """`fallbacks` are applied from the start, and any more that prove necessary are added to them."""
+        """Start the workers.
+
+        `fallbacks` apply from the start, and any more that prove necessary are added.
+        """
         self.failure: WanSPError | None = None
         self.timeout = timeout
         self._devices, self._scratch, self._fallbacks = devices, scratch, fallbacks
@@ -112,7 +115,7 @@ class WorkerGroup:
             self._commands.put(partial(self._cancel, is_meant))
 
     def health_check(self) -> None:
-        """Wait until each worker has shown that it lives, or the crew has failed. Busy ones answer too."""
+        """Wait until each worker has answered a ping, or the group has failed. Busy workers answer too."""
         results = CallFuture()
         self._enqueue(partial(self._ping, _Call(Header(), list(range(len(self._devices))), results)), results)
         if wait([results], 0.1).not_done:
@@ -185,9 +188,7 @@ class WorkerGroup:
             self._run_own(worker.init_device, [(size, device) for device in self._devices], math.inf)
             try:
                 arguments = [(str(self._store), rank, size) for rank in range(size)]
-                self._run_own(
-                    worker.join, arguments, self.timeout
-                )  # NCCL can be slow to start, and yet sound.
+                self._run_own(worker.join, arguments, self.timeout)  # NCCL can be slow to start.
                 seconds = min(self.timeout, max(_LINK_CHECK_SECONDS, _LINK_CHECK_SHARE * self.timeout))
                 self._run_own(worker.check_groups, [()] * size, seconds)
                 break
@@ -218,7 +219,7 @@ class WorkerGroup:
                 )
 
     def _step(self) -> bool:
-        """Run an errand, or else have the watchdog look, and say whether it was that."""
+        """Run one queued command, or else tick the watchdog. Return whether it ticked."""
         with contextlib.suppress(queue.Empty):
             if (seconds := self._next_tick - time.monotonic()) > 0:
                 self._commands.get(timeout=seconds)()
@@ -267,7 +268,7 @@ class WorkerGroup:
             process.send(channel.PING)
 
     def _deliver(self, process: Process, message: Sequence[bytearray]) -> None:
-        """In the thread that reads from it."""
+        """Queue a worker's message. This runs in the thread that reads its pipe."""
         if not self.failure:
             self._commands.put(partial(self._receive, process, message))
 

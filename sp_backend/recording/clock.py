@@ -1,4 +1,4 @@
-"""When a rank reached a point in its work, in the seconds of `time.perf_counter`.
+"""Clocks that tell when a rank reached a point in its work, in the seconds of `time.perf_counter`.
 
 All processes of a machine share that clock. A GPU reaches a point long after the host has passed
 it, so there the point is an event in the stream, whose time is learnt later.
@@ -28,12 +28,15 @@ class HostClock:
         """Learn the times that can be had without waiting."""
 
     def synchronize(self) -> Correction:
-        """Wait until all are known. What it returns corrects those since the last call for drift."""
+        """Wait until all marks are known.
+
+        Return a function that corrects those since the last call for drift.
+        """
         return float
 
 
 class StreamClock(HostClock):
-    """Each event is timed from the one before, since CUDA gives a difference only as a float32."""
+    """A clock of CUDA events. Each is timed from the one before, since CUDA's differences are float32."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -69,7 +72,7 @@ class StreamClock(HostClock):
         return seconds + earlier.elapsed_time(event) / 1000
 
     def _sync_with_host(self) -> tuple[torch.cuda.Event, float]:
-        """An event on the idle GPU, and the host's time at it."""
+        """Wait for the GPU, and return an event with the host's time at it."""
         torch.cuda.synchronize(self._device)
         event = self._event()
         event.synchronize()

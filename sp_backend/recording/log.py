@@ -69,7 +69,7 @@ class Log:
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        """Add a span by the host's clock."""
+        """Record the `with` block as a span of work, by the host's clock."""
         start = time.perf_counter()
         try:
             yield

@@ -1,4 +1,4 @@
-"""One rank's stopwatch. Only `take` waits for the GPU."""
+"""Record one rank's spans of work and collectives. Only `take` waits for the GPU."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class Recorder:
         self._batch_ends_at = _BATCH
 
     def begin_work(self, name: str) -> None:
-        """Spans do not nest. One that was cut short and never ended is left out."""
+        """Begin a span of work. Spans do not nest, and one that never ends is left out."""
         self._work = _Span(name, self._clock.mark())
 
     def end_work(self) -> None:
@@ -81,14 +81,14 @@ class Recorder:
 
     @contextmanager
     def blocked_in(self, kind: str, size: int) -> Iterator[None]:
-        """A collective that is waited for from its start."""
+        """Record a blocking collective, which is waited for from its start."""
         collective = self.post(kind, size)
         collective.work = self._work
         yield
         self._end(collective)
 
     def take(self) -> Log:
-        """All that has ended since the last call."""
+        """Return the log of all that has ended since the last call."""
         correction = self._clock.synchronize()
         self._log_what_is_known()
         log, self._log = self._log, Log()

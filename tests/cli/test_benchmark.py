@@ -26,7 +26,7 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 @pytest.fixture
 def benchmark(ranks, monkeypatch, capsys):
-    """`benchmark(degree, words)`: the status, the heading, and the table's cells by work and contender."""
+    """`benchmark(degree, words)`: the status, the heading, and the table's cells by work and variant."""
     sizes = {
         "1.3B": ModelSize(NARROW, 64, 64, 5),
         "5B": ModelSize(NARROW, 64, 64, 5, 16, timestep_per_token=True),
@@ -66,7 +66,7 @@ def test_every_contender_is_timed_and_gives_the_stock_result(benchmark):
     assert found.keys() == {
         ("Forward", THEIRS),
         ("Forward", "wan-sp"),
-        ("Guided step", "wan-sp, passes on halves"),
+        ("Guided step", "wan-sp, CFG parallel"),
         ("VAE decode", "wan-sp"),
     }
     assert max(found.values()) < 1e-4
@@ -102,7 +102,7 @@ def test_its_other_obstacles_are_known_beforehand(ranks, is_staged, reason):
 
 
 def with_forwards(monkeypatch, change):
-    """Only the race of one forward, with other contenders."""
+    """Only the race of one forward, with other variants."""
     events = variants.workloads
 
     def changed(*arguments):

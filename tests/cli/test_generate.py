@@ -173,7 +173,7 @@ def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, pict
         ("t2v", "--weight-placement split", "'split' is not known"),
         ("i2v", "", "takes a first frame (--image)"),
         ("i2v", "--image missing.png", "'missing.png' does not exist"),
-        ("i2v", f"--image {__file__}", "cannot be read as a picture"),
+        ("i2v", f"--image {__file__}", "cannot be read as an image"),
     ],
     ids=lambda text: text[:20],
 )

@@ -9,7 +9,7 @@ from wan_sp.pipelines.options import OPTION_NAMES, Options
 
 
 def table(printed):
-    """Its rows: cards, halves, placement, and the speed-up."""
+    """Its rows: GPUs, halves, placement, and the speed-up."""
     rows = re.findall(r"^ +(\d+) +(yes|no) +(\w+) .* ([\d.]+)x ", printed, re.MULTILINE)
     return {
         (int(cards), cfg_parallel): (placement, float(gain)) for cards, cfg_parallel, placement, gain in rows
@@ -20,8 +20,8 @@ def test_named_cards_get_a_table_and_settings_that_generate_takes(folder, capsys
     assert main(["plan", "--model", str(folder()), "--cards", "3090,4090", "--link", "50"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("This is a prediction")
-    assert "Cards: assumed from their specifications" in printed
-    assert "Link: 50 GB/s from each card, as given" in printed
+    assert "GPUs: assumed from their specifications" in printed
+    assert "Link: 50 GB/s from each GPU, as given" in printed
     rows = table(printed)
     assert list(rows) == [(1, "no"), (2, "no"), (2, "yes")]
     assert rows[1, "no"][1] == 1
@@ -53,14 +53,14 @@ def test_when_nothing_fits_the_table_shows_it(folder, capsys):
     printed = capsys.readouterr()
     assert "does not fit" in printed.out
     assert "--sp-degree" not in printed.out
-    assert re.fullmatch(r"wan-sp: The \w+ is predicted to lack .* GiB on these cards; try .*\n", printed.err)
+    assert re.fullmatch(r"wan-sp: The \w+ is predicted to lack .* GiB on these GPUs; try .*\n", printed.err)
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--cards 8x4091", "The card '4091' is not known"),
-        ("--cards ''", "The card '' is not known"),
+        ("--cards 8x4091", "The GPU '4091' is not known"),
+        ("--cards ''", "The GPU '' is not known"),
         ("--cards 0x4090", "name 1 to 64"),
         ("--cards 40x4090,40x3090", "name 1 to 64"),
         ("--cards 165/24", "not three positive numbers"),

@@ -1,4 +1,4 @@
-"""How the workers share a step: guidance passes on halves, unequal speeds, and fp8 on the wire."""
+"""How the workers share a step: guidance CFG parallel, unequal speeds, and fp8 on the wire."""
 
 import pytest
 

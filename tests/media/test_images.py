@@ -100,5 +100,5 @@ def test_what_cannot_be_read_is_refused(read, tmp_path):
         read(GREY / np.float32(255), "tiff")
     Image.fromarray(CLEAN).save(file := tmp_path / "cut.png")
     file.write_bytes(file.read_bytes()[:150])
-    with pytest.raises(InputError, match="cannot be read as a picture"):
+    with pytest.raises(InputError, match="cannot be read as an image"):
         read_image(file)

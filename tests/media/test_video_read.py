@@ -205,7 +205,7 @@ def test_what_is_no_video_is_refused(film, tmp_path, capfd):
     with pytest.raises(InputError, match="only sound"):
         video_shape(file)
     Image.fromarray(NOISE[0]).save(file, "JPEG")
-    with pytest.raises(InputError, match="is a still picture"):
+    with pytest.raises(InputError, match="is a still image"):
         video_shape(file)
     with pytest.raises(InputError, match="at a slant"):
         video_shape(film(NOISE, turn=(30,)))

@@ -1,4 +1,4 @@
-"""Where weights are kept, on a make-believe card whose size the test chooses."""
+"""Where weights are kept, on a make-believe GPU whose size the test chooses."""
 
 import logging
 
@@ -22,7 +22,7 @@ INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)
 
 
 def shrink(patch, size):
-    """From now on the card has `size` bytes for weights, and activations take none."""
+    """From now on the GPU has `size` bytes for weights, and activations take none."""
     patch.setattr(
         DeviceMemory,
         "free_bytes",

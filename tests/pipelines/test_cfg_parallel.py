@@ -164,7 +164,7 @@ def test_the_same_workers_serve_both_layouts(ranks, load, stock):
 
 
 def on_a_small_card(mesh, folder, spare_tokens):
-    """Only the last rank's card is small. A token takes a byte."""
+    """Only the last rank's GPU is small. A token takes a byte."""
     with (
         wan_sp.WanSPPipeline.from_pretrained(folder, devices="cpu") as pipe,
         pytest.MonkeyPatch.context() as patch,

@@ -1,4 +1,4 @@
-"""What a pulse says of a thread that waits for its GPU, and so spins, or for other ranks."""
+"""What a heartbeat says of a thread that waits for its GPU, and so spins, or for other ranks."""
 
 import importlib.util
 import os

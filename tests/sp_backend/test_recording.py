@@ -273,7 +273,7 @@ def test_on_a_gpu_the_times_are_the_streams_and_only_reading_waits_for_it(monkey
         if index % 100 == 0:
             card.run()
     assert card.synchronizations == 0
-    assert len(recorder._ended) < 600  # What the card has done is let go of.
+    assert len(recorder._ended) < 600  # What the GPU has done is let go of.
 
     card.host += 4000 * 1.001  # The host's clock runs a little faster.
     taken = recorder.take()

@@ -1,4 +1,4 @@
-"""Contenders for the benchmark that go wrong. Workers import them from here."""
+"""Variants for the benchmark that go wrong. Workers import them from here."""
 
 import torch
 

@@ -17,14 +17,17 @@ from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.group import Group
 
 BLOCKS = 4
-"""By default. Enough to outweigh what comes before and after them, and 2.8 GB of a 14B model."""
+"""The default number of blocks: enough to outweigh the other layers, and 2.8 GB of a 14B model."""
 DECODED_FRAMES = 17
-"""At most. A decode goes a few frames at a time, so more would take longer and show the same."""
+"""The most frames to decode. A decode goes a few at a time, so more would show the same."""
 
 _TEXT_TOKENS = 512
 _CPU_VIDEO = {"width": 128, "height": 64, "frames": 5}
 _GAIN = 3.0
-"""Of self-attention's queries and result. Else it is near a plain mean, and a mistake would hardly show."""
+"""Scales self-attention's queries and result.
+
+Otherwise it is near a mean, and a mistake would hardly show.
+"""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ class Case:
 
     @classmethod
     def of(cls, model: str, device: torch.device, blocks: int | None = None, **video: int | None) -> "Case":
-        """`video` is the width, height and frames. By default they are the model's own, or tiny on CPUs."""
+        """Build the case for a model's name.
+
+        `video` is width, height and frames: by default its own, or tiny.
+        """
         if not (size := SIZES.get(name := model.upper())):
             remedy = suggest(name, SIZES, f"use one of {', '.join(SIZES)}.")
             raise InputError(f"The model {model!r} is not known; {remedy}")
@@ -99,7 +105,7 @@ class Case:
         return min(self.frames, DECODED_FRAMES)
 
     def passes(self, device: torch.device) -> list[dict[str, Any]]:
-        """The arguments of the guided pass and of the unguided one."""
+        """Return the arguments of the guided pass and of the unguided one."""
         config, generator = self.transformer, torch.Generator().manual_seed(0)
         latents = torch.randn(1, config["in_channels"], *self.latents, generator=generator)
         prompts = torch.randn(2, 1, _TEXT_TOKENS, config["text_dim"], generator=generator)
@@ -108,7 +114,7 @@ class Case:
         return [{**shared, "encoder_hidden_states": prompt} for prompt in prompts.to(device, self.dtype)]
 
     def clip(self, vae: AutoencoderKLWan) -> Tensor:
-        """Latents to decode."""
+        """Return latents to decode."""
         shape = (1, vae.config.z_dim, latent_frames(self.decoded_frames), *self.latents[1:])
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(vae.device)
 
@@ -116,7 +122,7 @@ class Case:
 def random_model(
     model_cls: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype, group: Group
 ) -> ModelMixin:
-    """Made on the device, in the dtypes in which diffusers would load it. Every rank must call this.
+    """Build a model with random weights on the device, in diffusers' dtypes. Every rank must call this.
 
     The leader draws the weights for all, since one seed gives other numbers on another kind of GPU.
     """

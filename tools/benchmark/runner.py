@@ -1,6 +1,6 @@
-"""Time the contenders on a pool of ranks.
+"""Time the variants on a pool of ranks.
 
-They take turns, so that a change in the cards' speed falls on all. One that fails ends the workers,
+They take turns, so that a change in the GPUs' speed falls on all. One that fails ends the workers,
 and the pool starts fresh ones for the others: so it can neither hang them nor spoil their links.
 """
 
@@ -27,7 +27,7 @@ from wan_sp.tools.benchmark.variants import TimedFn, Variant, Workload
 REPEATS = 5
 
 _TOLERANCES = {"cpu": 1e-4, "cuda": 0.04}
-"""Of the relative error. GPUs work in bfloat16, and for the VAE in TF32."""
+"""The relative error allowed. GPUs work in bfloat16, and for the VAE in TF32."""
 _APPROXIMATE_TOLERANCE = 0.1
 """On four narrow blocks, bfloat16 costs 0.01, the fp8 exchange 0.03, and losing half of the keys 0.2."""
 
@@ -38,10 +38,10 @@ class Outcome:
     variant: Variant
     failure: str | None
     seconds: list[float] = field(default_factory=list)
-    """Of each turn, on the slowest rank."""
+    """The time of each repeat, on the slowest rank."""
     stock_seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
-    """On the fullest GPU."""
+    """The peak memory of the fullest GPU."""
     error: float | None = None
     """The norm of its difference from stock's result, over the norm of that."""
     is_wrong: bool = False
@@ -98,7 +98,7 @@ def _cause(error: WorkerError) -> str:
 
 
 class _Bench:
-    """Holds one model's weights at a time, which its contenders share."""
+    """Holds one model's weights at a time, which its variants share."""
 
     def __init__(self, worker: Worker, case: Case, speeds: Speeds) -> None:
         self.case, self.speeds = case, speeds
@@ -106,7 +106,7 @@ class _Bench:
         self._model: ModelMixin | None = None
 
     def model(self, worker: Worker, model_cls: type[ModelMixin]) -> ModelMixin:
-        """A copy of the layers. Every rank must call this."""
+        """Return a copy of the model's layers that shares its weights. Every rank must call this."""
         if not isinstance(self._model, model_cls):
             self._model, self.works = None, {}
             gc.collect()
@@ -122,7 +122,7 @@ class _Bench:
 
 @torch.no_grad()
 def _run_sample(worker: Worker, bench: _Bench, workload: Workload, index: int, keeps: bool) -> _Sample:
-    """Fresh workers set a contender up at its next turn, and run it once untimed."""
+    """Time one run of a variant. In fresh workers it is first set up, and run once untimed."""
     worker.set_speeds(bench.speeds)
     mesh, key = worker.mesh, (workload.name, index)
     is_alone, is_gpu = index == 0, mesh.device.type == "cuda"

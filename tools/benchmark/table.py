@@ -1,4 +1,4 @@
-"""The outcome as Markdown, under all that a reader needs to know of the machine."""
+"""Format the benchmark's outcome as Markdown, under a description of the machine."""
 
 import importlib.metadata
 import os
@@ -18,7 +18,7 @@ from wan_sp.tools.benchmark.case import Case
 from wan_sp.tools.benchmark.runner import REPEATS, Outcome
 
 _CHECK_BYTES = 2**24
-_COLUMNS = ("Work", "Contender", "Seconds", "Speed-up", "Range", "Peak GiB", "Error against stock")
+_COLUMNS = ("Work", "Variant", "Seconds", "Speed-up", "Range", "Peak GiB", "Error against stock")
 
 
 class RankDescription(NamedTuple):
@@ -29,7 +29,7 @@ class RankDescription(NamedTuple):
 
 
 def describe_ranks(pool: Pool) -> list[RankDescription]:
-    """The workers look, so that this process takes none of a card's memory."""
+    """Describe each rank's device and link. The workers look, so that this process uses no GPU memory."""
     return pool.submit(_describe).result()
 
 
@@ -64,7 +64,7 @@ def heading(case: Case, ranks: Sequence[RankDescription]) -> Iterator[str]:
         f"({case.tokens:,} tokens)"
     )
     yield f"- VAE: float32, {case.decoded_frames} frames of that size"
-    yield f"- Random weights; medians of {REPEATS} turns"
+    yield f"- Random weights; medians of {REPEATS} repeats"
     yield ""
     yield line(_COLUMNS)
     yield "|" + "---|" * len(_COLUMNS)

@@ -50,7 +50,7 @@ def workloads(case: Case, ranks: int, is_staged: bool) -> list[Workload]:
     if ranks > 1:
         in_fp8 = partial(_our_forward, fp8_exchange=True)
         forward.append(Variant("wan-sp, fp8 exchange", in_fp8, is_ours=True, is_approximate=True))
-    step = [Variant(stock, _step), Variant("wan-sp, passes on halves", _cfg_parallel_step, is_ours=True)]
+    step = [Variant(stock, _step), Variant("wan-sp, CFG parallel", _cfg_parallel_step, is_ours=True)]
     decode = [Variant(stock, _decode), Variant("wan-sp", _our_decode, is_ours=True)]
     return [
         Workload("Forward", WanTransformer3DModel, forward),
@@ -75,7 +75,7 @@ def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
     for count, what in ((case.transformer["num_attention_heads"], "heads"), (case.tokens, "tokens")):
         if count % ranks:
             return f"{count:,} {what} do not divide among {ranks} ranks"
-    return "on GPUs it needs NCCL, and a card for each rank" if is_staged else None
+    return "on GPUs it needs NCCL, and a GPU for each rank" if is_staged else None
 
 
 def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
@@ -95,7 +95,7 @@ def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Time
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Without diffusers' notices, which are for those who build on it."""
+    """Silence diffusers' notices about its experimental context parallelism."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

@@ -52,7 +52,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 class WorkCounter(PeakMemory):
-    """Also adds up the work of each kind."""
+    """Follows memory, and also adds up the work of each kind."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,5 +78,5 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _distinct_bytes(x: Tensor) -> int:
-    """A value that is broadcast is read once."""
+    """Return a tensor's bytes, counting a broadcast value once."""
     return x.itemsize * math.prod(size for size, step in zip(x.shape, x.stride(), strict=True) if step)

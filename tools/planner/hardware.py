@@ -1,4 +1,4 @@
-"""The rates of cards and links, and every assumption that turns a vendor's figures into them."""
+"""The rates of GPUs and links, and every assumption that turns a vendor's figures into them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,15 +19,17 @@ EFFICIENCY: Mapping[Kind, float] = {
     "convolution": 0.25,
     "elementwise": 0.8,
 }
-"""Of the dense bf16 peak, or for element-wise work of the memory's bandwidth. The VAE's convolutions
-are in fp32, and are taken to reach half of the TF32 peak, which is half of bf16's."""
+"""The share that is reached of the dense bf16 peak, or for element-wise work of the memory's bandwidth.
+
+The VAE's convolutions are in fp32, and are taken to reach half of the TF32 peak, itself half of bf16's.
+"""
 LINK_EFFICIENCY = 0.8
 THROUGH_HOST = 0.5
 """What is left of a link when bytes are staged in host memory: without peer access, and from a file."""
 LATENCY = 30e-6
 """Seconds for each exchange, whatever its size."""
 CONTEXT = GIB
-"""Of a card's memory, for the driver and CUDA's context."""
+"""The GPU memory that the driver and CUDA's context take."""
 
 
 class Rates(NamedTuple):
@@ -80,7 +82,7 @@ class Specification(NamedTuple):
     slot: float = 31.5
     """PCIe, each way: 15.8 for 4.0 x8, 31.5 for 4.0 x16, 63 for 5.0 x16."""
     peers: float | None = None
-    """NVLink or PCIe, each way, if cards reach each other's memory."""
+    """NVLink or PCIe, each way, if GPUs reach each other's memory."""
 
 
 SPECIFICATIONS = {
@@ -103,7 +105,7 @@ SPECIFICATIONS = {
 
 
 def named_machine(text: str) -> Machine:
-    """From a list such as "8x4090", "2x4090,3090" or "4x165/24/1008" (TFLOP/s, GiB, GB/s)."""
+    """Parse a list of GPUs such as "8x4090", "2x4090,3090" or "4x165/24/1008" (TFLOP/s, GiB, GB/s)."""
     named = [gpu for item in text.split(",") for gpu in _parse(item.strip())]
     if len(named) > MAX_GPUS:
         raise _bad_count(text)
@@ -141,7 +143,7 @@ def _parse(item: str) -> list[tuple[str, Specification]]:
         is_numbers = re.fullmatch("/".join([r"[0-9]{1,6}(\.[0-9]{1,6})?"] * 3), name)
         if not is_numbers or not all(numbers := [float(part) for part in name.split("/")]):
             raise InputError(
-                f"The card {name!r} is not three positive numbers; give its dense bf16 TFLOP/s, "
+                f"The GPU {name!r} is not three positive numbers; give its dense bf16 TFLOP/s, "
                 "its GiB and its memory's GB/s, such as 165/24/1008."
             )
         return [(name, Specification(*numbers))] * int(count)
@@ -150,9 +152,9 @@ def _parse(item: str) -> list[tuple[str, Specification]]:
     if plain not in known:
         by_numbers = "give TFLOP/s, GiB and GB/s such as 165/24/1008"
         close = suggest(plain, SPECIFICATIONS, f"use one of {', '.join(SPECIFICATIONS)}.")
-        raise InputError(f"The card {name!r} is not known; {by_numbers}, or {close}")
+        raise InputError(f"The GPU {name!r} is not known; {by_numbers}, or {close}")
     return [(known[plain], SPECIFICATIONS[known[plain]])] * int(count)
 
 
 def _bad_count(text: str) -> InputError:
-    return InputError(f"{text!r} is not a number of cards that can be planned; name 1 to {MAX_GPUS}.")
+    return InputError(f"{text!r} is not a number of GPUs that can be planned; name 1 to {MAX_GPUS}.")

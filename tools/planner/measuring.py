@@ -24,10 +24,10 @@ from wan_sp.tools.planner.hardware import Gpu, Link, Machine, Rates
 from wan_sp.tools.planner.workload import ForwardWorkload
 
 _LONG_ENOUGH = 0.05
-"""Seconds. A trial is made larger until it takes this long, or is of the video's size."""
+"""A microbenchmark is enlarged until it takes this many seconds, or reaches the video's size."""
 _REPEATS = 7
 _FEWEST_ROWS = 64
-_MOST_VALUES = 2**26  # In one tensor of a trial, so that it fits on any card.
+_MOST_VALUES = 2**26  # In one tensor of a microbenchmark, so that it fits on any GPU.
 _VAE_WIDTH = 192  # Its levels have 96 to 1,024 channels.
 _CHECK_BYTES = 2**25
 
@@ -35,7 +35,7 @@ Run = Callable[[], object]
 
 
 class _Microbenchmarks:
-    """One for each kind of work. It makes tensors of so many rows, and returns what runs on them."""
+    """A method for each kind of work. It makes tensors of `rows` rows, and returns a function to time."""
 
     def __init__(self, forward: ForwardWorkload, config: Any, device: torch.device) -> None:
         self.device = device
@@ -62,7 +62,7 @@ class _Microbenchmarks:
         return lambda: [F.linear(x, weight) for weight in self._weights]
 
     def attention(self, rows: int) -> Run:
-        """Some of one head's queries against all its keys, or more heads once all queries are in."""
+        """Attend from some of one head's queries to all its keys, or with more rows, on more heads."""
         heads = max(1, rows // self._tokens)
         query = self._random(1, min(rows, self._tokens), heads, self._head_size).transpose(1, 2)
         key, value = self._random(2, 1, self._tokens, heads, self._head_size).transpose(2, 3)
@@ -76,7 +76,7 @@ class _Microbenchmarks:
         return lambda: F.conv3d(x, kernel)
 
     def elementwise(self, rows: int) -> Run:
-        """A block's, in about its proportions."""
+        """Run a block's element-wise work, in about its proportions."""
         x, hidden = self._random(rows, self._width), self._random(rows, self._ffn)
         gain, scale = self._random(self._width), self._random(self._width).float()
 
@@ -92,7 +92,7 @@ class _Microbenchmarks:
 @torch.inference_mode(False)
 @torch.no_grad()
 def measure_rates(forward: ForwardWorkload, device: torch.device) -> Rates:
-    """In this process, with its threads. It takes a few seconds."""
+    """Measure the device's rates in this process, with its threads. It takes a few seconds."""
     config = skeleton(forward.model_cls, forward.config).config
     real, traced = _Microbenchmarks(forward, config, device), _Microbenchmarks(forward, config, CPU)
     fake, source = FakeTensorMode(), torch.ones(_CHECK_BYTES, dtype=torch.uint8, device=CPU)
@@ -114,7 +114,7 @@ def measure_rates(forward: ForwardWorkload, device: torch.device) -> Rates:
 
 
 def measure_link(group: Group) -> Link:
-    """With all ranks sending at once, which they all must call this to do."""
+    """Measure the link with all ranks sending at once. Every rank must call this."""
     if group.size == 1:
         return Link(float("inf"), 0.0)
     peers = group.size - 1
@@ -123,7 +123,7 @@ def measure_link(group: Group) -> Link:
 
 
 def measured_machine(forward: ForwardWorkload, devices: Sequence[torch.device]) -> Machine:
-    """All ranks are measured at once, as they would run."""
+    """Measure these devices, all at once, as they would run."""
     with closing(RemoteHandle(Pool.shared(devices), nothing)) as handle:  # The workers end with the last one.
         gpus, links = zip(*handle.pool.submit(_measure, forward).result(), strict=True)
     return Machine(gpus, links[0], "measured on this machine", "measured on this machine")
@@ -132,7 +132,7 @@ def measured_machine(forward: ForwardWorkload, devices: Sequence[torch.device]) 
 def _measure(worker: Worker, forward: ForwardWorkload) -> tuple[Gpu, Link]:
     group, device = worker.mesh.sp, worker.mesh.device
     memory = worker.memory.free_bytes()
-    if device.type == "cuda":  # Ranks that share a card divide it.
+    if device.type == "cuda":  # Ranks that share a GPU divide it.
         memory //= group.all_gather_object(device).count(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU rank"
     gpu = Gpu(name, measure_rates(forward, device), memory, str(device))
@@ -150,7 +150,7 @@ def _long_enough(benchmarks: _Microbenchmarks, kind: Kind) -> tuple[Run, int]:
 
 
 def _seconds(run: Run, device: torch.device, at_least: float = 0.0) -> float:
-    """Of one call, which is repeated for `at_least` seconds."""
+    """Return the mean time of a call, which is repeated for `at_least` seconds."""
     finish = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
     finish()
     start, calls, seconds = time.perf_counter(), 0, 0.0

@@ -18,7 +18,7 @@ _AS_GOOD = 1.01
 """A simpler way is preferred while it takes no more than this times as long as the best."""
 
 _Rank = tuple[float, Gpu]
-"""With its speed."""
+"""A GPU with its relative speed."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class Candidate:
 
     @property
     def memory(self) -> tuple[int, ...]:
-        """Of each card. The transformer steps aside for the VAE if it must."""
+        """The peak bytes on each GPU. The transformer is evicted for the VAE if need be."""
         return tuple(map(max, self.denoising.memory, self.decode.memory))
 
     @property
     def lacks(self) -> int:
-        """The bytes by which the tightest card is too small."""
+        """The bytes by which the tightest GPU is too small."""
         return max(
             0, *(need + HEADROOM_BYTES - gpu.memory for need, gpu in zip(self.memory, self.gpus, strict=True))
         )
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """The keywords for `from_pretrained`."""
         options: dict[str, Any] = {"sp_degree": len(self.gpus)}
         devices = [gpu.device for gpu in self.gpus]
         if devices != [f"cuda:{rank}" for rank in range(len(devices))]:
@@ -70,7 +70,10 @@ class Planner:
         self._decoder = DecoderTracer(video.vae, video.forward.latents)
 
     def candidates(self, machine: Machine) -> list[Candidate]:
-        """For each degree, with and without halves, whether or not they fit. The first is on one card."""
+        """Predict each degree, with and without CFG parallel, whether or not it fits.
+
+        The first is one GPU.
+        """
         speeds = self.predictor.speeds([gpu.rates for gpu in machine.gpus])
         ranked = sorted(zip(speeds, machine.gpus, strict=True), key=lambda each: -each[0])
         candidates = []
@@ -83,7 +86,7 @@ class Planner:
         return candidates
 
     def _best_placed(self, ranks: Sequence[_Rank], link: Link, cfg_parallel: bool) -> Candidate:
-        """Under `offload` if nothing fits."""
+        """Return the candidate with the fastest placement that fits, or with "offload" if none does."""
         video, (speeds, gpus) = self.video, zip(*ranks, strict=True)
         rates, candidates = [gpu.rates for gpu in gpus], []
         decode = _times(predict_decode(self._decoder, rates, link, speeds), video.segments)
@@ -103,17 +106,15 @@ class Planner:
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate:
-    """The first that is about as fast as any that fits."""
+    """Return the first candidate that fits and is about as fast as any that does."""
     if candidate := _first_of_the_fastest(candidates):
         return candidate
     nearest = min(candidates, key=lambda candidate: candidate.lacks)
-    what, remedy = "transformer", "a smaller video or more cards"
+    what, remedy = "transformer", "a smaller video or more GPUs"
     if max(nearest.decode.memory) > max(nearest.denoising.memory):
-        what, remedy = "VAE", "a smaller picture, more cards, or vae.enable_tiling()"
+        what, remedy = "VAE", "a smaller image, more GPUs, or vae.enable_tiling()"
     lacks = max(0.1, nearest.lacks / GIB)
-    raise InputError(
-        f"The {what} is predicted to lack at least {lacks:.1f} GiB on these cards; try {remedy}."
-    )
+    raise InputError(f"The {what} is predicted to lack at least {lacks:.1f} GiB on these GPUs; try {remedy}.")
 
 
 def _first_of_the_fastest(candidates: Sequence[Candidate]) -> Candidate | None:
@@ -122,21 +123,21 @@ def _first_of_the_fastest(candidates: Sequence[Candidate]) -> Candidate | None:
 
 
 def _degrees(speeds: Sequence[float]) -> Iterator[int]:
-    """Powers of two, all the cards, and each number past which they get much slower."""
+    """Yield the degrees to try: powers of two, all the GPUs, and each count before a much slower one."""
     for degree in range(1, len(speeds) + 1):
         if degree.bit_count() == 1 or degree == len(speeds) or speeds[degree] < 0.8 * speeds[degree - 1]:
             yield degree
 
 
 def _balanced(fastest_first: Sequence[_Rank]) -> Sequence[_Rank]:
-    """In an order whose two halves are about equally fast."""
+    """Order the ranks so that the two CFG groups are about equally fast."""
     if fastest_first[0][0] == fastest_first[-1][0]:
         return fastest_first
-    cfg_parallel: tuple[list[_Rank], list[_Rank]] = ([], [])
+    groups: tuple[list[_Rank], list[_Rank]] = ([], [])
     for rank in fastest_first:
-        unfilled = [cfg_group for cfg_group in cfg_parallel if 2 * len(cfg_group) < len(fastest_first)]
+        unfilled = [cfg_group for cfg_group in groups if 2 * len(cfg_group) < len(fastest_first)]
         min(unfilled, key=lambda cfg_group: sum(speed for speed, _ in cfg_group)).append(rank)
-    return cfg_parallel[0] + cfg_parallel[1]
+    return groups[0] + groups[1]
 
 
 def _times(once: Prediction, count: int) -> Prediction:

@@ -1,4 +1,4 @@
-"""The time and memory of a forward, a step or a decode, on ranks whose rates are known."""
+"""Predict the time and memory of a forward, a step or a decode, on ranks whose rates are known."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,13 +22,13 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """For one transformer and size of video. It keeps its traces, so further questions are quick."""
+    """Predicts for one transformer and size of video. It keeps its traces, so later predictions are quick."""
 
     def __init__(self, forward: ForwardWorkload) -> None:
         self.tracer = TransformerTracer(forward)
 
     def speeds(self, rates: Sequence[Rates]) -> Speeds:
-        """How fast each rank would run a whole forward, against the fastest."""
+        """Return how fast each rank would run a whole forward, relative to the fastest."""
         work = self.tracer.trace().work
         return rounded([1 / each.seconds(work) for each in rates])
 
@@ -43,11 +43,11 @@ class Predictor:
         placement: str = "replicate",
         is_hidden: bool = True,
     ) -> Prediction:
-        """One forward, or the two of a guided step.
+        """Predict one forward, or the two of a guided step.
 
         Args:
             rates: One for each rank.
-            halves: The two passes run at once, on the first and the second half of the ranks.
+            cfg_parallel: The two passes run at once, on the first and the second half of the ranks.
             speeds: What the shares of work follow. By default, `self.speeds(rates)`.
             is_hidden: False for plain Ulysses, which computes nothing while it exchanges.
         """
@@ -57,7 +57,7 @@ class Predictor:
             seconds, waiting, memory = self._forward(rates, link, shares, placement, is_hidden)
             return Prediction(seconds * (1 + is_guided), waiting * (1 + is_guided), memory)
         if len(rates) % 2 or not is_guided:
-            raise InputError("Halves need guidance and an even number of ranks; predict without them.")
+            raise InputError("CFG parallel needs guidance and an even number of ranks; predict without it.")
         link, middle = link._replace(rate=link.rate / (1 + link.is_shared)), len(rates) // 2
         first, second = (
             self._forward(rates[cfg_group], link, shares[cfg_group], placement, is_hidden)
@@ -68,7 +68,10 @@ class Predictor:
     def _forward(
         self, rates: Sequence[Rates], link: Link, speeds: Speeds, placement: str, is_hidden: bool
     ) -> Prediction:
-        """The first rank of each speed has the largest share, and stands for the others."""
+        """Predict one forward.
+
+        Only the first rank of each speed is traced, since it has the largest share.
+        """
         speeds = tuple(speed / max(speeds) for speed in speeds)
         traces = [self.tracer.trace(speeds, speeds.index(speed)) for speed in speeds]
         timing = play(traces, rates, link, placement, self.tracer.blocks, is_hidden)
@@ -77,7 +80,7 @@ class Predictor:
 
 
 def predict_decode(tracer: DecoderTracer, rates: Sequence[Rates], link: Link, speeds: Speeds) -> Prediction:
-    """One rank is traced. The others' bands are taken to be thinner in proportion to their speed."""
+    """Predict a decode from one rank's trace. The others' bands are taken to follow their speeds."""
     trace, parts = tracer.trace(speeds), [speed / max(speeds) for speed in speeds]
     link = link._replace(rate=link.rate / (len(rates) if link.is_shared else 1))
     timing = max(

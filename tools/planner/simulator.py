@@ -1,4 +1,4 @@
-"""Pure arithmetic: play the ranks' traces against their rates and a link.
+"""Simulate the ranks' traces against their rates and a link.
 
 Each rank has a clock. An exchange starts once every rank has posted it and the link is free, and
 costs a rank only the time for which it then has to wait. So what is hidden follows from the order
@@ -55,7 +55,7 @@ def play(
     blocks: Sequence[int] = (),
     is_hidden: bool = True,
 ) -> Timing:
-    """There is a trace for each rank, all with the same events. `blocks` are the bytes of their weights.
+    """Simulate one trace for each rank, all with the same events. `blocks` are the bytes of their weights.
 
     Unless `is_hidden`, each exchange is awaited as soon as it is posted, as in plain Ulysses.
     """

@@ -44,7 +44,7 @@ class TransformerTracer:
         self._outside_blocks = _bytes_of(self._model) - sum(self.blocks)
 
     def weights(self, placement: str, ranks: int) -> int:
-        """The bytes that a rank holds."""
+        """Return the bytes of weights that a rank holds."""
         return self._outside_blocks + placement_bytes(self.blocks, ranks)[placement]
 
     def trace(self, speeds: Speeds = (1.0,), rank: int = 0) -> Trace:
@@ -57,7 +57,7 @@ class TransformerTracer:
         seen: dict[object, tuple[list[Step], Any]] = {}
 
         def once_for_each_kind(block: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """Blocks with the same layers do the same, so only the first of them is run."""
+            """Run only the first block of each kind, and repeat its steps for the others."""
             notes.note("block")
             kind = (type(block), *(name for name, _ in block.named_children()))
             if kind in seen:
@@ -84,7 +84,7 @@ class TransformerTracer:
 
 
 class DecoderTracer:
-    """The VAE's decode in fp32, split by rows."""
+    """Traces the VAE's decode in fp32, split by rows."""
 
     def __init__(self, config: Mapping[str, Any], latents: tuple[int, int, int]) -> None:
         self._vae = skeleton(AutoencoderKLWan, config)
@@ -94,14 +94,14 @@ class DecoderTracer:
         self.weights = _bytes_of(self._vae)
 
     def trace(self, speeds: Speeds = (1.0,)) -> Trace:
-        """Of the fastest rank, whose band is the same wherever it lies."""
+        """Return the trace of the fastest rank, whose band is the same wherever it lies."""
         speeds = tuple(sorted(speeds, reverse=True))
         if speeds not in self._traces:
             self._traces[speeds] = self._trace(speeds)
         return self._traces[speeds]
 
     def _trace(self, speeds: Speeds) -> Trace:
-        """Every latent frame after the first costs the same, so two are run."""
+        """Trace two latent frames, and repeat the second: every frame after the first costs the same."""
         notes, (frames, *size) = _Notes(), self._latents
         with _faking(self._fake):
             parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
@@ -126,7 +126,7 @@ class _Notes:
 
 
 class _Posted:
-    """Like a real transfer, it keeps its buffers alive until it is awaited."""
+    """A traced transfer. Like a real one, it keeps its buffers alive until it is awaited."""
 
     def __init__(self, notes: _Notes, sent: int, received: int, buffers: object) -> None:
         self._notes, self._number, self._buffers = notes, len(notes.steps), buffers
@@ -184,7 +184,10 @@ def _mesh(speeds: Speeds, rank: int, notes: _Notes) -> Mesh:
 
 
 def _make_fake(model: nn.Module) -> FakeTensorMode:
-    """Fake CPU tensors, since on the meta device attention would make its whole matrix of scores."""
+    """Give the model fake CPU tensors.
+
+    On the meta device, attention would make its whole matrix of scores.
+    """
     with _faking(FakeTensorMode(allow_non_fake_inputs=True)) as fake:
         for layer in model.modules():
             for name, x in list(layer.named_parameters(recurse=False)):
@@ -196,7 +199,7 @@ def _make_fake(model: nn.Module) -> FakeTensorMode:
 
 @contextmanager
 def _faking(fake: FakeTensorMode) -> Iterator[FakeTensorMode]:
-    """In inference mode, `linear` and attention would reach the counter whole, and have no formula."""
+    """Enter fake mode outside inference mode, where `linear` and attention would reach the counter whole."""
     with torch.inference_mode(False), torch.no_grad(), fake:
         yield fake
 

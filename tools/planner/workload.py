@@ -52,7 +52,7 @@ class ForwardWorkload:
     model_cls: type[ModelMixin] = WanTransformer3DModel
 
     def checkpoint(self) -> Checkpoint:
-        """The model's file, on the meta device."""
+        """Return a checkpoint of the model, on the meta device."""
         tensors, formats = {}, {}
         kind = FORMATS[self.weights] if self.weights else None
         for name, x in skeleton(self.model_cls, self.config).state_dict().items():
@@ -94,12 +94,11 @@ class VideoWorkload:
         weights: str | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> "VideoWorkload":
-        """`model` is a name in `SIZES`, a diffusers folder or a hub id. What is not given is its default."""
+        """Build the default workload of a name in `SIZES`, a diffusers folder or a hub id."""
         defaults, vae, timestep_per_token = _read(model)
         height, width = defaults.size(height, width, None)
-        if (
-            defaults.model_cls is WanAnimateTransformer3DModel
-        ):  # Segments share a frame, and begin with the character.
+        if defaults.model_cls is WanAnimateTransformer3DModel:
+            # Segments share a frame, and begin with the character.
             frames, at_once = frames or defaults.frames, defaults.frames
             segments, length = max(1, math.ceil((frames - 1) / (at_once - 1))), latent_frames(at_once) + 1
         else:
@@ -122,7 +121,7 @@ class VideoWorkload:
 
 
 def _read(model: str) -> tuple[ModelDefaults, Mapping[str, Any], bool]:
-    """Also the VAE's config, and whether each token has a timestep."""
+    """Return the model's defaults, its VAE's config, and whether each token has a timestep."""
     if "/" in model or Path(model).exists():
         defaults = ModelDefaults.read(model, {})
         vae = AutoencoderKLWan.load_config(model, subfolder="vae")
@@ -138,7 +137,7 @@ def _read(model: str) -> tuple[ModelDefaults, Mapping[str, Any], bool]:
 
 
 def _format(name: str | None) -> str | None:
-    """GGUF files are named for mixtures such as Q4_K_M, which are mostly of one type."""
+    """Return the key in `FORMATS` for a name. A GGUF mixture such as Q4_K_M counts as its main type."""
     known = {each.upper(): each for each in FORMATS}
     if name is None or name.upper() in ("BF16", "FP16"):
         return None

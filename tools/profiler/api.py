@@ -51,7 +51,7 @@ def _timed_modules(pipe: ParallelPipeline) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _time_calls(module: nn.Module, name: str, collector: MeshCollector) -> None:
-    """The hooks lie outside the others, so that a span holds the splitting and the gathering too."""
+    """Record a span for each call of the module, outside its other hooks, so with sharding and gathering."""
     recorder = collector.recorder
 
     @torch.compiler.disable

@@ -1,7 +1,7 @@
-"""Logs as one file in Chrome's trace format, which Perfetto opens.
+"""Write logs as one file in Chrome's trace format, which Perfetto opens.
 
 Each log is a process. Its first thread holds the work, with the waits inside. Slices on a thread must
-nest, so transfers, which overlap, are dealt to as many further threads as were in flight at once.
+nest, so transfers, which overlap, are spread over as many further threads as were in flight at once.
 """
 
 import json
@@ -20,7 +20,7 @@ _THREADS_APART = 10_000
 
 
 def write(file: Path, tracks: Mapping[str, Log]) -> None:
-    """`file` changes only once the trace is whole."""
+    """Write the trace atomically, with a process for each of `tracks`."""
     entries = (x for log in tracks.values() for x in (*log.work_timeline, *log.collective_timeline))
     origin = min((entry.start for entry in entries), default=0.0)
     events = (
@@ -49,7 +49,7 @@ def _events(process: int, name: str, log: Log, origin: float) -> Iterator[Chrome
         return round((seconds - origin) * 1e6)
 
     def piece(title: str, lane: int, start: float, end: float) -> ChromeEvent:
-        """Its ends are rounded rather than its length, so that what nested still does."""
+        """Make a slice. Its ends are rounded rather than its length, so that nested slices stay nested."""
         times = {"ts": microseconds(start), "dur": max(0, microseconds(end) - microseconds(start))}
         return {"ph": "X", "name": title, "pid": process, "tid": process + lane, **times}
 

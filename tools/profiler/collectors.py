@@ -1,4 +1,4 @@
-"""How a profile reaches its ranks: as one of them, or from outside through a pool."""
+"""Collect the ranks' logs for a profile: as one of the ranks, or from outside through a pool."""
 
 import os
 import socket
@@ -28,16 +28,16 @@ class CollectedLogs(NamedTuple):
 
 class Collector(Protocol):
     def take(self, is_failing: bool = False) -> CollectedLogs:
-        """What the ranks have recorded since the last call."""
+        """Return what the ranks have recorded since the last call."""
 
     def clear(self) -> None:
-        """Drop the same, without another rank's help."""
+        """Drop what has been recorded. This is not a collective."""
 
     def close(self) -> None: ...
 
 
 class MeshCollector:
-    """This process is a rank. It records until it is closed or dropped."""
+    """Collects in a process that is a rank. It records until it is closed or dropped."""
 
     def __init__(self, mesh: Mesh) -> None:
         mesh.check_open()
@@ -80,7 +80,7 @@ def _attach(mesh: Mesh, recorder: Recorder | None) -> None:
 
 
 class PoolCollector:
-    """Each worker's own tap is a resident, so fresh workers get one too, and it outlives the models."""
+    """Collects from a pool. Each worker's collector is a remote object, so restarted workers get one too."""
 
     def __init__(self, pool: Pool, labels: Mapping[Callable[..., object], str]) -> None:
         """`labels` name the spans of some jobs. The others go by their own names."""
@@ -109,7 +109,7 @@ class PoolCollector:
         self._handle.close()
 
     def _ask(self) -> list[tuple[int, Log]]:
-        """Workers run their jobs in order, so this waits for the calls in flight."""
+        """Fetch each worker's pid and log. Jobs run in order, so this waits for the calls in flight."""
         if self._pool.pids:  # A reading is no reason to start workers, and load the models again.
             with suppress(WanSPError):
                 return self._handle.submit(_take, local=True).result()

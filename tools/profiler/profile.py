@@ -10,7 +10,7 @@ from wan_sp.tools.profiler.report import Report
 
 
 class Profile:
-    """It records from its making until `stop`, or the end of its `with` block, and can be read after that.
+    """A running profile. It records until `stop` or the end of its `with` block, and can be read afterwards.
 
     Under torchrun, every rank of the group must call `stop`, and until then `read`, `write_trace` and
     `str`, at the same point. Once it has stopped, any rank may read it alone.
@@ -21,7 +21,7 @@ class Profile:
         self._begin()
 
     def read(self) -> Report:
-        """The figures since the start or the last `reset`. It waits for the work in flight."""
+        """Return the figures since the start or the last `reset`. It waits for the work in flight."""
         self._gather()
         ranks = {rank: Log().extend(log) for rank, log in sorted(self._ranks.items())}
         return Report(self._end - self._start, ranks, Log().extend(self._caller), tuple(self._gaps))

@@ -18,7 +18,7 @@ _TRAFFIC_COLUMNS = ("Rank", "Collective", "Count", "MB sent", "Seconds", "Waitin
 @dataclass(frozen=True)
 class Report:
     seconds: float
-    """For which the profile has run."""
+    """How long the profile has run."""
     ranks: Mapping[int, Log]
     caller: Log
     gaps: Sequence[str] = ()

@@ -40,12 +40,12 @@ from wan_sp.tools.selftest.subject import (
 Loras = list[dict[str, Tensor]]
 
 _APPROXIMATE = 0.15
-"""Of the relative error. Rounding every input to fp8 costs about 0.06, and losing half of the keys 0.3."""
+"""The relative error allowed to approximate options. fp8 inputs cost about 0.06, half the keys lost 0.3."""
 _VAE_TOLERANCES = {"cpu": 1e-4, "cuda": 0.01}
-"""A GPU convolves in TF32, as it does for users."""
+"""The relative error allowed to the VAE. A GPU convolves in TF32, as it does for users."""
 _VAE_FRAMES = 9
 _VAE_SIZE = 400
-"""Pixels a side at most, so that stock's decode fits a small card beside the ranks."""
+"""The most pixels on a side, so that stock's decode fits a small GPU beside the ranks."""
 
 
 class Finding(NamedTuple):
@@ -64,9 +64,9 @@ class Check(NamedTuple):
 
 
 def checks(subject: Subject) -> Iterator[Check]:
-    """The slowest come late, so that they cost no other its time."""
+    """Yield the checks, the slowest last, so that they take no other's time."""
     fp16, bf16 = torch.float16, torch.bfloat16
-    usual, no_bf16 = (bf16, None) if subject.has_bf16 else (fp16, "a card has no bf16")
+    usual, no_bf16 = (bf16, None) if subject.has_bf16 else (fp16, "a GPU has no bf16")
     odd = "the number of ranks is odd" if len(subject.devices) % 2 else None
 
     def of_step(name: str, dtype: torch.dtype, obstacle: str | None = None, **settings: Any) -> Check:
@@ -89,12 +89,12 @@ def checks(subject: Subject) -> Iterator[Check]:
 
 
 def _error(results: list[Tensor], exact: Tensor) -> float:
-    """The worst, or NaN if any is."""
+    """Return the largest relative error among the results, or NaN if any has one."""
     return float(torch.stack([(x.float() - exact).norm() / exact.norm() for x in results]).max())
 
 
 def _step(subject: Subject, pool: Pool, dtype: torch.dtype, is_fp8: bool = False, **options: Any) -> Finding:
-    """Exact settings may be twice as far from fp32 as stock is in the same dtype."""
+    """Check one denoising step. Exact options may be twice as far from fp32 as stock is in the same dtype."""
     exact, stock = subject.stock(is_fp8, torch.float32).result, subject.stock(is_fp8, dtype)
     torch.cuda.empty_cache()
     file, loras = (subject.fp8_file, subject.loras) if is_fp8 else (subject.bf16_file, [])
@@ -127,7 +127,7 @@ def _step_on_ranks(
 def _step_alone(
     worker: Worker, size: SubjectSize, file: Path, loras: Loras, dtype: torch.dtype
 ) -> list[Timed]:
-    """In the first worker. A fault of CUDA's in the command's own process would fail every later check."""
+    """Run a step on the first worker alone. A CUDA fault in this process would fail every later check."""
     if not worker.mesh.sp.is_leader:
         return []
     mesh = Mesh.solo(worker.mesh.device)
@@ -177,7 +177,7 @@ def _training(subject: Subject, pool: Pool) -> Finding:
 
 
 def _train(worker: Worker, size: SubjectSize) -> Finding | None:
-    """In each worker: the gradients of one block in bf16. The first then works out stock's."""
+    """Check the gradients of one block in bf16. Every worker runs this, and the first computes stock's."""
     mesh, device, config = worker.mesh, worker.mesh.device, {**size.transformer, "num_layers": 1}
     weights = random_model(WanTransformer3DModel, config, torch.bfloat16, mesh.sp).state_dict()
 
@@ -191,9 +191,7 @@ def _train(worker: Worker, size: SubjectSize) -> Finding | None:
         video, text = noise(1, 16, 3, *size.latents[1:]), noise(1, size.text_tokens, model.config.text_dim)
         video, text = (x.to(device, model.dtype) for x in (video, text))
         model.zero_grad()
-        with torch.autocast(
-            device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16
-        ):  # As we train.
+        with torch.autocast(device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16):
             sample = model(video, torch.tensor([500.0], device=device), text).sample
         sample.float().square().mean().backward()
         if is_split:

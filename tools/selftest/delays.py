@@ -23,7 +23,7 @@ _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 
 
 class Delays(TorchDispatchMode):
-    """Holds up some operators, each on the stream that it is given to."""
+    """Delays some operators, each on the stream that it runs on, and fills new buffers with NaN."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class Delays(TorchDispatchMode):
 
 @contextmanager
 def delayed(pool: Pool) -> Iterator[None]:
-    """For all the jobs of its workers. After a failure nothing is undone: the next check gets fresh ones."""
+    """Apply `Delays` to all jobs of the pool. After a failure nothing is undone: the workers are replaced."""
     pool.submit(_start, local=True).result()
     yield
     pool.submit(_stop, local=True).result()

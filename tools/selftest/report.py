@@ -21,7 +21,7 @@ class SelftestReport:
     subject: Subject
     ranks: Sequence[RankDescription] = ()
     kernels: Sequence[Mapping[str, str | None]] = ()
-    """Each rank's obstacle to each."""
+    """For each rank and kernel, why it cannot be used, or None."""
     fallbacks: Sequence[NcclFallback] = ()
     outcomes: dict[str, CheckOutcome[Finding]] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class SelftestReport:
         if devices[0].type == "cpu":
             yield "- This is a rehearsal on CPUs. Its times mean nothing."
         elif len(set(devices)) < len(devices):
-            yield "- Ranks share a card, so only the times of one rank mean anything."
+            yield "- Ranks share a GPU, so only the times of one rank mean anything."
 
     def _table(self) -> Iterator[str]:
         yield line(_COLUMNS)

@@ -19,9 +19,9 @@ from wan_sp.sp_backend.pool.worker import Worker, nothing
 T = TypeVar("T")
 
 SECONDS = 420.0
-"""For all the checks."""
+"""The time limit for all the checks."""
 LAST_SECOND = 450.0
-"""At which the command ends, whatever it is doing. That leaves half a minute of the eight for its imports."""
+"""When the command ends, whatever it is doing. That leaves half a minute of the eight for its imports."""
 CHECK_SECONDS = 180.0
 _LEAST_SECONDS = 10.0
 """With less left, no check is begun."""
@@ -50,7 +50,7 @@ class CheckRunner:
         outcome, is_late, is_done = CheckOutcome[T](), threading.Event(), threading.Event()
 
         def watch() -> None:
-            """Again and again, since the check may go on to start fresh workers."""
+            """End the workers once the time is up, and keep doing so, as the check may start fresh ones."""
             while not is_done.wait(1.0 if is_late.is_set() else seconds):
                 is_late.set()
                 self._pool.close()
@@ -84,7 +84,7 @@ class CheckRunner:
 
 
 def survey_kernels(worker: Worker) -> dict[str, str | None]:
-    """In a worker: each optional kernel, and why it cannot be used on this rank, if it cannot."""
+    """Return each optional kernel, with why it cannot be used on this rank, or None."""
     return dict(_kernels(worker.mesh.device))
 
 

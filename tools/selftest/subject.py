@@ -28,12 +28,12 @@ REPEATS = 3
 
 _LORA_RANK = 16
 _BYTES_FOR_14B = 10 * GIB
-"""For each rank on a card, and as much again for stock."""
+"""The GPU memory that each rank needs at the width of 14B. Stock needs as much again."""
 ABSENT = dict.fromkeys(("tokenizer", "text_encoder", "vae"))
 
 
 class SubjectSize(NamedTuple):
-    """The video's patches divide among no usual number of ranks."""
+    """The sizes of the model and the video. The video's patches divide among no usual number of ranks."""
 
     name: str
     transformer: Mapping[str, Any]
@@ -63,7 +63,7 @@ class Timed(NamedTuple):
 
 
 def timed(work: Callable[[], Tensor], device: torch.device, repeats: int = REPEATS) -> Timed:
-    """The median time, after a turn that warms up. A CPU's rehearsal takes only one."""
+    """Run `work` once to warm up, then return its result and median time. On CPUs it is timed only once."""
     work()
     seconds = []
     for _ in range(repeats if device.type == "cuda" else 1):
@@ -82,12 +82,12 @@ def _finish(device: torch.device) -> None:
 
 @cache
 def noise(*shape: int) -> Tensor:
-    """It is kept, so that making it is no part of what is timed."""
+    """Return seeded noise. It is cached, so that making it is not timed."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def step(pipe: Any, size: SubjectSize, device: torch.device) -> Tensor:
-    """One guided step of denoising."""
+    """Run one guided step of denoising."""
     prompt, negative = noise(2, 1, size.text_tokens, pipe.transformer.config.text_dim).to(device)
     pipe.set_progress_bar_config(disable=True)
     video = {"width": size.width, "height": size.height, "num_frames": size.frames}
@@ -97,7 +97,7 @@ def step(pipe: Any, size: SubjectSize, device: torch.device) -> Tensor:
 
 
 def stock_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
-    """In the dtypes in which diffusers would load it."""
+    """Build the stock model from these weights, in the dtypes in which diffusers would load it."""
     model = skeleton(WanTransformer3DModel, config)
     cast = {name: x.to(torch.float32 if stays_in_fp32(model, name) else dtype) for name, x in weights.items()}
     model.load_state_dict(cast, assign=True)
@@ -105,7 +105,7 @@ def stock_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], dtype:
 
 
 class Subject:
-    """Everything is made when a check first needs it, so a failure is that check's."""
+    """The model's files and stock's results. Each is made at first use, so a failure is that check's."""
 
     def __init__(self, devices: tuple[torch.device, ...], folder: Path) -> None:
         self.devices, self.device, self.size = devices, devices[0], SubjectSize.on(devices)
@@ -119,7 +119,7 @@ class Subject:
 
     @cached_property
     def pipeline_folder(self) -> Path:
-        """It holds only the scheduler."""
+        """A saved pipeline that holds only the scheduler."""
         stock_pipeline(None).save_pretrained(self._folder / "pipeline")
         return self._folder / "pipeline"
 
@@ -138,7 +138,7 @@ class Subject:
 
     @cached_property
     def loras(self) -> list[dict[str, Tensor]]:
-        """Two, each of which changes a weight by about a tenth."""
+        """Two LoRAs, each of which changes a weight by about a tenth."""
         loras: list[dict[str, Tensor]] = [{}, {}]
         for name in self._linear_weights:
             rows, columns = self._weights[name].shape
@@ -150,7 +150,7 @@ class Subject:
         return loras
 
     def stock(self, is_fp8: bool, dtype: torch.dtype) -> Timed:
-        """Of the bf16 file, or of the fp8 file dequantized, with the LoRAs merged. fp32 is not timed."""
+        """Return stock's step on the bf16 file, or on the fp8 file dequantized and with the LoRAs merged."""
         if (is_fp8, dtype) not in self._stock:
             merged = {name: self._merged(name).to(dtype) for name in self._linear_weights if is_fp8}
             pipe = stock_pipeline(stock_model(self.config, self._weights | merged, dtype)).to(self.device)

@@ -18,11 +18,11 @@ _MEDIA = {*_VIDEOS.split(), ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".
 class Clip(NamedTuple):
     file: Path
     captions: dict[int, str]
-    """By the frame from which each holds."""
+    """Keyed by the frame at which each starts."""
 
 
 def list_clips(data: Path, ours: Collection[Path] = ()) -> tuple[list[Clip], list[str]]:
-    """The clips, and what is wrong with the rest. The folders in `ours` hold no data."""
+    """Return the valid clips, and the problems with the rest. The folders in `ours` are skipped."""
     problems: list[str] = []
     if data.is_dir():
         clips = list(_in_folder(data, {each.resolve() for each in ours}, problems))
@@ -68,11 +68,14 @@ def _in_folder(data: Path, ours: set[Path], problems: list[str]) -> Iterator[Cli
                     f"{str(file)!r} has no caption; write one in {file.stem + '.txt'!r} beside it."
                 )
         for text in sorted({text for each in texts.values() for text in each} - used):
-            warnings.warn(f"{str(text)!r} is not used, as no video or picture has its name.", stacklevel=1)
+            warnings.warn(f"{str(text)!r} is not used, as no video or image has its name.", stacklevel=1)
 
 
 def _in_table(table: Path, problems: list[str]) -> Iterator[Clip]:
-    """With a `from_frame`, the rows for one video are one clip. Without, each row is a clip."""
+    """Yield a table's clips.
+
+    With a `from_frame` column, a video's rows are one clip; otherwise each row is.
+    """
     timed: dict[Path, dict[int, str]] = defaultdict(dict)
     for row in tables.read_rows(table):
         where, file = f"Line {row.line} of {str(table)!r}", locate(row.video, table.parent)

@@ -1,4 +1,4 @@
-"""A clip's frames at the size and rate of a run."""
+"""Read a clip's frames at the size and rate of a run."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ class ClipSpec(NamedTuple):
     height: int
     width: int
     frames: int
-    """The most. A shorter clip keeps its own length."""
+    """The most frames to use. A shorter clip keeps its own length."""
     fps: int
 
 
 def read_clip(file: Path, clip_spec: ClipSpec) -> list[Image.Image]:
-    """Its start, cropped about the middle: one more frame than a multiple of 4. A picture is one frame."""
+    """Read the first 4n + 1 frames of a clip, centre-cropped. An image is one frame."""
     frames = list(_frames(file, clip_spec))
     return frames[: video_frames(whole_latent_frames(len(frames)))]
 
 
 def check_clips(files: Sequence[Path], clip_spec: ClipSpec, shows_progress: bool = True) -> list[str]:
-    """What is wrong with them. Only decoding all that will be used can tell."""
+    """Decode every frame that will be used, and return the problems found."""
 
     def problem(file: Path) -> str:
         try:

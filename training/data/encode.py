@@ -1,4 +1,4 @@
-"""Encode a clip that only the leader of a group has read. Each peer is handed its own pieces alone."""
+"""Encode a clip that only the leader of a group has read. Each peer is sent only its own shards."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _WHITE = 255
 
 
 def as_video(frames: Sequence[Image.Image], length: int = 0) -> Tensor:
-    """(1, 3, frames, rows, columns), in host memory. Grey frames fill it up to `length`."""
+    """Stack frames as (1, 3, frames, rows, columns) in host memory, padded with grey to `length`."""
     video = torch.zeros(
         1, 3, max(length, len(frames)), *frames[0].size[::-1], dtype=torch.int16, device="cpu"
     )
@@ -44,7 +44,10 @@ class ClipEncoder:
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        """On the leader, while the others `serve`. The normalized mean, without the batch, in host memory."""
+        """Encode on the leader, while the others `serve`.
+
+        Return the normalized mean, unbatched, on the CPU.
+        """
         stream = Stream(
             self._geometry, SplitOptions(self.split), self, self._geometry.latents_in(video.shape[2])
         )
@@ -55,7 +58,7 @@ class ClipEncoder:
 
     @torch.no_grad()
     def serve(self) -> None:
-        """On the others, until the leader calls `stop_peers`."""
+        """Run the leader's rounds on another rank, until it calls `stop_peers`."""
         while (tasks := self.group.broadcast_object(None)) is not None:
             self._run(tasks, ())
 
@@ -72,7 +75,7 @@ class ClipEncoder:
         self._run(self.group.broadcast_object(()), ())
 
     def _run(self, tasks: Sequence[Task], shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        """One round, or with no tasks, the end of a clip. Only the leader has pieces, and gets results."""
+        """Run a round, or with no tasks, end the clip. Only the leader has shards, and gets results."""
         if not tasks:
             self._runner = None
             return ()

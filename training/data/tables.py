@@ -18,7 +18,7 @@ _COLUMNS = {
     "caption": ("caption", "prompt", "text"),
     "from_frame": ("from_frame",),
 }
-"""With the names that other trainers give them."""
+"""Each column, with the names that other trainers give it."""
 _DELIMITERS = ",;\t|"
 
 
@@ -31,7 +31,7 @@ class CaptionRow(NamedTuple):
 
 
 def read_rows(file: Path) -> list[CaptionRow]:
-    """Without the blank ones. Other columns are passed over."""
+    """Read the rows that are not blank. Other columns are ignored."""
     read = _json_lines if file.suffix.lower() in (".jsonl", ".ndjson") else _delimited
     return [row for row in read(read_text(file), file) if any(row[1:])]
 
@@ -91,7 +91,7 @@ def _delimited(text: str, file: Path) -> Iterator[CaptionRow]:
 
 
 def _header(lines: Sequence[str], file: Path) -> tuple[int, str, list[str]]:
-    """The first line that names both columns, under any delimiter. Titles and notes may precede it."""
+    """Find the first line that names both columns, under any delimiter. Titles and notes may precede it."""
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
             names = next(

@@ -15,7 +15,7 @@ _SHOWN = 20
 
 
 def read_text(file: Path) -> str:
-    """With plain line ends, and no byte order mark."""
+    """Read a text file, with plain line ends and no byte order mark."""
     try:
         text, encoding = ftfy.guess_bytes(file.read_bytes())
     except (OSError, UnicodeError) as error:
@@ -32,12 +32,15 @@ def read_text(file: Path) -> str:
 
 
 def folded(name: str) -> str:
-    """Names that Windows or macOS would take for the same file are equal in this form."""
+    """Normalize a file name, so that names which Windows or macOS take for the same file are equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def locate(written: str, folder: Path) -> Path | None:
-    """What a path from a file in `folder` names, here or as Windows would read it, if anything."""
+    """Resolve a path written in a file in `folder`, as it stands or as Windows would.
+
+    None if it is missing.
+    """
     with contextlib.suppress(OSError):  # It may be too long for a path.
         if (path := as_path(written, folder)).exists():
             return path
@@ -57,7 +60,7 @@ def as_path(written: str, folder: Path) -> Path:
 
 
 def refuse_if_any(problems: Sequence[str]) -> None:
-    """All at once, so that one pass through the data set mends it."""
+    """Raise one error that lists all the problems, so that one pass through the data set mends it."""
     if len(problems) == 1:
         raise InputError(problems[0])
     if problems:

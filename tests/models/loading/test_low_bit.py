@@ -129,7 +129,7 @@ def test_without_comfy_kitchen_such_a_file_says_what_to_install(single_file, loa
 
 @pytest.mark.parametrize("form", ["scaled fp8", "nvfp4"])
 def test_compiled_blocks_hold_no_arithmetic_on_fp8(single_file, load_only, forward, form):
-    """Triton cannot compile any for cards before the RTX 40 series."""
+    """Triton cannot compile any for GPUs before the RTX 40 series."""
     path, stock = single_file(form)
     model, targets = load_only(path, 1).transformer, []
 

@@ -71,7 +71,7 @@ def save_fp8(name, tensors, is_older):
 
 
 def save_low_bit(name, tensors, form, **rotation):
-    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older cards."""
+    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs."""
     stored, layout = dict(tensors), comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
     note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
     for key, x in tensors.items():
@@ -166,7 +166,7 @@ def for_tests():
 
     in_time = {"temperal_downsample": [False, True, True]}
     older = random_weights(vae.WanVAE(dim=8, z_dim=16, **in_time))
-    older["decoder.head.2.weight"] *= 2  # So that much of the picture is clamped.
+    older["decoder.head.2.weight"] *= 2  # So that much of the image is clamped.
     save("vae", "wan_2.1_vae", older)
     save("vae", "wan2.2_vae", random_weights(vae2_2.WanVAE(dim=8, dec_dim=8, z_dim=48, **in_time)))
     save("vae", "a model", t2v)
