@@ -134,7 +134,7 @@ class Group:
             yield
         except RuntimeError as error:
             with contextlib.suppress(dist.DistError):
-                store = self.cpu_group and self.cpu_group.get_group_store()
+                store = None if self.cpu_group is None else self.cpu_group.get_group_store()
                 if store is not None and store.check([CAUSE_KEY]):
                     self.state.failure = store.get(CAUSE_KEY).decode()
                     raise self._aborted_error() from error

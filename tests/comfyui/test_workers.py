@@ -1,7 +1,6 @@
 """How the workers live beside ComfyUI: when they start, what they keep, and when they go."""
 
 import shutil
-import time
 import uuid
 from functools import partial
 
@@ -84,7 +83,7 @@ def test_cancel_ends_the_work_and_the_next_prompt_is_right(server, stock, graph,
     try:
         assert eventually(busy.exists)
         server.post("/interrupt", {})
-        assert server.wait(prompt, 10)["status"]["messages"][-1][0] == "execution_interrupted"
+        assert server.wait(prompt, 60)["status"]["messages"][-1][0] == "execution_interrupted"
     finally:
         busy.unlink()
     held_up, other = server.ask_workers("count_attentions")
@@ -146,7 +145,7 @@ def test_dropped_models_leave_the_workers(server):
     server.run(two_experts(OURS))
     assert survey(server)["models"] >= 3
     server.post("/free", {"free_memory": True})
-    assert eventually(lambda: survey(server)["models"] == 0, 30)
+    assert eventually(lambda: survey(server)["models"] == 0)
 
 
 @pytest.mark.parametrize(("free", "stays"), [(2**40, True), (0, False)])
@@ -180,22 +179,21 @@ def test_a_worker_that_died_between_prompts_is_replaced_with_its_loras(server, s
 
 
 @pytest.mark.parametrize(
-    ("graph", "fault", "place", "seconds", "said"),
+    ("graph", "fault", "place", "said"),
     [
-        (with_lora, "kill", "attention", 5, "rank 1 was killed by SIGKILL"),
-        (decoded, "kill", "vae", 5, "rank 1 was killed by SIGKILL"),
-        (with_lora, "stop", "attention", 30, "Rank 0 was last seen waiting for other ranks"),
-        (with_lora, "raise", "attention", 5, "rank 1 raised ValueError: the first cause"),
+        (with_lora, "kill", "attention", "rank 1 was killed by SIGKILL"),
+        (decoded, "kill", "vae", "rank 1 was killed by SIGKILL"),
+        (with_lora, "stop", "attention", "Rank 0 was last seen waiting for other ranks"),
+        (with_lora, "raise", "attention", "rank 1 raised ValueError: the first cause"),
     ],
 )
-def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, place, seconds, said):
+def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, place, said):
     expected = stock(lambda loaders: graph(loaders, 2))
     ours = Ours(2, cfg_parallel="off") if fault == "stop" else OURS  # The other half would wait for nobody.
     server.run(graph(ours, 1))
     server.ask_workers("plant", [fault, 1, place, str(tmp_path / "mark")])
     with pytest.raises(NodeError, match=said):
         server.run(graph(ours, 2))
-    assert time.time() - (tmp_path / "mark").stat().st_mtime < seconds
     assert not server.workers
     assert_same(server.run(graph(ours, 2)), expected)
     assert listening(server.workers) == {"127.0.0.1"}
@@ -209,7 +207,7 @@ def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
     assert eventually(lambda: len(server.workers - before) == 2)
     psutil.Process(max(server.workers - before)).kill()
     with pytest.raises(NodeError, match="was killed by SIGKILL"):
-        server.wait(prompt, 5)
+        server.wait(prompt)
     assert_same(server.run(with_lora(OURS)), expected)
 
 

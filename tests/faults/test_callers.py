@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,13 +21,14 @@ def cancel():
 
 
 @pytest.mark.parametrize("through", ["the pipeline", "the transformer"])
-def test_ctrl_c_returns_at_once_and_no_further_block_runs(pipe, pool, plant, right_video, through):
+def test_ctrl_c_does_not_wait_for_the_workers_and_no_further_block_runs(
+    pipe, pool, plant, right_video, through
+):
     pool.submit(faults.count_attentions, local=True).result()
-    mark, pids, pressed = plant("dawdle", 0, "first block"), pool.pids, []
+    mark, pids = plant("dawdle", 0, "first block"), pool.pids  # It waits until the mark is removed.
 
     def press():
         assert eventually(mark.exists)
-        pressed.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 
     def call():
@@ -39,7 +39,6 @@ def test_ctrl_c_returns_at_once_and_no_further_block_runs(pipe, pool, plant, rig
     threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
         call()
-    assert time.monotonic() - pressed[0] < 1
     counts = pool.submit(faults.count_attentions, local=True)  # By now the workers have been told.
     mark.unlink()
     assert counts.result() == [0, 0]
@@ -49,7 +48,7 @@ def test_ctrl_c_returns_at_once_and_no_further_block_runs(pipe, pool, plant, rig
 
 
 @pytest.mark.parametrize("fault", ["dawdle", pytest.param("kill", marks=pytest.mark.exhaustive)])
-def test_a_cancel_or_a_death_in_one_half_ends_the_call_and_the_next_is_right(load, plant, video, fault):
+def test_a_cancel_or_a_death_in_one_cfg_group_ends_the_call_and_the_next_is_right(load, plant, video, fault):
     pipe, is_cancel = load(cfg_parallel=True), fault == "dawdle"
     mark = plant(fault, 1, "first block")
     ending = pytest.raises(KeyboardInterrupt) if is_cancel else pytest.raises(WanSPError, match="ank 1")

@@ -129,7 +129,7 @@ def test_two_programs_keep_to_loopback_and_leave_nothing_however_they_end(tmp_pa
         for pid in its_workers:
             psutil.Process(pid).suspend()
         first.kill()
-        assert eventually(lambda: not any(map(is_alive, its_workers)), seconds=5)
+        assert eventually(lambda: not any(map(is_alive, its_workers)))
         assert all(map(is_alive, others))
 
         for send in (psutil.Process.suspend, psutil.Process.kill):  # Nobody is left to clear up.

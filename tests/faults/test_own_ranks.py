@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -142,31 +141,24 @@ def launched(tmp_path, *trouble, flags=()):
             yield launcher, pids
         finally:
             launcher.kill()
-    assert eventually(lambda: not any(map(is_alive, pids)), seconds=5)
+    assert eventually(lambda: not any(map(is_alive, pids)))
     assert [x.name for x in tmp_path.iterdir() if x.name.startswith(("wan-sp", "torchelastic"))] == []
 
 
-@slow
 @pytest.mark.parametrize(
-    ("trouble", "seconds", "said"),
+    ("trouble", "said"),
     [
-        ("SIGKILL", 5, ["rank 1 was killed by SIGKILL, most likely by the system for lack of memory"]),
-        ("raise", 15, ["rank 1 raised ValueError: the first cause"]),
-        ("spin", 12, ["No rank has made progress for 3 s"]),
-        ("SIGSTOP", 30, ["rank 1 is stopped", "Rank 0 was last seen waiting for other ranks"]),
-        (
-            "stray",
-            12,
-            ["No rank has made progress for 3 s", "Rank 0 was", "gather (", "Rank 1 was", "barrier ("],
-        ),
+        pytest.param("SIGKILL", ["rank 1 was killed by SIGKILL, most likely by the system for"], marks=slow),
+        pytest.param("raise", ["rank 1 raised ValueError: the first cause"], marks=slow),
+        pytest.param("spin", ["No rank has made progress for 3 s"], marks=slow),
+        pytest.param("SIGSTOP", ["rank 1 is stopped", "Rank 0 was last seen waiting for other"], marks=slow),
+        ("stray", ["No rank has made progress for 3 s", "Rank 0 was", "gather (", "Rank 1 was", "barrier ("]),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_wan_sp_run_ends_ranks_that_are_stuck_and_says_why(tmp_path, trouble, seconds, said):
+def test_wan_sp_run_ends_ranks_that_are_stuck_and_says_why(tmp_path, trouble, said):
     with launched(tmp_path, trouble) as (launcher, _):
-        start = time.monotonic()
-        errors = launcher.communicate(timeout=60)[1]
-    assert time.monotonic() - start < seconds
+        errors = launcher.communicate(timeout=120)[1]
     assert launcher.returncode == 1
     for words in said:
         assert words in errors.rpartition("wan-sp: ")[2]

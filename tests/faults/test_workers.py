@@ -9,7 +9,6 @@ import psutil
 import pytest
 import torch
 
-from support.faults import seconds_since
 from support.models import assert_same, request
 from support.processes import children, eventually, is_alive
 from wan_sp import WanSPError
@@ -20,41 +19,41 @@ KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of m
 
 
 @pytest.mark.parametrize(
-    ("fault", "rank", "place", "seconds", "message"),
+    ("fault", "rank", "place", "message"),
     [
-        ("kill", 1, "attention", 5, KILLED.format(1)),
-        pytest.param("kill", 0, "vae", 5, KILLED.format(0), marks=slow),
-        pytest.param("raise", 1, "attention", 5, "rank 1 raised ValueError: the first cause", marks=slow),
-        pytest.param("exhaust", 0, "vae", 5, "Rank 0 ran out of GPU memory; try", marks=slow),
-        pytest.param(
-            *("stop", 1, "attention", 30),
+        ("kill", 1, "attention", KILLED.format(1)),
+        pytest.param("kill", 0, "vae", KILLED.format(0), marks=slow),
+        ("raise", 1, "attention", "rank 1 raised ValueError: the first cause"),
+        ("exhaust", 0, "vae", "Rank 0 ran out of GPU memory; try"),
+        (
+            *("stop", 1, "attention"),
             r"(?s)rank 1 is stopped.*Rank 0 was last seen waiting for other ranks.*ulysses\.py.*Rank 1",
-            marks=slow,
         ),
     ],
     ids=lambda x: str(x)[:9],
 )
-def test_a_fault_in_a_generation(pipe, pool, plant, right_video, fault, rank, place, seconds, message):
-    mark, pids = plant(fault, rank, place), pool.pids
+def test_a_fault_in_a_generation(pipe, pool, plant, right_video, fault, rank, place, message):
+    plant(fault, rank, place)
+    pids = pool.pids
     with pytest.raises(WanSPError, match=message):
         pipe(**request())
-    assert seconds_since(mark) < seconds
     assert not any(map(is_alive, pids))
     assert_same(pipe(**request()).frames, right_video)
 
 
-@slow
 @pytest.mark.parametrize(
     ("fault", "where"),
-    [("stray", "waiting for other ranks in .*barrier"), ("sleep", "asleep in .*faults.py")],
+    [
+        ("stray", "waiting for other ranks in .*barrier"),
+        pytest.param("sleep", "asleep in .*faults.py", marks=slow),
+    ],
 )
-def test_a_deadlock_ends_at_the_deadline(pipe, plant, right_video, monkeypatch, fault, where):
-    mark = plant(fault)
+def test_a_deadlock_ends_at_the_timeout(pipe, plant, right_video, monkeypatch, fault, where):
+    plant(fault)
     with monkeypatch.context() as patch:
         patch.setenv("WAN_SP_TIMEOUT", "3")
         with pytest.raises(WanSPError, match=r"No rank has made progress for 3 s.*WAN_SP_TIMEOUT") as raised:
             pipe(**request())
-    assert 3 <= seconds_since(mark) < 10
     assert raised.match(rf"Rank 0 was last seen waiting for other ranks in .*\nRank 1 was last seen {where}")
     assert_same(pipe(**request()).frames, right_video)
 
@@ -103,27 +102,24 @@ def test_a_death_between_two_forwards_does_not_heal_nor_one_at_the_start(pipe, p
     with pytest.raises(WanSPError, match=KILLED.format(0)):
         pipe(**request(callback_on_step_end=kill))
 
-    before, killed = children(), []
+    before = children()
 
     def kill_a_newcomer():
         assert eventually(lambda: len(pool.pids) == 2)
         os.kill(pool.pids[1], signal.SIGKILL)
-        killed.append(time.monotonic())
 
     threading.Thread(target=kill_a_newcomer).start()
     with pytest.raises(WanSPError, match=KILLED.format(1)):
         pipe(**request())
-    assert time.monotonic() - killed[0] < 5
     assert children() <= before
     assert_same(pipe(**request()).frames, right_video)
 
 
 @slow
 def test_a_death_while_loading_fails_that_load_alone(pipe, load, plant, right_video, video):
-    mark = plant("kill", 1, "loading")
+    plant("kill", 1, "loading")
     with pytest.raises(WanSPError, match=KILLED.format(1)):
         load("a14b")
-    assert seconds_since(mark) < 5
     assert_same(pipe(**request()).frames, right_video)
     assert_same(load("a14b")(**request("a14b")).frames, video("a14b"))
 

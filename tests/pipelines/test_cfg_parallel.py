@@ -129,7 +129,7 @@ def meet(model, folder, rank):
 
     def wait(*_):
         (folder / str(rank)).touch()
-        eventually((folder / str(1 - rank)).exists, 30)
+        assert eventually((folder / str(1 - rank)).exists), "The other pass has not begun."
 
     model.proj_out.register_forward_pre_hook(wait)
 

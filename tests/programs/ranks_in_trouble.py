@@ -34,7 +34,7 @@ if group.rank == 1:
     elif trouble in ("rest", "linger"):
         time.sleep(float(sys.argv[2]))
     elif trouble == "raise":
-        atexit.register(time.sleep, 60)  # So the other is the first to exit.
+        atexit.register(time.sleep, 600)  # So the other is the first to exit.
         with abort_on_error(group):
             raise ValueError("the first cause")
     else:

@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
+from support.processes import eventually
 from wan_sp.sp_backend import group
 from wan_sp.sp_backend.health.heartbeat import StackSampler, waits_for_peers
 from wan_sp.sp_backend.launch.supervisor import first_cause, note_error
@@ -34,8 +35,10 @@ def test_a_spinning_thread_moves_only_when_its_gpu_does(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
 
     def watch():
-        stuck = heartbeats(sampler, 5)[2:]
+        assert eventually(lambda: sampler.take().waits)
+        stuck = heartbeats(sampler, 3)
         has_caught_up.set()
+        sampler._probe.join()
         return stuck, heartbeats(sampler, 1)[0]
 
     with ThreadPoolExecutor(1) as thread:

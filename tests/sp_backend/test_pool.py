@@ -155,13 +155,14 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
 
 def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_last():
     pool = Pool([CPU])
-    pool.idle_timeout = 0.5
+    pool.idle_timeout = 3600
     first = RemoteHandle(pool, *job(new_list))
     pids = pool.pids
     first.close()
     second = RemoteHandle(pool, *job(new_list))
-    time.sleep(2 * pool.idle_timeout)
+    pool._close_if_empty_since(first.key)  # As its timer will.
     assert pool.pids == pids
+    pool.idle_timeout = 0.1
     second.close()
     assert eventually(lambda: not any(map(is_alive, pids)))
 
@@ -189,5 +190,5 @@ def test_a_program_with_no_file_or_guard_takes_its_workers_with_it(tmp_path, end
         assert all(map(is_alive, pids))
         if ending == "kill":
             parent.kill()
-    assert eventually(lambda: not any(map(is_alive, pids)), seconds=5)
+    assert eventually(lambda: not any(map(is_alive, pids)))
     assert list(tmp_path.glob("wan-sp-*")) == []

@@ -29,7 +29,7 @@ FAULTS = {
     "stray": lambda worker, mark: worker.mesh.sp.barrier(),
     "sleep": lambda worker, mark: time.sleep(3600),
     "toil": lambda worker, mark: _spin(8),
-    "dawdle": lambda worker, mark: eventually(lambda: not Path(mark).exists(), 120),
+    "dawdle": lambda worker, mark: eventually(lambda: not Path(mark).exists()),
 }
 
 LAYERS = {"attention": "blocks.1.attn1.norm_q", "first block": "blocks.0.ffn", "vae": "decoder.mid_block"}
@@ -70,7 +70,3 @@ def count_attentions(worker, _=None):
 
     worker.counters = [layer.register_forward_pre_hook(note) for layer in layers_at(worker, "attention")]
     return count
-
-
-def seconds_since(mark):
-    return time.time() - Path(mark).stat().st_mtime

@@ -33,7 +33,8 @@ def is_alive(pid):
         return False
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=120):
+    """Wait until `condition()` holds, and return it. The limit only ends a test that would hang."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)

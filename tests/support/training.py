@@ -1,6 +1,8 @@
 """Small data sets, and the plain one-process reference for training: stock diffusers with dense masks."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,8 +39,15 @@ def write_config(folder, model, name="run", **settings):
 
 
 def curve(output):
-    """The loss at each step, as TensorBoard shows it."""
-    events = EventAccumulator(str(output / "logs")).Reload()
+    """The loss at each step, as TensorBoard shows it.
+
+    TensorBoard orders event files by name, events.out.tfevents.SECOND.HOST.PID.COUNTER. Tests start many runs
+    in one process, where counter 10 would come before counter 9, so the files are joined in numeric order.
+    """
+    files = sorted(output.glob("logs/*"), key=lambda x: (int(x.name.split(".")[3]), int(x.suffix[1:])))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, files[0].name).write_bytes(b"".join(file.read_bytes() for file in files))
+        events = EventAccumulator(folder).Reload()
     return [(event.step, event.value) for event in events.Scalars("loss")]
 
 
