@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode as is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -121,6 +122,11 @@ def storage_id(x: Tensor) -> int:
 def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has this metadata and no storage."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Suspend the active dispatch modes, so that new tensors are real even while fake ones are traced."""
+    return _disable_current_modes()
 
 
 def is_in_function_transform() -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend.torch_internals import is_in_function_transform
+from wan_sp.sp_backend.torch_internals import is_in_function_transform, without_dispatch_modes
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,8 @@ def library() -> Any:
 @torch.compiler.disable
 def _import() -> Any:
     global _library
-    _library = importlib.import_module("comfy_kitchen")
+    with without_dispatch_modes(), torch.device("cpu"):  # Its lookup tables outlive the caller's modes.
+        _library = importlib.import_module("comfy_kitchen")
     if int((torch.version.cuda or "0").partition(".")[0]) < 13:  # Its CUDA kernels are built for 13.
         _library.disable_backend("cuda")
     return _library

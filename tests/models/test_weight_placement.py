@@ -84,7 +84,7 @@ def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
 def bytes_on_device(worker, key):
     placement = placement_of(worker.objects[key])
     prefetcher = placement._prefetcher
-    tensors = [*worker.objects[key].blocks.parameters(), prefetcher._slots, *getattr(prefetcher, "_own", ())]
+    tensors = [*worker.objects[key].blocks.parameters(), *prefetcher._slots, *getattr(prefetcher, "_own", ())]
     return sum(x.untyped_storage().nbytes() for x in tensors if not x.is_meta)
 
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wan_sp
 from support import files, models
 from support.models import assert_same, distance
+from support.processes import python
 from wan_sp.models.layers import formats, kitchen
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
@@ -144,3 +145,17 @@ def test_compiled_blocks_hold_no_arithmetic_on_fp8(single_file, load_only, forwa
     assert_same(forward(model), forward(stock))
     torch.compiler.reset()
     assert {x for x in targets if not x.startswith(("comfy_kitchen.", "wan_sp."))} == {"a graph"}
+
+
+def test_nvfp4_is_right_though_comfy_kitchen_was_first_needed_on_fake_tensors(tmp_path):
+    """As in the planner. Its table of fp4 values is made at import."""
+    script = """
+import torch
+from wan_sp.models.layers import kitchen
+with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
+    kitchen.library()
+data, blocks = torch.full((128, 32), 0x27, dtype=torch.uint8), torch.ones(128, 4).to(torch.float8_e4m3fn)
+values = kitchen.dequantize("dequantize_nvfp4", torch.float32, data, torch.ones(()), blocks, torch.float32)
+print(values[0, :2].tolist())
+"""
+    assert python("-c", script, cwd=tmp_path).stdout.strip() == "[1.0, 6.0]"
