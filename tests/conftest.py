@@ -37,6 +37,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("exhaustive")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Later collections skip the libraries' objects.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

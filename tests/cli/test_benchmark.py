@@ -84,6 +84,7 @@ def test_four_ranks_in_bf16_keep_within_what_gpus_are_allowed(benchmark, monkeyp
     assert "bfloat16" in heading
 
 
+@pytest.mark.exhaustive
 def test_what_diffusers_cannot_divide_is_a_row_that_says_why(benchmark):
     status, _, rows = benchmark(3, "--model 5b --height 32 --width 96")
     assert status == 0

@@ -14,6 +14,7 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file
 
 from support import files, models
+from support.matrix import exhaustive
 from support.processes import PROGRAMS, eventually, python
 from support.training import curve, reference_loss, write_clips, write_config
 from wan_sp.cli.main import main
@@ -79,11 +80,11 @@ def test_it_starts_its_ranks_and_its_lora_loads_in_stock_diffusers(folder, stock
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("i2v", {}),
+        exhaustive("i2v", {}),
         ("a14b-i2v", {"expert": "low", "method": "full"}),
-        ("a14b", {"expert": "high"}),
-        ("5b", {"task": "i2v", "method": "full", "height": 32, "width": 96}),
-        ("t2v", {"task": "i2v", "causal": True, "block_frames": 2}),
+        exhaustive("a14b", {"expert": "high"}),
+        exhaustive("5b", {"task": "i2v", "method": "full", "height": 32, "width": 96}),
+        exhaustive("t2v", {"task": "i2v", "causal": True, "block_frames": 2}),
         ("5b", {"causal": True, "block_frames": 1, "method": "full", "height": 32, "width": 96}),
     ],
     ids=str,
@@ -131,7 +132,7 @@ def test_it_resumes_at_any_degree_on_the_same_curve(ranks, folder, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "straight")
 
 
-@pytest.mark.parametrize("moment", ["dcp.save", "_sync", "shutil.rmtree"])
+@pytest.mark.parametrize("moment", [exhaustive("dcp.save"), "_sync", exhaustive("shutil.rmtree")])
 def test_a_save_that_fails_at_any_point_leaves_a_run_that_resumes(folder, tmp_path, capsys, moment):
     configs = [
         write_config(tmp_path, folder(), x, steps=4, checkpoint_every=1, keep_checkpoints=1) for x in "ab"

@@ -10,6 +10,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 import wan_sp
 from support import models
 from support.flops import count_flops
+from support.matrix import matrix
 from support.models import assert_same, distance
 from support.ranks import DEGREES
 from wan_sp.models.transformer.parallelize import restore_transformer
@@ -55,8 +56,7 @@ def test_sizes_need_not_divide(ranks, degree, kind, size, heads):
         assert_same(output, forward(None, *case))
 
 
-@pytest.mark.parametrize("degree", [2, 3, 8])
-@pytest.mark.parametrize("kind", ["t2v", "i2v", "5b", "vace", "animate"])
+@matrix(kind=["t2v", "i2v", "5b", "vace", "animate"], degree=[2, 3, 8])
 def test_bf16_is_as_near_to_fp32_as_stock(ranks, kind, degree):
     case = (kind, (1, 3, 6, 10), {})
     exact, stock = forward(None, *case), forward(None, *case, torch.bfloat16)
@@ -69,10 +69,9 @@ def flops(mesh, kind, heads):
     return count_flops(lambda: forward(mesh, kind, (1, 5, 34, 46), {"num_attention_heads": heads}))
 
 
-@pytest.mark.parametrize("degree", DEGREES[1:])
-@pytest.mark.parametrize(("kind", "heads"), [("t2v", 2), ("t2v", 5), ("vace", 2), ("animate", 4)])
-def test_the_busiest_rank_does_its_share_of_the_work(ranks, kind, heads, degree):
-    shares, whole = ranks(degree).run(flops, kind, heads), flops(None, kind, heads)
+@matrix(kind_and_heads=[("t2v", 2), ("t2v", 5), ("vace", 2), ("animate", 4)], degree=DEGREES[1:])
+def test_the_busiest_rank_does_its_share_of_the_work(ranks, kind_and_heads, degree):
+    shares, whole = ranks(degree).run(flops, *kind_and_heads), flops(None, *kind_and_heads)
     assert whole <= sum(shares)
     assert max(shares) <= 1.1 * whole / degree
 

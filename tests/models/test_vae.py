@@ -12,6 +12,7 @@ from diffusers import AutoencoderKLWan
 import wan_sp
 from support import models
 from support.flops import count_flops
+from support.matrix import exhaustive, matrix
 from support.models import assert_same, distance, randn
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.vae.geometry import Geometry
@@ -53,10 +54,7 @@ def code(mesh, version, size, split="auto", dtype=torch.float32):
 stock_code = functools.cache(functools.partial(code, None))
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("degree", [2, 3, 4, 8])
-@pytest.mark.parametrize("version", models.VAES)
-@pytest.mark.parametrize("split", SPLITS)
+@matrix(split=SPLITS, version=models.VAES, degree=[2, 3, 4, 8], size=SIZES)
 def test_every_rank_gets_the_stock_result(ranks, split, version, degree, size):
     for results in ranks(degree).run(code, version, SIZES[size], split):
         for ours, stock in zip(results, stock_code(version, SIZES[size]), strict=True):
@@ -115,7 +113,9 @@ def long_clip(mesh, version, nan_at=None, halos=(None, None)):
 stock_long_clip = functools.cache(functools.partial(long_clip, None))
 
 
-@pytest.mark.parametrize(("version", "degree"), [("2.1", 2), ("2.2", 3), ("2.2", 4), ("2.1", 8)])
+@pytest.mark.parametrize(
+    ("version", "degree"), [("2.1", 2), exhaustive("2.2", 3), exhaustive("2.2", 4), exhaustive("2.1", 8)]
+)
 def test_the_default_halo_is_exact_where_it_cuts_the_clip(ranks, version, degree):
     for ours, stock in zip(ranks(degree).run(long_clip, version)[-1], stock_long_clip(version), strict=True):
         assert_same(ours, stock)
@@ -127,7 +127,7 @@ def last_nan(results):
     return latents, (video + 3) // 4
 
 
-@pytest.mark.parametrize("version", models.VAES)
+@pytest.mark.parametrize("version", ["2.1", exhaustive("2.2")])
 def test_a_nan_reaches_the_end_of_the_default_halo_and_no_further(ranks, version):
     """On random weights a halo that is too short passes any tolerance, but it loses the NaN."""
     # The second rank's window begins at latent 38 for encode, and at 43 for decode.
@@ -163,7 +163,7 @@ def flops(mesh, split, size):
     return count_flops(lambda: code(mesh, "2.1", size, split))
 
 
-@pytest.mark.parametrize(("split", "size"), [("rows", (1, 5, 16, 16)), ("cache", (1, 81, 2, 2))])
+@pytest.mark.parametrize(("split", "size"), [("rows", (1, 5, 16, 16)), exhaustive("cache", (1, 81, 2, 2))])
 def test_the_work_is_divided(ranks, split, size):
     """At this width, the middle attention is a large part of it."""
     shares, whole = ranks(4).run(flops, split, size), flops(None, None, size)
@@ -177,9 +177,7 @@ def still_clip(version, moving, frames=81):
     return video
 
 
-@pytest.mark.parametrize("moving", [(0,), (0, 80), (), (0, 37, 38)], ids=str)
-@pytest.mark.parametrize("version", models.VAES)
-@pytest.mark.parametrize("split", ["rows", "cache"])
+@matrix(split=["rows", "cache"], version=models.VAES, moving=[(0,), (0, 80), (), (0, 37, 38)])
 def test_constant_frames_are_encoded_as_in_stock(ranks, split, version, moving):
     video = still_clip(version, moving)
     assert_same(ranks(3).run(encode, version, video, split)[0], encode(None, version, video), 1e-5)
@@ -208,7 +206,13 @@ def stream(mesh, version, split, video, latents):
 
 @pytest.mark.parametrize(
     ("split", "version"),
-    [("cache", "2.1"), ("cache", "2.2"), ("rows", "2.2"), ("halo", "2.1"), ("auto", "2.1")],
+    [
+        exhaustive("cache", "2.1"),
+        ("cache", "2.2"),
+        ("rows", "2.2"),
+        exhaustive("halo", "2.1"),
+        exhaustive("auto", "2.1"),
+    ],
 )
 def test_a_stream_of_chunks_equals_the_clip_at_once(ranks, split, version):
     video, latents = inputs(version, 1, 135, 2, 1)

@@ -4,6 +4,7 @@ import pytest
 
 import wan_sp
 from support import caches, faults, models
+from support.matrix import matrix
 from support.models import assert_same, distance, request
 from support.processes import eventually
 from support.ranks import job
@@ -12,6 +13,7 @@ from wan_sp.models.transformer.weight_placement import Placement, placement_of
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 TOKENS = 45
+EXECUTORS = ["pool", "own ranks"]
 EMBEDDINGS = ["prompt_embeds", "negative_prompt_embeds"]
 
 
@@ -55,13 +57,13 @@ def on_own_ranks(mesh, folder, options, call):
         return generate(pipe, **call), tokens
 
 
-@pytest.fixture(params=["pool", "own ranks"])
-def run(request, ranks, load, folder, stock):
+@pytest.fixture
+def run(executor, ranks, load, folder, stock):
     """Checks the result against stock, and gives the tokens of each rank's forwards."""
 
     def run(degree, options, **call):
         kind = call.get("kind", "t2v")
-        if request.param == "pool":
+        if executor == "pool":
             pipe, pool = load(kind, degree, **options), ranks(degree).pool
             pool.submit(*job(watch_worker), pipe.transformer.handle.key, local=True)
             results = [generate(pipe, **call)]
@@ -76,37 +78,43 @@ def run(request, ranks, load, folder, stock):
     return run
 
 
-@pytest.mark.parametrize(
-    ("degree", "options", "tokens"),
-    [
-        (2, {}, [[45, 45]] * 2),
-        (4, {}, [[24, 24], [21, 21]] * 2),
-        (2, {"weight_placement": "offload"}, [[45, 45]] * 2),
-        (2, {"cfg_parallel": False}, [[24] * 4, [21] * 4]),
-        (3, {}, [[15] * 4] * 3),
-        (2, {"weight_placement": "shard"}, [[24] * 4, [21] * 4]),
-        (2, {"device_speeds": "2,1"}, [[30] * 4, [15] * 4]),
-        (2, {"device_speeds": "2,1", "cfg_parallel": True}, [[45, 45]] * 2),
-        (4, {"device_speeds": "2,1,1,2"}, [[30, 30], [15, 15], [15, 15], [30, 30]]),
-        (8, {}, [[12, 12]] * 3 + [[9, 9]] + [[12, 12]] * 3 + [[9, 9]]),
-    ],
-    ids=str,
-)
-def test_each_half_runs_one_pass_where_that_helps(run, degree, options, tokens):
+LAYOUTS = {
+    "two ranks": (2, {}, [[45, 45]] * 2),
+    "four ranks": (4, {}, [[24, 24], [21, 21]] * 2),
+    "offload": (2, {"weight_placement": "offload"}, [[45, 45]] * 2),
+    "off": (2, {"cfg_parallel": False}, [[24] * 4, [21] * 4]),
+    "three ranks": (3, {}, [[15] * 4] * 3),
+    "shard": (2, {"weight_placement": "shard"}, [[24] * 4, [21] * 4]),
+    "unequal": (2, {"device_speeds": "2,1"}, [[30] * 4, [15] * 4]),
+    "unequal, forced": (2, {"device_speeds": "2,1", "cfg_parallel": True}, [[45, 45]] * 2),
+    "equal groups": (4, {"device_speeds": "2,1,1,2"}, [[30, 30], [15, 15], [15, 15], [30, 30]]),
+}
+
+
+@matrix(layout=LAYOUTS, executor=EXECUTORS)
+def test_each_cfg_group_runs_one_pass_where_that_helps(run, layout):
+    degree, options, tokens = LAYOUTS[layout]
     assert run(degree, options) == tokens
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_eight_ranks_form_two_groups_of_four(run):
+    assert run(8, {}) == [[12, 12]] * 3 + [[9, 9]] + [[12, 12]] * 3 + [[9, 9]]
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
 def test_at_guidance_one_all_ranks_share_the_sequence(run):
     assert run(2, {"cfg_parallel": True}, guidance_scale=1.0) == [[24, 24], [21, 21]]
 
 
-@pytest.mark.parametrize("placement", ["auto", "shard"])
+@matrix(placement=["auto", "shard"], executor=EXECUTORS)
 def test_a_callback_changes_the_prompts_and_pauses_guidance(run, placement):
     first, *_ = run(4, {"cfg_parallel": True, "weight_placement": placement}, is_steered=True)
     assert first == [24, 24, 12, 12, 24, 24]
 
 
-@pytest.mark.parametrize("cache", caches.CACHES)
+@matrix(cache=caches.CACHES, executor=EXECUTORS)
 def test_step_caches_keep_their_state_while_guidance_pauses(run, stock, cache):
     first, second = run(2, {}, cache=cache, is_steered=True)
     assert distance(*(generate(stock(), cache=x, is_steered=True) for x in (cache, None))) > 1e-3

@@ -8,13 +8,13 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
 from support import models
+from support.matrix import matrix
 from support.models import assert_same, distance, request
 from support.ranks import DEGREES
 from wan_sp.remote.async_tensor import PendingTensor
 
 
-@pytest.mark.parametrize("degree", DEGREES)
-@pytest.mark.parametrize("kind", models.TRANSFORMERS)
+@matrix(kind=models.TRANSFORMERS, degree=DEGREES)
 def test_the_video_is_the_stock_one(load, video, kind, degree):
     assert_same(load(kind, degree)(**request(kind)).frames, video(kind))
 

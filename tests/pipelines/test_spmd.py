@@ -5,6 +5,7 @@ import torch
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 
 
@@ -26,12 +27,12 @@ def generate(mesh, kind, folder):
     [
         ("t2v", 4, 2),
         ("i2v", 2, 3),
-        ("flf2v", 3, 3),
-        ("a14b-i2v", 3, 2),
+        exhaustive("flf2v", 3, 3),
+        exhaustive("a14b-i2v", 3, 2),
         ("5b-i2v", 4, 2),
-        ("v2v", 2, 2),
+        exhaustive("v2v", 2, 2),
         ("vace", 3, 2),
-        ("animate", 4, 3),
+        exhaustive("animate", 4, 3),
     ],
 )
 def test_every_rank_gets_the_stock_video_and_one_encodes(ranks, folder, video, kind, degree, encodings):

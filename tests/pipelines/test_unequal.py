@@ -6,6 +6,7 @@ import torch
 import wan_sp
 from support import models
 from support.flops import count_flops
+from support.matrix import exhaustive
 from support.models import assert_same, randn, request
 from support.ranks import job
 from wan_sp.sp_backend.mesh import Mesh
@@ -60,7 +61,9 @@ def test_rows_follow_the_speeds(ranks, speeds, rows):
             assert flops / sum(x[2] for x in results) == pytest.approx(speed / sum(speeds), abs=0.04)
 
 
-@pytest.mark.parametrize(("speeds", "first_takes"), [("2,1", 2 / 3), ([1, 3, 3, 1], 0.125)], ids=str)
+@pytest.mark.parametrize(
+    ("speeds", "first_takes"), [("2,1", 2 / 3), exhaustive([1, 3, 3, 1], 0.125)], ids=str
+)
 def test_a_pool_follows_them_too(load, video, speeds, first_takes):
     degree = len(speeds.split(",") if isinstance(speeds, str) else speeds)
     pipe = load("a14b-i2v", degree, device_speeds=speeds)

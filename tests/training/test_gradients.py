@@ -9,6 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive, matrix
 from support.training import assert_same_gradients, example, reference_loss
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.sp_backend import gradients
@@ -99,8 +100,7 @@ def check(ranks, tmp_path, objective, by_replica, stock=None, **settings):
     return sum(held for *_, held in results) / stock.num_parameters()
 
 
-@pytest.mark.parametrize("degree", [1, 2, 3, 4])
-@pytest.mark.parametrize("gives_first", [False, True])
+@matrix(gives_first=[False, True], degree=[1, 2, 3, 4])
 def test_clips_of_unequal_length_learn_as_each_would_alone(ranks, tmp_path, degree, gives_first):
     batches = [[example(3), example(2, 2)], [example(1, 4), example(4, 6)]]
     check(ranks(degree), tmp_path, Objective(gives_first=gives_first), [batches])
@@ -140,12 +140,12 @@ def test_a_step_with_no_valid_token_at_all_is_zero_too(ranks, folder):
 @pytest.mark.parametrize(
     ("degree", "block", "gives_first", "sharding"),
     [
-        (1, 2, False, "none"),
+        exhaustive(1, 2, False, "none"),
         (2, 2, True, "full"),
         (3, 2, False, "none"),
         (4, 3, True, "none"),
-        (3, 1, True, "full"),
-        (2, 9, False, "none"),
+        exhaustive(3, 1, True, "full"),
+        exhaustive(2, 9, False, "none"),
     ],
 )
 def test_teacher_forcing_equals_a_dense_mask(ranks, tmp_path, degree, block, gives_first, sharding):
@@ -191,7 +191,9 @@ def twenty_steps(mesh, folder, steps, settings):
     return start, losses
 
 
-@pytest.mark.parametrize(("method", "sharding"), [("full", "full"), ("lora", "none"), ("lora", "full")])
+@pytest.mark.parametrize(
+    ("method", "sharding"), [exhaustive("full", "full"), exhaustive("lora", "none"), ("lora", "full")]
+)
 def test_twenty_steps_follow_one_process(ranks, folder, method, sharding):
     steps = [[example(3, step % 3), example(2, 5)] for step in range(20)]
     settings = {

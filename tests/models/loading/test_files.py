@@ -1,6 +1,5 @@
 """Single files and original folders, against the stock model with the same weights."""
 
-import itertools
 import json
 import os
 
@@ -11,6 +10,7 @@ from diffusers.loaders import single_file_utils
 from safetensors.torch import load_file, save_file
 
 from support import files, models
+from support.matrix import matrix
 from support.models import assert_same, distance, request
 from support.processes import children
 from wan_sp import WanSPError, WanSPPipeline
@@ -18,18 +18,7 @@ from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.models.options import PLACEMENTS
 
 
-@pytest.mark.parametrize(
-    ("form", "placement", "degree"),
-    [
-        *itertools.product(files.FORMATS, PLACEMENTS, [3]),
-        *zip(files.LOW_BIT_FORMATS, PLACEMENTS[::-1], [3] * 3, strict=True),
-        ("nvfp4", "shard", 2),
-        *(
-            pytest.param(*x, 2, marks=pytest.mark.exhaustive)
-            for x in itertools.product(files.FORMATS, PLACEMENTS)
-        ),
-    ],
-)
+@matrix(form=files.FORMATS + files.LOW_BIT_FORMATS, placement=PLACEMENTS, degree=[2, 3])
 def test_each_format_and_placement_equals_stock_with_and_without_a_lora(
     single_file, load_only, forward, form, placement, degree
 ):

@@ -5,6 +5,7 @@ import torch
 from diffusers import FirstBlockCacheConfig
 
 from support import models
+from support.matrix import exhaustive, matrix
 from support.training import dense_forward
 from wan_sp import WanSPCausalPipeline, WanSPError
 from wan_sp.sp_backend.attention.kv_cache import KeyValueCache
@@ -80,7 +81,9 @@ def recomputed(pipe, size=2, sink=99, window=99, guidance=5.0, timesteps=None, f
     return torch.cat(done, 2)[:, :, :7]
 
 
-@pytest.mark.parametrize(("degree", "sink", "window"), [(1, 0, 99), (2, 3, 99), (3, 99, 2)])
+@pytest.mark.parametrize(
+    ("degree", "sink", "window"), [exhaustive(1, 0, 99), (2, 3, 99), exhaustive(3, 99, 2)]
+)
 def test_with_a_window_that_covers_the_clip_it_equals_computing_all_again(
     causal, stock, degree, sink, window
 ):
@@ -88,9 +91,9 @@ def test_with_a_window_that_covers_the_clip_it_equals_computing_all_again(
     models.assert_same(video, recomputed(stock()))
 
 
-@pytest.mark.parametrize("degree", [1, 2, 3, 4, 8])
-@pytest.mark.parametrize(("size", "sink", "window"), [(2, 1, 3), (1, 2, 2), (3, 0, 4)])
-def test_with_any_window_every_degree_gives_the_same_video(causal, stock, degree, size, sink, window):
+@matrix(frames=[(2, 1, 3), (1, 2, 2), (3, 0, 4)], degree=[1, 2, 3, 4, 8])
+def test_with_any_window_every_degree_gives_the_same_video(causal, stock, degree, frames):
+    size, sink, window = frames
     video = causal(degree=degree)(**request(block_frames=size, sink_frames=sink, window_frames=window)).frames
     models.assert_same(video, recomputed(stock(), size, sink, window))
 

@@ -1,4 +1,4 @@
-"""Puts every Python process that the tests start under the checker of NCCL's rules."""
+"""Puts every Python process that the tests start under the checker of NCCL's rules, and speeds it up."""
 
 import gc
 import importlib.util
@@ -7,28 +7,39 @@ import runpy
 import sys
 from pathlib import Path
 
+SUPPORT = Path(__file__).parents[1]
 
-class AfterTorch:
-    """Waits for torch to be imported, so that processes start as they would without the checker."""
+
+class AfterImport:
+    """Calls `then` once a module has been imported, so that processes start as they would without it."""
+
+    def __init__(self, name, then):
+        self.name, self.then = name, then
 
     def find_spec(self, name, path=None, target=None):
-        if name != "torch":
+        if name != self.name:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         execute = spec.loader.exec_module
 
-        def execute_and_check(module):
+        def execute_and_call(module):
             execute(module)
-            rules = runpy.run_path(str(Path(__file__).parents[1] / "nccl_rules.py"))
-            rules["install"](os.environ["NCCL_RULES_TRACES"])
-            if fault := os.environ.get("BROKEN_LINK"):
-                runpy.run_path(str(Path(__file__).parents[1] / "broken_link.py"))["install"](fault)
+            self.then()
 
-        spec.loader.exec_module = execute_and_check
+        spec.loader.exec_module = execute_and_call
         return spec
 
 
+def install_checker():
+    runpy.run_path(str(SUPPORT / "nccl_rules.py"))["install"](os.environ["NCCL_RULES_TRACES"])
+    if fault := os.environ.get("BROKEN_LINK"):
+        runpy.run_path(str(SUPPORT / "broken_link.py"))["install"](fault)
+
+
 if "NCCL_RULES_TRACES" in os.environ:
-    gc.set_threshold(200_000)  # Frequent collections slow the imports, which are most of a start.
-    sys.meta_path.insert(0, AfterTorch())
+    sys.meta_path.insert(0, AfterImport("torch", install_checker))
+    # A collection that walks the libraries' objects is slow, and a worker makes one for each closed model.
+    gc.set_threshold(200_000)
+    for module in ("wan_sp.models.registry", "comfy.sd"):
+        sys.meta_path.insert(0, AfterImport(module, gc.freeze))
