@@ -1,13 +1,16 @@
 """Set the plan's predictions beside the GPU figures that other projects have published for Wan.
 
-"Their method" is plain Ulysses: no exchange is hidden, there are no halves, and one GPU decodes. It
+"Their method" is plain Ulysses: no exchange is hidden, there is no CFG parallel, and one GPU decodes. It
 shows how far off the model is. Nothing in the model was fitted to these figures. The last column
 allows for boards on which the GPUs do not each get their slot's speed.
 """
 
+import argparse
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+
+import results
 
 from wan_sp.tools.planner.hardware import Machine, named_machine
 from wan_sp.tools.planner.planner import Planner, choose
@@ -28,12 +31,12 @@ class Case(NamedTuple):
     """Else the time is of a whole run, which includes work that the plan leaves out."""
 
 
-def from_a_picture(video: VideoWorkload) -> VideoWorkload:
+def from_an_image(video: VideoWorkload) -> VideoWorkload:
     config = {**video.forward.config, "in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
     return replace(video, forward=replace(video.forward, config=config))
 
 
-I2V = from_a_picture(VideoWorkload.of("14B", width=832, height=480, steps=1))
+I2V = from_an_image(VideoWorkload.of("14B", width=832, height=480, steps=1))
 SMALL = VideoWorkload.of("14B", width=480, height=480, frames=33, steps=1, guidance=1, weights="fp8")
 
 # From the READMEs of Wan-Video/Wan2.1, Wan-Video/Wan2.2, ModelTC/LightX2V and komikndr/raylight.
@@ -62,7 +65,7 @@ def ours(planner: Planner, machine: Machine, case: Case) -> dict[int, float]:
     return {n: alone.seconds / candidate.seconds for n, candidate in chosen.items()}
 
 
-def rows(case: Case) -> Iterator[list[str]]:
+def rows(case: Case, saves: bool) -> Iterator[list[str]]:
     planner, machine = Planner(case.video), named_machine(f"{max(case.speed_ups)}x{case.gpu}")
     decode = 0 if case.is_one_step else planner.candidates(machine)[0].decode.seconds
 
@@ -87,13 +90,20 @@ def rows(case: Case) -> Iterator[list[str]]:
         predicted = alone / theirs(degree)
         figures = [f"{published:.2f}x", f"{predicted:.2f}x", f"{predicted / published - 1:+.0%}"]
         yield ["", "", str(degree), *figures, *(f"{each[degree]:.2f}x" for each in on_links)]
+        if saves and degree == 8:
+            marks = {"Published": published, "Their method, predicted": predicted}
+            marks["wan-sp, predicted"] = on_links[0][degree]
+            results.save("eight GPUs", f"{case.source}: {case.title.partition(',')[0]}, {case.gpu}", marks)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", action="store_true", help="keep the speed-ups on eight GPUs for plot.py")
+    args = parser.parse_args()
     print(
-        "| Source and case | Card | GPUs | Published | Their method, predicted | Off by "
+        "| Source and case | GPU | GPUs | Published | Their method, predicted | Off by "
         f"| wan-sp, predicted | At a quarter of the link |\n|{'---|' * 8}"
     )
     for case in CASES:
-        for row in rows(case):
+        for row in rows(case, args.save):
             print(f"| {' | '.join(row)} |", flush=True)

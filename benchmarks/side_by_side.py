@@ -55,15 +55,15 @@ class Times:
 
     def report(self, title: str, predicted: Mapping[str, float] | None = None) -> None:
         print(f"\n{title}, medians of {len(self.seconds[STOCK])}\n")
-        print("| | Seconds | Speed-up | Range | Best against best | Largest difference | Plan's seconds |")
-        print(f"|{'---|' * 7}")
+        print("| | Seconds | Speed-up | Range | Largest difference | Plan's seconds |")
+        print(f"|{'---|' * 6}")
         for name, times in self.seconds.items():
             ratios, median = self.ratios(name), statistics.median(times)
             error = (self.outputs[name] - self.outputs[STOCK]).abs().max()
             plan = (predicted or {}).get(name)
             print(
                 f"| {name} | {median:.2f} | {statistics.median(ratios):.2f}x "
-                f"| {min(ratios):.2f} to {max(ratios):.2f} | {min(self.seconds[STOCK]) / min(times):.2f}x "
+                f"| {min(ratios):.2f} to {max(ratios):.2f} "
                 f"| {error:.0e} | {f'{plan:.2f} ({plan / median - 1:+.0%})' if plan else ''} |",
                 flush=True,
             )

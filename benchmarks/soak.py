@@ -22,7 +22,7 @@ from support import faults, files, models
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.sp_backend.pool.future import polling
 
-DEADLINE = 5
+TIMEOUT = 5
 FAULTS = {
     # How often in a hundred, and words that its error must hold. None means the right video.
     "none": (62, None),
@@ -134,7 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("--generations", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    os.environ["WAN_SP_TIMEOUT"] = str(DEADLINE)
+    os.environ["WAN_SP_TIMEOUT"] = str(TIMEOUT)
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as temporary:
         main(args.generations, args.seed, Path(temporary))

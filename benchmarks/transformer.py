@@ -6,9 +6,11 @@ A held link stands in for PCIe, and needs Linux with `unshare` and `tc`. Beside 
 
 import argparse
 import copy
+import statistics
 from functools import partial
 from unittest import mock
 
+import results
 import torch
 from diffusers import ContextParallelConfig, WanTransformer3DModel
 from side_by_side import STOCK, is_rank, launch, link_name, median_rates, on_first_rank, take_turns
@@ -47,7 +49,7 @@ def link_of(group: Group, megabits: int) -> Link:
     return Link(megabits * 1e6 / 8, is_shared=True) if megabits else measure_link(group)
 
 
-def on_ranks(megabits: int, repeats: int) -> None:
+def on_ranks(megabits: int, repeats: int, saves: bool) -> None:
     mesh, (stock, inputs) = wan_sp.init_mesh(), build()
     theirs = copy.deepcopy(stock)
     with mock.patch("torch.accelerator.device_count", return_value=1):  # It assumes an accelerator.
@@ -73,6 +75,9 @@ def on_ranks(megabits: int, repeats: int) -> None:
         alone, ours = step(rates[:1], link).seconds, step(rates, link, speeds=(1, 1)).seconds
         times.report(f"Transformer, {link_name(megabits)}", {STOCK: alone, ALONE: alone, OURS: ours})
         print(f"\nFive more of wan-sp's forwards:\n\n{summary}", flush=True)
+        if saves:
+            speed_ups = {name: statistics.median(times.ratios(name)) for name in (OURS, "diffusers")}
+            results.save("transformer", f"{megabits} Mbit/s" if megabits else "open", speed_ups)
 
 
 if __name__ == "__main__":
@@ -80,9 +85,12 @@ if __name__ == "__main__":
     links = [0, 900, 450, 225]
     parser.add_argument("--links", type=int, nargs="+", default=links, help="Mbit/s; 0 is the open link")
     parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--save", action="store_true", help="keep the speed-ups for plot.py")
     args = parser.parse_args()
     for link in args.links:
         if is_rank():
-            on_ranks(link, args.repeats)
+            on_ranks(link, args.repeats, args.save)
         else:
-            launch("--links", str(link), "--repeats", str(args.repeats), megabits=link)
+            launch(
+                "--links", str(link), "--repeats", str(args.repeats), *["--save"] * args.save, megabits=link
+            )

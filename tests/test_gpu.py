@@ -148,7 +148,7 @@ def test_quantized_weights_with_a_lora_under_each_placement(load, stock, tmp_pat
 
 @pytest.mark.parametrize("how", ["step aside", "enable_sequential_cpu_offload"])
 @pytest.mark.parametrize("degree", [1, 2])
-def test_encoders_that_leave_the_card_come_back(load, stock, devices, degree, how):
+def test_encoders_that_leave_the_gpu_come_back(load, stock, devices, degree, how):
     pipe = load("i2v", degree, devices if degree == 2 else "cuda:0").to("cuda")
     if how == "step aside":
         pipe._executor.memory.evict_until(2**50)

@@ -56,7 +56,7 @@ def errors(rows):
     return {key: float(row["Error against stock"]) for key, row in rows.items() if key[1] != STOCK}
 
 
-def test_every_contender_is_timed_and_gives_the_stock_result(benchmark):
+def test_every_variant_is_timed_and_gives_the_stock_result(benchmark):
     status, heading, rows = benchmark(2, "--blocks 2 --height 32 --width 64 --frames 9")
     assert status == 0
     for fact in ("2 x CPU", "gloo", f"torch {torch.__version__[:4]}", "2 of its 3 blocks", "(24 tokens)"):

@@ -142,8 +142,8 @@ def test_the_default_size_is_the_models_own(folder, tmp_path, kind, config, pict
     copy = shutil.copytree(folder(kind), tmp_path / "model")
     file = copy / "transformer" / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    card = ModelDefaults.read(str(copy), {})
-    assert (*card.size(None, None, picture), card.frames, card.fps) == expected
+    defaults = ModelDefaults.read(str(copy), {})
+    assert (*defaults.size(None, None, picture), defaults.frames, defaults.fps) == expected
 
 
 @pytest.mark.parametrize(

@@ -136,8 +136,15 @@ def test_a_long_video_is_cut_to_the_models_length_with_a_warning(run, capsys):
 def test_the_defaults_are_the_models_own(folder, tmp_path, kind, config, expected):
     file = shutil.copytree(folder(kind), tmp_path / "model") / "transformer" / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
-    card = ModelDefaults.read(str(tmp_path / "model"), {})
-    assert (card.height, card.width, card.frames, card.fps, card.steps, card.guidance) == expected
+    defaults = ModelDefaults.read(str(tmp_path / "model"), {})
+    assert (
+        defaults.height,
+        defaults.width,
+        defaults.frames,
+        defaults.fps,
+        defaults.steps,
+        defaults.guidance,
+    ) == expected
 
 
 @pytest.mark.parametrize(

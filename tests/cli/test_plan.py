@@ -9,14 +9,14 @@ from wan_sp.pipelines.options import OPTION_NAMES, Options
 
 
 def table(printed):
-    """Its rows: GPUs, halves, placement, and the speed-up."""
+    """Its rows: GPUs, CFG parallel, placement, and the speed-up."""
     rows = re.findall(r"^ +(\d+) +(yes|no) +(\w+) .* ([\d.]+)x ", printed, re.MULTILINE)
     return {
-        (int(cards), cfg_parallel): (placement, float(gain)) for cards, cfg_parallel, placement, gain in rows
+        (int(gpus), cfg_parallel): (placement, float(gain)) for gpus, cfg_parallel, placement, gain in rows
     }
 
 
-def test_named_cards_get_a_table_and_settings_that_generate_takes(folder, capsys):
+def test_named_gpus_get_a_table_and_settings_that_generate_takes(folder, capsys):
     assert main(["plan", "--model", str(folder()), "--cards", "3090,4090", "--link", "50"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("This is a prediction")
@@ -36,7 +36,7 @@ def test_named_cards_get_a_table_and_settings_that_generate_takes(folder, capsys
     assert pasted.device_speeds[0] == 1 > pasted.device_speeds[1]
 
 
-def test_without_cards_this_machine_is_measured(folder, ranks, capsys):
+def test_without_gpus_this_machine_is_measured(folder, ranks, capsys):
     ranks(2)
     video = ["--height", "64", "--width", "64", "--frames", "5", "--guidance", "1"]
     assert main(["plan", "--model", str(folder()), *video, "--sp-degree", "2", "--devices", "cpu"]) == 0

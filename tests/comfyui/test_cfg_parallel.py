@@ -1,4 +1,4 @@
-"""How the workers share a step: guidance CFG parallel, unequal speeds, and fp8 on the wire."""
+"""How the workers share a step: CFG parallel, unequal speeds, and fp8 exchange."""
 
 import pytest
 
@@ -18,7 +18,7 @@ from support.comfyui.graphs import Ours, assert_same, decode, latent, sample, t2
     ],
     ids=["auto", "two videos", "off", "guidance 1", "passes that cannot be batched", "unequal", "forced"],
 )
-def test_each_half_runs_one_pass_where_that_helps(server, stock, options, inputs, tokens):
+def test_each_cfg_group_runs_one_pass_where_that_helps(server, stock, options, inputs, tokens):
     expected = stock(lambda loaders: t2v(loaders, **inputs))
     server.run(t2v(Ours(2, **options), seed=1))
     workers = server.workers
@@ -36,6 +36,6 @@ def test_the_video_is_the_stock_one(server, stock, degree, speeds):
     assert_same(server.run(graph(Ours(degree, device_speeds=speeds))), stock(graph))
 
 
-def test_fp8_on_the_wire_is_near_but_not_exact(server, stock):
+def test_fp8_exchange_is_near_but_not_exact(server, stock):
     error = (server.run(t2v(Ours(3, fp8_exchange=True))) - stock(t2v)).abs().max()
     assert 1e-4 < error < stock(t2v).abs().max() / 16

@@ -65,7 +65,7 @@ def test_fresh_workers_compile_too(server, stock):
     assert all(graphs(server))
 
 
-def test_loras_come_and_go_and_later_prompts_compile_and_journal_nothing(server, stock):
+def test_loras_come_and_go_and_later_prompts_compile_and_add_nothing_to_the_replay_log(server, stock):
     changes = (lambda model: model, lora, lambda model: lora(model, "style"))
     expected = [stock(lambda x, change=change: plain(x, 7, change)) for change in changes]
     for change in changes:

@@ -88,7 +88,7 @@ def test_cancel_ends_the_work_and_the_next_prompt_is_right(server, stock, graph,
         busy.unlink()
     held_up, other = server.ask_workers("count_attentions")
     assert held_up == 0
-    assert other <= 1  # The other half may have got through its own pass.
+    assert other <= 1  # The other CFG group may have got through its own pass.
     assert_same(server.run(graph(OURS, 2)), expected)
     assert server.workers == workers
     assert survey(server)["sessions"] == 0
@@ -149,7 +149,7 @@ def test_dropped_models_leave_the_workers(server):
 
 
 @pytest.mark.parametrize(("free", "stays"), [(2**40, True), (0, False)])
-def test_comfyuis_own_models_leave_only_if_the_workers_lack_room(server, free, stays):
+def test_comfyuis_own_models_leave_only_if_the_workers_lack_memory(server, free, stays):
     server.run(t2v(OURS, seed=1))
     server.ask_workers("set_free", free)
     try:
@@ -189,7 +189,9 @@ def test_a_worker_that_died_between_prompts_is_replaced_with_its_loras(server, s
 )
 def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, place, said):
     expected = stock(lambda loaders: graph(loaders, 2))
-    ours = Ours(2, cfg_parallel="off") if fault == "stop" else OURS  # The other half would wait for nobody.
+    ours = (
+        Ours(2, cfg_parallel="off") if fault == "stop" else OURS
+    )  # The other CFG group would wait for nobody.
     server.run(graph(ours, 1))
     server.ask_workers("plant", [fault, 1, place, str(tmp_path / "mark")])
     with pytest.raises(NodeError, match=said):

@@ -41,7 +41,7 @@ def test_a_start_that_fails_as_nccl_does_is_tried_another_way(monkeypatch, caplo
 
 
 @slow
-def test_a_longer_deadline_gives_a_slow_start_more_time(monkeypatch, caplog):
+def test_a_longer_timeout_gives_a_slow_start_more_time(monkeypatch, caplog):
     monkeypatch.setattr("wan_sp.sp_backend.pool.worker_group._LINK_CHECK_SECONDS", 1.0)
     monkeypatch.setenv("BROKEN_LINK", "hang")
     monkeypatch.setenv("WAN_SP_TIMEOUT", "20")
@@ -51,7 +51,7 @@ def test_a_longer_deadline_gives_a_slow_start_more_time(monkeypatch, caplog):
 
 
 @slow
-def test_a_slow_start_does_not_use_up_the_time_of_the_trial(monkeypatch, caplog):
+def test_a_slow_start_does_not_use_up_the_time_of_the_link_check(monkeypatch, caplog):
     monkeypatch.setattr("wan_sp.sp_backend.pool.worker_group._LINK_CHECK_SECONDS", 4.0)
     monkeypatch.setattr("wan_sp.sp_backend.pool.worker_group._LINK_CHECK_SHARE", 0.0)
     monkeypatch.setenv("BROKEN_LINK", "slow start")  # Three groups take six seconds.

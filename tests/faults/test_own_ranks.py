@@ -166,7 +166,7 @@ def test_wan_sp_run_ends_ranks_that_are_stuck_and_says_why(tmp_path, trouble, sa
 
 @slow
 @pytest.mark.parametrize("trouble", [("rest", "8"), ("linger", "2")], ids=lambda x: x[0])
-def test_a_script_may_rest_or_be_slow_to_exit_for_longer_than_the_deadline(tmp_path, trouble):
+def test_a_script_may_rest_or_be_slow_to_exit_for_longer_than_the_timeout(tmp_path, trouble):
     with launched(tmp_path, *trouble) as (launcher, _):
         errors = launcher.communicate(timeout=60)[1]
     assert launcher.returncode == 0, errors

@@ -59,7 +59,7 @@ def test_a_deadlock_ends_at_the_timeout(pipe, plant, right_video, monkeypatch, f
 
 
 @slow
-def test_a_slow_rank_and_an_idle_pool_outlast_the_deadline(pipe, pool, plant, right_video, monkeypatch):
+def test_a_slow_rank_and_an_idle_pool_outlast_the_timeout(pipe, pool, plant, right_video, monkeypatch):
     plant("toil")
     pids = pool.pids
     monkeypatch.setenv("WAN_SP_TIMEOUT", "2")
@@ -76,7 +76,7 @@ def test_a_slow_rank_and_an_idle_pool_outlast_the_deadline(pipe, pool, plant, ri
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "nan", "1e99"])
-def test_a_deadline_that_makes_no_sense_is_refused(pool, monkeypatch, text):
+def test_a_timeout_that_makes_no_sense_is_refused(pool, monkeypatch, text):
     monkeypatch.setenv("WAN_SP_TIMEOUT", text)
     with pytest.raises(WanSPError, match=f"WAN_SP_TIMEOUT='{text}' is not valid"):
         pool.submit(print)

@@ -98,7 +98,7 @@ def test_a_rank_keeps_its_share_and_under_three_blocks(ranks, load, deep, placem
 
 
 @pytest.mark.parametrize("experts_that_fit", [1, 2])
-def test_the_idle_expert_steps_aside_only_if_it_must(load, video, monkeypatch, experts_that_fit):
+def test_the_idle_expert_is_evicted_only_if_it_must(load, video, monkeypatch, experts_that_fit):
     shrink(monkeypatch, experts_that_fit * sum(x.nbytes for x in models.transformer().blocks.parameters()))
     pipe, seen = load("a14b", 1), set()
     monkeypatch.delattr(checkpoints, "open_weights")  # They come back without it.
@@ -112,7 +112,7 @@ def test_the_idle_expert_steps_aside_only_if_it_must(load, video, monkeypatch, e
     assert seen == ({(True, True)} if experts_that_fit == 2 else {(True, False), (False, True)})
 
 
-def test_the_transformer_makes_room_for_the_vae(load, video, monkeypatch):
+def test_the_transformer_is_evicted_for_the_vae(load, video, monkeypatch):
     pipe = load(degree=1)
     shrink(monkeypatch, size := placement_of(pipe.transformer).resident_bytes)
     monkeypatch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES + size)
@@ -139,7 +139,7 @@ def resident_bytes(worker, key):
 
 
 @pytest.mark.parametrize(("free", "stays"), [(2 * HEADROOM_BYTES, 1), (0, 0)])
-def test_the_callers_encoder_and_the_workers_make_room_for_each_other(ranks, load, video, free, stays):
+def test_the_callers_encoder_and_the_workers_free_memory_for_each_other(ranks, load, video, free, stays):
     pipe, encoder, pool = load(), Encoder(), ranks(2).pool
     pipe._executor.memory.evictables.add(encoder)
     pool.submit(*job(set_free), free)

@@ -124,7 +124,7 @@ def test_step_caches_keep_their_state_while_guidance_pauses(run, stock, cache):
         assert {*first, *second} == {TOKENS}
 
 
-def test_what_cannot_be_halved_is_refused(load):
+def test_cfg_parallel_is_refused_where_it_cannot_work(load):
     for degree in (1, 3):
         with pytest.raises(wan_sp.WanSPError, match=f"even number of ranks, not {degree}"):
             load(degree=degree, cfg_parallel=True)
@@ -187,7 +187,9 @@ def on_a_small_card(mesh, folder, spare_tokens):
 
 
 @pytest.mark.parametrize(("spare_tokens", "forwards"), [(TOKENS, 2), (TOKENS - 1, 4)])
-def test_auto_does_not_halve_at_the_cost_of_a_slower_placement(ranks, folder, spare_tokens, forwards):
+def test_auto_does_not_use_cfg_parallel_at_the_cost_of_a_slower_placement(
+    ranks, folder, spare_tokens, forwards
+):
     assert ranks(2).run(on_a_small_card, folder(), spare_tokens) == [forwards] * 2
 
 
@@ -195,13 +197,13 @@ def count_placings(mesh, folder):
     options = {"devices": "cpu", "cfg_parallel": True, "weight_placement": "shard"}
     with wan_sp.WanSPPipeline.from_pretrained(folder, **options) as pipe:
         generate(pipe)
-        streamer = placement_of(pipe.transformer)._prefetcher
+        prefetcher = placement_of(pipe.transformer)._prefetcher
         generate(pipe, is_steered=True)
-        is_kept = placement_of(pipe.transformer)._prefetcher is streamer
+        is_kept = placement_of(pipe.transformer)._prefetcher is prefetcher
         return is_kept, generate(pipe, guidance_scale=1.0)
 
 
-def test_shards_stay_while_guidance_pauses_and_are_dealt_again_without_it(ranks, folder, stock):
+def test_shards_stay_while_guidance_pauses_and_are_resharded_without_it(ranks, folder, stock):
     for is_kept, unguided in ranks(4).run(count_placings, folder()):
         assert is_kept
         assert_same(unguided, generate(stock(), guidance_scale=1.0))
@@ -230,6 +232,6 @@ def one_pass_fails(mesh, folder, name):
 
 
 @pytest.mark.parametrize("name", EMBEDDINGS)
-def test_an_error_in_one_half_is_an_error_on_all_ranks_and_they_go_on(ranks, folder, stock, name):
+def test_an_error_in_one_cfg_group_is_an_error_on_all_ranks_and_they_go_on(ranks, folder, stock, name):
     for ours in ranks(4).run(one_pass_fails, folder(), name):
         assert_same(ours, generate(stock()))

@@ -101,7 +101,7 @@ def test_conditions_that_do_not_fit_never_reach_the_workers(ranks, load):
 
 
 @pytest.mark.parametrize("kind", ["t2v", "vace", "animate"])
-def test_what_a_stand_in_gives_for_a_stock_property_is_true_or_refused(load, stock, kind):
+def test_what_a_proxy_gives_for_a_stock_property_is_true_or_refused(load, stock, kind):
     ours, theirs = load(kind), stock(kind)
     for part in ("transformer", "vae"):
         model = getattr(theirs, part)

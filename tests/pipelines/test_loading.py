@@ -28,7 +28,7 @@ def objects(worker):
     return len(worker.objects)
 
 
-def count_residents(ranks):
+def count_remote_objects(ranks):
     return ranks(2).pool.submit(*job(objects)).result()[0]
 
 
@@ -83,12 +83,12 @@ def test_from_pipe_keeps_the_dtypes(ranks, stock):
 
 def test_from_pipe_shares_the_models_that_are_in_workers(ranks, load, video):
     first = load("5b")
-    before = count_residents(ranks)
+    before = count_remote_objects(ranks)
     with WanSPImageToVideoPipeline.from_pipe(first) as second:
-        assert count_residents(ranks) == before
+        assert count_remote_objects(ranks) == before
         first.close()
         assert_same(second(**request("5b-i2v")).frames, video("5b-i2v"))
-    assert count_residents(ranks) == before - 2
+    assert count_remote_objects(ranks) == before - 2
 
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
@@ -118,12 +118,12 @@ def test_each_model_may_have_its_own_dtype(load):
 
 
 def test_a_pipeline_that_is_dropped_frees_the_workers_memory(ranks, folder):
-    before = count_residents(ranks)
+    before = count_remote_objects(ranks)
     pipe = WanSPPipeline.from_pretrained(folder(), **TWO)
-    assert count_residents(ranks) == before + 2
+    assert count_remote_objects(ranks) == before + 2
     del pipe
     gc.collect()
-    assert eventually(lambda: count_residents(ranks) == before)
+    assert eventually(lambda: count_remote_objects(ranks) == before)
 
 
 @pytest.mark.parametrize("degree", [1, 2])
@@ -186,10 +186,10 @@ def test_weights_that_do_not_load_leave_nothing_in_the_workers(ranks, folder, tm
     copy = shutil.copytree(folder(), tmp_path / "model")
     weights = next(copy.glob("transformer/*.safetensors"))
     weights.write_bytes(weights.read_bytes()[:-100])
-    before, pids = count_residents(ranks), ranks(2).pool.pids
+    before, pids = count_remote_objects(ranks), ranks(2).pool.pids
     with pytest.raises(WanSPError, match="diffusion_pytorch_model"):
         WanSPPipeline.from_pretrained(copy, **TWO)
-    assert (count_residents(ranks), ranks(2).pool.pids) == (before, pids)
+    assert (count_remote_objects(ranks), ranks(2).pool.pids) == (before, pids)
 
 
 def test_a_bad_request_leaves_the_workers_running(ranks, load, video):

@@ -206,7 +206,7 @@ def in_fp8(mesh, fp8):
         return model(**inputs).sample, sum(sent[:-1])  # The last is the output.
 
 
-def test_fp8_on_the_wire_halves_the_bytes_and_stays_near(ranks, load, video):
+def test_fp8_exchange_halves_the_bytes_and_stays_near(ranks, load, video):
     (exact, _), (_, full), (rough, half) = (
         in_fp8(None, False),
         *(ranks(3).run(in_fp8, x)[0] for x in (False, True)),

@@ -19,12 +19,12 @@ def test_other_speeds_are_refused(wanted):
         read_speeds(wanted, 2)
 
 
-def test_noise_in_a_trial_does_not_change_the_shares():
+def test_noise_in_a_measurement_does_not_change_the_shares():
     assert rounded([100, 95, 51, 49]) == (1, 1, 0.5, 0.5)
 
 
 @pytest.mark.parametrize("speed", [0.85, 0.43, 0.176, 0.01])
-def test_a_slow_card_is_rounded_as_finely_as_a_fast_one(speed):
+def test_a_slow_gpu_is_rounded_as_finely_as_a_fast_one(speed):
     assert rounded([1, speed])[1] == pytest.approx(speed, rel=0.036)
 
 
@@ -54,6 +54,6 @@ def test_ranks_must_be_given_the_same_speeds(ranks):
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_card_are_measured(ranks):
+def test_two_ranks_on_one_gpu_are_measured(ranks):
     first, second = ranks(2, "cuda:0,cuda:0").pool.speeds("measure")
     assert 0 < min(first, second) <= max(first, second) == 1

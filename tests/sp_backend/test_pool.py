@@ -85,7 +85,7 @@ def test_a_check_ends_the_wait_but_not_the_call(ranks, tmp_path):
     assert results.result()[0].tolist() == [0, 1]
 
 
-def test_the_halves_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_path):
+def test_the_cfg_groups_work_at_once_and_the_whole_goes_on_afterwards(ranks, tmp_path):
     pool, a, b = ranks(4).pool, tmp_path / "a", tmp_path / "b"
     calls = [
         pool.submit(*job(wait_for), a, b, cfg_rank=0),  # Each half waits until the other has begun.
@@ -153,7 +153,7 @@ def test_an_exception_names_its_rank_and_the_next_call_gets_fresh_workers():
         handle.submit(print)
 
 
-def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_last():
+def test_lingering_workers_serve_the_next_model_and_end_some_time_after_the_last():
     pool = Pool([CPU])
     pool.idle_timeout = 3600
     first = RemoteHandle(pool, *job(new_list))
@@ -167,7 +167,7 @@ def test_lingering_workers_serve_the_next_resident_and_end_some_time_after_the_l
     assert eventually(lambda: not any(map(is_alive, pids)))
 
 
-def test_the_last_resident_may_leave_while_others_move_in():
+def test_the_last_model_may_close_while_others_load():
     pool = Pool([CPU])
     first = RemoteHandle(pool, *job(new_list))
     with pool.loading():

@@ -97,7 +97,7 @@ def on_halves(mesh):
     return counts(profile.read())
 
 
-def test_the_traffic_of_halves_is_recorded_too(ranks):
+def test_the_traffic_of_cfg_groups_is_recorded_too(ranks):
     half = expected_counts(2)
     assert ranks(4).run(on_halves)[0] == {rank: half[rank % 2] for rank in range(4)}
 
@@ -212,20 +212,20 @@ def test_a_trace_that_cannot_be_written_is_refused_and_leaves_nothing(tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
-class Card:
+class FakeGPU:
     """A GPU whose stream runs only when told to, and that holds to CUDA's rules for events."""
 
     def __init__(self, patch):
         self.now = self.host = 0.0
         self.queue, self.synchronizations = [], 0
-        card = self
+        gpu = self
 
         class Event:
             def __init__(self, enable_timing):
                 self.at = None
 
             def record(self, stream):
-                card.queue.append(self)
+                gpu.queue.append(self)
 
             def query(self):
                 return self.at is not None
@@ -234,7 +234,7 @@ class Card:
                 return 1000 * (later.at - self.at)  # It raises unless both are done.
 
             def synchronize(self):
-                card.synchronize()
+                gpu.synchronize()
 
         patch.setattr(torch.cuda, "Event", Event)
         patch.setattr(torch.cuda, "current_stream", lambda device: None)
@@ -259,27 +259,27 @@ class Card:
 
 
 def test_on_a_gpu_the_times_are_the_streams_and_only_reading_waits_for_it(monkeypatch):
-    card = Card(monkeypatch)
-    card.host = 50.0
+    gpu = FakeGPU(monkeypatch)
+    gpu.host = 50.0
     recorder = Recorder(torch.device("cuda:0"))
-    card.synchronizations = 0
+    gpu.synchronizations = 0
     for index in range(2000):
         with recorder.working("forward"):
             collective = recorder.post("all-to-all", 3)
-            card.queue.append(0.75)  # Attention, which hides that much of the transfer.
+            gpu.queue.append(0.75)  # Attention, which hides that much of the transfer.
             with recorder.waiting_for(collective):
-                card.queue.append(0.25)
-            card.queue.append(1.0)
+                gpu.queue.append(0.25)
+            gpu.queue.append(1.0)
         if index % 100 == 0:
-            card.run()
-    assert card.synchronizations == 0
+            gpu.run()
+    assert gpu.synchronizations == 0
     assert len(recorder._ended) < 600  # What the GPU has done is let go of.
 
-    card.host += 4000 * 1.001  # The host's clock runs a little faster.
+    gpu.host += 4000 * 1.001  # The host's clock runs a little faster.
     taken = recorder.take()
     assert taken.collectives["all-to-all"] == log.Stats(2000, 6000, seconds=2000, waiting=500)
     assert taken.work == {"forward": log.Stats(2000, 6000, seconds=4000, waiting=500)}
-    assert (taken.work_timeline[0].start, taken.work_timeline[-1].end) == pytest.approx((50, card.host))
+    assert (taken.work_timeline[0].start, taken.work_timeline[-1].end) == pytest.approx((50, gpu.host))
 
 
 @pytest.mark.gpu

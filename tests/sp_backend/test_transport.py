@@ -12,7 +12,7 @@ from wan_sp.sp_backend.transport import prepare_nccl
 
 
 @pytest.mark.parametrize(
-    ("cards", "transport", "uses_nccl", "host"),
+    ("gpus", "transport", "uses_nccl", "host"),
     [
         ("ab", "auto", True, None),
         ("ab", "nccl", True, None),
@@ -21,11 +21,11 @@ from wan_sp.sp_backend.transport import prepare_nccl
         (["a", None], "auto", False, None),
     ],
 )
-def test_ranks_on_one_card_pose_as_hosts_only_if_nccl_is_asked_for(
-    monkeypatch, cards, transport, uses_nccl, host
+def test_ranks_on_one_gpu_pose_as_hosts_only_if_nccl_is_asked_for(
+    monkeypatch, gpus, transport, uses_nccl, host
 ):
     monkeypatch.setattr(os, "environ", {})
-    assert prepare_nccl(list(cards), 1, transport) == uses_nccl
+    assert prepare_nccl(list(gpus), 1, transport) == uses_nccl
     assert os.environ.get("NCCL_HOSTID") == host
 
 

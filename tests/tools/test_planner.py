@@ -135,7 +135,7 @@ def test_a_step_is_bound_by_work_on_a_fast_link_and_by_bytes_on_a_slow_one(small
     assert hidden.waiting < plain.waiting / 4
 
 
-def test_halves_of_one_rank_send_nothing_and_hold_every_token(small):
+def test_cfg_groups_of_one_rank_send_nothing_and_hold_every_token(small):
     alone = small.step([CORE], INSTANT)
     cfg_parallel = small.step([CORE] * 2, Link(1.0), is_guided=True, cfg_parallel=True)
     assert cfg_parallel == (alone.seconds, 0, alone.memory * 2)
@@ -150,7 +150,7 @@ def test_a_rank_at_half_speed_gets_a_third_of_the_work(small):
     assert 0.95 < alone / small.step(rates, INSTANT, speeds=[1, 1]).seconds < 1
 
 
-def test_cards_are_read_by_name_or_by_numbers():
+def test_gpus_are_read_by_name_or_by_numbers():
     mixed = named_machine("2x RTX 4090, h100,165.2/24/1008")
     assert [gpu.name for gpu in mixed.gpus] == ["4090", "4090", "H100", "165.2/24/1008"]
     assert mixed.gpus[3][1:3] == mixed.gpus[0][1:3]
@@ -175,13 +175,13 @@ def test_the_choice_follows_memory_and_the_link(planner):
     assert options("2xH100")[::2] == (2, "replicate")
     assert options("2xH100", link=Link(1e8)) == (2, True, "replicate")
     assert options("4090") == (1, False, "offload")
-    # With fast memory too, packing for the exchange costs under the 1% by which halves must win.
+    # With fast memory too, packing for the exchange costs under the 1% by which CFG parallel must win.
     assert options("2x165/24/3000", link=Link(1e12)) == (2, False, "shard")
     with pytest.raises(InputError, match="transformer is predicted to lack"):
         options("2x165/4/1008")
 
 
-def test_unequal_cards_are_dealt_into_equal_halves(planner):
+def test_unequal_gpus_are_sorted_into_equal_cfg_groups(planner):
     *_, whole, cfg_parallel = planner.candidates(named_machine("2x50/80/500,2x100/80/1000"))
     assert whole.options["devices"] == "cuda:2,cuda:3,cuda:0,cuda:1"
     assert cfg_parallel.options["devices"] == "cuda:2,cuda:0,cuda:3,cuda:1"

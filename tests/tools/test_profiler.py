@@ -135,7 +135,7 @@ def profile_guidance_as_a_rank(mesh, folder):
         return profile_guidance(pipe)
 
 
-def test_guidance_passes_stay_on_halves_while_they_are_profiled(load, ranks, folder):
+def test_guidance_passes_stay_cfg_parallel_while_they_are_profiled(load, ranks, folder):
     assert [profile_guidance(load()), *ranks(2).run(profile_guidance_as_a_rank, folder())] == [[2, 2]] * 3
 
 

@@ -46,7 +46,7 @@ def encode_twice(mesh, split):
 
 @pytest.mark.filterwarnings("ignore:vae_split='halo' gains nothing")
 @pytest.mark.parametrize(("degree", "split"), [(2, "halo"), (3, "cache"), (3, "rows")])
-def test_the_leader_deals_a_clip_and_gets_the_stock_latents(ranks, degree, split):
+def test_the_leader_scatters_a_clip_and_gets_the_stock_latents(ranks, degree, split):
     (latents, _), *peers = ranks(degree).run(encode_twice, split)
     expected = stock_latents(models.vae(), long_clip())
     models.assert_same(latents[0], expected)

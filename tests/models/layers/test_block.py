@@ -196,13 +196,13 @@ def test_a_kernel_is_tried_before_it_is_trusted(monkeypatch, name, fault):
     library = kitchen.library()
     sound = library.registry.get_implementation(name, "eager")
 
-    def on_the_card(*args):
+    def on_the_gpu(*args):
         if fault == "no kernel image":
             raise RuntimeError("CUDA error: no kernel image is available\nfor this device")
         return sound(*args).float().flip(-1) if fault else sound(*args)
 
     assert "has no kernel for this GPU" in kitchen.obstacle_to(name, CPU, torch.bfloat16)
     monkeypatch.setattr(library.registry, "get_capable_backend", lambda *_: "cuda")
-    monkeypatch.setattr(library, name, on_the_card, raising=False)
+    monkeypatch.setattr(library, name, on_the_gpu, raising=False)
     obstacle = kitchen.obstacle_to(name, CPU, torch.bfloat16)
     assert fault in obstacle if fault else obstacle is None

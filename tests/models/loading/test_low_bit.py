@@ -115,7 +115,7 @@ def test_a_matmul_that_the_device_lacks_gives_way_to_the_exact_path(single_file,
 
 
 @pytest.mark.parametrize("form", files.LOW_BIT_FORMATS)
-def test_a_card_with_no_kernel_still_dequantizes(single_file, load_only, forward, monkeypatch, form):
+def test_a_gpu_with_no_kernel_still_dequantizes(single_file, load_only, forward, monkeypatch, form):
     path, stock = single_file(form)
     monkeypatch.setattr(kitchen, "_kernel", lambda *_: None)
     assert_same(forward(load_only(path, 1).transformer), forward(stock))
