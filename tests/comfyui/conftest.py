@@ -42,11 +42,6 @@ def server(base):
         yield server
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def degree(request):
-    return request.param
-
-
 @pytest.fixture(scope="session")
 def stock(server):
     """`stock(graph)`: the oracle, `graph` on the stock loaders. ComfyUI drops our models as it runs."""

@@ -3,6 +3,7 @@
 import pytest
 
 from support.comfyui.graphs import Ours, assert_same, decode, latent, sample, t2v, text
+from support.matrix import exhaustive
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def test_each_cfg_group_runs_one_pass_where_that_helps(server, stock, options, i
     assert server.workers == workers
 
 
-@pytest.mark.parametrize(("degree", "speeds"), [(3, "1,0.4,2"), (3, "measure"), (4, "")])
+@pytest.mark.parametrize(("degree", "speeds"), [(3, "1,0.4,2"), (3, "measure"), exhaustive(4, "")])
 def test_the_video_is_the_stock_one(server, stock, degree, speeds):
     def graph(loaders):
         return decode(loaders.vae(), sample(loaders.model("t2v")))

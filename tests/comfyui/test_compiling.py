@@ -18,6 +18,7 @@ from support.comfyui.graphs import (
     windowed,
 )
 from support.comfyui.server import Node, Server
+from support.matrix import exhaustive
 
 OURS = Ours(2)
 
@@ -42,6 +43,7 @@ def builder(base, tmp_path_factory):
         yield server
 
 
+@pytest.mark.parametrize("degree", [2, exhaustive(3)])
 def test_inductor_compiles_in_the_workers_and_gives_the_stock_result(builder, degree):
     expected = builder.run(t2v(Stock()))
     assert_same(builder.run(patched("TorchCompileModel", backend="inductor")(Ours(degree))), expected)
@@ -57,6 +59,7 @@ def test_a_clone_without_the_node_is_not_compiled(server, stock):
     assert_same(server.run(sample(model)), expected)
 
 
+@pytest.mark.exhaustive
 def test_fresh_workers_compile_too(server, stock):
     expected = stock(plain)
     server.run(plain(OURS, 1))
@@ -90,6 +93,7 @@ def test_all_blocks_share_their_code_even_with_a_lora(server):
     assert counts[0] == counts[1] != [0, 0]
 
 
+@pytest.mark.exhaustive
 def test_it_serves_streamed_fp8_vace_with_a_lora_skipped_blocks_and_windows(server, stock):
     def graph(loaders):
         model = lora(loaders.model("vace fp8", dequantized=True), "distilled vace")
@@ -100,6 +104,7 @@ def test_it_serves_streamed_fp8_vace_with_a_lora_skipped_blocks_and_windows(serv
     assert_same(server.run(graph(Ours(3, weight_placement="shard"))), stock(graph))
 
 
+@pytest.mark.exhaustive
 def test_it_serves_gguf_and_then_image_to_video_on_one_device(server, stock):
     def graph(loaders):
         first = sample(traced(loaders, loaders.model("q8.gguf", dequantized=True)))

@@ -1,7 +1,5 @@
 """ComfyUI cuts the video into windows, and each is a forward on all the ranks."""
 
-import pytest
-
 from support.comfyui.graphs import (
     EASY,
     Ours,
@@ -18,6 +16,7 @@ from support.comfyui.graphs import (
     windowed,
 )
 from support.comfyui.server import Node
+from support.matrix import matrix
 
 LENGTH = 25  # Seven latent frames.
 
@@ -77,7 +76,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@matrix(degree=[2, 3], case=CASES)
 def test_windows_give_the_stock_result(server, stock, degree, case):
     base, node, inputs = CASES[case]
 

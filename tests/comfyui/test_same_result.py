@@ -25,6 +25,7 @@ from support.comfyui.graphs import (
     vision,
 )
 from support.comfyui.server import Node
+from support.matrix import matrix
 
 TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
 
@@ -138,7 +139,7 @@ CASES = {
     "WanTrackToVideo": from_image("WanTrackToVideo", tracks=TRACK, temperature=220.0, topk=2, length=81),
     "WanMoveTrackToVideo": from_image("WanMoveTrackToVideo", tracks=TRACKS, strength=1.0),
     "two experts": two_experts,
-    "int8 convrot": lambda x: sample(x.model("int8 convrot")),
+    "int8 convrot": lambda x: sample(x.model("int8 convrot", dequantized=True)),
     "mxfp8": lambda x: sample(x.model("mxfp8")),
     "nvfp4, partly smoothed": lambda x: sample(x.model("nvfp4")),
     "the older scaled fp8": lambda x: i2v(x, "high"),
@@ -165,7 +166,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@matrix(degree=[2, 3], case=CASES)
 def test_our_loaders_give_the_stock_result(server, stock, degree, case):
     assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
     assert len(server.workers) == degree

@@ -18,6 +18,7 @@ from support.comfyui.graphs import (
     text,
 )
 from support.comfyui.server import Node
+from support.matrix import exhaustive, matrix
 
 POSE = {"control_video": picture(1, 9)}
 INPAINT = {"control_video": picture(2, 9), "control_masks": Node("ProbeMask", seed=3, frames=9)}
@@ -80,7 +81,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@matrix(degree=[2, 3], case=CASES)
 def test_our_loaders_give_the_stock_result(server, stock, degree, case):
     assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
 
@@ -94,7 +95,9 @@ def test_with_no_control_node_the_control_blocks_still_act(stock):
     assert_differ(stock(CASES["no control node"]), stock(CASES["no strength"]))
 
 
-@pytest.mark.parametrize(("ranks", "placement"), [(3, "shard"), (3, "offload"), (1, "auto")])
+@pytest.mark.parametrize(
+    ("ranks", "placement"), [(3, "shard"), exhaustive(3, "offload"), exhaustive(1, "auto")]
+)
 def test_any_placement_serves_a_chain_with_a_lora_and_skipped_blocks(server, stock, ranks, placement):
     def graph(loaders):
         model = Node("SkipLayerGuidanceDiTSimple", model=loaders.model("vace"), **SLG)

@@ -20,6 +20,7 @@ from support.comfyui.graphs import (
     two_experts,
 )
 from support.comfyui.server import Node, NodeError, Server
+from support.matrix import exhaustive
 from support.processes import eventually, is_alive, listening, python
 
 OURS = Ours(2)
@@ -49,7 +50,9 @@ def test_two_experts_stay_warm_and_nothing_is_loaded_twice(server, stock):
     assert held["loras"] == held["new loras"] > 0
     for graph, video in zip(graphs[1:], expected[1:], strict=True):
         assert_same(server.run(graph(OURS)), video)
-        assert survey(server) == {**held, "new weights": 0, "new loras": 0, "sessions": 0}
+        now = survey(server)
+        assert now["models"] <= held["models"]  # An earlier test's go whenever ComfyUI collects garbage.
+        assert now == {**held, "models": now["models"], "new weights": 0, "new loras": 0, "sessions": 0}
     assert server.workers == workers
 
 
@@ -182,9 +185,9 @@ def test_a_worker_that_died_between_prompts_is_replaced_with_its_loras(server, s
     ("graph", "fault", "place", "said"),
     [
         (with_lora, "kill", "attention", "rank 1 was killed by SIGKILL"),
-        (decoded, "kill", "vae", "rank 1 was killed by SIGKILL"),
-        (with_lora, "stop", "attention", "Rank 0 was last seen waiting for other ranks"),
-        (with_lora, "raise", "attention", "rank 1 raised ValueError: the first cause"),
+        exhaustive(decoded, "kill", "vae", "rank 1 was killed by SIGKILL"),
+        exhaustive(with_lora, "stop", "attention", "Rank 0 was last seen waiting for other ranks"),
+        exhaustive(with_lora, "raise", "attention", "rank 1 raised ValueError: the first cause"),
     ],
 )
 def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, place, said):
@@ -201,6 +204,7 @@ def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, p
     assert listening(server.workers) == {"127.0.0.1"}
 
 
+@pytest.mark.exhaustive
 def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
     expected = stock(with_lora)
     server.run(with_lora(Ours(1), 1))

@@ -171,7 +171,7 @@ def test_the_same_workers_serve_both_layouts(ranks, load, stock):
     assert pool.pids == workers
 
 
-def on_a_small_card(mesh, folder, spare_tokens):
+def on_a_small_gpu(mesh, folder, spare_tokens):
     """Only the last rank's GPU is small. A token takes a byte."""
     with (
         wan_sp.WanSPPipeline.from_pretrained(folder, devices="cpu") as pipe,
@@ -190,7 +190,7 @@ def on_a_small_card(mesh, folder, spare_tokens):
 def test_auto_does_not_use_cfg_parallel_at_the_cost_of_a_slower_placement(
     ranks, folder, spare_tokens, forwards
 ):
-    assert ranks(2).run(on_a_small_card, folder(), spare_tokens) == [forwards] * 2
+    assert ranks(2).run(on_a_small_gpu, folder(), spare_tokens) == [forwards] * 2
 
 
 def count_placings(mesh, folder):

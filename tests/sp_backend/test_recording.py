@@ -91,7 +91,7 @@ def test_every_rank_reads_the_counts_and_bytes_of_all(ranks, devices):
             assert all(0 <= x.waiting <= x.seconds for x in each.collectives.values())
 
 
-def on_halves(mesh):
+def on_cfg_groups(mesh):
     with wan_sp.profile(mesh) as profile:
         use_every_kind(mesh.cfg_group)
     return counts(profile.read())
@@ -99,7 +99,7 @@ def on_halves(mesh):
 
 def test_the_traffic_of_cfg_groups_is_recorded_too(ranks):
     half = expected_counts(2)
-    assert ranks(4).run(on_halves)[0] == {rank: half[rank % 2] for rank in range(4)}
+    assert ranks(4).run(on_cfg_groups)[0] == {rank: half[rank % 2] for rank in range(4)}
 
 
 def calls_into_profiling(mesh):

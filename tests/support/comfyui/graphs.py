@@ -11,7 +11,7 @@ EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbo
 
 class Stock:
     def model(self, name, weight_dtype="default", dequantized=False):
-        """`dequantized`: stock reads no GGUF, and would quantize fp8 again after a LoRA."""
+        """`dequantized`: stock reads no GGUF, multiplies in int8, and quantizes fp8 again after a LoRA."""
         name = f"{name.partition('.')[0]} dequantized" if dequantized else name
         return Node("UNETLoader", unet_name=_file(name), weight_dtype=weight_dtype)
 

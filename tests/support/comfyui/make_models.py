@@ -71,8 +71,12 @@ def save_fp8(name, tensors, is_older):
 
 
 def save_low_bit(name, tensors, form, **rotation):
-    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs."""
-    stored, layout = dict(tensors), comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
+    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs.
+
+    It multiplies int8 in int8 even so, so there the oracle is a second file, which ComfyUI has dequantized.
+    """
+    stored, dequantized = dict(tensors), dict(tensors)
+    layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
     note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
     for key, x in tensors.items():
         if x.ndim == 2 and key.startswith("blocks."):
@@ -80,13 +84,17 @@ def save_low_bit(name, tensors, form, **rotation):
                 key.removesuffix(".weight"),
                 {**rotation, "per_channel": True} if rotation else {},
             )
-            stored |= comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options).state_dict(key)
+            quantized = comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options)
+            stored |= quantized.state_dict(key)
+            dequantized[key] = quantized.dequantize().contiguous()
             stored[f"{layer}.comfy_quant"] = torch.tensor(list(note), dtype=torch.uint8)
             if form == "mxfp8":
                 stored[f"{key}_scale"] = stored[f"{key}_scale"].view(torch.uint8)
             if form == "nvfp4" and ".ffn." in key:
                 stored[f"{layer}.pre_quant_scale"] = 0.5 + torch.rand(x.shape[1])
     save_model(name, stored)
+    if form == "int8_tensorwise":
+        save_model(f"{name} dequantized", dequantized)
 
 
 def save_gguf(name, tensors):

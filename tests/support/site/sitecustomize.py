@@ -1,5 +1,6 @@
 """Puts every Python process that the tests start under the checker of NCCL's rules, and speeds it up."""
 
+import functools
 import gc
 import importlib.util
 import os
@@ -37,9 +38,15 @@ def install_checker():
         runpy.run_path(str(SUPPORT / "broken_link.py"))["install"](fault)
 
 
+@functools.cache
+def freeze_once():
+    """A second time would freeze a running ComfyUI's caches, and they would keep their models for ever."""
+    gc.freeze()
+
+
 if "NCCL_RULES_TRACES" in os.environ:
     sys.meta_path.insert(0, AfterImport("torch", install_checker))
     # A collection that walks the libraries' objects is slow, and a worker makes one for each closed model.
     gc.set_threshold(200_000)
     for module in ("wan_sp.models.registry", "comfy.sd"):
-        sys.meta_path.insert(0, AfterImport(module, gc.freeze))
+        sys.meta_path.insert(0, AfterImport(module, freeze_once))
