@@ -69,7 +69,12 @@ def demo(*arguments: str) -> None:
 
 def test(*arguments: str) -> None:
     set_up()
-    run("python", "-m", "pytest", *arguments)
+    if arguments:
+        run("python", "-m", "pytest", *arguments)
+        return
+    # Two at a time, as each often leaves a core idle. The faults run with nothing beside them.
+    run("python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--ignore=tests/faults")
+    run("python", "-m", "pytest", "tests/faults")
 
 
 def test_gpu(*arguments: str) -> None:

@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from support import models
+from support.matrix import exhaustive
 from support.processes import children
 from wan_sp.cli import generate
 from wan_sp.cli.main import main
@@ -58,7 +59,7 @@ def assert_stock(frames, pipe, **arguments):
             {"video": CLIP[:9], "strength": 0.5, "num_inference_steps": 4},
         ),
         pytest.param("v2v", "--video clip.mov --fps 8 --frames 5", {"video": CLIP[:9:2]}, marks=slow),
-        (
+        exhaustive(
             "vace",
             "--video clip.mov --mask masks.mov --control-scale 0.5 "
             "--reference first.png --reference last.png",
@@ -69,7 +70,7 @@ def assert_stock(frames, pipe, **arguments):
                 "conditioning_scale": 0.5,
             },
         ),
-        (
+        exhaustive(
             "vace",
             "--image first.png --last-image last.png --width 80 --frames 9",
             {
@@ -84,7 +85,7 @@ def assert_stock(frames, pipe, **arguments):
             marks=slow,
         ),
         pytest.param("vace", "--reference first.png --frames 9", {"reference_images": [FIRST]}, marks=slow),
-        ("animate", f"{ANIMATE} --frames 7", {"pose_video": CLIP[:7], "face_video": FACES[:7]}),
+        exhaustive("animate", f"{ANIMATE} --frames 7", {"pose_video": CLIP[:7], "face_video": FACES[:7]}),
         pytest.param(
             "animate",
             f"{ANIMATE} --video clip.mov --mask masks.mov --guidance 2",

@@ -53,6 +53,7 @@ def next_loss(config, model):
     return reference_loss(model, [x], job.objective.gives_first, job.objective.block_frames).item()
 
 
+@pytest.mark.exhaustive
 def test_it_starts_its_ranks_and_its_lora_loads_in_stock_diffusers(folder, stock, tmp_path):
     settings = {"steps": 4, "checkpoint_every": 1, "keep_checkpoints": 2, "lora_rank": 4, "lora_alpha": 12}
     settings |= {"sample_prompts": ["a heron"], "sample_every": 3, "sample_steps": 1}
@@ -85,7 +86,7 @@ def test_it_starts_its_ranks_and_its_lora_loads_in_stock_diffusers(folder, stock
         exhaustive("a14b", {"expert": "high"}),
         exhaustive("5b", {"task": "i2v", "method": "full", "height": 32, "width": 96}),
         exhaustive("t2v", {"task": "i2v", "causal": True, "block_frames": 2}),
-        ("5b", {"causal": True, "block_frames": 1, "method": "full", "height": 32, "width": 96}),
+        exhaustive("5b", {"causal": True, "block_frames": 1, "method": "full", "height": 32, "width": 96}),
     ],
     ids=str,
 )

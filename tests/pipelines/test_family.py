@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import wan_sp
 from support import files, models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 
 KINDS = ("v2v", "vace", "animate")
@@ -45,7 +46,8 @@ def test_vace_with_two_experts(load, stock):
 
 
 @pytest.mark.parametrize(
-    ("form", "placement"), [("fp32", "replicate"), ("scaled fp8", "shard"), ("gguf", "offload")]
+    ("form", "placement"),
+    [("fp32", "replicate"), exhaustive("scaled fp8", "shard"), exhaustive("gguf", "offload")],
 )
 @torch.no_grad()
 def test_a_vace_file_with_a_lora(load, tmp_path, form, placement):

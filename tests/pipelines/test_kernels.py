@@ -100,6 +100,7 @@ def compile_on_own_ranks(mesh, kind):
     return output, counts
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["vace", pytest.param("animate", marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_own_ranks_compile_as_the_docs_do_it(ranks, kind):

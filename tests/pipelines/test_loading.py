@@ -11,6 +11,7 @@ from diffusers import DiffusionPipeline, WanPipeline
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import children, eventually
 from support.ranks import job
@@ -61,7 +62,7 @@ def test_a_model_that_is_assigned_later_goes_to_the_workers(load, stock):
     assert_same(*(pipe(**request()).frames for pipe in pipes))
 
 
-@pytest.mark.parametrize("kind", ["a14b", "i2v"])
+@pytest.mark.parametrize("kind", ["a14b", exhaustive("i2v")])
 def test_from_pipe_leaves_the_stock_pipeline_as_it_was(ranks, stock, video, kind):
     ranks(2)
     original = stock(kind)

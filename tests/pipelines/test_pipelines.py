@@ -8,7 +8,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
 from support import models
-from support.matrix import matrix
+from support.matrix import exhaustive, matrix
 from support.models import assert_same, distance, request
 from support.ranks import DEGREES
 from wan_sp.remote.async_tensor import PendingTensor
@@ -23,16 +23,16 @@ def test_the_video_is_the_stock_one(load, video, kind, degree):
     ("kind", "degree", "changes"),
     [
         pytest.param("t2v", 3, {"prompt": ["a heron", "two otters"]}, id="two prompts"),
-        pytest.param("a14b-i2v", 2, {"num_videos_per_prompt": 2}, id="two videos"),
+        exhaustive("a14b-i2v", 2, {"num_videos_per_prompt": 2}, id="two videos"),
         pytest.param("t2v", 4, {"num_frames": 1}, id="a single frame"),
-        pytest.param("5b-i2v", 8, {"height": 32, "width": 64, "num_frames": 5}, id="4 tokens on 8"),
-        pytest.param("t2v", 2, {"guidance_scale": 1.0, "num_frames": 8}, id="unguided, and 8 frames"),
-        pytest.param("vace", 3, {"video": models.clip(9, size=(48, 32))}, id="a control of another size"),
-        pytest.param("vace", 2, {"video": None, "mask": None, "reference_images": None}, id="no control"),
+        exhaustive("5b-i2v", 8, {"height": 32, "width": 64, "num_frames": 5}, id="4 tokens on 8"),
+        exhaustive("t2v", 2, {"guidance_scale": 1.0, "num_frames": 8}, id="unguided, and 8 frames"),
+        exhaustive("vace", 3, {"video": models.clip(9, size=(48, 32))}, id="a control of another size"),
+        exhaustive("vace", 2, {"video": None, "mask": None, "reference_images": None}, id="no control"),
         pytest.param(
             "vace", 4, {"conditioning_scale": torch.tensor([0.0, 2.0])}, id="a scale for each layer"
         ),
-        pytest.param(
+        exhaustive(
             "animate",
             3,
             {"mode": "replace", "background_video": models.clip(9, 3), "mask_video": models.masks(9)},

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, distance
 from wan_sp.models.catalog import SIZES
 from wan_sp.sp_backend.attention import ulysses
@@ -81,7 +82,7 @@ def test_on_one_rank_a_scripts_hook_sees_the_stock_shapes(where):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("what", ["whole", "blocks"])
+@pytest.mark.parametrize("what", ["whole", exhaustive("blocks")])
 def test_on_one_rank_it_still_compiles_to_one_graph(what):
     model = build(SOLO)
     if what == "whole":

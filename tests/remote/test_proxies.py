@@ -101,6 +101,7 @@ def test_group_offloading_as_the_docs_do_it(load, video):
     assert_same(short(pipe), video(**SHORT))
 
 
+@pytest.mark.exhaustive
 def test_torch_compile_as_the_docs_do_it(ranks, load, video):
     pipe = load()
     with pytest.warns(UserWarning, match="applied to each block"):

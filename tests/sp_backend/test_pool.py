@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.matrix import exhaustive
 from support.processes import PROGRAMS, eventually, is_alive
 from support.ranks import TIMEOUT, job
 from wan_sp import WanSPError
@@ -178,7 +179,7 @@ def test_the_last_model_may_close_while_others_load():
     assert pool.pids == []
 
 
-@pytest.mark.parametrize("ending", ["exit", "kill"])
+@pytest.mark.parametrize("ending", [exhaustive("exit"), "kill"])
 def test_a_program_with_no_file_or_guard_takes_its_workers_with_it(tmp_path, ending):
     """As in a notebook, `__main__` has no file that a worker could import."""
     source = (PROGRAMS / "busy_pool.py").read_text()

@@ -8,6 +8,7 @@ import torch
 
 from support import models
 from support.flops import count_flops
+from support.matrix import exhaustive
 from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.source import assemble
 from wan_sp.models.transformer.weight_placement import placement_of
@@ -41,7 +42,7 @@ def small():
 
 @pytest.mark.parametrize(
     ("name", "teraflops", "gpus", "gigabytes"),
-    [("1.3B", 283, 2, 3.0), ("5B", 517, 8, 2.2), ("14B", 6523, 2, 31)],
+    [("1.3B", 283, 2, 3.0), exhaustive("5B", 517, 8, 2.2), exhaustive("14B", 6523, 2, 31)],
 )
 def test_a_full_size_trace_has_the_known_work_and_traffic(name, teraflops, gpus, gigabytes):
     trace = TransformerTracer(VideoWorkload.of(name).forward).trace((1.0,) * gpus)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from support import models
+from support.matrix import exhaustive
 from support.training import CAPTIONS, pixels, write_clips, write_config
 from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
@@ -45,7 +46,7 @@ def encode_twice(mesh, split):
 
 
 @pytest.mark.filterwarnings("ignore:vae_split='halo' gains nothing")
-@pytest.mark.parametrize(("degree", "split"), [(2, "halo"), (3, "cache"), (3, "rows")])
+@pytest.mark.parametrize(("degree", "split"), [(2, "halo"), (3, "cache"), exhaustive(3, "rows")])
 def test_the_leader_scatters_a_clip_and_gets_the_stock_latents(ranks, degree, split):
     (latents, _), *peers = ranks(degree).run(encode_twice, split)
     expected = stock_latents(models.vae(), long_clip())

@@ -191,9 +191,8 @@ def twenty_steps(mesh, folder, steps, settings):
     return start, losses
 
 
-@pytest.mark.parametrize(
-    ("method", "sharding"), [exhaustive("full", "full"), exhaustive("lora", "none"), ("lora", "full")]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("method", "sharding"), [("full", "full"), ("lora", "none"), ("lora", "full")])
 def test_twenty_steps_follow_one_process(ranks, folder, method, sharding):
     steps = [[example(3, step % 3), example(2, 5)] for step in range(20)]
     settings = {

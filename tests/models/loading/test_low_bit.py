@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wan_sp
 from support import files, models
+from support.matrix import exhaustive
 from support.models import assert_same, distance
 from support.processes import python
 from wan_sp.models.layers import formats, kitchen
@@ -128,7 +129,7 @@ def test_without_comfy_kitchen_such_a_file_says_what_to_install(single_file, loa
         load_only(path)
 
 
-@pytest.mark.parametrize("form", ["scaled fp8", "nvfp4"])
+@pytest.mark.parametrize("form", [exhaustive("scaled fp8"), "nvfp4"])
 def test_compiled_blocks_hold_no_arithmetic_on_fp8(single_file, load_only, forward, form):
     """Triton cannot compile any for GPUs before the RTX 40 series."""
     path, stock = single_file(form)
