@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.matrix import exhaustive
 from support.processes import python
 
 ROOT = Path(__file__).parents[1]
@@ -43,7 +44,7 @@ def modules_in(package):
     return {file for file in files if file.parts[0] not in ("benchmarks", "build", "scripts", "tests")}
 
 
-@pytest.mark.parametrize("route", ["a wheel built from a git URL", "editable"])
+@pytest.mark.parametrize("route", ["a wheel built from a git URL", exhaustive("editable")])
 def test_an_install_has_every_module_and_the_command(clone, tmp_path, route):
     what = ["--editable", clone] if route == "editable" else [f"git+{clone.as_uri()}"]
     flags = ["--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]

@@ -40,6 +40,7 @@ def test_a_prompt_that_the_toy_cannot_know_is_refused(tmp_path, capsys):
     assert "ball|square" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_it_fails_if_the_clips_differ(tmp_path, capsys, monkeypatch):
     clips = iter(torch.rand(2, 5, 3, 32, 48))
     monkeypatch.setattr(demo, "_time", lambda *_: (next(clips), 1.0))

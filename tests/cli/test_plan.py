@@ -36,6 +36,7 @@ def test_named_gpus_get_a_table_and_settings_that_generate_takes(folder, capsys)
     assert pasted.device_speeds[0] == 1 > pasted.device_speeds[1]
 
 
+@pytest.mark.exhaustive
 def test_without_gpus_this_machine_is_measured(folder, ranks, capsys):
     ranks(2)
     video = ["--height", "64", "--width", "64", "--frames", "5", "--guidance", "1"]

@@ -5,7 +5,6 @@ import socket
 import pytest
 import torch
 
-from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import PROGRAMS, python
 from wan_sp.cli.main import main
@@ -26,7 +25,8 @@ def test_unseeded_ranks_make_one_video_and_the_script_gets_its_arguments(folder,
         assert result["words"] == words
 
 
-@pytest.mark.parametrize("script", [["script.py"], exhaustive(["-m", "script"])], ids=" ".join)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("script", [["script.py"], ["-m", "script"]], ids=" ".join)
 def test_flags_for_several_hosts_pass_through_and_a_failure_comes_back(tmp_path, script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

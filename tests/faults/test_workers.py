@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import children, eventually, is_alive
 from wan_sp import WanSPError
@@ -24,7 +25,7 @@ KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of m
         ("kill", 1, "attention", KILLED.format(1)),
         pytest.param("kill", 0, "vae", KILLED.format(0), marks=slow),
         ("raise", 1, "attention", "rank 1 raised ValueError: the first cause"),
-        ("exhaust", 0, "vae", "Rank 0 ran out of GPU memory; try"),
+        exhaustive("exhaust", 0, "vae", "Rank 0 ran out of GPU memory; try"),
         (
             *("stop", 1, "attention"),
             r"(?s)rank 1 is stopped.*Rank 0 was last seen waiting for other ranks.*ulysses\.py.*Rank 1",

@@ -26,8 +26,7 @@ def forward(mesh, kind, size, config, dtype=torch.float32):
     return model(**{name: x if name == "timestep" else x.to(dtype) for name, x in inputs.items()}).sample
 
 
-@pytest.mark.parametrize("degree", DEGREES)
-@pytest.mark.parametrize("kind", ["t2v", "i2v", "flf2v", "a14b-i2v", "5b", "vace", "animate"])
+@matrix(kind=["t2v", "i2v", "flf2v", "a14b-i2v", "5b", "vace", "animate"], degree=DEGREES)
 def test_every_rank_gets_the_stock_output(ranks, kind, degree):
     case = (kind, (2, 3, 6, 10), {})  # Batch 2, of 45 tokens.
     for output in ranks(degree).run(forward, *case):

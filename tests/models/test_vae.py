@@ -209,7 +209,7 @@ def stream(mesh, version, split, video, latents):
     [
         exhaustive("cache", "2.1"),
         ("cache", "2.2"),
-        ("rows", "2.2"),
+        exhaustive("rows", "2.2"),
         exhaustive("halo", "2.1"),
         exhaustive("auto", "2.1"),
     ],

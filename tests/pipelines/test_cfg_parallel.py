@@ -203,6 +203,7 @@ def count_placings(mesh, folder):
         return is_kept, generate(pipe, guidance_scale=1.0)
 
 
+@pytest.mark.exhaustive
 def test_shards_stay_while_guidance_pauses_and_are_resharded_without_it(ranks, folder, stock):
     for is_kept, unguided in ranks(4).run(count_placings, folder()):
         assert is_kept

@@ -38,6 +38,7 @@ def test_video_to_video_takes_a_text_to_video_model_and_can_share_its_workers(lo
         assert_same(pipe(**request("v2v")).frames, video("v2v"))
 
 
+@pytest.mark.exhaustive
 def test_vace_with_two_experts(load, stock):
     second = {"transformer_2": models.transformer("vace", seed=1), "boundary_ratio": 0.875}
     assert_same(

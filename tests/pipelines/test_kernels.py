@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.ranks import job
 
@@ -41,7 +42,7 @@ def test_every_attention_in_the_workers_takes_the_chosen_backend(ranks, load, ki
         assert pool.submit(*job(watch_backend), "_native_math").result() == [expected] * 2
 
 
-@pytest.mark.parametrize("backend", ["flash", "sage", "flush"])
+@pytest.mark.parametrize("backend", ["flash", exhaustive("sage"), exhaustive("flush")])
 def test_a_backend_that_the_workers_lack_is_named_and_they_go_on(ranks, load, video, backend):
     pipe, pids = load(), ranks(2).pool.pids
     with pytest.raises(wan_sp.WanSPError, match=backend):

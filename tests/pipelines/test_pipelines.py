@@ -44,7 +44,7 @@ def test_any_request_gives_the_stock_video(load, video, kind, degree, changes):
     assert_same(load(kind, degree)(**request(kind, **changes)).frames, video(kind, **changes))
 
 
-@pytest.mark.parametrize("kind", ["t2v", "5b-i2v"])
+@pytest.mark.parametrize("kind", [exhaustive("t2v"), "5b-i2v"])
 def test_bf16_is_as_near_to_fp32_as_stock(load, stock, video, kind):
     theirs = stock(kind, torch_dtype=torch.bfloat16)(**request(kind)).frames
     ours = load(kind, 3, torch_dtype=torch.bfloat16)(**request(kind)).frames

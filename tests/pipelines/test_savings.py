@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wan_sp
 from support import models
-from support.matrix import exhaustive
 from support.models import assert_same, distance
 from wan_sp.models.catalog import SIZES
 from wan_sp.sp_backend.attention import ulysses
@@ -81,8 +80,9 @@ def test_on_one_rank_a_scripts_hook_sees_the_stock_shapes(where):
     assert shapes[0] == shapes[1]
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
-@pytest.mark.parametrize("what", ["whole", exhaustive("blocks")])
+@pytest.mark.parametrize("what", ["whole", "blocks"])
 def test_on_one_rank_it_still_compiles_to_one_graph(what):
     model = build(SOLO)
     if what == "whole":

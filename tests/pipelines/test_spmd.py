@@ -26,10 +26,10 @@ def generate(mesh, kind, folder):
     ("kind", "degree", "encodings"),
     [
         ("t2v", 4, 2),
-        ("i2v", 2, 3),
+        exhaustive("i2v", 2, 3),
         exhaustive("flf2v", 3, 3),
         exhaustive("a14b-i2v", 3, 2),
-        ("5b-i2v", 4, 2),
+        exhaustive("5b-i2v", 4, 2),
         exhaustive("v2v", 2, 2),
         ("vace", 3, 2),
         exhaustive("animate", 4, 3),

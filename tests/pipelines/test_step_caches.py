@@ -11,6 +11,7 @@ from diffusers.hooks import apply_first_block_cache
 import wan_sp
 from support import faults, models
 from support.caches import CACHES, STEPS, enable
+from support.matrix import exhaustive
 from support.models import assert_same, distance, request
 
 
@@ -42,7 +43,7 @@ def oracle(stock):
     return run
 
 
-@pytest.mark.parametrize("name", CACHES)
+@pytest.mark.parametrize("name", [x if n % 2 == 0 else exhaustive(x) for n, x in enumerate(CACHES)])
 def test_workers_skip_what_stock_skips(ranks, load, oracle, name):
     pool, pipe = ranks(3).pool, enable(load(degree=3), name)
     expected, attentions = oracle(name)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, distance, randn, request
 from support.processes import eventually
 from support.ranks import job
@@ -147,6 +148,7 @@ def test_loras_as_the_docs_use_them(load, stock):
     assert all(distance(theirs, results[-1][1]) > 1e-2 for _, theirs in results[:-1])
 
 
+@pytest.mark.exhaustive
 def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock):
     ours, theirs = load(vae=models.vae(base_dim=6)), stock(vae=models.vae(base_dim=6))
     for pipe in (ours, theirs):
@@ -195,7 +197,8 @@ def test_an_object_that_would_lose_something_on_the_way_is_refused(load, change,
 
 @pytest.mark.filterwarnings("ignore:vae_split='halo' gains nothing")
 @pytest.mark.parametrize(
-    ("kind", "split"), [("flf2v", "rows"), ("5b-i2v", "cache"), ("flf2v", "halo"), ("5b-i2v", "off")]
+    ("kind", "split"),
+    [("flf2v", "rows"), ("5b-i2v", "cache"), exhaustive("flf2v", "halo"), exhaustive("5b-i2v", "off")],
 )
 def test_each_vae_split_gives_the_stock_video(load, video, kind, split):
     assert_same(load(kind, 3, vae_split=split)(**request(kind)).frames, video(kind))

@@ -182,6 +182,7 @@ def test_the_choice_follows_memory_and_the_link(planner):
         options("2x165/4/1008")
 
 
+@pytest.mark.exhaustive
 def test_unequal_gpus_are_sorted_into_equal_cfg_groups(planner):
     *_, whole, cfg_parallel = planner.candidates(named_machine("2x50/80/500,2x100/80/1000"))
     assert whole.options["devices"] == "cuda:2,cuda:3,cuda:0,cuda:1"

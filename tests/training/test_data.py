@@ -121,7 +121,7 @@ def test_replicas_share_out_one_row_of_examples_in_which_each_epoch_has_every_cl
     assert levels == [x.levels for x in row[4:16]]
 
 
-@pytest.mark.parametrize(("expert", "low", "high"), [("high", 0.875, 1), ("low", 0, 0.875)])
+@pytest.mark.parametrize(("expert", "low", "high"), [("high", 0.875, 1), exhaustive("low", 0, 0.875)])
 def test_each_expert_learns_its_own_noise_levels(folder, tmp_path, expert, low, high):
     write_clips(tmp_path / "clips")
     spec, cache = filled(Mesh.solo(CPU), write_config(tmp_path, folder("a14b"), expert=expert))

@@ -115,7 +115,9 @@ def test_a_condition_and_an_image_are_padded_with_their_clip(ranks, tmp_path):
     check(ranks(3), tmp_path, Objective(), [[batch]], models.transformer("i2v"))
 
 
-@pytest.mark.parametrize(("sharding", "copies"), [("full", 1), ("hybrid", 2), ("none", 4)])
+@pytest.mark.parametrize(
+    ("sharding", "copies"), [("full", 1), exhaustive("hybrid", 2), exhaustive("none", 4)]
+)
 def test_two_replicas_of_two_ranks_average_over_all_their_tokens(ranks, tmp_path, sharding, copies):
     by_replica = [
         [[example(3), example(2, 2)], [example(4, 4), example(4, 6)]],

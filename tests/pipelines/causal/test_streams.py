@@ -105,7 +105,7 @@ def test_on_unequal_ranks_with_streamed_weights_and_two_experts(causal, stock):
     )
 
 
-@pytest.mark.parametrize(("recipe", "degree"), [("self-forcing", 2), ("longlive", 3)])
+@pytest.mark.parametrize(("recipe", "degree"), [("self-forcing", 2), exhaustive("longlive", 3)])
 def test_the_few_step_schedules(causal, stock, recipe, degree):
     video = causal(degree=degree)(**request(recipe=recipe, num_inference_steps=None)).frames
     published = [1000, 937.5, 2500 / 3, 625]
@@ -142,7 +142,7 @@ def test_a_late_change_of_prompt_stores_the_window_again_and_leaves_the_sink(cau
     assert stored == [[0, 1], [2, 3], [2, 5]]
 
 
-@pytest.mark.parametrize(("kind", "cell"), [("t2v", 16), ("5b", 32)])
+@pytest.mark.parametrize(("kind", "cell"), [("t2v", 16), exhaustive("5b", 32)])
 def test_the_first_frame_may_be_given(causal, stock, kind, cell):
     oracle, size = stock(kind), {"height": 3 * cell, "width": 5 * cell}
     pixels = oracle.video_processor.preprocess(models.picture(), **size)[:, :, None]
