@@ -16,9 +16,8 @@ _MANTISSA_BITS = 23
 
 def scales_of(x: Tensor) -> Tensor:
     """(..., D) -> (..., 1): the power of two, in fp32, that brings each vector into range."""
-    if not x.numel():  # torch's tracing refuses this norm of an empty tensor.
-        return x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-    _, power = torch.frexp(torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True).float())
+    least, most = torch.aminmax(x, dim=-1, keepdim=True)  # One pass, where `abs().amax()` would make three.
+    _, power = torch.frexp(torch.maximum(most, -least).float())
     return torch.exp2((_TOP - power.clamp(min=_LEAST_POWER)).float())
 
 
