@@ -31,7 +31,7 @@ def test_the_judge_tells_each_scene_and_takes_neither_noise_nor_a_still_shape():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seeds", [1, pytest.param(5, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [1, 5])
 def test_nine_clips_in_ten_have_the_right_colour_and_direction(seeds):
     pipe, right = WanSPPipeline.from_pretrained(TOY, devices="cpu"), []
     for scene, generator in cases(seeds):
