@@ -45,7 +45,7 @@ def download(model: str, files: Mapping[str, Path]) -> str:
 def encode_prompts(
     model: str, prompts: Iterable[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
 ) -> Iterator[Tensor]:
-    """Yield each prompt's embedding, then free the text encoder, which so never shares a GPU with the DiT."""
+    """Yield each prompt's embedding, then free the text encoder before the transformer is loaded."""
     with quiet_loading():
         text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))

@@ -58,7 +58,7 @@ def assert_stock(frames, pipe, **arguments):
             "--video clip.mov --strength 0.5 --steps 4",
             {"video": CLIP[:9], "strength": 0.5, "num_inference_steps": 4},
         ),
-        pytest.param("v2v", "--video clip.mov --fps 8 --frames 5", {"video": CLIP[:9:2]}, marks=slow),
+        exhaustive("v2v", "--video clip.mov --fps 8 --frames 5", {"video": CLIP[:9:2]}),
         exhaustive(
             "vace",
             "--video clip.mov --mask masks.mov --control-scale 0.5 "
@@ -78,20 +78,18 @@ def assert_stock(frames, pipe, **arguments):
                 "mask": [BLACK, *[WHITE] * 7, BLACK],
             },
         ),
-        pytest.param(
+        exhaustive(
             "vace",
             "--video clip.mov --mask mask.png --image first.png",
             {"video": [FIRST.resize(SIZE), *FITTED[1:]], "mask": [BLACK, *[MASKS[1]] * 8]},
-            marks=slow,
         ),
-        pytest.param("vace", "--reference first.png --frames 9", {"reference_images": [FIRST]}, marks=slow),
+        exhaustive("vace", "--reference first.png --frames 9", {"reference_images": [FIRST]}),
         exhaustive("animate", f"{ANIMATE} --frames 7", {"pose_video": CLIP[:7], "face_video": FACES[:7]}),
-        pytest.param(
+        exhaustive(
             "animate",
             f"{ANIMATE} --video clip.mov --mask masks.mov --guidance 2",
             {"pose_video": CLIP, "face_video": FACES, "background_video": CLIP, "mask_video": MASKS}
             | {"mode": "replace", "guidance_scale": 2.0},
-            marks=slow,
         ),
     ],
     ids=lambda x: x[-30:] if isinstance(x, str) else "",

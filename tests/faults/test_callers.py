@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support import faults, models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import eventually
 from wan_sp import WanSPError
@@ -47,7 +48,7 @@ def test_ctrl_c_does_not_wait_for_the_workers_and_no_further_block_runs(
     assert pool.pids == pids
 
 
-@pytest.mark.parametrize("fault", ["dawdle", pytest.param("kill", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("fault", ["dawdle", exhaustive("kill")])
 def test_a_cancel_or_a_death_in_one_cfg_group_ends_the_call_and_the_next_is_right(load, plant, video, fault):
     pipe, is_cancel = load(cfg_parallel=True), fault == "dawdle"
     mark = plant(fault, 1, "first block")

@@ -10,6 +10,7 @@ import torch
 
 import wan_sp
 from support import models
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import PROGRAMS, eventually, is_alive, listening
 
@@ -108,7 +109,7 @@ def fail_and_go_on(mesh, failing, in_vae):
     return outcomes
 
 
-@pytest.mark.parametrize("in_vae", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("in_vae", [False, exhaustive(True)])
 def test_a_rank_that_fails_alone_and_goes_on_feeds_nobody_its_next_job(ranks, in_vae):
     outcomes = ranks(3).run(fail_and_go_on, [2], in_vae)
     assert outcomes[2].pop(0) == "the first cause"
@@ -148,10 +149,10 @@ def launched(tmp_path, *trouble, flags=()):
 @pytest.mark.parametrize(
     ("trouble", "said"),
     [
-        pytest.param("SIGKILL", ["rank 1 was killed by SIGKILL, most likely by the system for"], marks=slow),
-        pytest.param("raise", ["rank 1 raised ValueError: the first cause"], marks=slow),
-        pytest.param("spin", ["No rank has made progress for 3 s"], marks=slow),
-        pytest.param("SIGSTOP", ["rank 1 is stopped", "Rank 0 was last seen waiting for other"], marks=slow),
+        exhaustive("SIGKILL", ["rank 1 was killed by SIGKILL, most likely by the system for"]),
+        exhaustive("raise", ["rank 1 raised ValueError: the first cause"]),
+        exhaustive("spin", ["No rank has made progress for 3 s"]),
+        exhaustive("SIGSTOP", ["rank 1 is stopped", "Rank 0 was last seen waiting for other"]),
         ("stray", ["No rank has made progress for 3 s", "Rank 0 was", "gather (", "Rank 1 was", "barrier ("]),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -172,7 +173,7 @@ def test_a_script_may_rest_or_be_slow_to_exit_for_longer_than_the_timeout(tmp_pa
     assert launcher.returncode == 0, errors
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--standalone"], marks=slow)], ids=" ".join)
+@pytest.mark.parametrize("flags", [[], exhaustive(["--standalone"])], ids=" ".join)
 def test_wan_sp_run_keeps_to_loopback_and_its_ranks_end_when_it_is_killed(tmp_path, flags):
     with launched(tmp_path, "rest", "600", flags=flags) as (launcher, pids):
         assert listening([launcher.pid]) == listening(pids) == {"127.0.0.1"}

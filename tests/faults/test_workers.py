@@ -23,7 +23,7 @@ KILLED = "rank {} was killed by SIGKILL, most likely by the system for lack of m
     ("fault", "rank", "place", "message"),
     [
         ("kill", 1, "attention", KILLED.format(1)),
-        pytest.param("kill", 0, "vae", KILLED.format(0), marks=slow),
+        exhaustive("kill", 0, "vae", KILLED.format(0)),
         ("raise", 1, "attention", "rank 1 raised ValueError: the first cause"),
         exhaustive("exhaust", 0, "vae", "Rank 0 ran out of GPU memory; try"),
         (
@@ -46,7 +46,7 @@ def test_a_fault_in_a_generation(pipe, pool, plant, right_video, fault, rank, pl
     ("fault", "where"),
     [
         ("stray", "waiting for other ranks in .*barrier"),
-        pytest.param("sleep", "asleep in .*faults.py", marks=slow),
+        exhaustive("sleep", "asleep in .*faults.py"),
     ],
 )
 def test_a_deadlock_ends_at_the_timeout(pipe, plant, right_video, monkeypatch, fault, where):

@@ -63,8 +63,8 @@ def compilations(worker=None, reset=False):
     ("placement", "has_cache", "backend"),
     [
         ("replicate", False, "eager"),
-        pytest.param("shard", True, "aot_eager", marks=pytest.mark.exhaustive),
-        pytest.param("replicate", False, "inductor", marks=pytest.mark.exhaustive),
+        exhaustive("shard", True, "aot_eager"),
+        exhaustive("replicate", False, "inductor"),
     ],
 )
 def test_ten_blocks_are_compiled_once_for_all_steps(ranks, load, stock, placement, has_cache, backend):
@@ -102,7 +102,7 @@ def compile_on_own_ranks(mesh, kind):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["vace", pytest.param("animate", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kind", ["vace", exhaustive("animate")])
 @torch.no_grad()
 def test_own_ranks_compile_as_the_docs_do_it(ranks, kind):
     for output, counts in ranks(2).run(compile_on_own_ranks, kind):

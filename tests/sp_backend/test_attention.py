@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support.matrix import exhaustive
 from wan_sp.sp_backend.attention import ulysses as ulysses_module
 from wan_sp.sp_backend.attention.ulysses import Ulysses
 from wan_sp.sp_backend.group import Group, Transfer
@@ -38,8 +39,8 @@ def attend_over_ranks(mesh, qkv, tokens, speeds):
         (2, [4, 3, 3]),
         (5, [0, 9, 2]),
         (4, [12, 11, 11, 11]),
-        pytest.param(12, [3, 3, 3, 3, 3, 2, 2, 2], marks=pytest.mark.exhaustive),
-        pytest.param(1, [1, 1, 1, 0, 0, 0, 0, 0], marks=pytest.mark.exhaustive),
+        exhaustive(12, [3, 3, 3, 3, 3, 2, 2, 2]),
+        exhaustive(1, [1, 1, 1, 0, 0, 0, 0, 0]),
     ],
     ids=str,
 )

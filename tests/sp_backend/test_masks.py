@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.overrides import TorchFunctionMode
 
+from support.matrix import exhaustive
 from wan_sp.sp_backend.attention import flex
 from wan_sp.sp_backend.attention.masks import masked_attention
 from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutation
@@ -66,7 +67,7 @@ def test_the_exact_path_and_its_gradient_are_those_of_a_dense_mask(seed):
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     ("seed", "is_compiled"),
-    [(0, False), (3, False), *(pytest.param(x, True, marks=pytest.mark.exhaustive) for x in (0, 3))],
+    [(0, False), (3, False), *(exhaustive(x, True) for x in (0, 3))],
 )
 def test_flex_attention_equals_the_exact_path(monkeypatch, seed, is_compiled):
     """Only when compiled does it skip squares by our lists."""
