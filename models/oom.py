@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,13 @@ def bytes_of(model: nn.Module, device: torch.device) -> int:
 class EvictableEncoder:
     """Moves an encoder to host memory when space is needed, and back to its input's device when called."""
 
-    def __init__(self, model: nn.Module, device: torch.device, free_memory: Callable[[int], None]) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, free_memory: "weakref.ref[Callable[[int], None]]"
+    ) -> None:
         self._model = weakref.ref(model)
         self._device = device
         self._free_memory = free_memory
-        self.hook = model.register_forward_pre_hook(self._follow, with_kwargs=True)
+        self.hook = model.register_forward_pre_hook(self, with_kwargs=True)
 
     @property
     def resident_bytes(self) -> int:
@@ -41,11 +44,20 @@ class EvictableEncoder:
         if model := self._model():
             model.to(CPU)
 
-    def _follow(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy as a hook that does nothing: a copy of the encoder is not ours to move."""
+        return partial, (_do_nothing,)
+
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         if device != CPU and (size := bytes_of(model, CPU)) and _is_ours_to_move(model):
-            self._free_memory(size + HEADROOM_BYTES)
+            if free_memory := self._free_memory():
+                free_memory(size + HEADROOM_BYTES)
             model.to(device)
+
+
+def _do_nothing(*hook_args: object) -> None:
+    pass
 
 
 def _is_ours_to_move(model: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from wan_sp.models.transformer.weight_placement import Placement
 from wan_sp.sp_backend.errors import InputError
 
 _FOR_STOCK = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap")
+_SUFFIXES = (".safetensors", ".bin", ".json")
 
 LOADING_OPTIONS = (
     *HUB_OPTIONS,
@@ -43,6 +44,23 @@ class Source(NamedTuple):
             checkpoint.round_to(self.rounded_to)
         return checkpoint
 
+    def fingerprint(self) -> dict[str, tuple[int, ...]]:
+        """Return what tells its files from any that replace them, by name. A missing file is left out."""
+        files = (
+            [x for x in self.path.iterdir() if x.suffix in _SUFFIXES] if self.path.is_dir() else [self.path]
+        )
+        states = {file.name: file.stat() for file in files if file.exists()}
+        return {name: (x.st_ino, x.st_size, x.st_mtime_ns) for name, x in states.items()}
+
+    def check_unchanged(self, fingerprint: Mapping[str, tuple[int, ...]]) -> None:
+        for name, _ in sorted(self.fingerprint().items() ^ fingerprint.items()):
+            file = self.path / name if self.path.is_dir() else self.path
+            raise InputError(
+                f"{str(file)!r} has been changed or removed since the model was loaded, so fresh workers "
+                "would make another video; put it back, or load the model again."
+            )
+
+    @torch.inference_mode(False)  # Its tensors could not be trained, nor show that they were written to.
     def load(self, device: torch.device) -> ModelMixin:
         if self.stock_options is None:
             return assemble(self.read(), self.dtype).to(device)

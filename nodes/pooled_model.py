@@ -55,6 +55,7 @@ class PooledModel(Generic[S]):
                 if proxy.info is None:
                     proxy.wait_until_loaded()
                     proxy.handle.change(model_runner.reserve, comfy_compat.reserved_bytes())
+                proxy.handle.restore()
             except WanSPError:
                 proxy.handle.close()  # So that the next prompt tries again.
                 raise
@@ -73,7 +74,7 @@ class PooledModel(Generic[S]):
 
         It never raises, which would corrupt ComfyUI's list of loaded models.
         """
-        if self._proxy and self._proxy.handle.is_open and self.pool.pids:
+        if self._proxy and self._proxy.handle.is_held:
             with polling(_stop_if_cancelled), contextlib.suppress(WanSPError):  # Dead workers hold nothing.
                 self._proxy.handle.submit(job, local=True).result()
 

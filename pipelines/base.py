@@ -25,7 +25,7 @@ from wan_sp.models.registry import TASKS, model_class_of
 from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.pipelines.executors import Executor, open_executor, proxy_class
-from wan_sp.pipelines.lora import LoraMethods
+from wan_sp.pipelines.lora import PipelineLoraMethods
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.devices import CPU
@@ -110,7 +110,7 @@ def run_on_rank0(stock_method: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-class ParallelPipeline(LoraMethods, DiffusionPipeline):
+class ParallelPipeline(PipelineLoraMethods, DiffusionPipeline):
     """Mixed into a stock pipeline, it hands the large models to an `Executor`."""
 
     stock: ClassVar[type[DiffusionPipeline]]

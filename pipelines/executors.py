@@ -1,6 +1,7 @@
 """The two ways in which a pipeline runs on the ranks: as one of them (SPMD), or through a pool of workers."""
 
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import EvictableEncoder
 from wan_sp.models.patching import execution_device, group_offloads, has_accelerate_hook
 from wan_sp.models.transformer.compile import compile_by_block
+from wan_sp.models.transformer.lora import remove_adapters
 from wan_sp.models.transformer.parallelize import parallelize_transformer, restore_transformer
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import set_up_weights
@@ -81,7 +83,9 @@ class Executor(ABC):
         """Return the mesh or the pool on which the large models run."""
 
     def register_encoder(self, encoder: nn.Module) -> None:
-        self.memory.evictables.add(EvictableEncoder(encoder, self.device, self.free_memory))
+        evictable = EvictableEncoder(encoder, self.device, weakref.WeakMethod(self.free_memory))
+        self.memory.evictables.add(evictable)
+        weakref.finalize(self, evictable.hook.remove)  # The encoder may be a stock pipeline's too.
 
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
         for evictable in list(self.memory.evictables):
@@ -181,9 +185,12 @@ class SpmdExecutor(Executor):
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
         super().close(models)
         for name, model in models:
+            model = unwrap_compiled(model)
             (restore_vae if name == "vae" else restore_transformer)(model)
             if placement := placement_of(model):  # It still works, in this process alone.
                 placement.join(Group(self.device), DeviceMemory(self.device))
+            else:
+                remove_adapters(model)
         self._mesh.close()
 
 
@@ -223,7 +230,10 @@ class PoolExecutor(Executor):
 
     def prepare_generation(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
         for model in pipe.components.values():
-            if isinstance(model, ModelProxy) and has_accelerate_hook(model):
+            if not isinstance(model, ModelProxy):
+                continue
+            model.handle.restore()  # One that cannot be loaded again says so before any work is done.
+            if has_accelerate_hook(model):
                 model.to("cpu")  # It is offloaded, but fresh workers load straight onto the GPU.
 
     @contextmanager

@@ -16,8 +16,7 @@ from transformers import AutoTokenizer, UMT5EncoderModel
 
 from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.loading.files import open_weights
-from wan_sp.models.loading.lora_files import match_lora
+from wan_sp.models.loading.lora_sources import read_lora
 from wan_sp.models.vae.latents import denormalize
 from wan_sp.models.vae.parallelize import stream_decode
 from wan_sp.pipelines import wan
@@ -82,13 +81,13 @@ def check_loras(loras: Sequence[Lora], defaults: ModelDefaults) -> None:
     for file, _, expert in loras:
         if expert not in defaults.experts:
             raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
-        stored = open_weights(file)
-        match_lora(stored.name, stored.tensors, stored.metadata, shapes)
+        read_lora(file, {}).under(expert).match(shapes)
 
 
 def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:
     names = [f"lora_{index}" for index in range(len(loras))]
     for name, lora in zip(names, loras, strict=True):
+        pipe.set_adapters([])  # Or loading would warn that it turns the last one off.
         pipe.load_lora_weights(lora.file, name, load_into_transformer_2=lora.expert == "transformer_2")
     pipe.set_adapters(names, [lora.strength for lora in loras])
 

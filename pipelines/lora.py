@@ -1,95 +1,146 @@
 """A pipeline's LoRA methods, in place of the stock ones that need peft's layers."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from wan_sp.models.loading.folders import EXPERTS, HUB_OPTIONS, experts_of
-from wan_sp.models.patching import fetch_lora_file
-from wan_sp.models.transformer.lora import Names, adapters_of, among, listed
-from wan_sp.pipelines.options import check_names
+from wan_sp.models.loading.folders import EXPERTS, experts_of
+from wan_sp.models.loading.lora_files import LoraFile, are_equal
+from wan_sp.models.loading.lora_sources import LoraSource, read_lora
+from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.lora_methods import (
+    LoraMethods,
+    Names,
+    among,
+    listed,
+    one_for_each,
+    report_loaded,
+    report_unknown,
+    strength_by_layer,
+    warn,
+)
 from wan_sp.remote.transformer import BaseTransformerProxy
-from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.torch_internals import unwrap_compiled
 
-_WHERE = (*HUB_OPTIONS, "weight_name", "subfolder")
 
+class PipelineLoraMethods:
+    """Mixed into a stock Wan pipeline. Each method means what it means there."""
 
-class LoraMethods:
     def load_lora_weights(
         self,
-        pretrained_model_name_or_path_or_dict: str | os.PathLike[str] | Mapping[str, Tensor],
+        pretrained_model_name_or_path_or_dict: LoraSource,
         adapter_name: str | None = None,
         hotswap: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Load a Wan LoRA in any naming scheme, also onto quantized or streamed weights."""
-        source = pretrained_model_name_or_path_or_dict
-        check_names(kwargs, (*_WHERE, "load_into_transformer_2", "use_safetensors", "low_cpu_mem_usage"))
-        name = EXPERTS[bool(kwargs.get("load_into_transformer_2"))]
-        if (model := experts_of(self).get(name)) is None:
+        """Load a Wan LoRA in any naming scheme, also onto quantized or streamed weights.
+
+        It goes to the expert that `load_into_transformer_2` chooses. Without that, keys under
+        `transformer_2.` go to the second expert, and all others to the first.
+        """
+        source, experts = pretrained_model_name_or_path_or_dict, self._lora_methods()
+        choice = kwargs.pop("load_into_transformer_2", None)
+        expert = EXPERTS[bool(choice)]
+        if expert in experts and experts[expert].is_left_to_peft:
+            stock = super().load_lora_weights  # type: ignore[misc]
+            return stock(source, adapter_name, hotswap, load_into_transformer_2=bool(choice), **kwargs)
+        file = read_lora(source, kwargs)
+        is_shared_out = choice is None and EXPERTS[1] in experts.keys() & file.experts
+        parts = {name: file.under(name) for name in (file.experts if is_shared_out else [expert])}
+        for name in parts.keys() - experts.keys():
             raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
-        if hasattr(model, "peft_config"):
-            super().load_lora_weights(source, adapter_name, hotswap, **kwargs)  # type: ignore[misc]
-        else:
-            found = source if isinstance(source, Mapping) else find_lora(source, kwargs)
-            model.load_lora_adapter(found, hotswap=hotswap, adapter_name=adapter_name)
+        if choice and len(file.experts) > 1 and not hotswap:
+            _delete_copies(experts[expert], parts[expert])
+        loras = {name: experts[name].match(part, adapter_name, hotswap) for name, part in parts.items()}
+        adapter_name = adapter_name or max(experts[name].ledger.default_name() for name in parts)
+        turned_off = [x for name in parts for x in experts[name].add(adapter_name, loras[name][0], hotswap)]
+        unused = [key for _, keys in loras.values() for key in keys]
+        if choice is None:
+            unused += sorted(file.tensors.keys() - {key for x in parts.values() for key in x.tensors})
+        return report_loaded(file, adapter_name, unused, list(dict.fromkeys(turned_off)))
 
     def set_adapters(self, adapter_names: Names, adapter_weights: Any = None) -> None:
         """Activate these LoRAs. A weight is a number, or one for each expert: `{"transformer_2": 0.5}`."""
-        names = self._loaded(adapter_names)
-        weights = (
-            adapter_weights if isinstance(adapter_weights, (list, tuple)) else [adapter_weights] * len(names)
-        )
-        by_expert = [x if isinstance(x, dict) else dict.fromkeys(EXPERTS, x) for x in weights]
-        if len(weights) != len(names) or any(x.keys() - set(EXPERTS) for x in by_expert):
-            raise InputError(f"{adapter_weights!r} are not strengths for {names}; give one number for each.")
-        for expert, own in self.get_list_adapters().items():
-            chosen = {name: x.get(expert) for name, x in zip(names, by_expert, strict=True) if name in own}
-            getattr(self, expert).set_adapters(list(chosen), list(chosen.values()))
+        names = among(adapter_names, self._lora_names())
+        weights = one_for_each(names, adapter_weights)
+        by_expert = [x if isinstance(x, Mapping) else dict.fromkeys(EXPERTS, x) for x in weights]
+        for part, weight in (item for each in by_expert for item in each.items()):
+            strength_by_layer(weight)  # Refuse a bad one before either expert is changed.
+            if part not in EXPERTS:
+                warn(f"The strength for {part!r} is not used: only {' and '.join(EXPERTS)} take LoRAs.")
+        for expert, methods in self._lora_methods().items():
+            methods.activate(names, [each.get(expert) for each in by_expert])
 
     def delete_adapters(self, adapter_names: Names) -> None:
-        names = self._loaded(adapter_names)
-        for expert, own in self.get_list_adapters().items():
-            getattr(self, expert).delete_adapters([name for name in own if name in names])
+        report_unknown(adapter_names, self._lora_names())
+        for methods in self._lora_methods().values():
+            methods.delete(listed(adapter_names))
 
-    def unfuse_lora(self, components: Names = ("transformer",)) -> None:
-        for name in listed(components):
-            getattr(self, name).unfuse_lora()
+    def unload_lora_weights(self) -> None:
+        for methods in self._lora_methods().values():
+            methods.unload_lora()
+
+    def enable_lora(self) -> None:
+        for methods in self._lora_methods().values():
+            methods.enable_lora()
+
+    def disable_lora(self) -> None:
+        for methods in self._lora_methods().values():
+            methods.disable_lora()
+
+    def fuse_lora(
+        self,
+        components: Names = ("transformer",),
+        lora_scale: float = 1.0,
+        safe_fusing: bool = False,
+        adapter_names: Names | None = None,
+        **kwargs: Any,
+    ) -> None:
+        report_unknown(adapter_names or (), self._lora_names())
+        for methods in self._lora_methods(components).values():
+            methods.fuse_lora(lora_scale, safe_fusing, adapter_names)
+
+    def unfuse_lora(self, components: Names = ("transformer",), **kwargs: Any) -> None:
+        for methods in self._lora_methods(components).values():
+            methods.unfuse_lora()
+
+    @property
+    def fused_loras(self) -> set[str]:
+        return {name for methods in self._lora_methods().values() for name in methods.fused_names}
+
+    @property
+    def num_fused_loras(self) -> int:
+        return len(self.fused_loras)
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        return {expert: names for expert, model in experts_of(self).items() if (names := _names_in(model))}
+        return {expert: methods.names for expert, methods in self._lora_methods().items() if methods.names}
 
     def get_active_adapters(self) -> list[str]:
-        active = (
-            name for expert in self.get_list_adapters() for name in getattr(self, expert).active_adapters()
-        )
+        """Return the LoRAs that are active on either expert. Stock asks only the last that has any."""
+        active = (name for methods in self._lora_methods().values() for name in methods.active_adapters())
         return list(dict.fromkeys(active))
 
     def set_lora_device(self, adapter_names: list[str], device: object) -> None:
-        raise UnsupportedError("LoRAs stay on their ranks' devices; free one with delete_adapters().")
+        """Move peft's adapters. Ours wait in host memory, and are on the device only while active."""
+        super().set_lora_device(among(adapter_names, self._lora_names()), device)  # type: ignore[misc]
 
-    def _loaded(self, adapter_names: Names) -> list[str]:
-        known = sorted({name for names in self.get_list_adapters().values() for name in names})
-        return among(adapter_names, known)
+    def _lora_methods(self, components: Names = EXPERTS) -> dict[str, LoraMethods]:
+        """Return the LoRA methods of those of these experts that the pipeline has."""
+        if not components or set(listed(components)) - set(EXPERTS):
+            raise InputError(f"components={components!r} cannot have LoRAs; choose from {list(EXPERTS)}.")
+        return {name: _methods_of(x) for name, x in experts_of(self).items() if name in listed(components)}
+
+    def _lora_names(self) -> list[str]:
+        return sorted({name for methods in self._lora_methods().values() for name in methods.names})
 
 
-def _names_in(model: nn.Module) -> list[str]:
-    if isinstance(model, BaseTransformerProxy):
-        model.wait_until_loaded()
-        return model.info.adapters if model.info else []
-    return list(getattr(model, "peft_config", None) or adapters_of(model).names)
+def _methods_of(model: nn.Module) -> LoraMethods:
+    return model.loras if isinstance(model, BaseTransformerProxy) else adapters_of(unwrap_compiled(model))
 
 
-def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
-    """Return the local path of a LoRA that is given as a file, a folder or a hub id."""
-    name, path = os.fspath(source), Path(source).expanduser()
-    if path.is_file() or (path.suffix == ".safetensors" and not path.exists()):
-        return path.absolute()
-    where = {key: options[key] for key in _WHERE if key in options}
-    try:
-        return Path(fetch_lora_file(name, where.pop("weight_name", None), **where)).absolute()
-    except (OSError, ValueError) as error:
-        raise InputError(f"No LoRA was found in {name!r} ({error}); check it, and weight_name.") from error
+def _delete_copies(methods: LoraMethods, file: LoraFile) -> None:
+    """Take back the second expert's part of a file, if a script that loads it once for each has given it."""
+    deltas, _ = file.match(methods.shapes())
+    methods.delete([name for name, lora in methods.ledger.loras.items() if are_equal(lora.deltas, deltas)])

@@ -7,7 +7,7 @@ from typing import Any
 from diffusers import ModelMixin
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.patching import attention_backend_of, diffusers_hooks, group_offloads, has_accelerate_hook
@@ -18,6 +18,7 @@ from wan_sp.models.transformer.block_prompts import PromptsProcessor
 from wan_sp.models.transformer.cross_attention import CrossProcessor
 from wan_sp.models.transformer.parallelize import own_hooks
 from wan_sp.models.transformer.step_caches import is_cache_hook
+from wan_sp.remote.changes import REMEDY
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.torch_internals import forward_hooks, is_compiled_in_place
 
@@ -39,9 +40,8 @@ def check_portable(model: nn.Module, model_cls: type[ModelMixin]) -> None:
         )
     if obstacle := _obstacle(model):
         raise UnsupportedError(
-            f"This {model_cls.__name__} cannot be sent to workers, since it has {obstacle}; "
-            "pass it as loaded and make the change on the pipeline afterwards, "
-            "or start the script with `wan-sp run`."
+            f"This {model_cls.__name__} cannot be sent to workers, since it has {obstacle}; {REMEDY}. "
+            "LoRAs, fused projections, step caches and compiling can be given to the pipeline afterwards."
         )
 
 
@@ -74,6 +74,19 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
     return calls
 
 
+def _difference(module: nn.Module, fresh: nn.Module, is_root: bool) -> str | None:
+    """Describe how a layer differs from the one that the config builds, other than in its tensors' values."""
+    for name, x in fresh.named_parameters(recurse=False):
+        own = getattr(module, name, None)
+        if type(own) not in (nn.Parameter, Tensor) or own.shape != x.shape:
+            return f"a {name} of another kind or shape (quantized?)"
+    for name, x in () if is_root else vars(fresh).items():  # The proxy copies the root's.
+        is_setting = isinstance(x, (int, float, str)) and not name.startswith("_") and name != "training"
+        if is_setting and getattr(module, name, None) != x:
+            return f"a changed {name!r}"
+    return None
+
+
 def _obstacle(model: ModelMixin) -> str | None:
     if getattr(model, "is_quantized", False):
         return "quantized weights"
@@ -81,12 +94,16 @@ def _obstacle(model: ModelMixin) -> str | None:
         return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
     model_classes = {name: type(module) for name, module in stock.items()}
+    for name in sorted(model_classes.keys() - dict(model.named_modules()).keys()):
+        return f"no layer {name!r}"
     has_cache = getattr(model, "is_cache_enabled", False)  # The proxy enables it again.
     ours = own_hooks(model)
     for name, module in model.named_modules():
         where = f"at {name!r}" if name else "on it"
         if type(module) is not model_classes.get(name):
             return f"a {type(module).__name__} layer {where} (a LoRA, or fused projections?)"
+        if difference := _difference(module, stock[name], is_root=not name):
+            return f"{difference} {where}"
         hooks = {name for name, x in diffusers_hooks(module).items() if not (has_cache and is_cache_hook(x))}
         if unknown := hooks - _OFFLOAD_HOOKS:
             return f"the hook {min(unknown)!r} {where}"

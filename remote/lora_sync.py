@@ -21,8 +21,6 @@ Key = tuple[int, ...]
 LoraSpec = Mapping[str, Sequence[tuple[Key, float]]]
 """The keys and scales of the changes to each parameter."""
 
-_ADAPTER = "patches"
-
 
 class LoraSync:
     def __init__(self) -> None:
@@ -57,7 +55,7 @@ def _keep_only(worker: Worker, model: WanTransformer3DModel, wanted: LoraSpec) -
     needed = {key for each in wanted.values() for key, _ in each}
     cache.cached = {key: x for key, x in cache.cached.items() if key in needed}
     cache.keys, cache.active = {}, {}
-    adapters_of(model).put(_ADAPTER, {})
+    adapters_of(model).put({})
     return needed - cache.cached.keys()
 
 
@@ -73,4 +71,4 @@ def _apply(worker: Worker, model: WanTransformer3DModel, wanted: LoraSpec) -> No
         for name, each in wanted.items()
     }
     cache.cached = {}
-    adapters_of(model).put(_ADAPTER, cache.active)
+    adapters_of(model).put(cache.active)

@@ -1,6 +1,7 @@
 """The jobs that workers run for a proxy: building a model, moving it, and calling it."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,6 @@ from wan_sp.models.source import Source, assemble
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.compile import compile_blocks
 from wan_sp.models.transformer.frame_metadata import with_session_cache
-from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
 from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.parallelize import parallelize_transformer, set_mesh
@@ -38,8 +38,8 @@ class ModelInfo(NamedTuple):
 
     config: dict[str, Any]
     dtype: torch.dtype
-    adapters: list[str]
-    active_adapters: list[str]
+    attributes: frozenset[str]
+    """The names of its layers, tensors and other attributes."""
     warnings: list[str]
     """Those of the latest change."""
 
@@ -53,9 +53,13 @@ class ParallelConfig(NamedTuple):
     """Keep weights sharded by CFG group even for unguided steps, to avoid resharding."""
 
 
-def load(worker: Worker, source: Source) -> ModelMixin:
+def load(worker: Worker, source: Source, fingerprint: Mapping[str, tuple[int, ...]]) -> ModelMixin:
+    """Load a model from the very files that the caller saw, also when it is loaded again."""
     disable_progress_bar()
-    return _prepared(source.load(worker.mesh.device), worker)
+    source.check_unchanged(fingerprint)
+    model = source.load(worker.mesh.device)
+    source.check_unchanged(fingerprint)
+    return _prepared(model, worker)
 
 
 def receive(worker: Worker, model_cls: type[ModelMixin], config: dict[str, Any], file: Path) -> ModelMixin:
@@ -88,10 +92,7 @@ def _cancellable(model: ModelMixin, worker: Worker) -> ModelMixin:
 
 
 def describe(worker: Worker, model: ModelMixin) -> ModelInfo:
-    if not model_class_of(model):
-        return ModelInfo(dict(model.config), model.dtype, [], [], [])
-    adapters = adapters_of(model)
-    return ModelInfo(dict(model.config), model.dtype, adapters.names, adapters.active_adapters(), [])
+    return ModelInfo(dict(model.config), model.dtype, frozenset(dir(model)) - set(dir(type(model))), [])
 
 
 def change(worker: Worker, model: ModelMixin, job: Any, *args: Any) -> ModelInfo:

@@ -2,27 +2,30 @@
 
 It is an instance of the stock class, with the stock config, but it has no layers: a change to a
 layer here would never reach the workers. Every stock method is served here, forwarded to the
-workers, or refused by name, including those that a later diffusers adds.
+workers, or refused by name, including those that a later diffusers or torch adds.
 """
 
+import copy
 import functools
 import inspect
 import itertools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
-from diffusers import ModelMixin
+from diffusers import ConfigMixin, ModelMixin
 from torch import Tensor, nn
 
 from wan_sp.models.patching import diffusers_hooks
 from wan_sp.models.source import Source
 from wan_sp.remote import export, model_runner
+from wan_sp.remote.changes import REMEDY, InputsLike, is_called_by_library
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.device_speeds import SpeedsOption
+from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.memory.manager import Evictable
 from wan_sp.sp_backend.partition import Speeds
@@ -31,11 +34,15 @@ from wan_sp.sp_backend.torch_internals import parse_to_arguments
 
 S = TypeVar("S", bound="ModelProxy")
 
-_KEPT = {"register_to_config", "save_config", "to_json_file"}
-_FORWARDED = {"enable_layerwise_casting"}
-_REFUSED_FROM_TORCH = {"state_dict", "load_state_dict", "type", "to_empty", "compile"}
-_REFUSED_FROM_TORCH |= {"apply", "smart_apply", "add_module", "register_module", "set_submodule"}
-_REMEDY = "start the script with `wan-sp run` to hold real models, or use sp_degree=1"
+_KEPT = {"save_config", "to_json_file", "eval", "extra_repr", "forward", "share_memory", "xpu", "ipu", "mtia"}
+_KEPT |= {"register_forward_hook", "register_forward_pre_hook"}  # They run in the caller, around the call.
+
+
+class Setting(NamedTuple):
+    """What a method that runs in the workers sets, as `RemoteHandle.change` takes it."""
+
+    name: str | None
+    is_default: bool = False
 
 
 class _NoSuchPart(UnsupportedError, AttributeError):
@@ -46,9 +53,12 @@ class ModelProxy(ModelMixin):
     """The base of the proxies. Its methods run in the workers, through `handle`."""
 
     stock: ClassVar[type[ModelMixin]]
+    local_attributes: ClassVar[frozenset[str]] = frozenset({"training", "forward"})
+    """The real model's attributes that take effect when they are set in the caller."""
+    info: model_runner.ModelInfo | None = None
 
     def __init_subclass__(
-        cls, kept: frozenset[str] = frozenset(), forwarded: frozenset[str] = frozenset()
+        cls, kept: frozenset[str] = frozenset(), forwarded: Mapping[str, Setting] | None = None
     ) -> None:
         """Forward or refuse each stock method.
 
@@ -56,29 +66,26 @@ class ModelProxy(ModelMixin):
         """
         super().__init_subclass__()
         ours = {name for base in cls.__mro__ if issubclass(base, ModelProxy) for name in vars(base)}
+        settings = {"enable_layerwise_casting": Setting(None), **(forwarded or {})}
         for name in dir(cls.stock) if "stock" in vars(cls) else ():
             is_method = inspect.isfunction(inspect.getattr_static(cls.stock, name))
-            is_torchs = hasattr(nn.Module, name) and name not in _REFUSED_FROM_TORCH
-            is_served = name in ours | kept | _KEPT
-            if is_method and not (name.startswith("_") or is_torchs or is_served):
-                setattr(cls, name, _forwarder(name) if name in forwarded | _FORWARDED else _refuser(name))
+            if is_method and not (name.startswith("_") or name in ours | kept | _KEPT):
+                setattr(cls, name, _forwarder(name, settings[name]) if name in settings else _refuser(name))
 
     def __init__(self, handle: RemoteHandle) -> None:
         ModelMixin.__init__(self)
         self.handle = handle
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self.local_models: Mapping[torch.device, Iterable[Evictable]] = {}  # The caller's own models.
-        self.info: model_runner.ModelInfo | None = None
         self.device_speeds: SpeedsOption = "auto"
+        self.training = False
         self._is_info_current = False  # The workers make a change even if the wait for it is interrupted.
-        # It holds nothing, but says where and in which dtype the caller keeps this model's inputs.
-        self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
-        self.eval()
+        self._device = CPU  # Where the caller keeps this model's inputs.
 
     @classmethod
     def load(cls: type[S], pool: Pool, source: Source) -> S:
         """Have the workers start to load it. Call `wait_until_loaded` before anything else."""
-        return cls(RemoteHandle(pool, model_runner.load, source))
+        return cls(RemoteHandle(pool, model_runner.load, source, source.fingerprint()))
 
     @classmethod
     def from_model(cls: type[S], pool: Pool, model: ModelMixin) -> S:
@@ -112,22 +119,33 @@ class ModelProxy(ModelMixin):
         if not self.users:
             self.handle.close()
 
+    def refusal(self, what: str) -> UnsupportedError:
+        """Return the error for something that needs the real model. `what` leads up to the model's name."""
+        return UnsupportedError(f"{what} a {self.stock.__name__} that is in worker processes; {REMEDY}.")
+
     def _update_info(self, info: model_runner.ModelInfo) -> None:
+        before = self.info.config if self.info else {}
         self.info, self._is_info_current = info, True
-        self.register_to_config(**info.config)
-        self.placeholder.data = self.placeholder.data.to(info.dtype)
+        new = {name: x for name, x in info.config.items() if name not in before or x != before[name]}
+        ConfigMixin.register_to_config(self, **{**self._config_edits(before), **copy.deepcopy(new)})
+
+    def _config_edits(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what a script has assigned to `config`, which diffusers allows."""
+        return {name: now for name, x in known.items() if (now := getattr(self.config, name)) != x}
 
     def _copy_settings(self, model: ModelMixin) -> None:
-        self.placeholder.data = self.placeholder.data.to(model.device)
+        self._device = model.device
         for method, kwargs in export.settings_of(model).items():
-            self._change(method, **kwargs)
+            self._change(method, Setting(method), **kwargs)
 
-    def _change(self, method: str, /, *args: Any, **kwargs: Any) -> None:
-        self._run_change(model_runner.call, method, args, kwargs)
+    def _change(self, method: str, setting: Setting, /, *args: Any, **kwargs: Any) -> None:
+        self._run_change(setting, model_runner.call, method, *copy.deepcopy((args, kwargs)))
 
-    def _run_change(self, job: Job, *args: Any) -> None:
+    def _run_change(self, setting: Setting, job: Job, *args: Any) -> None:
         self._is_info_current = False
-        info = self.handle.change(model_runner.change, job, *args)[0]
+        info = self.handle.change(
+            model_runner.change, job, *args, setting=setting.name, is_default=setting.is_default
+        )[0]
         self._update_info(info)
         for warning in info.warnings:
             warnings.warn(warning, stacklevel=1)
@@ -145,26 +163,48 @@ class ModelProxy(ModelMixin):
     def _check_call(self, *inputs: Tensor | None) -> None:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
             raise UnsupportedError(
-                f"Gradients do not flow through workers; use torch.no_grad(), or {_REMEDY}."
+                f"Gradients do not flow through workers; use torch.no_grad(), or {REMEDY}."
             )
         if hooks := diffusers_hooks(self):
             raise UnsupportedError(
                 f"The hook {min(hooks)!r} was put on a proxy and cannot reach the workers; "
-                f"call the model's own enable_ method, or {_REMEDY}."
+                f"call the model's own enable_ method, or {REMEDY}."
             )
+        if self.info and (edits := self._config_edits(self.info.config)):
+            self.register_to_config(**edits)
 
     # Stock methods.
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if not (self.info and self._is_info_current):
+            self.wait_until_loaded()
+        assert self.info is not None
+        return self.info.dtype
 
     def to(self: S, *args: Any, **kwargs: Any) -> S:
         """Cast the workers' weights. They stay on their own ranks' devices, or wait in host memory."""
         device, dtype, _, memory_format = parse_to_arguments(*args, **kwargs)
+        if device is not None and device.type == "meta":
+            raise self.refusal("to('meta') cannot drop the weights of")
         if changes := {name: x for name, x in (("dtype", dtype), ("memory_format", memory_format)) if x}:
-            self._change("to", **changes)
+            self._change("to", Setting(None), **changes)  # Each cast rounds, so none replaces another.
         if device is not None:
-            self.placeholder.data = self.placeholder.data.to(device)
+            self._device = torch.empty(0, device=device).device
             if device.type == "cpu":
                 self.handle.submit(model_runner.offload_to_cpu, local=True).result()
         return self
+
+    def _apply(self: S, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> S:
+        """Follow a move or a cast of a module that holds this one."""
+        like = convert(torch.empty(0, dtype=self.dtype, device=self.device))
+        if like.dtype != self.dtype:
+            self.to(like.dtype)
+        return self if like.device == self.device else self.to(like.device)
 
     def cuda(self: S, device: int | torch.device | None = None) -> S:
         return self.to("cuda" if device is None else device)
@@ -177,7 +217,8 @@ class ModelProxy(ModelMixin):
 
     def enable_group_offload(self, onload_device: torch.device, *args: Any, **kwargs: Any) -> None:
         names = list(inspect.signature(self.stock.enable_group_offload).parameters)[2:]
-        self._change("enable_group_offload", **dict(zip(names, args, strict=False)), **kwargs)
+        kwargs |= dict(zip(names, args, strict=False))
+        self._change("enable_group_offload", Setting("enable_group_offload"), **kwargs)
         if self.handle.pool.devices[0].type != "cpu":
             self.to(onload_device)
 
@@ -202,13 +243,65 @@ class ModelProxy(ModelMixin):
             if problem := self.handle.submit(model_runner.save, draft, kwargs).result()[0]:
                 raise OSError(problem)
 
+    def register_to_config(self, **kwargs: Any) -> None:
+        self.wait_until_loaded()
+        self._change("register_to_config", Setting("config"), **{**self.config, **kwargs})
+
+    def train(self: S, mode: bool = True) -> S:
+        if mode != self.training:
+            self._change("train", Setting("training", is_default=not mode), mode)
+            self.training = mode
+        return self
+
+    def requires_grad_(self: S, requires_grad: bool = True) -> S:
+        if requires_grad:
+            raise self.refusal("requires_grad_() cannot make gradients flow through")
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Do nothing: there are no gradients."""
+
+    # Walks. A loop that found no layers would do nothing, and say nothing.
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Serve `next(model.parameters()).device`, and refuse to go on."""
+        yield InputsLike(torch.empty(0, dtype=self.dtype, device=self.device), requires_grad=False)
+        raise self.refusal("parameters() cannot walk")
+
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        """Serve pipelines, which look for offloading hooks in this way. Those are on the proxy itself."""
+        if not is_called_by_library():
+            raise self.refusal("modules() cannot walk")
+        return iter([self])
+
+    def children(self) -> Iterator[nn.Module]:
+        if not is_called_by_library():
+            raise self.refusal("children() cannot walk")
+        return iter(())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.local_attributes:
+            self._check_is_callers(name, "Setting")
+            if isinstance(value, (nn.Module, nn.Parameter)) and name != "forward":
+                raise self.refusal(f"Setting {name!r} cannot add a layer to")
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_is_callers(name, "Deleting")
+        object.__delattr__(self, name)
+
+    def _check_is_callers(self, name: str, verb: str) -> None:
+        """Refuse to touch an attribute of the real model. One that it lacks can only be for the script."""
+        if self.info and name in self.info.attributes and not name.startswith("_"):
+            raise self.refusal(f"{verb} {name!r} cannot reach")
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
             raise _NoSuchPart(
                 f"This {self.stock.__name__} is a proxy for one in worker processes, "
-                f"and has no {name!r}; {_REMEDY}."
+                f"and has no {name!r}; {REMEDY}."
             ) from None
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -217,17 +310,15 @@ class ModelProxy(ModelMixin):
         )
 
 
-def _forwarder(name: str) -> Callable[..., None]:
+def _forwarder(name: str, setting: Setting) -> Callable[..., None]:
     def forward(self: ModelProxy, *args: Any, **kwargs: Any) -> None:
-        self._change(name, *args, **kwargs)
+        self._change(name, setting, *args, **kwargs)
 
     return forward
 
 
 def _refuser(name: str) -> Callable[..., NoReturn]:
     def refuse(self: ModelProxy, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"{self.stock.__name__}.{name}() does not work on worker processes; {_REMEDY}."
-        )
+        raise self.refusal(f"{name}() does not work on")
 
     return refuse

@@ -1,10 +1,12 @@
 """The proxies for transformers."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.nn.functional as F
 from diffusers import (
     ModelMixin,
     WanAnimateTransformer3DModel,
@@ -18,18 +20,26 @@ from wan_sp.models.cfg_policy import CfgScheduler
 from wan_sp.models.patching import RESET_CACHE, cache_config_of
 from wan_sp.models.torch_settings import TorchSettings, output_dtype
 from wan_sp.models.transformer.input_checks import check_inputs, output_shape
-from wan_sp.models.transformer.lora import METHODS as LORA_METHODS
+from wan_sp.models.transformer.lora_methods import METHODS as LORA_METHODS
 from wan_sp.models.transformer.memory_estimate import ForwardShape
 from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.remote import model_runner
 from wan_sp.remote.async_tensor import PendingTensor
-from wan_sp.remote.proxy import ModelProxy
+from wan_sp.remote.changes import check_unpatched
+from wan_sp.remote.loras import RemoteLoras
+from wan_sp.remote.proxy import ModelProxy, Setting
 from wan_sp.remote.step_cache import CacheStep, Context, portable
 from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
+from wan_sp.sp_backend.pool.pool import RemoteHandle
 
-_KERNELS = "set_attention_backend reset_attention_backend fuse_qkv_projections unfuse_qkv_projections"
-_FORWARDED = frozenset({*LORA_METHODS, *_KERNELS.split()})
+_FORWARDED = {
+    "set_attention_backend": Setting("set_attention_backend"),
+    "reset_attention_backend": Setting("set_attention_backend", is_default=True),
+    "fuse_qkv_projections": Setting("fused projections"),
+    "unfuse_qkv_projections": Setting("fused projections", is_default=True),
+}
+_KEPT = frozenset({*LORA_METHODS, "enable_lora_hotswap"})  # Any LoRA can be swapped without preparing.
 
 
 class BaseTransformerProxy(ModelProxy):
@@ -43,12 +53,26 @@ class BaseTransformerProxy(ModelProxy):
     _cache_context: Context | None = None
     _cache_holders: list[int] | None = None  # The workers whose step caches are not empty.
 
+    def __init__(self, handle: RemoteHandle) -> None:
+        super().__init__(handle)
+        self.loras = RemoteLoras(self)
+        vars(self).update({name: getattr(self.loras, name) for name in LORA_METHODS})
+
     def forward(self, *args: Any, **kwargs: Any) -> Transformer2DModelOutput | tuple[Tensor]:
         """Start the stock forward in the workers, and return without waiting for it."""
+        check_unpatched(self.stock)
         arguments = inspect.signature(self.stock.forward).bind(self, *args, **kwargs).arguments
         del arguments["self"]
         return_dict = arguments.pop("return_dict", True)
         check_inputs(self.config, arguments)
+        if not inspect.isbuiltin(F.scaled_dot_product_attention):
+            warnings.warn(
+                "scaled_dot_product_attention was replaced in this process, but the workers use torch's own; "
+                "choose their kernel with transformer.set_attention_backend(), such as 'sage'.",
+                stacklevel=1,
+            )
+        self.loras.catch_up()
+        self.loras.run_forward(arguments)
         cfg_rank = None
         if self.cfg_scheduler:
             cfg_rank = self.cfg_scheduler.next_cfg_rank(self, lambda: self.fits_cfg_parallel(arguments))
@@ -98,7 +122,7 @@ class BaseTransformerProxy(ModelProxy):
         self.claim_memory(video.activation_bytes(self, min(1, share)))
 
     def compile_repeated_blocks(self, **options: Any) -> None:
-        self._change("compile_repeated_blocks", **options)
+        self._change("compile_repeated_blocks", Setting("compile"), **options)
 
     compile = compile_repeated_blocks
 
@@ -107,17 +131,13 @@ class BaseTransformerProxy(ModelProxy):
         self._has_claimed = self._has_run_cfg_parallel = False
         if options != self._options:
             self._options = None  # If the wait is cancelled, the workers make the change all the same.
-            self._run_change(model_runner.set_up, options)
+            self._run_change(Setting("weights"), model_runner.set_up, options)
             self._options = options
 
     @property
     def attn_processors(self) -> Any:
         """Refuse by name. The stock property would return an empty dict."""
         return self.__getattr__("attn_processors")
-
-    def active_adapters(self) -> list[str]:
-        self.wait_until_loaded()
-        return self.info.active_adapters if self.info else []
 
     # Step caches.
 
@@ -133,7 +153,7 @@ class BaseTransformerProxy(ModelProxy):
         self.wait_until_loaded()
         before, self._cache_config, self._cache_holders = self._cache_config, config, None
         try:
-            self._change(method, *args)
+            self._change(method, Setting("step cache", is_default=config is None), *args)
         except WanSPError:
             self._cache_config = before
             raise
@@ -165,15 +185,15 @@ class BaseTransformerProxy(ModelProxy):
             self.enable_cache(cache_config_of(model))
 
 
-class TransformerProxy(BaseTransformerProxy, WanTransformer3DModel, forwarded=_FORWARDED):
+class TransformerProxy(BaseTransformerProxy, WanTransformer3DModel, kept=_KEPT, forwarded=_FORWARDED):
     stock = WanTransformer3DModel
 
 
-class VACEProxy(BaseTransformerProxy, WanVACETransformer3DModel, forwarded=_FORWARDED):
+class VACEProxy(BaseTransformerProxy, WanVACETransformer3DModel, kept=_KEPT, forwarded=_FORWARDED):
     stock = WanVACETransformer3DModel
 
 
-class AnimateProxy(BaseTransformerProxy, WanAnimateTransformer3DModel, forwarded=_FORWARDED):
+class AnimateProxy(BaseTransformerProxy, WanAnimateTransformer3DModel, kept=_KEPT, forwarded=_FORWARDED):
     stock = WanAnimateTransformer3DModel
 
 

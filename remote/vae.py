@@ -16,15 +16,21 @@ from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Ranks, Task
 from wan_sp.remote import model_runner
+from wan_sp.remote.changes import check_unpatched
 from wan_sp.remote.proxy import ModelProxy
 
 _KEPT = (
     "encode decode enable_tiling disable_tiling enable_slicing disable_slicing blend_h blend_v clear_cache"
 )
+_TILING = (
+    "use_slicing use_tiling tile_sample_min_height tile_sample_min_width "
+    "tile_sample_stride_height tile_sample_stride_width"
+)
 
 
 class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
     stock = AutoencoderKLWan
+    local_attributes = ModelProxy.local_attributes | frozenset(_TILING.split())
 
     def _update_info(self, info: model_runner.ModelInfo) -> None:
         is_new = self.info is None
@@ -42,15 +48,17 @@ class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
     def _copy_attributes(self, model: AutoencoderKLWan) -> None:
         """Copy the tiling and slicing settings, and the sizes that scripts read."""
         for name, value in vars(model).items():
-            if not name.startswith("_") and isinstance(value, (int, float, list)):
-                setattr(self, name, value)
+            if not name.startswith("_") and name != "training" and isinstance(value, (int, float, list)):
+                vars(self)[name] = value
 
     def _encode(self, x: Tensor) -> Tensor:
         self._check_call(x)
+        check_unpatched(self.stock)
         return codec_of(self).encode(x)
 
     def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._check_call(z)
+        check_unpatched(self.stock)
         return codec_of(self).decode(z, return_dict)
 
 
@@ -64,12 +72,13 @@ class _PoolRanks:
 
     def __init__(self, vae: VAEProxy, geometry: Geometry) -> None:
         handle = vae.handle
-        handle.check_open()
         self.speeds = vae.speeds
         self._vae = vae
         self._has_claimed = False
         self._geometry = geometry
         self._session = handle.pool.session()
+        with self._session.resumed():
+            handle.restore()
 
     def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
         if not self._has_claimed:

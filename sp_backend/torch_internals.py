@@ -25,6 +25,10 @@ CALL_SLOT = "_compiled_call_impl"
 CONVOLUTION_METHOD = "_conv_forward"
 """The method of a convolution layer that takes the input, the weight and the bias."""
 CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+TO_COPY = torch.ops.aten._to_copy.default
+"""The operator behind `Tensor.to`."""
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a tensor subclass that intercepts only operators."""
 
 # Modules.
 
@@ -122,6 +126,12 @@ def storage_id(x: Tensor) -> int:
 def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has this metadata and no storage."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def call_as_plain_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function without the `__torch_function__` of its arguments' classes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:

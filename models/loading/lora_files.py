@@ -1,11 +1,10 @@
 """Read a LoRA in any naming scheme, as deltas to a transformer's parameters."""
 
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +12,22 @@ from torch import Tensor
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
+_HOLDERS = "base_model|model|module|_orig_mod|pipe|dit|vace|unet|diffusion_model|transformer"
+"""What trainers call the model, and the objects that hold it. Keys start with any chain of these."""
+_SECOND = re.compile(rf"(?:(?:{_HOLDERS})\.)*(?:transformer_2|dit2)\.")
 _KEY = re.compile(
-    r"(?:base_model\.model\.|model\.)?(?:diffusion_model\.|transformer(?:_2)?\.|lora_unet__?)?(?P<layer>.+?)\."
-    r"(?:(?P<down>lora_A|lora[_.]down)(?:\.default)?\.weight|(?P<up>lora_B|lora[_.]up)(?:\.default)?\.weight"
-    r"|(?P<alpha>alpha)|(?P<diff>diff)|(?P<diff_b>diff_b|lora_B\.bias)|(?P<diff_m>diff_m))"
+    rf"(?:(?:{_HOLDERS}|transformer_2|dit2)\.)*(?:lora_unet__?|lora_transformer_|lycoris_)?(?P<layer>.+?)\."
+    r"(?:(?P<down>lora_A|lora[_.]down)(?:\.[^.]+)?\.weight|(?P<up>lora_B|lora[_.]up)(?:\.[^.]+)?\.weight"
+    r"|(?P<bias>lora_B)(?:\.[^.]+)?\.bias|(?P<alpha>alpha)"
+    r"|(?P<diff>diff)|(?P<diff_b>diff_b)|(?P<diff_m>diff_m))"
 )
+_WRAPPERS = re.compile(r"\._(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\b")
+_LEAVES = {"up": "", "bias": ".bias", "diff": "", "diff_b": ".bias", "diff_m": ".modulation"}
+"""The part of a layer that each kind of key changes."""
 _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
 _OTHER_KINDS["lora_mid"] = "Tucker"
+_CHANGING_THE_BASE = ("pissa", "corda", "olora", "loftq", "lora_ga")
+"""The values of peft's `init_lora_weights` with which it also changes the base weights."""
 
 
 class LoraDelta(NamedTuple):
@@ -37,13 +45,14 @@ class LoraDelta(NamedTuple):
     def size(self) -> int:
         return self.up.nbytes + (0 if self.down is None else self.down.nbytes)
 
+    @property
+    def is_finite(self) -> bool:
+        return all(x.float().isfinite().all() for x in (self.up, self.down) if x is not None)
+
     def fits(self, shape: torch.Size) -> bool:
         if self.down is None:
             return self.up.squeeze().shape == tuple(size for size in shape if size != 1)
         return (*self.up.shape, self.down.shape[1]) == (shape[0], len(self.down), shape[1:].numel())
-
-    def to(self, device: torch.device) -> "LoraDelta":
-        return LoraDelta(self.up.to(device), None if self.down is None else self.down.to(device), self.scale)
 
 
 LoraDeltas = dict[str, list[LoraDelta]]
@@ -54,43 +63,139 @@ def is_lora(keys: Iterable[str]) -> bool:
     return any(_KEY.fullmatch(key) for key in keys)
 
 
-def match_lora(
-    title: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], shapes: Mapping[str, torch.Size]
-) -> tuple[LoraDeltas, list[str]]:
-    """Return a LoRA's deltas to parameters of these `shapes`, and the keys that match none of them."""
-    for mark, kind in _OTHER_KINDS.items():
-        if any(mark in key for key in tensors):
-            raise UnsupportedError(f"{title} is a {kind} adapter, which we do not apply; use a plain LoRA.")
-    layers: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in tensors:
-        if found := _KEY.fullmatch(key):
-            layers[found["layer"]][str(found.lastgroup)] = key
-    if not layers:
-        raise InputError(f"{title} holds no LoRA weights; check which file you gave.")
+def are_equal(first: LoraDeltas, second: LoraDeltas) -> bool:
+    def parts(deltas: LoraDeltas) -> list[Tensor]:
+        return [
+            torch.as_tensor(x) for each in deltas.values() for delta in each for x in delta if x is not None
+        ]
 
-    targets = _spellings(shapes)
-    changes: LoraDeltas = defaultdict(list)
-    used, misfits = set(), 0
-    for layer, keys in layers.items():
-        if ("up" in keys) != ("down" in keys):
-            raise InputError(f"{title} has only half of the pair for {layer!r}; download it again.")
-        for role, leaf in (("up", ""), ("diff", ""), ("diff_b", ".bias"), ("diff_m", ".modulation")):
-            if role not in keys or not (name := targets.get((layer + leaf).replace(".", "_"))):
-                continue
-            change = LoraDelta(tensors[keys[role]].clone())
-            if role == "up":
-                down = tensors[keys["down"]].flatten(1).clone()
-                scale = _scale(name, len(down), tensors.get(keys.get("alpha", "")), metadata)
-                change = LoraDelta(change.up.flatten(1), down, scale)
-            if change.fits(shapes[name]):
-                changes[name].append(change)
-                used |= {keys[each] for each in keys.keys() & {role, *(("down", "alpha") * (role == "up"))}}
-            else:
-                misfits += 1
-    if len(changes) <= misfits:
-        why = "are for a model of another size" if misfits else "name no layer of this model"
-        raise InputError(f"{title} matches nothing: its weights {why}; use a LoRA made for this Wan model.")
-    return dict(changes), sorted(tensors.keys() - used)
+    return list(first) == list(second) and all(map(torch.equal, parts(first), parts(second)))
+
+
+class LoraFile(NamedTuple):
+    """A LoRA's tensors under the names that they were saved with."""
+
+    title: str
+    """What to call it in messages."""
+    tensors: Mapping[str, Tensor]
+    config: Mapping[str, Any]
+    """peft's `LoraConfig`, if it was saved. diffusers puts a component's name before each key."""
+
+    @property
+    def experts(self) -> list[str]:
+        """The experts that its keys are for."""
+        return sorted({_expert_of(key) for key in self.tensors if _KEY.fullmatch(key)})
+
+    def under(self, prefix: str | None) -> "LoraFile":
+        """Return the part that is under an expert's name or another prefix, or all if it has no such part."""
+        config = {key: x for key, x in self.config.items() if "." not in key} | _without(prefix, self.config)
+        if prefix in self.experts:
+            return LoraFile(
+                self.title, {k: x for k, x in self.tensors.items() if _expert_of(k) == prefix}, config
+            )
+        tensors = _without(prefix, self.tensors) or self.tensors
+        return LoraFile(
+            self.title, tensors, config or {k.rpartition(".")[2]: x for k, x in self.config.items()}
+        )
+
+    def match(self, shapes: Mapping[str, torch.Size]) -> tuple[LoraDeltas, list[str]]:
+        """Return a copy of its deltas to parameters of these `shapes`, and the keys that match none."""
+        self._check_kind()
+        targets = _spellings(shapes)
+        changes: LoraDeltas = defaultdict(list)
+        used, misfits = set(), 0
+        for layer, keys in self._keys_by_layer().items():
+            for role in (x for x in _LEAVES if x in keys):
+                if not (name := targets.get((layer + _LEAVES[role]).replace(".", "_"))):
+                    continue
+                if (delta := self._delta(layer, keys, role)).fits(shapes[name]):
+                    changes[name].append(delta)
+                    used |= {keys[x] for x in keys.keys() & {role, *(("down", "alpha") * (role == "up"))}}
+                else:
+                    misfits += 1
+        if len(changes) <= misfits:
+            why = "are for a model of another size" if misfits else "name no layer of this model"
+            raise InputError(
+                f"{self.title} matches nothing: its weights {why}; use a LoRA made for this Wan model."
+            )
+        return dict(changes), sorted(self.tensors.keys() - used)
+
+    def _check_kind(self) -> None:
+        kinds = [kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self.tensors)]
+        for kind in kinds or {self.config.get("peft_type") or "LORA"} - {"LORA"}:
+            raise UnsupportedError(
+                f"{self.title} is a {kind} adapter, which we do not apply; use a plain LoRA."
+            )
+        changes_the_base = {
+            "modules_to_save": bool(self.config.get("modules_to_save")),
+            "bias": self.config.get("bias", "none") != "none",
+            "init_lora_weights": str(self.config.get("init_lora_weights"))
+            .lower()
+            .startswith(_CHANGING_THE_BASE),
+        }
+        for setting in (name for name, is_so in changes_the_base.items() if is_so):
+            raise UnsupportedError(
+                f"{self.title} was made with {setting}={self.config[setting]!r}, which changes the base "
+                "model too; merge it with peft, and pass the result as the transformer."
+            )
+
+    def _keys_by_layer(self) -> dict[str, dict[str, str]]:
+        """Return each layer's keys by their role, which is a group of `_KEY`."""
+        layers: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in self.tensors:
+            if found := _KEY.fullmatch(key):
+                first = layers[_WRAPPERS.sub("", found["layer"])].setdefault(str(found.lastgroup), key)
+                if first != key:
+                    raise InputError(
+                        f"{self.title} holds several LoRAs, such as {first!r} and {key!r}; "
+                        "choose one with `prefix`, or save each in a file of its own."
+                    )
+        if not layers:
+            raise InputError(f"{self.title} holds no LoRA weights; check which file you gave.")
+        for layer, keys in layers.items():
+            if ("up" in keys) != ("down" in keys):
+                raise InputError(f"{self.title} has only half of the pair for {layer!r}; download it again.")
+        return layers
+
+    def _delta(self, layer: str, keys: Mapping[str, str], role: str) -> LoraDelta:
+        up = _copy(self.tensors[keys[role]])
+        if role not in ("up", "bias") or "down" not in keys:
+            return LoraDelta(up)
+        down = self.tensors[keys["down"]]
+        if down.ndim < 2 or not down.numel() or (role == "up" and up.ndim < 2):
+            raise InputError(f"{self.title} has rank 0 at {layer!r}, or no matrices there; export it again.")
+        if role == "bias":
+            return LoraDelta(up, scale=self._scale(layer, len(down), None))
+        scale = self._scale(layer, len(down), self.tensors.get(keys.get("alpha", "")))
+        return LoraDelta(up.flatten(1), _copy(down).flatten(1), scale)
+
+    def _scale(self, layer: str, rank: int, alpha: Tensor | None) -> float:
+        """Return alpha / rank, from the layer's own alpha or else as peft's config has it."""
+        try:
+            if alpha is not None:
+                return _copy(alpha).item() / rank
+            patterns = (self.config.get("alpha_pattern") or {}).items()
+            special = (x for pattern, x in patterns if re.match(rf"(.*\.)?({pattern})$", layer))
+            divisor = math.sqrt(rank) if self.config.get("use_rslora") else rank
+            return float(next(special, self.config.get("lora_alpha", rank)) / divisor)
+        except (RuntimeError, TypeError, AttributeError, re.error) as error:
+            raise InputError(
+                f"{self.title} has no number as the alpha of {layer!r}; export it again."
+            ) from error
+
+
+def _expert_of(key: str) -> str:
+    return "transformer_2" if _SECOND.match(key) else "transformer"
+
+
+def _without(prefix: str | None, table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries whose keys have this prefix, without it."""
+    return {key.removeprefix(f"{prefix}."): x for key, x in table.items() if key.startswith(f"{prefix}.")}
+
+
+def _copy(x: Tensor) -> Tensor:
+    """Copy a tensor to host memory, so that neither its file nor its owner can change it."""
+    return x.detach().clone().cpu()
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
@@ -100,15 +205,3 @@ def _spellings(names: Iterable[str]) -> dict[str, str]:
         for name in names
         for spelling in (name, transformer_name(name, original=True))
     }
-
-
-def _scale(name: str, rank: int, alpha: Tensor | None, metadata: Mapping[str, str]) -> float:
-    """Return alpha / rank. diffusers keeps alpha in the file's header, as peft's config."""
-    if alpha is not None:
-        return alpha.item() / rank
-    config = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-    config = {key.removeprefix("transformer."): value for key, value in config.items()}
-    special = (x for end, x in (config.get("alpha_pattern") or {}).items() if name.endswith(f"{end}.weight"))
-    return next(special, config.get("lora_alpha", rank)) / (
-        math.sqrt(rank) if config.get("use_rslora") else rank
-    )

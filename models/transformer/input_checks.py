@@ -34,6 +34,8 @@ def check_inputs(config: Any, arguments: Mapping[str, Any]) -> None:
         raise InputError(f"Latents of shape {shape} hold no whole patch; ask for a larger video.")
     check_latents(config, shape[2:])
 
+    _check_embeddings(config, arguments, shape[0])
+
     _, _, frames, *size = shape
     if "vace_layers" in config:
         _check_control(config, arguments.get("control_hidden_states"), shape)
@@ -44,6 +46,28 @@ def check_inputs(config: Any, arguments: Mapping[str, Any]) -> None:
         _check_video(arguments, "pose_hidden_states", (channels - 4) // 2, range(frames - 1, frames), size)
         faces = range(max(1, video_frames(frames - 1)), video_frames(frames))
         _check_video(arguments, "face_pixel_values", 3, faces, [config.motion_encoder_size] * 2)
+
+
+def _check_embeddings(config: Any, arguments: Mapping[str, Any], batch: int) -> None:
+    text, image = arguments.get("encoder_hidden_states"), arguments.get("encoder_hidden_states_image")
+    shape = tuple(text.shape) if isinstance(text, Tensor) else ()
+    if (
+        len(shape) != 3
+        or shape[2] != config.text_dim
+        or not all(shape)
+        or (shape[0] > 1 and shape[0] % batch)
+    ):
+        raise InputError(
+            f"This transformer takes text embeddings of shape ({batch}, tokens, {config.text_dim}), not "
+            f"{shape or None}; make them with the model's own text encoder."
+        )
+    if image is not None and config.image_dim is None:
+        raise InputError("This transformer takes no image embeddings; leave image_embeds out.")
+    if image is not None and (image.ndim != 3 or image.shape[2] != config.image_dim):
+        raise InputError(
+            f"This transformer takes image embeddings of shape ({batch}, tokens, {config.image_dim}), not "
+            f"{tuple(image.shape)}; make image_embeds with the model's own image encoder."
+        )
 
 
 def _check_control(config: Any, control: Tensor | None, latents: tuple[int, ...]) -> None:

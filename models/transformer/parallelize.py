@@ -31,12 +31,13 @@ from wan_sp.models.transformer.frame_batching import FramesAsBatch
 from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.models.transformer.input_checks import check_inputs
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.rope import own_table, rope_input
+from wan_sp.models.transformer.rope import forget_table, own_table, rope_input
 from wan_sp.models.transformer.step_caches import ShardedForward, cache_settings, check_cache, share_decisions
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.consistency import check_same, propagate_failure
 from wan_sp.sp_backend.errors import UnsupportedError, check_choice
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.torch_internals import forward_hooks
 
 ShardPlan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
 """The arguments of a model's forward that hold something for each token, and how each is split."""
@@ -80,6 +81,7 @@ def parallelize_transformer(
         for block in blocks_of(transformer):
             make_lean(block)
         update_state(transformer, hooks=ParallelHooks(transformer, plan, mesh))
+    forget_table(transformer.rope)
     set_mesh(transformer, mesh, fp8_exchange)
 
 
@@ -191,11 +193,10 @@ class ParallelHooks:
         self._frames_as_batch = FramesAsBatch(transformer)
         self.handles = [
             transformer.register_forward_pre_hook(self._split_inputs, with_kwargs=True),
-            transformer.rope.register_forward_pre_hook(self._show_video),
-            transformer.rope.register_forward_hook(self._split_positions),
             transformer.register_forward_hook(self._gather_output, prepend=True, always_call=True),
             *self._frames_as_batch.handles,
         ]
+        self._hook_rope(transformer)
         if "face_pixel_values" in plan:
             self.handles.append(transformer.face_encoder.register_forward_pre_hook(self._gather_motion))
 
@@ -203,6 +204,13 @@ class ParallelHooks:
     def _is_split(self) -> bool:
         """Whether to shard. A forward with `FrameMetadata` needs our processor, so counts on one rank too."""
         return self.mesh.sp.size > 1 or self._has_frame_metadata
+
+    def _hook_rope(self, transformer: WanTransformer3DModel) -> None:
+        """Hook the RoPE layer, also when a script has put another in its place."""
+        rope = transformer.rope
+        if self._split_positions not in forward_hooks(rope).values():
+            self.handles.append(rope.register_forward_pre_hook(self._show_video))
+            self.handles.append(rope.register_forward_hook(self._split_positions))
 
     def _split_inputs(
         self, transformer: WanTransformer3DModel, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -212,6 +220,7 @@ class ParallelHooks:
             self._has_frame_metadata = bool(frame_metadata)
         if not self._is_split and (torch.compiler.is_compiling() or _is_customized(transformer)):
             return None
+        self._hook_rope(transformer)
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         if self._is_split:
             self._check(transformer, arguments)

@@ -39,6 +39,12 @@ def own_table(rope: Any, layout: TokenLayout, video: Tensor, made: tuple[Tensor,
     return _at_times(rope, table, layout.frame_metadata.times) if layout.frame_metadata.times else table
 
 
+def forget_table(rope: Any) -> None:
+    """Drop the cached table. Its key cannot show every edit that a script may have made to the layer."""
+    if (buffer := getattr(rope, "freqs_cos", None)) is not None:
+        _latest.pop(buffer, None)
+
+
 def _at_times(rope: Any, table: RotaryTable, times: tuple[int, ...]) -> RotaryTable:
     """Return the table with its frames at the positions `times`, which may lie past the stock table's end."""
     positions = torch.tensor(times, dtype=torch.float64, device="cpu")

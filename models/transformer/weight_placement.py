@@ -7,6 +7,7 @@ cost, and come back under any placement. Weights that are not on the device are 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
 from wan_sp.models.state import state_of, update_state
+from wan_sp.models.transformer.absent_weight import AbsentWeight
 from wan_sp.models.transformer.attention import Positions
 from wan_sp.models.transformer.lora import Adapters
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -96,10 +98,14 @@ class Placement:
         self._prefetcher: WeightPrefetcher | None = None
         self._chosen_for = 0  # The least memory needed by the forward for which "auto" last chose.
         self._marks: dict[str, object] = {}
+        self._sums: dict[
+            str, Tensor
+        ] = {}  # Of replicated weights, since a write through `.data` leaves no mark.
         self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._empty()
 
-        model.patch_embedding.register_forward_pre_hook(self._begin)
+        for module in (model, model.patch_embedding):  # A script may call `forward`, or replace that layer.
+            module.register_forward_pre_hook(self._begin)
         for index, (_, block) in enumerate(self._blocks):
             block.register_forward_pre_hook(partial(self._enter, index), prepend=True)
             # Self-attention is under way by now, and its exchange is over.
@@ -156,10 +162,8 @@ class Placement:
     def evict(self) -> None:
         if self._prefetcher:
             self._prefetcher.wait()
-        elif self.current:
-            for name, _, _, x in self._parameters():
-                if self._marks.get(name) != _mark(x):  # It is no longer what its source holds.
-                    self._sources[name] = x.detach().cpu()
+        self._leave()
+        self._sources |= {name: x.detach().cpu() for name, x in self._edited().items()}
         self._prefetcher = self.current = None
         self._empty()
         if self._adapters:
@@ -244,7 +248,7 @@ class Placement:
                 self._empty()
                 raise
         self._resting, self.current, self._marks = [], placement, self._survey()
-        self._holders = self._group
+        self._holders, self._sums = self._group, self._checksums()
 
     def _source(self, name: str) -> Tensor:
         if name not in self._sources:
@@ -264,6 +268,20 @@ class Placement:
     def _survey(self) -> dict[str, object]:
         return {name: _mark(x) for name, _, _, x in self._parameters()}
 
+    @torch.no_grad()
+    def _checksums(self) -> dict[str, Tensor]:
+        held = ((name, x) for name, _, _, x in self._parameters() if not x.is_meta and x.is_floating_point())
+        unchanged = ((name, x) for name, x in held if self._marks.get(name) == _mark(x))
+        return {name: x.sum(dtype=torch.float32) for name, x in unchanged}
+
+    def _edited(self) -> dict[str, Tensor]:
+        """Return the weights that a script has replaced or written to, so that their sources are stale."""
+        sums = {name: x for name, x in self._checksums().items() if name in self._sums}
+        differ = [x != self._sums[name].to(x.device) for name, x in sums.items()]
+        written = set(compress(sums, torch.stack(differ).tolist())) if differ else set()
+        held = ((name, x) for name, _, _, x in self._parameters() if not x.is_meta)
+        return {name: x for name, x in held if name in written or self._marks.get(name) != _mark(x)}
+
     def _bind(self, index: int, tensors: list[Tensor]) -> None:
         self._resting = []
         for (_, layer, leaf, old), tensor in zip(self._parameters(index), tensors, strict=True):
@@ -274,7 +292,7 @@ class Placement:
     def _empty(self) -> None:
         self._resting = []
         for _, layer, leaf, old in self._parameters():
-            parameter_dict(layer)[leaf] = nn.Parameter(old.detach().to("meta"), old.requires_grad)
+            parameter_dict(layer)[leaf] = nn.Parameter(AbsentWeight(old.shape, old.dtype), old.requires_grad)
 
     # Hooks, and stock methods.
 
@@ -317,14 +335,17 @@ class Placement:
 
         if probe(torch.uint8).device != self._group.device and self.resident_bytes:
             self.evict()
+        edited = self._edited()
+        self._marks |= dict.fromkeys(edited)
         exact = [
             name
             for name, _, _, x in self._parameters()
-            if not x.is_meta and self._marks.get(name) == _mark(x) and self._sources[name].dtype == x.dtype
+            if not x.is_meta and name not in edited and self._sources[name].dtype == x.dtype
         ]
         convert_tensors(blocks, lambda x: x.to(probe(x.dtype).dtype) if x.is_meta else convert(x), recurse)
         marks = self._survey()
         self._marks |= {name: marks[name] for name in exact}  # A cast of its source gives the same again.
+        self._sums = self._checksums()
         return blocks
 
     def _enable_group_offload(self, *args: object, **kwargs: object) -> None:
@@ -350,4 +371,4 @@ class Placement:
 
 def _mark(parameter: Tensor) -> object:
     """Return a fingerprint that changes when the parameter is replaced, cast or written to."""
-    return parameter.dtype, storage_id(parameter), version_of(parameter)
+    return parameter.dtype, storage_id(parameter), parameter.is_inference() or version_of(parameter)

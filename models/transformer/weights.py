@@ -50,10 +50,10 @@ def set_up_weights(
         if applied is None:
             placement.preload()
     for option in _MATMULS:
-        if (wanted := getattr(options, option)) != getattr(before, option):
+        # Each time that any option changes, so that the latest options alone decide the result.
+        if options != before and ((wanted := getattr(options, option)) or getattr(before, option)):
             _set_matmul(model, option, wanted, group.device)
-    if not hasattr(model, "peft_config"):  # LoRAs that peft has put there stay peft's.
-        adapters_of(model)
+    adapters_of(model)
     update_state(model, weight_options=options)
 
 

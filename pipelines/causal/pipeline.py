@@ -15,6 +15,7 @@ from torch import Tensor
 
 from wan_sp.models.limits import check_request, check_video
 from wan_sp.models.loading.folders import experts_of
+from wan_sp.models.loading.lora_sources import find_lora
 from wan_sp.models.oom import memory_advice
 from wan_sp.models.patching import execution_device
 from wan_sp.models.transformer.step_caches import caches_on
@@ -25,7 +26,6 @@ from wan_sp.pipelines.base import ParallelPipeline, lock_all, run_on_rank0, with
 from wan_sp.pipelines.causal import recipes
 from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import BlockSampler
-from wan_sp.pipelines.lora import find_lora
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 

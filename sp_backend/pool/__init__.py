@@ -1,6 +1,7 @@
 """A pool of worker processes: it starts, calls, monitors and replaces them.
 
 pool            what callers use: calls, sessions, and handles to objects in the workers
+replay_log      the jobs that give fresh workers an object as it is now
 worker_group    one set of workers, from their start to their first failure
 process         one worker's process and pipes
 nccl_fallbacks  what to try when the workers cannot reach each other

@@ -1,8 +1,8 @@
 """Long-lived workers, one per device, that run jobs for a caller which is not itself a rank.
 
 A job is an importable function. Each rank calls it with its `Worker` and the job's arguments.
-Submitting never waits for other work. Workers start at the first call, and after a failure the next
-call starts fresh ones and replays the log of each remote object in them.
+Workers start at the first call, and after a failure the next call starts fresh ones. Each remote object is
+built again in them when it is next used, so one that can no longer be built harms no other.
 """
 
 import contextlib
@@ -11,8 +11,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
@@ -24,26 +25,22 @@ from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.future import CallFuture
 from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback
+from wan_sp.sp_backend.pool.replay_log import Call, Change, Job, ReplayLog
 from wan_sp.sp_backend.pool.serialization import pack
 from wan_sp.sp_backend.pool.worker import Header
 from wan_sp.sp_backend.pool.worker_group import WorkerGroup
 from wan_sp.sp_backend.tempdir import ScratchDir
 from wan_sp.sp_backend.transport import read_transport
 
-Job = Callable[..., Any]
+_CLOSED = "This model was closed and its weights are gone; load it again."
 
 
-class _LoggedJob(NamedTuple):
-    """A job in the replay log of a remote object. The first builds the object, and the others change it."""
-
-    job: Sequence[Buffer]
-    results: CallFuture
-
-
-def _without_failures(replay_log: Sequence[_LoggedJob]) -> list[_LoggedJob]:
-    """Return the log without the jobs that failed. If the first failed, nothing is left."""
-    held = [entry for entry in replay_log if not (entry.results.done() and entry.results.exception())]
-    return held if held and held[0] is replay_log[0] else []
+@dataclass
+class _RemoteObject:
+    log: ReplayLog
+    is_eager: bool
+    built: tuple[WorkerGroup, CallFuture] | None = None
+    """The latest workers that were asked to build it."""
 
 
 class Pool:
@@ -60,7 +57,7 @@ class Pool:
         self._latest_gone: int | None = None
         self._keys = itertools.count()
         self._thread = threading.local()
-        self._replay_logs: dict[int, list[_LoggedJob]] = {}
+        self._objects: dict[int, _RemoteObject] = {}
         self._speeds: dict[str, Speeds] = {}
         self._resources = _Resources()
         weakref.finalize(self, _in_process, os.getpid(), self._resources.close)
@@ -91,15 +88,7 @@ class Pool:
 
         A `local` job promises to use no collective. If it raises on every rank, the workers live on.
         """
-        ranks = range(len(self.devices))
-        if cfg_rank is not None:
-            if len(ranks) % 2:
-                raise InputError(f"{len(ranks)} ranks cannot form two CFG groups; use an even number.")
-            ranks = split(ranks, 2)[cfg_rank]
-        jobs = dict.fromkeys(ranks, pack((job, args)))
-        if session := getattr(self._thread, "session", None):
-            return session.workers.submit(Header(cfg_rank, session.key, local), jobs)
-        return self._running().submit(Header(cfg_rank, None, local), jobs)
+        return self._submit(self._workers(), (job, args), cfg_rank, local)
 
     def speeds(self, wanted: SpeedsOption) -> Speeds:
         """Return the ranks' speeds. They are measured only once, so that shares stay as they are."""
@@ -122,7 +111,7 @@ class Pool:
     def close(self) -> None:
         """End the workers, and forget what lived in them."""
         with self._lock:
-            self._replay_logs.clear()
+            self._objects.clear()
             self._resources.close()
 
     def _running(self) -> WorkerGroup:
@@ -137,48 +126,98 @@ class Pool:
                 read_transport(self.devices[0])
                 if workers:
                     workers.stop()  # By its end, all that it was asked has failed.
-                for replay_log in self._replay_logs.values():
-                    replay_log[:] = _without_failures(replay_log)
-                replay = [self._to_all(entry.job) for entry in itertools.chain(*self._replay_logs.values())]
                 workers = self._resources.workers = WorkerGroup(
-                    self.devices, self.scratch, self.fallbacks, timeout, replay
+                    self.devices, self.scratch, self.fallbacks, timeout
                 )
+                for key in [key for key, each in self._objects.items() if each.is_eager]:
+                    self._build(key, workers)
             return workers
+
+    def _submit(self, workers: WorkerGroup, call: Call, cfg_rank: int | None, local: bool) -> CallFuture:
+        ranks = range(len(self.devices))
+        if cfg_rank is not None:
+            if len(ranks) % 2:
+                raise InputError(f"{len(ranks)} ranks cannot form two CFG groups; use an even number.")
+            ranks = split(ranks, 2)[cfg_rank]
+        session = getattr(self._thread, "session", None)
+        return workers.submit(
+            Header(cfg_rank, session and session.key, local), dict.fromkeys(ranks, pack(call))
+        )
 
     def _to_all(self, job: Sequence[Buffer]) -> dict[int, Sequence[Buffer]]:
         return dict.fromkeys(range(len(self.devices)), job)
 
-    def _record(self, key: int, job: Sequence[Buffer]) -> CallFuture:
-        """Run a local job now, and again in any later workers."""
+    def _workers(self) -> WorkerGroup:
+        """Return the workers of this thread's session, or else live ones."""
+        session = getattr(self._thread, "session", None)
+        return session.workers if session else self._running()
+
+    def _build(self, key: int, workers: WorkerGroup) -> CallFuture:
+        """Have these workers build a remote object from its log, unless they hold it or are at it."""
         with self._lock:
-            session = getattr(self._thread, "session", None)
-            workers = session.workers if session else self._running()
+            if (remote := self._objects.get(key)) is None:
+                raise WanSPError(_CLOSED)
+            home, results = remote.built or (None, None)
+            if results is None or home is not workers or (results.done() and results.exception()):
+                job = pack((worker.create, (key, remote.log.build, remote.log.calls)))
+                results = workers.submit(Header(local=True), self._to_all(job))
+                if not workers.failure:  # A session may have outlived its workers.
+                    remote.built = workers, results
+            return results
+
+    def _create(self, key: int, build: Call, is_eager: bool) -> CallFuture:
+        with self._lock:
+            workers = self._workers()
+            self._objects[key] = _RemoteObject(ReplayLog(build), is_eager)
             try:
-                entry = _LoggedJob(job, workers.submit(Header(local=True), self._to_all(job)))
-                self._replay_logs[key] = _without_failures([*self._replay_logs.get(key, ()), entry])
-                return entry.results
+                return self._build(key, workers)
+            except BaseException:
+                self._destroy(key, ())
+                raise
+
+    def _holders(self, key: int) -> WorkerGroup:
+        """Return workers that hold a remote object. It waits only while they build it."""
+        workers = self._workers()
+        if not (results := self._build(key, workers)).done() or results.exception():
+            results.result()
+        return workers
+
+    def _change(self, key: int, call: Call, setting: str | None, is_default: bool) -> list[Any]:
+        """Run a local job on a remote object, and log it for any later workers."""
+        workers = self._holders(key)
+        with self._lock:
+            log = self._objects[key].log
+            job = self._to_all(pack((worker.call_method, (key, *call))))
+            try:
+                results = workers.submit(Header(local=True), job)
+                log.append(Change(call, results, setting, is_default))
             except BaseException:  # Ctrl-C just here leaves it unknown what these workers hold.
                 workers.stop()
                 raise
+        try:
+            return results.result()
+        finally:
+            with self._lock:
+                log.compact()
 
     def _destroy(self, key: int, files: Sequence[Path]) -> None:
         with self._lock:
-            if self._replay_logs.pop(key, None) is None:
+            if self._objects.pop(key, None) is None:
                 return
             self._latest_gone = key
-            if not (self._replay_logs or self.idle_timeout):
+            if not (self._objects or self.idle_timeout):
                 self.close()
             elif workers := self._resources.workers:
                 destroyed = workers.submit(Header(local=True), self._to_all(pack((worker.destroy, (key,)))))
                 destroyed.add_done_callback(lambda _: _remove(files))
-                if not self._replay_logs:
+                if not self._objects:
                     timer = threading.Timer(self.idle_timeout, self._close_if_empty_since, (key,))
                     timer.daemon = True
                     timer.start()
 
     def _close_if_empty_since(self, key: int) -> None:
         with self._lock:
-            if not self._replay_logs and self._latest_gone == key:
+            if not self._objects and self._latest_gone == key:
                 self.close()
 
 
@@ -207,7 +246,7 @@ class Session:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._outer: Session | None = getattr(pool._thread, "session", None)
-        self.workers: WorkerGroup = self._outer.workers if self._outer else pool._running()
+        self.workers: WorkerGroup = pool._workers()
         self.key = next(pool._keys)
 
     def submit_each(self, job: Job, args_by_rank: Sequence[Sequence[Any]]) -> CallFuture:
@@ -243,14 +282,17 @@ class RemoteHandle:
     """A handle to an object that each worker builds with `build(worker, *args)`, like torch's RRef.
 
     The object lasts until the handle is closed or dropped, and its `files` go with it. The workers end with
-    their last remote object, or `Pool.idle_timeout` later.
+    their last remote object, or `Pool.idle_timeout` later. Fresh workers build it when it is next used, or at
+    once if it is `eager`. The log keeps the arguments of `build` and of changes: do not alter them.
     """
 
-    def __init__(self, pool: Pool, build: Job, *args: Any, files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, pool: Pool, build: Job, *args: Any, files: Sequence[Path] = (), eager: bool = False
+    ) -> None:
         self.pool = pool
         self.key = next(pool._keys)
         self._files = files
-        self.built = pool._record(self.key, pack((worker.create, (self.key, build, args))))
+        self.built = pool._create(self.key, (build, args), eager)
         # The collector may run in any thread, holding any lock, so it leaves the work to another.
         destroy = threading.Thread(target=pool._destroy, args=(self.key, files), daemon=True)
         self._finalizer = weakref.finalize(self, _in_process, os.getpid(), destroy.start)
@@ -259,26 +301,47 @@ class RemoteHandle:
     def submit(self, job: Job, *args: Any, cfg_rank: int | None = None, local: bool = False) -> CallFuture:
         """Run `job(worker, remote_object, *args)`, as `Pool.submit` does."""
         self.check_open()
-        return self.pool.submit(worker.call_method, self.key, job, args, cfg_rank=cfg_rank, local=local)
+        call = worker.call_method, (self.key, job, args)
+        return self.pool._submit(self.pool._holders(self.key), call, cfg_rank, local)
 
-    def change(self, job: Job, *args: Any) -> list[Any]:
-        """Run a local job that alters the object, and wait.
+    def change(self, job: Job, *args: Any, setting: str | None = None, is_default: bool = False) -> list[Any]:
+        """Run a local job that alters the object, and wait. It is replayed in fresh workers.
 
-        It is logged, and replayed in restarted workers.
+        Args:
+            setting: What the job sets. It replaces earlier changes to that in the log.
+            is_default: The job sets it back to how the object was built, so neither is replayed.
         """
         self.check_open()
-        return self.pool._record(self.key, pack((worker.call_method, (self.key, job, args)))).result()
+        return self.pool._change(self.key, (job, args), setting, is_default)
+
+    @property
+    def settings(self) -> set[str]:
+        """The settings that changes have left other than at their defaults."""
+        with self.pool._lock:
+            self.check_open()
+            return self.pool._objects[self.key].log.settings
+
+    def restore(self) -> None:
+        """Wait until the workers hold the object. Fresh ones build it again."""
+        self.check_open()
+        self.pool._holders(self.key)
 
     @property
     def is_open(self) -> bool:
         """Whether the object can be used: it is not closed, and building it did not fail."""
-        return self.key in self.pool._replay_logs and not (self.built.done() and self.built.exception())
+        return self.key in self.pool._objects and not (self.built.done() and self.built.exception())
+
+    @property
+    def is_held(self) -> bool:
+        """Whether live workers hold the object or are building it, so that a call would load nothing."""
+        remote = self.pool._objects.get(self.key)
+        return bool(self.is_open and remote and remote.built and not remote.built[0].failure)
 
     def check_open(self) -> None:
         if self.built.done() and (failure := self.built.exception()):
             raise failure
         if not self.is_open:
-            raise WanSPError("This model was closed and its weights are gone; load it again.")
+            raise WanSPError(_CLOSED)
 
     def close(self) -> None:
         self._finalizer.detach()

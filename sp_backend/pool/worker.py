@@ -20,6 +20,7 @@ from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer
+from wan_sp.sp_backend.pool.replay_log import Call
 from wan_sp.sp_backend.pool.serialization import pack, unpack
 from wan_sp.sp_backend.pool.symptoms import symptoms_of, types_of
 
@@ -179,8 +180,13 @@ def nothing(worker: Worker) -> None:
     pass
 
 
-def create(worker: Worker, key: int, build: Callable[..., Any], args: Sequence[Any]) -> None:
-    worker.objects[key] = build(worker, *args)
+def create(worker: Worker, key: int, build: Call, changes: Sequence[Call]) -> None:
+    """Build a remote object and make these changes to it. If one fails, nothing of it is kept."""
+    job, args = build
+    built = job(worker, *args)
+    for job, args in changes:
+        job(worker, built, *args)
+    worker.objects[key] = built
 
 
 def call_method(worker: Worker, key: int, job: Callable[..., Any], args: Sequence[Any]) -> Any:

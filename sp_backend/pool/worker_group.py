@@ -60,12 +60,7 @@ class _Call:
 
 class WorkerGroup:
     def __init__(
-        self,
-        devices: Sequence[torch.device],
-        scratch: Path,
-        fallbacks: list[NcclFallback],
-        timeout: float,
-        first_jobs: Sequence[Jobs],
+        self, devices: Sequence[torch.device], scratch: Path, fallbacks: list[NcclFallback], timeout: float
     ) -> None:
         """Start the workers.
 
@@ -88,8 +83,6 @@ class WorkerGroup:
         self._watchdog = Watchdog()
         self._next_tick = time.monotonic() + TICK_SECONDS
 
-        for jobs in first_jobs:
-            self.submit(Header(), jobs)
         spawned = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(spawned,), daemon=True)
         try:

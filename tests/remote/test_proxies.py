@@ -1,20 +1,14 @@
 """What scripts do to a pipeline, above all those in diffusers' Wan docs, done to one in a pool."""
 
-import copy
-import os
-import signal
-
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig
-from diffusers.hooks import apply_first_block_cache, apply_group_offloading
+from diffusers.hooks import apply_group_offloading
 from tqdm import tqdm
 
 import wan_sp
 from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, distance, randn, request
-from support.processes import eventually
 from support.ranks import job
 from wan_sp import WanSPError
 from wan_sp.remote import model_runner
@@ -146,50 +140,6 @@ def test_loras_as_the_docs_use_them(load, stock):
     for ours, theirs in results:
         assert_same(ours, theirs)
     assert all(distance(theirs, results[-1][1]) > 1e-2 for _, theirs in results[:-1])
-
-
-@pytest.mark.exhaustive
-def test_fresh_workers_get_the_models_and_their_changes_again(ranks, load, stock):
-    ours, theirs = load(vae=models.vae(base_dim=6)), stock(vae=models.vae(base_dim=6))
-    for pipe in (ours, theirs):
-        pipe.load_lora_weights(lora(0))
-    os.kill(ranks(2).pool.pids[1], signal.SIGTERM)
-    assert eventually(lambda: not ranks(2).pool.pids)
-    assert_same(ours(**request()).frames, theirs(**request()).frames)
-
-
-@pytest.mark.parametrize(
-    ("use", "named"),
-    [
-        (lambda pipe: pipe.transformer.set_attn_processor(object()), "set_attn_processor"),
-        (lambda pipe: pipe.transformer.state_dict(), "state_dict"),
-        (lambda pipe: pipe.vae.apply(print), "apply"),
-        (lambda pipe: pipe.transformer.blocks, "'blocks'"),
-        (lambda pipe: pipe.vae.decoder, "'decoder'"),
-        (lambda pipe: copy.deepcopy(pipe.transformer), "cannot be copied"),
-        (lambda pipe: pipe.vae.decode(randn(1, 16, 1, 2, 2).requires_grad_()), "Gradients"),
-    ],
-    ids=lambda x: x if isinstance(x, str) else "",
-)
-def test_what_cannot_reach_the_workers_is_refused_by_name(load, use, named):
-    with pytest.raises(WanSPError, match=named):
-        use(load())
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (lambda model: model.blocks[0].register_forward_hook(print), "a forward hook at 'blocks.0'"),
-        (lambda model: model.load_lora_adapter(lora(0)), "a LoRA"),
-        (lambda model: apply_first_block_cache(model, FirstBlockCacheConfig()), "the hook"),
-        (lambda model: model.to("meta"), "never loaded"),
-    ],
-    ids=lambda x: x if isinstance(x, str) else "",
-)
-def test_an_object_that_would_lose_something_on_the_way_is_refused(load, change, named):
-    change(model := models.transformer())
-    with pytest.raises(WanSPError, match=named):
-        load(transformer=model)
 
 
 # The VAE.

@@ -129,7 +129,9 @@ def forward_on_rank(mesh, path, case):
     set_up_weights(model, WeightOptions("replicate", case.fp8_matmul), mesh.sp, DeviceMemory(mesh.device))
     wan_sp.parallelize_transformer(model, mesh, fp8_exchange=case.fp8_exchange)
     for seed in range(case.loras):
+        adapters_of(model).set_adapters([])
         adapters_of(model).load_lora_adapter(low_rank(model, seed))
+    adapters_of(model).set_adapters(adapters_of(model).names)
     with (
         contextlib.nullcontext()
         if case.has_kitchen

@@ -86,7 +86,7 @@ class PoolCollector:
         """`labels` name the spans of some jobs. The others go by their own names."""
         self._pool = pool
         self._handle = RemoteHandle(
-            pool, _collect_in_worker, {job.__name__: name for job, name in labels.items()}
+            pool, _collect_in_worker, {job.__name__: name for job, name in labels.items()}, eager=True
         )
         try:
             self._handle.built.result()

@@ -141,6 +141,7 @@ def _step_alone(
 def _load_loras(transformer: Any, loras: Loras) -> None:
     names = [f"lora_{index}" for index in range(len(loras))]
     for name, lora in zip(names, loras, strict=True):
+        transformer.set_adapters([])  # Or loading would warn that it turns the last one off.
         transformer.load_lora_adapter(lora, adapter_name=name)
     transformer.set_adapters(names)
 

@@ -1,8 +1,10 @@
 """LoRAs, against the stock model with the changes added to its weights."""
 
+import numpy as np
 import pytest
 import torch
 from diffusers import WanPipeline
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 import wan_sp
@@ -11,6 +13,7 @@ from support.models import assert_same, randn, request
 from wan_sp import WanSPError
 
 DOWN, UP = randn(4, 48) / 3, randn(48, 4, seed=1) / 3
+_NAMED = "lora_A.style", "lora_B.style"
 BOTH_WAYS = pytest.mark.parametrize("degree", [1, 2], ids=["as a rank", "in a pool"])
 
 
@@ -23,6 +26,8 @@ BOTH_WAYS = pytest.mark.parametrize("degree", [1, 2], ids=["as a rank", "in a po
         ("lora_unet__blocks_1_self_attn_o", "lora_down", "lora_up", 2.0),
         ("blocks.1.self_attn.o", "lora_A.default", "lora_B.default", None),
         ("transformer.blocks.1.attn1.to_out.0", "lora_A", "lora_B", None),
+        ("pipe.dit.blocks.1.self_attn.o", "lora_A.default", "lora_B.default", None),
+        ("base_model.model._orig_mod.blocks.1._checkpoint_wrapped_module.attn1.to_out.0", *_NAMED, 2.0),
     ],
 )
 def test_every_spelling(load_only, forward, tmp_path, layer, down, up, alpha):
@@ -50,6 +55,72 @@ def test_a_lora_that_diffusers_saved_keeps_its_alpha(load, stock, forward, tmp_p
     assert_same(*(forward(pipe.transformer) for pipe in pipes))
 
 
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        (None, {}),
+        ("adapter_model.safetensors", {"use_rslora": True, "lora_bias": True}),
+        ("adapter_model.bin", {"alpha_pattern": {r"blocks\.1\..*to_v": 3}, "rank_pattern": {"to_k": 2}}),
+    ],
+)
+def test_a_folder_that_peft_saved_gives_pefts_result(load, forward, tmp_path, name, config):
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=["to_k", "to_v"], init_lora_weights=False, **config)
+    theirs = get_peft_model(models.transformer(), config)
+    theirs.save_pretrained(tmp_path, safe_serialization=name != "adapter_model.bin")
+    pipe = load()
+    pipe.load_lora_weights(tmp_path / name if name else tmp_path)
+    assert_same(forward(pipe.transformer), forward(theirs))
+
+
+def test_a_peft_folder_that_also_changes_the_base_is_refused(load_only, tmp_path):
+    config = LoraConfig(r=4, target_modules=["to_k"], modules_to_save=["proj_out"])
+    get_peft_model(models.transformer(), config).save_pretrained(tmp_path)
+    with pytest.raises(WanSPError, match=r"modules_to_save=\['proj_out'\]"):
+        load_only(models.transformer(), 1).load_lora_weights(tmp_path)
+
+
+@pytest.mark.filterwarnings("error:.*LoRA")
+@pytest.mark.parametrize("calls", [[None], [False, True], [None, True]], ids=str)
+def test_a_file_for_both_experts_gives_each_its_own(load, stock, forward, calls):
+    pipe, oracle = load("a14b"), stock("a14b")
+    signs = {"transformer_2": -1, "transformer": 1}
+    lora = {
+        f"{expert}.blocks.0.attn1.to_v.lora_{part}.weight": x
+        for expert, sign in signs.items()
+        for part, x in (("A", DOWN), ("B", sign * UP))
+    }
+    for choice in calls:
+        pipe.load_lora_weights(
+            lora, "both", **({} if choice is None else {"load_into_transformer_2": choice})
+        )
+    assert pipe.get_list_adapters() == {"transformer": ["both"], "transformer_2": ["both"]}
+    for expert, sign in signs.items():
+        right = files.changed(getattr(oracle, expert), (sign, {"blocks.0.attn1.to_v.weight": UP @ DOWN}))
+        assert_same(forward(getattr(pipe, expert)), forward(right))
+
+
+@BOTH_WAYS
+def test_a_transformers_own_methods_take_what_stock_takes(
+    load, stock, forward, tmp_path, monkeypatch, degree
+):
+    ours, theirs = load(degree=degree).transformer, stock().transformer
+    monkeypatch.chdir(tmp_path)  # The workers started elsewhere.
+    pair = {"unet.blocks.0.attn1.to_v.lora_A.weight": DOWN, "unet.blocks.0.attn1.to_v.lora_B.weight": UP}
+    save_file(pair, "mine.safetensors")
+    alphas = {"unet.blocks.0.attn1.to_v.alpha": 2}
+    for model in (ours, theirs):
+        model.load_lora_adapter(".", "unet", weight_name="mine.safetensors", network_alphas=alphas)
+        model.set_adapters("default_0", np.float32(0.7))
+    assert_same(forward(ours), forward(theirs))
+
+    ours.save_lora_adapter("saved", "default_0")
+    again = models.transformer()
+    again.load_lora_adapter("saved", prefix=None, weight_name="pytorch_lora_weights.safetensors")
+    again.set_adapters("default_0", 0.7)
+    assert_same(forward(again), forward(theirs))
+
+
+@pytest.mark.filterwarnings("ignore:As in diffusers")
 @BOTH_WAYS
 def test_each_expert_has_its_own(ranks, load, stock, degree):
     pipe, oracle = load("a14b", degree, weight_placement="offload"), stock("a14b")
@@ -92,12 +163,8 @@ def test_switching_fusing_and_swapping_act_as_in_stock(load, stock, forward, tmp
         yield None
 
     ours, theirs = load(degree=degree), stock()
-    for step, _ in enumerate(zip(steps(ours, tmp_path / "a"), steps(theirs, tmp_path / "b"), strict=True)):
-        if step != 4:  # peft keeps the scale of a fusing after it is undone; we go back to the strength.
-            assert_same(forward(ours.transformer), forward(theirs.transformer))
-        else:
-            added = {"blocks.0.attn1.to_v.weight": -UP @ DOWN}
-            assert_same(forward(ours.transformer), forward(files.changed(models.transformer(), (1, added))))
+    for _ in zip(steps(ours, tmp_path / "a"), steps(theirs, tmp_path / "b"), strict=True):
+        assert_same(forward(ours.transformer), forward(theirs.transformer))
 
 
 def test_compiled_blocks_notice_a_later_lora(load_only, single_file, forward):
@@ -138,10 +205,11 @@ def test_keys_with_no_target_are_counted_once_and_the_rest_applied(load, forward
     assert_same(forward(pipe.transformer), forward(files.changed(models.transformer(), (1, added))))
 
 
-def test_a_bad_lora_changes_nothing(ranks, load, forward):
+def test_a_bad_lora_changes_nothing(ranks, load, forward, tmp_path):
     pipe, pids = load(), ranks(2).pool.pids
     good, added = files.distillation_lora(models.transformer())
     pipe.load_lora_weights(good, "good")
+    save_file(good, tmp_path / "bad.safetensors", {"lora_adapter_metadata": "{"})
     for message, bad in {
         "name no layer": {"lora_unet_double_blocks_0_img_attn_qkv.diff": UP},
         "a model of another size": files.distillation_lora(models.transformer(num_attention_heads=6))[0],
@@ -149,6 +217,12 @@ def test_a_bad_lora_changes_nothing(ranks, load, forward):
         "is a DoRA": good | {"diffusion_model.blocks.0.ffn.0.dora_scale": UP},
         "half of the pair": {"diffusion_model.blocks.0.ffn.0.lora_up.weight": UP},
         "does not exist": "missing.safetensors",
+        "has rank 0": {
+            "blocks.0.attn1.to_q.lora_A.weight": DOWN[:0],
+            "blocks.0.attn1.to_q.lora_B.weight": UP[:, :0],
+        },
+        "holds several LoRAs": good | {f"model.{key}": x for key, x in good.items()},
+        "holds bad JSON": tmp_path / "bad.safetensors",
     }.items():
         with pytest.raises(WanSPError, match=message) as raised:
             pipe.load_lora_weights(bad)
@@ -157,6 +231,7 @@ def test_a_bad_lora_changes_nothing(ranks, load, forward):
         "already loaded": lambda: pipe.load_lora_weights(good, "good"),
         "has no transformer_2": lambda: pipe.load_lora_weights(good, load_into_transformer_2=True),
         "No LoRA named 'god'": lambda: pipe.set_adapters("god"),
+        "did you mean 'weight_name'": lambda: pipe.load_lora_weights(good, weights_name="a"),
         "are not strengths": lambda: pipe.set_adapters("good", float("nan")),
     }.items():
         with pytest.raises(WanSPError, match=message):

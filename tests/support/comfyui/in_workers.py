@@ -17,7 +17,7 @@ def _transformers(worker):
 def _tensors(worker):
     for model in _transformers(worker):
         yield from (("weights", x) for x in model.blocks.parameters() if not x.is_meta)
-        yield from (("loras", x.up) for changes in adapters_of(model)._all_changes() for x in changes)
+        yield from (("loras", x.up) for x in adapters_of(model).all_deltas())
 
 
 def survey(worker, _):
