@@ -6,7 +6,9 @@ from typing import NoReturn
 from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 
 from wan_sp.models.loading.checkpoint import Checkpoint
+from wan_sp.models.loading.diagnosis import variant_in
 from wan_sp.models.loading.files import open_weights
+from wan_sp.models.loading.key_mapping import prefix_of
 from wan_sp.nodes import comfy_compat
 from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -17,17 +19,6 @@ _KINDS = {
 }
 """ComfyUI's classes that we run, and the models of diffusers that have their layers."""
 
-_OTHERS = {
-    "face_adapter": "Animate",
-    "casual_audio_encoder": "S2V",
-    "audio_proj": "HuMo",
-    "control_adapter": "Fun Camera",
-    "patch_embedding_pose": "SCAIL",
-    "patch_embedding_global": "WanDancer",
-    "ref_conv": "Fun Control with a reference image",
-}
-"""The unsupported variants, keyed by a layer that only they have."""
-
 
 def refuse_file(path: Path, name: str | None = None) -> NoReturn:
     variant = f"a variant of Wan ({name})" if name else "a variant of Wan"
@@ -37,12 +28,11 @@ def refuse_file(path: Path, name: str | None = None) -> NoReturn:
 
 
 def check_file(path: Path) -> None:
-    layers = {
-        key.removeprefix("model.diffusion_model.").partition(".")[0] for key in open_weights(path).tensors
-    }
-    for layer, name in _OTHERS.items():
-        if layer in layers and "patch_embedding" in layers:
-            refuse_file(path, name)
+    """Refuse a variant by name. That includes Animate in any naming, which only pipelines run."""
+    keys = open_weights(path).tensors
+    name = "Animate" if prefix_of(keys, "pose_patch_embedding.weight") is not None else variant_in(keys)
+    if name and prefix_of(keys, "patch_embedding.weight") is not None:
+        refuse_file(path, name)
 
 
 def agree(empty: comfy_compat.EmptyModel, checkpoint: Checkpoint) -> bool:
@@ -51,6 +41,8 @@ def agree(empty: comfy_compat.EmptyModel, checkpoint: Checkpoint) -> bool:
     if _KINDS.get(type(empty.model).__name__) is not checkpoint.model_cls:
         return False
     layers, controlled = theirs["num_layers"], theirs.get("vace_layers")
+    if (controlled or 0) != len(ours.get("vace_layers", ())):
+        return False
     pairs = (
         (theirs["num_heads"], ours["num_attention_heads"]),
         (layers, ours["num_layers"]),

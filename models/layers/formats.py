@@ -83,12 +83,19 @@ class Format:
         return cls(FP8), weight.to(FP8)
 
 
+@dataclass(frozen=True)
 class GGUF(Format):
+    """Blocks of quantized values, each with its own scale."""
+
+    original_shape: tuple[int, ...] | None = None
+    """The weight's shape. Without it, each row of the data is a row of the weight."""
+
     def shape(self, data: Tensor) -> tuple[int, ...]:
-        return gguf.quant_shape_from_byte_shape(data.shape, self.kind)
+        return self.original_shape or gguf.quant_shape_from_byte_shape(data.shape, self.kind)
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        return dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind)).to(dtype)
+        weight = dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind))
+        return weight.view(self.shape(data)).to(dtype)
 
 
 @dataclass(frozen=True)

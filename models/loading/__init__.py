@@ -2,9 +2,12 @@
 
 folders       find and check a pipeline's folder
 files         safetensors, GGUF and torch files as memory-mapped tensors
+headers       parse the headers of safetensors and GGUF files
+torch_files   read a torch file, and find the state dict in it
 key_mapping   the original and ComfyUI key names, and diffusers'
 configs       infer a model's config from its tensors' shapes
 quantization  read how a file's weights are quantized
+diagnosis     name what a file holds that we do not run
 checkpoint    check a file from its header, and build its model
 lora_files    read a LoRA in any naming scheme
 """

@@ -1,12 +1,14 @@
 """Check a model's file from its header, and build the model."""
 
-import json
-from collections.abc import Iterator, Mapping
+import os
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import init_empty_weights
 from diffusers import (
     AutoencoderKLWan,
@@ -20,7 +22,7 @@ from torch import Tensor, nn
 from wan_sp.models.layers.formats import Format
 from wan_sp.models.layers.fused import FP8
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
-from wan_sp.models.loading import configs, key_mapping
+from wan_sp.models.loading import configs, diagnosis, key_mapping
 from wan_sp.models.loading.files import MappedStateDict, open_weights
 from wan_sp.models.loading.folders import read_json
 from wan_sp.models.loading.lora_files import is_lora
@@ -28,6 +30,7 @@ from wan_sp.models.loading.quantization import split_formats
 from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.registry import is_in_block
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.mesh import launched_world_size
 
 _LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
 _DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.gamma"
@@ -36,7 +39,7 @@ _VARIANTS = {
     "vace_patch_embedding.weight": WanVACETransformer3DModel,
     "pose_patch_embedding.weight": WanAnimateTransformer3DModel,
 }
-_UNUSED = ".norm_added_q."  # Early conversions to diffusers hold it.
+_OBSOLETE = ".norm_added_q."  # Early conversions to diffusers hold it, and stock drops it silently.
 
 
 @dataclass
@@ -48,6 +51,19 @@ class Checkpoint:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     formats: dict[str, Format]
+    unused: tuple[str, ...] = ()
+    """The keys in the file that the model has no use for."""
+
+    def warn_of_unused(self) -> None:
+        """Warn of the unused tensors, on rank 0 only. Call it in the user's process, not in workers."""
+        is_launched = launched_world_size() is not None
+        rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if is_launched else 0
+        if self.unused and rank == 0:
+            warnings.warn(
+                f"The model has no use for {len(self.unused)} of the tensors in {self.stored.name}, such as "
+                f"{self.unused[0]!r}; they are ignored, as is any feature that they were trained for.",
+                stacklevel=2,
+            )
 
     def dense(self, name: str, dtype: torch.dtype) -> Tensor:
         """Return a copy of a tensor in `dtype`, dequantized if need be."""
@@ -86,6 +102,7 @@ class Checkpoint:
 
 def skeleton(model_cls: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
     """Build the model with its parameters on the meta device."""
+    configs.check_sizes(model_cls, config, f"The config of this {model_cls.__name__}")
     with init_empty_weights():
         return model_cls.from_config(dict(config))
 
@@ -98,48 +115,37 @@ def read_model(
     `hint` is the config of the model that this one replaces. A transformer's class follows from its tensors.
     """
     stored = open_weights(path, variant)
-    model_cls = family = model_cls if model_cls is AutoencoderKLWan else WanTransformer3DModel
-    prefix = _prefix(stored, model_cls)
-    if prefix is None:
-        other = next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None)
-        found = "a LoRA" if is_lora(stored.tensors) else f"a Wan {other}" if other else "another architecture"
-        as_lora = "load it with load_lora_weights, --lora or a LoRA node"
-        remedy = as_lora if found == "a LoRA" else "check which file you gave"
-        raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[model_cls]}; {remedy}.")
-
-    tensors, formats = split_formats(stored)
-    keys = [key.removeprefix(prefix) for key in tensors if key.startswith(prefix) and _UNUSED not in key]
     is_vae = model_cls is AutoencoderKLWan
+    model_cls = family = model_cls if is_vae else WanTransformer3DModel
+    prefix = _checked_prefix(stored, family)
+    in_file, formats = split_formats(stored, prefix)
+    keys = [key.removeprefix(prefix) for key in in_file if key.startswith(prefix) and _OBSOLETE not in key]
     renamed = (
         key_mapping.vae_names(keys) if is_vae else {key: key_mapping.transformer_name(key) for key in keys}
     )
-    tensors = {name: tensors[prefix + key] for key, name in renamed.items()}
-    formats = {name: formats[prefix + key] for key, name in renamed.items() if prefix + key in formats}
-    shapes = {name: formats[name].shape(x) if name in formats else x.shape for name, x in tensors.items()}
+    key_of = {name: prefix + key for key, name in renamed.items()}
+    shapes = {
+        name: formats[key].shape(in_file[key]) if key in formats else tuple(in_file[key].shape)
+        for name, key in key_of.items()
+    }
+    if not is_vae:
+        _check_variant(stored, keys, shapes)
+        model_cls = next((each for landmark, each in _VARIANTS.items() if landmark in shapes), model_cls)
 
-    model_cls = next((each for landmark, each in _VARIANTS.items() if landmark in shapes), model_cls)
-    if any(name.startswith("face_adapter.fuser_blocks.") for name in shapes):
-        raise UnsupportedError(
-            f"{stored.name} holds Wan Animate under its original names, which wan-sp does not read; "
-            "use its diffusers folder in Python, or the stock loader in ComfyUI."
-        )
-
-    beside = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-    try:
-        infer = configs.vae_config if is_vae else configs.transformer_config
-        hints = [*_notes(stored), beside, dict(hint or {})]
-        config = beside if beside.get("_class_name") == model_cls.__name__ else infer(shapes, hints)
-        wanted = skeleton(model_cls, config).state_dict()
-    except (KeyError, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
-        raise _not_whole(stored, family, f"no config fits its shapes ({error!r})") from error
-    if extra := shapes.keys() - wanted.keys():
-        raise _not_whole(stored, family, f"it has {len(extra)} other tensors, such as {min(extra)!r}")
+    config, model = _fit_config(stored, model_cls, shapes, hint)
+    wanted = model.state_dict()
+    for name in sorted(shapes.keys() - wanted.keys()):
+        if why := diagnosis.why_needed(model, name):
+            raise _not_whole(stored, model_cls, f"it has {why}, such as {key_of[name]!r}")
+    tensors = {}
     for name, x in wanted.items():
         if name not in shapes or _without_ones(shapes[name]) != _without_ones(x.shape):
-            raise _not_whole(stored, family, f"its {name!r} is missing or has the wrong shape")
-        if name not in formats:
-            tensors[name] = tensors[name].view(x.shape)
-    return Checkpoint(stored, model_cls, config, tensors, formats)
+            raise _not_whole(stored, model_cls, f"its {name!r} is missing or has the wrong shape")
+        data = in_file.pop(key_of[name])
+        tensors[name] = data if key_of[name] in formats else data.view(x.shape)
+    formats = {name: formats[key_of[name]] for name in wanted if key_of[name] in formats}
+    unused = tuple(sorted(key for key in in_file if _OBSOLETE not in key))
+    return Checkpoint(stored, model_cls, config, tensors, formats, unused)
 
 
 def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin, dict[str, Tensor]]:
@@ -175,6 +181,23 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
     return model.eval(), sources
 
 
+def _checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
+    """Return the prefix of the model's keys, or refuse the file by what it holds instead."""
+    prefix = _prefix(stored, family)
+    if quantizer := diagnosis.quantizer_in([key for key in stored.tensors if key.startswith(prefix or "")]):
+        raise diagnosis.unreadable_quantization(stored.name, quantizer)
+    if prefix is not None:
+        return prefix
+    found, remedy = "another architecture", "check which file you gave"
+    if is_lora(stored.tensors):
+        found, remedy = "a LoRA", "load it with load_lora_weights, --lora or a LoRA node"
+    elif other := next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None):
+        found = f"a Wan {other}"
+    elif part := diagnosis.part_in(stored.tensors):
+        found, remedy = part, f"give a file that holds the whole {_NOUNS[family]}"
+    raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[family]}; {remedy}.")
+
+
 def _prefix(stored: MappedStateDict, model_cls: type[ModelMixin]) -> str | None:
     prefix = key_mapping.prefix_of(stored.tensors, _LANDMARKS[model_cls])
     if model_cls is AutoencoderKLWan:
@@ -183,10 +206,58 @@ def _prefix(stored: MappedStateDict, model_cls: type[ModelMixin]) -> str | None:
     return prefix if any(key in stored.tensors for key in tables) else None
 
 
-def _notes(stored: MappedStateDict) -> Iterator[dict[str, Any]]:
-    """Yield the config in the file's header, if any. ComfyUI lets it override the inferred one."""
-    if "config" in stored.metadata:
-        yield json.loads(stored.metadata["config"]).get("transformer", {})
+def _check_variant(stored: MappedStateDict, keys: Collection[str], shapes: configs.Shapes) -> None:
+    """Refuse a transformer that has layers of its own, or another kind of patch embedding."""
+    variant = diagnosis.variant_in(keys)
+    if variant == "Animate":
+        raise UnsupportedError(
+            f"{stored.name} holds Wan Animate under its original names, which wan-sp does not read; "
+            "use its diffusers folder in Python, or the stock loader in ComfyUI."
+        )
+    if variant:
+        raise UnsupportedError(
+            f"{stored.name} is a variant of Wan ({variant}) whose own layers wan-sp does not run; "
+            "use its authors' code, or the stock loader in ComfyUI."
+        )
+    if len(shape := shapes["patch_embedding.weight"]) != 5:
+        raise UnsupportedError(
+            f"{stored.name} has a {len(shape)}-D patch embedding, of shape {shape}, where Wan's convolution "
+            "has a 5-D weight; use a conversion of this model for ComfyUI or diffusers."
+        )
+
+
+def _fit_config(
+    stored: MappedStateDict,
+    model_cls: type[ModelMixin],
+    shapes: configs.Shapes,
+    hint: Mapping[str, Any] | None,
+) -> tuple[dict[str, Any], ModelMixin]:
+    """Return the config that comes with the file or follows from it, and its model on the meta device."""
+    is_vae, file = model_cls is AutoencoderKLWan, stored.path / "config.json"
+    # ComfyUI lets the config in a transformer's header override the inferred one.
+    in_header = {} if is_vae else stored.json_metadata("config", "transformer")
+    beside = read_json(file) if file.is_file() else {}
+    for own in (in_header, beside):
+        configs.check_sizes(model_cls, own, stored.name)
+    try:
+        infer = configs.vae_config if is_vae else configs.transformer_config
+        is_given = beside.get("_class_name") == model_cls.__name__
+        config = beside if is_given else infer(shapes, [in_header, beside, dict(hint or {})])
+        configs.check_sizes(model_cls, config, stored.name)
+        with torch.device("meta"):  # Buffers too, since the sizes are not yet known to fit the file.
+            model = model_cls.from_config(dict(config))
+    except InputError:
+        raise
+    except KeyError as error:
+        raise _not_whole(stored, model_cls, f"its {error} is missing") from error
+    except (IndexError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise _not_whole(stored, model_cls, f"its config does not fit its shapes ({error})") from error
+    for own in () if is_vae else (in_header, beside):
+        if (said := own.get("num_layers", len(model.blocks))) != len(model.blocks):
+            raise _not_whole(
+                stored, model_cls, f"it has {len(model.blocks)} blocks, but its config says {said!r}"
+            )
+    return config, model
 
 
 def _without_ones(shape: Any) -> list[int]:
@@ -196,6 +267,6 @@ def _without_ones(shape: Any) -> list[int]:
 
 def _not_whole(stored: MappedStateDict, model_cls: type[ModelMixin], why: str) -> InputError:
     return InputError(
-        f"{stored.name} is not a Wan {_NOUNS[model_cls]} that we can run, since {why}; "
-        "check that it is whole, and not a variant such as S2V."
+        f"{stored.name} is not a Wan {_NOUNS.get(model_cls, 'transformer')} that we can run, since {why}; "
+        "check that it is whole, and that any config with it is its own."
     )

@@ -4,14 +4,23 @@ Shapes cannot tell the number of heads, the layers that VACE adds to, or the sta
 Those come from the first of the `hints` that fits, or else are those of the real models.
 """
 
+import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from wan_sp.sp_backend.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
 ModelConfig = dict[str, Any]
 
 _HEAD_SIZE = 128
+
+_MAX_SIZE = 2**17
+_MAX_COUNTS = {"num_layers": 512, "vace_layers": 512, "num_res_blocks": 32}
+_MAX_LENGTHS = {"dim_mult": 32, "vace_layers": 512}
+"""Each of these limits is about ten times what any real model has."""
+_ORIGINAL_SIZES = ("dim", "in_dim", "out_dim", "text_len", "num_heads", "vace_layers", "vace_in_dim")
 
 # fmt: off
 _LATENTS_OF_2_2 = {
@@ -29,6 +38,22 @@ _LATENTS_OF_2_2 = {
     ],
 }
 # fmt: on
+
+
+def check_sizes(model_cls: type, config: Mapping[str, Any], title: str) -> None:
+    """Refuse a config, in diffusers' naming or the original, that would take all memory or time to build."""
+    for name in (*inspect.signature(model_cls).parameters, *_ORIGINAL_SIZES):
+        value = config.get(name)
+        each = [*value.values()] if isinstance(value, Mapping) else value
+        each = each if isinstance(each, (list, tuple)) else [value]
+        most = _MAX_COUNTS.get(name, _MAX_SIZE)
+        if len(each) > _MAX_LENGTHS.get(name, _MAX_SIZE):
+            found = f"{len(each)} items in {name}"
+        elif large := [x for x in each if isinstance(x, (int, float)) and x > most]:
+            found = f"{name}={large[0]}"
+        else:
+            continue
+        raise InputError(f"{title} declares {found}, far more than any Wan model has; download it again.")
 
 
 def transformer_config(shapes: Shapes, hints: Sequence[ModelConfig]) -> ModelConfig:
@@ -67,10 +92,14 @@ def transformer_config(shapes: Shapes, hints: Sequence[ModelConfig]) -> ModelCon
 
 def _heads(hint: ModelConfig, width: int) -> int | None:
     """Read the number of heads from a config in the original naming or in diffusers', if it fits `width`."""
-    if "num_heads" in hint:
-        return hint["num_heads"] if hint.get("dim", width) == width else None
-    heads = hint.get("num_attention_heads", 0)
-    return heads if heads * hint.get("attention_head_dim", 0) == width else None
+    if "num_heads" not in hint:
+        heads, size = hint.get("num_attention_heads"), hint.get("attention_head_dim")
+        return heads if type(heads) is type(size) is int and heads * size == width else None
+    if hint.get("dim", width) != width:
+        return None
+    if type(heads := hint["num_heads"]) is not int or heads < 1 or width % heads:
+        raise ValueError(f"num_heads={heads!r} does not divide the width, {width}")
+    return heads
 
 
 def vae_config(shapes: Shapes, hints: Iterable[ModelConfig]) -> ModelConfig:

@@ -4,21 +4,22 @@ Opening one costs only its header, and all processes share what they do read. No
 with code execution allowed.
 """
 
-import json
+import math
 import mmap
 import os
-import pickle
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from wan_sp.models.loading.folders import read_json
+from wan_sp.models.loading.headers import Entry, Header, gguf_header, json_object, safetensors_header
+from wan_sp.models.loading.torch_files import LEGACY_MAGIC, ZIP_MAGIC, read_torch_file, split_key
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _DTYPES = {
@@ -29,7 +30,11 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
     "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
     "I8": torch.int8,
     "I16": torch.int16,
     "I32": torch.int32,
@@ -38,11 +43,6 @@ _DTYPES = {
 }
 _AGAIN = "download it again."
 
-TABLE = "wan_sp.table"
-"""The key, in a `MappedStateDict.metadata`, of the name under which a torch file held its weights."""
-_TABLES = ("generator_ema", "generator", "generator_lora", "model")
-"""The keys under which Self-Forcing and LongLive save a model, in order of preference."""
-
 
 @dataclass
 class MappedStateDict:
@@ -50,16 +50,34 @@ class MappedStateDict:
 
     path: Path
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Read-only. A quantized GGUF tensor is its rows of bytes."""
+    """Read-only, and perhaps not aligned: copy one before a matmul.
+
+    A quantized GGUF tensor is a row of bytes for each of its blocks.
+    """
     metadata: dict[str, str] = field(default_factory=dict)
-    ggml_types: dict[str, gguf.GGMLQuantizationType] = field(default_factory=dict)
+    ggml_types: dict[str, tuple[gguf.GGMLQuantizationType, tuple[int, ...]]] = field(default_factory=dict)
+    """The type and the shape of each quantized GGUF tensor."""
     maps: list[mmap.mmap] = field(default_factory=list)
     states: dict[Path, os.stat_result] = field(default_factory=dict)
+    outer_keys: tuple[str, ...] = ()
+    """The keys at the top of a torch file that holds the tensors under one of them."""
 
     @property
     def name(self) -> str:
         """The quoted path, for messages."""
         return repr(str(self.path))
+
+    def json_metadata(self, key: str, section: str | None = None) -> dict[str, Any]:
+        """Parse the JSON object in one metadata entry, or one `section` of it. A missing one is empty."""
+        try:
+            content = json_object(self.metadata.get(key, "{}"))
+            if section and not isinstance(content := content.get(section, {}), dict):
+                raise ValueError(f"its {section!r} is not a JSON object")
+        except ValueError as error:
+            raise InputError(
+                f"The {key!r} in the header of {self.name} is damaged ({error}); {_AGAIN}"
+            ) from error
+        return content
 
     def check_unchanged(self) -> None:
         """Raise if a file was written to in place.
@@ -85,14 +103,23 @@ class MappedStateDict:
 
 
 def open_weights(path: Path, variant: str | None = None) -> MappedStateDict:
-    """Open a weight file, or a folder with one model's safetensors in it."""
+    """Open a weight file, or a folder with one model's safetensors in it.
+
+    `file:key` is the state dict under that key of a torch file.
+    """
     stored = MappedStateDict(path)
+    path, key = split_key(path)
     for file in _files_in(path, variant) if path.is_dir() else [path]:
         try:
             with file.open("rb") as stream:
                 stored.states[file] = os.fstat(stream.fileno())
-                start = stream.read(64)
-                _reader_for(file, start)(file, stream.fileno(), stored)
+                if parse := _parser_for(file, stream.read(64)):
+                    if key is not None:
+                        raise InputError(f"{str(file)!r} holds only one model; leave ':{key}' out.")
+                    _map(file, stream.fileno(), parse, stored)
+                else:
+                    tensors, stored.outer_keys = read_torch_file(file, key)
+                    stored.tensors |= tensors
         except FileNotFoundError:
             raise InputError(f"The file {str(file)!r} does not exist; check the path.") from None
         except OSError as error:
@@ -113,83 +140,55 @@ def _files_in(folder: Path, variant: str | None) -> list[Path]:
         )
     if not indexes:
         return found
-    return [folder / name for name in sorted(set(read_json(found[0]).get("weight_map", {}).values()))]
+    homes = read_json(found[0]).get("weight_map")
+    if not (homes and isinstance(homes, dict) and all(isinstance(x, str) for x in homes.values())):
+        raise InputError(f"{str(found[0])!r} does not list the files of the weights; {_AGAIN}")
+    return [folder / name for name in sorted(set(homes.values()))]
 
 
-def _reader_for(file: Path, start: bytes) -> Any:
+def _parser_for(file: Path, start: bytes) -> Callable[[mmap.mmap], Header] | None:
+    """Return the parser of the file's header, or None for a torch file."""
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{str(file)!r} is a Git LFS pointer, not the weights; run `git lfs pull`.")
-    if start[8:9] == b"{":
-        return _read_safetensors
     if start.startswith(b"GGUF"):
-        return _read_gguf
-    if start.startswith(b"PK\x03\x04"):
-        return _read_torch
+        return gguf_header
+    if start.startswith(ZIP_MAGIC) or LEGACY_MAGIC in start:
+        return None
+    # A header's length is 8 bytes, of which the last 4 are zero. What follows may be damaged.
+    if start[8:9] == b"{" or (any(start[:4]) and start[4:8] == bytes(4)):
+        return safetensors_header
     raise InputError(f"{str(file)!r} is not a safetensors, GGUF or torch file of weights; {_AGAIN}")
 
 
-def _read_safetensors(file: Path, descriptor: int, stored: MappedStateDict) -> None:
-    """Map a safetensors file. The library checks the header, but its mapping could not release pages."""
+def _map(file: Path, descriptor: int, parse: Callable[[mmap.mmap], Header], stored: MappedStateDict) -> None:
+    """Map a safetensors or GGUF file, and add its tensors to `stored`."""
+    stored.maps.append(data := mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     try:
-        with safe_open(file, "numpy") as checked:
-            stored.metadata |= checked.metadata() or {}
-    except SafetensorError as error:
+        entries, metadata = parse(data)
+        stored.metadata |= metadata
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            for key, entry in entries.items():
+                if entry.dtype in _DTYPES:
+                    stored.tensors[key] = _view(data, key, entry, _DTYPES[entry.dtype])
+                elif parse is gguf_header:
+                    kind = gguf.GGMLQuantizationType[entry.dtype]
+                    block = gguf.GGML_QUANT_SIZES[kind][1]
+                    rows = entry._replace(shape=(entry.size // block, block))
+                    stored.tensors[key] = _view(data, key, rows, torch.uint8)
+                    stored.ggml_types[key] = kind, entry.shape
+                else:
+                    raise UnsupportedError(
+                        f"{str(file)!r} holds {entry.dtype} tensors, which we do not read; use fp8 or GGUF."
+                    )
+    except ValueError as error:
         raise InputError(f"{str(file)!r} is cut short or damaged ({error}); {_AGAIN}") from error
-    data = _map(descriptor, stored)
-    start = 8 + int.from_bytes(stored.maps[-1][:8], "little")
-    for key, entry in json.loads(stored.maps[-1][8:start]).items():
-        if key == "__metadata__":
-            continue
-        if entry["dtype"] not in _DTYPES:
-            raise UnsupportedError(
-                f"{str(file)!r} holds {entry['dtype']} tensors, which we do not read; use fp8 or GGUF."
-            )
-        first, stop = (start + offset for offset in entry["data_offsets"])
-        stored.tensors[key] = _view(data[first:stop], _DTYPES[entry["dtype"]], entry["shape"])
 
 
-def _read_gguf(file: Path, descriptor: int, stored: MappedStateDict) -> None:
-    try:
-        tensors = gguf.GGUFReader(file).tensors
-    except (ValueError, IndexError, KeyError) as error:
-        raise InputError(f"{str(file)!r} is cut short or damaged ({error}); {_AGAIN}") from error
-    data = _map(descriptor, stored)
-    for tensor in tensors:
-        raw = data[int(tensor.data_offset) : int(tensor.data_offset) + int(tensor.n_bytes)]
-        if dtype := _DTYPES.get(tensor.tensor_type.name):
-            stored.tensors[tensor.name] = _view(raw, dtype, tensor.shape[::-1].tolist())
-        else:
-            stored.tensors[tensor.name] = raw.view(tensor.data.shape)
-            stored.ggml_types[tensor.name] = tensor.tensor_type
-
-
-def _read_torch(file: Path, descriptor: int, stored: MappedStateDict) -> None:
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{str(file)!r} holds more than tensors, and opening it could run code; use a safetensors file."
-        ) from error
-    except RuntimeError as error:
-        raise InputError(f"{str(file)!r} is cut short or damaged; {_AGAIN}") from error
-    tables = (name for name in _TABLES if isinstance(content, dict) and isinstance(content.get(name), dict))
-    if table := next(tables, None):
-        stored.metadata[TABLE] = table
-        content = {str(key).replace("_fsdp_wrapped_module.", ""): x for key, x in content[table].items()}
-    if not (isinstance(content, dict) and all(isinstance(x, Tensor) for x in content.values())):
-        raise InputError(f"{str(file)!r} is not a table of weights; use a safetensors file.")
-    stored.tensors |= content
-
-
-def _map(descriptor: int, stored: MappedStateDict) -> Tensor:
-    stored.maps.append(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(stored.maps[-1], dtype=torch.uint8)
-
-
-def _view(raw: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    if not len(raw):
-        return torch.empty(shape, dtype=dtype)
-    is_aligned = raw.storage_offset() % dtype.itemsize == 0
-    return (raw if is_aligned else raw.clone()).view(dtype).view(shape)
+def _view(data: mmap.mmap, key: str, entry: Entry, dtype: torch.dtype) -> Tensor:
+    """View a tensor where it lies. Unlike a view of another tensor, `frombuffer` takes any byte offset."""
+    if (count := math.prod(entry.shape)) * dtype.itemsize != entry.size:
+        raise ValueError(f"the shape {entry.shape} does not fit the data of {key!r}")
+    if not count:
+        return torch.empty(entry.shape, dtype=dtype)
+    return torch.frombuffer(data, dtype=dtype, count=count, offset=entry.start).view(entry.shape)

@@ -1,6 +1,5 @@
 """Read how a file's weights are quantized, from its scale tensors and its metadata."""
 
-import json
 import math
 from typing import Any
 
@@ -11,7 +10,9 @@ from torch import Tensor
 from wan_sp.models.layers import kitchen
 from wan_sp.models.layers.formats import GGUF, MXFP8, NVFP4, Format, Int8, Scales
 from wan_sp.models.layers.fused import FP8
+from wan_sp.models.loading.diagnosis import unreadable_quantization
 from wan_sp.models.loading.files import MappedStateDict
+from wan_sp.models.loading.headers import json_object
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _PLAIN = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
@@ -21,27 +22,32 @@ _MARK = "scaled_fp8"
 _CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
-def split_formats(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[str, Format]]:
-    """Return the tensors without their scales and markers, and the format of each that is quantized."""
+def split_formats(stored: MappedStateDict, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Format]]:
+    """Return the tensors without their scales and markers, and the format of each that is quantized.
+
+    Tensors whose keys lack `prefix` are another model's, and are left as they are.
+    """
     tensors, formats = dict(stored.tensors), dict[str, Format]()
-    marks = [tensors.pop(key) for key in list(tensors) if key.endswith(_MARK)]
+    marks = [tensors.pop(key) for key in (prefix + _MARK, _MARK) if key in tensors]
     exact_only = any(mark.numel() == 2 for mark in marks)  # ComfyUI's way to say: no fp8 matmul.
-    described = _parse(stored, stored.metadata.get("_quantization_metadata", "{}")).get("layers", {})
+    described = stored.json_metadata("_quantization_metadata", "layers")
     for key, data in stored.tensors.items():
         layer, _, leaf = key.rpartition(".")
-        if ggml_type := stored.ggml_types.get(key):
+        if not key.startswith(prefix):
+            continue
+        if key in stored.ggml_types:
+            ggml_type, shape = stored.ggml_types[key]
             if ggml_type not in SUPPORTED_GGUF_QUANT_TYPES:
                 raise _unread(stored, ggml_type.name)
-            formats[key] = GGUF(ggml_type)
-        elif leaf == "weight":
+            formats[key] = GGUF(ggml_type, original_shape=shape)
+        elif leaf == "weight" and data.ndim:
             notes = described.get(layer) or described.get(layer.removeprefix("model.diffusion_model."), {})
-            if (note := tensors.pop(f"{layer}.comfy_quant", None)) is not None:
-                notes = _parse(stored, note.numpy().tobytes())
+            notes = _checked_notes(stored, layer, tensors.pop(f"{layer}.comfy_quant", notes))
             marked = _Layer(stored, tensors, layer, notes)
             if stored_as := marked.format(not (exact_only or notes.get("full_precision_matrix_mult"))):
                 tensors[key], formats[key] = data.view(torch.uint8), stored_as
             elif marked.scale is not None and marked.scale.float().ne(1).any():
-                tensors[key] = data * marked.scale
+                tensors[key] = data * (marked.weight_scale() if marked.scale.ndim else marked.scale)
     return tensors, formats
 
 
@@ -55,7 +61,18 @@ class _Layer:
         self._notes = {**params, **notes} if isinstance(params := notes.get("params"), dict) else notes
         self._data = tensors[f"{name}.weight"]
         self.scale = self._pop(*_SCALES)
-        self._input_scale = _in_fp32(self._pop(*_INPUT_SCALES), ())
+        input_scale = self._pop(*_INPUT_SCALES)
+        if input_scale is not None and input_scale.numel() != 1:
+            raise _unread(stored, f"several scales for one input (at {name!r})")
+        self._input_scale = _in_fp32(input_scale, ())
+
+    def weight_scale(self) -> Tensor:
+        """Return the scale for the tensor or for each row, shaped to multiply the weight."""
+        assert self.scale is not None
+        rows = len(self._data)
+        if self.scale.numel() != 1 and tuple(self.scale.shape) not in ((rows,), (rows, 1)):
+            raise _unread(self._stored, "scales for blocks of a weight")
+        return self.scale.float().reshape(-1, *[1] * (self._data.ndim - 1)).clone()
 
     def format(self, allows_matmul: bool) -> Format | None:
         """Return the layer's format, or None if its weight is not quantized."""
@@ -70,9 +87,7 @@ class _Layer:
         if kind not in _PLAIN.values() or (kind == torch.int8 and scale is None):
             raise _unread(self._stored, f"{data.dtype} weights of an unknown kind (at {self._name!r})")
         is_by_row = scale is not None and scale.numel() > 1
-        if scale is not None and is_by_row and tuple(scale.shape) not in ((len(data),), (len(data), 1)):
-            raise _unread(self._stored, "scales for blocks of a weight")
-        scale = _in_fp32(scale, (-1, *[1] * (data.ndim - 1)))
+        scale = None if scale is None else self.weight_scale()
         if kind == torch.int8:
             return Int8(kind, Scales(scale), allows_matmul, self._convrot_size())
         if self._notes.get("convrot"):
@@ -134,17 +149,19 @@ def _in_fp32(scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     return None if scale is None else scale.float().reshape(shape).clone()
 
 
-def _parse(stored: MappedStateDict, text: str | bytes) -> Any:
+def _checked_notes(stored: MappedStateDict, layer: str, notes: object) -> dict[str, Any]:
+    """Return how a layer is quantized, from an object in the header or from a tensor of JSON text."""
     try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError) as error:
+        if isinstance(notes, Tensor):
+            return json_object(notes.flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        if not isinstance(notes, dict):
+            raise ValueError("not a JSON object")
+    except ValueError as error:
         raise InputError(
-            f"The quantization notes of {stored.name} are damaged; download it again."
+            f"The quantization notes of {layer!r} in {stored.name} are damaged ({error}); download it again."
         ) from error
+    return notes
 
 
 def _unread(stored: MappedStateDict, what: object) -> UnsupportedError:
-    return UnsupportedError(
-        f"{stored.name} is quantized with {what}, which we do not read; "
-        "use an fp8, int8, mxfp8, nvfp4 or GGUF (Q2_K to Q8_0) file."
-    )
+    return unreadable_quantization(stored.name, what)

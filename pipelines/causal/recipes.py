@@ -8,7 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from wan_sp.models.loading.files import TABLE, open_weights
+from wan_sp.models.loading.files import open_weights
+from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
@@ -18,6 +19,8 @@ METADATA = "wan_sp.causal"
 """In the header of a LoRA."""
 _FORMAT = 1
 _CHANNELS_OF_5B = 48
+_ONLY_LONGLIVE_SAVES = {"step", "generator_optimizer", "critic_optimizer"}
+"""Otherwise its trainer saves what Self-Forcing's does: `generator`, `critic` and `generator_ema`."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Recipe:
     num_inference_steps: int = 50
     guidance_scale: float = 5.0
     shift: float | None = None
-    """The shift of the noise levels. Without one, the pipeline's own scheduler is used."""
+    """The shift of the noise levels, in Wan's own schedule. Without one, the pipeline's scheduler is used."""
     is_distilled: bool = False
     """Each step then guesses the clean block, and adds fresh noise for the next."""
     recaches: bool = False
@@ -103,14 +106,18 @@ def recipe_of(path: Path, config: Mapping[str, Any]) -> Recipe | None:
     """Return the recipe in a transformer's or LoRA's file or folder, or None for an ordinary one."""
     if (path / FILE).is_file():
         return _parse((path / FILE).read_bytes(), path / FILE)
-    metadata = open_weights(path).metadata if path.is_file() else {}
-    if METADATA in metadata:
-        return _parse(metadata[METADATA], path)
-    if metadata.get(TABLE) not in ("generator", "generator_ema"):
+    if not split_key(path)[0].is_file():
+        return None
+    stored = open_weights(path)
+    if METADATA in stored.metadata:
+        return _parse(stored.metadata[METADATA], path)
+    keys = set(stored.outer_keys)
+    if not keys & {"generator", "generator_ema"}:
         return None
     if config["in_channels"] == _CHANNELS_OF_5B:
         return RECIPES["longlive-2"]
-    return RECIPES["longlive" if metadata[TABLE] == "generator" else "self-forcing"]
+    is_longlive = keys & _ONLY_LONGLIVE_SAVES or not keys & {"critic", "generator_ema"}
+    return RECIPES["longlive" if is_longlive else "self-forcing"]
 
 
 def check_streamable(config: Mapping[str, Any]) -> None:
@@ -127,7 +134,7 @@ def _parse(text: str | bytes, file: Path) -> Recipe:
         if (version := content.pop("format")) != _FORMAT:
             raise UnsupportedError(f"{str(file)!r} has a recipe of format {version!r}; upgrade wan-sp.")
         return Recipe(**content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"The recipe in {str(file)!r} cannot be read ({error}); restore the file, or name a recipe."
         ) from error

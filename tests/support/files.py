@@ -121,6 +121,17 @@ def _write_low_bit(path, model, form):
     return path
 
 
+def rewrite_header(source, path, edit=lambda header: header, shift=0, tail=b""):
+    """Copy a safetensors file with an edited header, its data `shift` bytes off alignment, and a `tail`."""
+    raw = source.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = edit(json.loads(raw[8:start]))
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + shift)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + raw[start:] + tail)
+    return path
+
+
 def _write_gguf(path, model):
     writer = gguf.GGUFWriter(path, "wan")
     for name, x in model.state_dict().items():
@@ -131,6 +142,10 @@ def _write_gguf(path, model):
             writer.add_tensor(original(name), data, raw_dtype=kind)
         else:
             writer.add_tensor(original(name), (x.squeeze(0) if x.ndim == 3 else x).numpy())
+    return finish_gguf(writer, path)
+
+
+def finish_gguf(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
