@@ -9,6 +9,7 @@ import torch
 from diffusers import ModelMixin
 
 from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
+from wan_sp.models.loading.configs import check_sizes
 from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
 from wan_sp.models.registry import TASKS, TRANSFORMERS, model_class_of
 from wan_sp.models.transformer.weight_placement import Placement
@@ -93,8 +94,13 @@ def find_sources(
                 source = source._replace(
                     stock_options={key: given[key] for key in _FOR_STOCK if key in given}
                 )
-        is_ours = source.stock_options is None
-        found = source.read().model_cls if is_ours else TRANSFORMERS.get(index[name][1], source.model_cls)
+        if source.stock_options is None:
+            checkpoint = source.read()
+            checkpoint.warn_of_unused()
+            found = checkpoint.model_cls
+        else:
+            check_sizes(source.model_cls, config, repr(str(own)))
+            found = TRANSFORMERS.get(index[name][1], source.model_cls)
         if found is not source.model_cls:
             raise InputError(
                 f"{str(source.path)!r} is for {TASKS[found]}, not {TASKS[source.model_cls]}; "

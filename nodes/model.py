@@ -45,6 +45,7 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ModelPatch
     empty = comfy_compat.empty_model(header, checkpoint.stored.metadata, *dtypes, checkpoint.has_scales)
     if empty is None or not variants.agree(empty, checkpoint):
         variants.refuse_file(path)
+    checkpoint.warn_of_unused()
 
     rounded_to = empty.weight_dtype if empty.weight_dtype.itemsize < empty.compute_dtype.itemsize else None
     fp8_matmul = if_cast = FP8_MATMUL[settings.fp8_matmul]

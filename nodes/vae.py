@@ -33,6 +33,7 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
+    checkpoint.warn_of_unused()
     model = Autoencoder(PooledModel(VAEProxy, source, devices, settings.speeds), options)
     comfy_compat.fill_vae(vae, model, Patcher.around(model, home_device(devices, comfy_compat.vae_device())))
     return vae
