@@ -90,11 +90,10 @@ class BlockSampler:
 
     def _follow_scheduler(self, velocity: Callable[[Tensor, float], Tensor]) -> Tensor:
         if shift := self.recipe.shift:
-            flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
-            scheduler = UniPCMultistepScheduler(**flow)
+            scheduler = _wan_unipc(self.recipe.num_inference_steps, shift)
         else:
             scheduler = self.scheduler.from_config(self.scheduler.config)
-        scheduler.set_timesteps(self.recipe.num_inference_steps)
+            scheduler.set_timesteps(self.recipe.num_inference_steps)
         scheduler.set_begin_index(0)
         x = self.noise()
         for timestep in scheduler.timesteps:
@@ -106,6 +105,20 @@ class BlockSampler:
         frame_metadata = FrameMetadata(tuple(range(stop - clean.shape[2], stop)), cache=cache)
         for expert in self.experts:
             _forward(expert, clean, clean.new_zeros(1), text, frame_metadata)
+
+
+def _wan_unipc(steps: int, shift: float) -> UniPCMultistepScheduler:
+    """Return UniPC on the schedule of Wan's own code, which LongLive 2.0 runs.
+
+    Before the shift its levels fall evenly from 0.999 to 0. diffusers' differ, and also between its versions.
+    """
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    scheduler.set_timesteps(steps)
+    levels = shifted(
+        torch.linspace(1 - 1 / TIMESTEPS, 0, steps + 1, dtype=torch.float64, device="cpu"), shift
+    )
+    scheduler.sigmas, scheduler.timesteps = levels.float(), (levels[:-1] * TIMESTEPS).long()
+    return scheduler
 
 
 def _forward(

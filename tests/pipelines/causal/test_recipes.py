@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from support import files, models
 from wan_sp import WanSPCausalPipeline, WanSPError
 from wan_sp.pipelines.causal.recipes import METADATA, RECIPES, Recipe, recipe_of
+from wan_sp.pipelines.causal.sampler import BlockSampler
 
 REQUEST = {"prompt": {0: "a", 1: "b"}, "height": 32, "width": 32, "num_frames": 13, "output_type": "latent"}
 FORMAT_1 = """{"format": 1, "block_frames": 2, "window_frames": 4, "sink_frames": 2, "num_inference_steps": 2,
@@ -28,24 +29,73 @@ def video(folder, lora=None, degree=1, given=None, **parts):
         return pipe(**REQUEST | length | (given or {}), generator=torch.Generator().manual_seed(0)).frames
 
 
+SELF_FORCING_TRAINER = ("generator", "critic", "generator_ema")
+LONGLIVE_TRAINER = (*SELF_FORCING_TRAINER, "generator_optimizer", "critic_optimizer", "step")
+LONGLIVE_2_TRAINER = ("generator", "generator_ema", "generator_optimizer", "step")
+
+
+def save_as_trainer(path, kind, keys):
+    """Save a checkpoint with these keys, and return the different model that is under each."""
+    held = {key: models.transformer(kind, seed=3 + n) for n, key in enumerate(SELF_FORCING_TRAINER)}
+    content = {
+        key: as_published(model, "_fsdp_wrapped_module." if key == "generator_ema" else "")
+        for key, model in held.items()
+    }
+    optimizer = {"state": {"w": {"exp_avg": torch.zeros(2)}}, "param_groups": [{"betas": (0.0, 0.999)}]}
+    content |= {"generator_optimizer": optimizer, "critic_optimizer": optimizer, "step": 7}
+    torch.save({key: content[key] for key in keys}, path)
+    return held
+
+
 @pytest.mark.parametrize(
-    ("kind", "table", "wrapper", "recipe"),
+    ("kind", "keys", "choice", "taken", "recipe", "degree"),
     [
-        ("t2v", "generator_ema", "_fsdp_wrapped_module.", "self-forcing"),
-        ("t2v", "generator", "", "longlive"),
-        ("5b", "generator", "", "longlive-2"),
+        ("t2v", ("generator_ema",), "", "generator_ema", "self-forcing", 2),
+        ("t2v", SELF_FORCING_TRAINER, "", "generator", "self-forcing", 1),
+        ("t2v", SELF_FORCING_TRAINER, ":generator_ema", "generator_ema", "self-forcing", 1),
+        ("t2v", ("generator",), "", "generator", "longlive", 1),
+        ("t2v", LONGLIVE_TRAINER, "", "generator", "longlive", 1),
+        ("t2v", LONGLIVE_TRAINER, ":generator_ema", "generator_ema", "longlive", 2),
+        ("5b", LONGLIVE_2_TRAINER, "", "generator", "longlive-2", 2),
     ],
 )
-def test_published_weights_load_with_their_schedule(ranks, folder, tmp_path, kind, table, wrapper, recipe):
+def test_published_weights_load_with_their_schedule(
+    ranks, folder, tmp_path, kind, keys, choice, taken, recipe, degree
+):
     ranks(2)
-    model, other = models.transformer(kind, seed=3), as_published(models.transformer(kind, seed=4))
-    torch.save(
-        {"generator": other, "critic": other, "step": 7, table: as_published(model, wrapper)},
-        tmp_path / "a.pt",
-    )
-    assert recipe_of(tmp_path / "a.pt", model.config) == RECIPES[recipe]
+    model, path = save_as_trainer(tmp_path / "a.pt", kind, keys)[taken], tmp_path / f"a.pt{choice}"
+    assert recipe_of(path, model.config) == RECIPES[recipe]
     expected = video(folder(kind), given={"recipe": recipe}, transformer=model)
-    models.assert_same(video(folder(kind), degree=2, transformer=tmp_path / "a.pt"), expected)
+    models.assert_same(video(folder(kind), degree=degree, transformer=path), expected)
+
+
+def test_a_choice_that_the_file_lacks_is_refused_with_those_that_it_has(folder, tmp_path):
+    save_as_trainer(tmp_path / "a.pt", "t2v", ("generator", "critic", "generator_optimizer", "step"))
+    with pytest.raises(WanSPError, match=r"key 'generator_ema'; name one of \['generator', 'critic'\]"):
+        video(folder(), transformer=tmp_path / "a.pt:generator_ema")
+
+
+def test_longlive_2_denoises_at_its_published_timesteps_and_sigmas():
+    timesteps, sigmas, noise = (
+        [999, 937, 833, 624],
+        [0.99980, 0.93727, 0.83306, 0.62469],
+        models.randn(1, 2, 8, 2, 2),
+    )
+    seen = []
+
+    def expert(hidden_states, timestep, **_):
+        seen.append((timestep.item(), hidden_states))
+        return (torch.ones_like(hidden_states),)
+
+    expert.dtype = torch.float32
+    sampler = BlockSampler(
+        RECIPES["longlive-2"], None, [expert], None, {0: torch.zeros(1, 1, 1)}, lambda: noise
+    )
+    (clean,) = sampler.blocks(8)
+    assert [timestep for timestep, _ in seen] == timesteps
+    # At a constant velocity of 1, the latents fall by just as much as sigma does.
+    for x, sigma in zip([*(x for _, x in seen), clean], [*sigmas, 0], strict=True):
+        models.assert_same(x, noise - (sigmas[0] - sigma), 2e-5)
 
 
 def test_longlives_lora_loads_over_its_base(folder, tmp_path):
