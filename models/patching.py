@@ -179,6 +179,11 @@ def reset_cache(model: nn.Module) -> None:
     getattr(model, RESET_CACHE)()
 
 
+def has_had_peft_adapters(model: nn.Module) -> bool:
+    """Whether diffusers has ever had peft put an adapter in the model."""
+    return "_hf_peft_config_loaded" in vars(model)
+
+
 def stays_in_fp32(model: Any, parameter: str) -> bool:
     """Whether diffusers loads the parameter of this name in fp32, whatever dtype is asked for."""
     return not set(model._keep_in_fp32_modules or ()).isdisjoint(parameter.split("."))

@@ -11,6 +11,7 @@ from diffusers import ModelMixin
 from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
 from wan_sp.models.loading.configs import check_sizes
 from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
+from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.registry import TASKS, TRANSFORMERS, model_class_of
 from wan_sp.models.transformer.weight_placement import Placement
 from wan_sp.sp_backend.errors import InputError
@@ -47,9 +48,8 @@ class Source(NamedTuple):
 
     def fingerprint(self) -> dict[str, tuple[int, ...]]:
         """Return what tells its files from any that replace them, by name. A missing file is left out."""
-        files = (
-            [x for x in self.path.iterdir() if x.suffix in _SUFFIXES] if self.path.is_dir() else [self.path]
-        )
+        path, _ = split_key(self.path)
+        files = [x for x in path.iterdir() if x.suffix in _SUFFIXES] if path.is_dir() else [path]
         states = {file.name: file.stat() for file in files if file.exists()}
         return {name: (x.st_ino, x.st_size, x.st_mtime_ns) for name, x in states.items()}
 

@@ -42,11 +42,10 @@ class PipelineLoraMethods:
         """
         source, experts = pretrained_model_name_or_path_or_dict, self._lora_methods()
         choice = kwargs.pop("load_into_transformer_2", None)
-        expert = EXPERTS[bool(choice)]
-        if expert in experts and experts[expert].is_left_to_peft:
+        expert, file = EXPERTS[bool(choice)], read_lora(source, kwargs)
+        if expert in experts and experts[expert].is_for_peft(file):
             stock = super().load_lora_weights  # type: ignore[misc]
             return stock(source, adapter_name, hotswap, load_into_transformer_2=bool(choice), **kwargs)
-        file = read_lora(source, kwargs)
         is_shared_out = choice is None and EXPERTS[1] in experts.keys() & file.experts
         parts = {name: file.under(name) for name in (file.experts if is_shared_out else [expert])}
         for name in parts.keys() - experts.keys():
@@ -63,6 +62,9 @@ class PipelineLoraMethods:
 
     def set_adapters(self, adapter_names: Names, adapter_weights: Any = None) -> None:
         """Activate these LoRAs. A weight is a number, or one for each expert: `{"transformer_2": 0.5}`."""
+        if all(x.peft_names and not x.ledger.loras for x in self._lora_methods().values()):
+            super().set_adapters(adapter_names, adapter_weights)  # type: ignore[misc]
+            return
         names = among(adapter_names, self._lora_names())
         weights = one_for_each(names, adapter_weights)
         by_expert = [x if isinstance(x, Mapping) else dict.fromkeys(EXPERTS, x) for x in weights]

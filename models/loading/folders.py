@@ -72,7 +72,7 @@ def read_json(file: Path) -> dict[str, Any]:
         content = json.loads(file.read_text(encoding="utf-8"))
     except FileNotFoundError:
         raise InputError(f"The folder {str(file.parent)!r} has no {file.name}; give {_EXAMPLE}.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{str(file)!r} cannot be read ({error}); download it again.") from error
     if not isinstance(content, dict):
         raise InputError(f"{str(file)!r} holds no settings; download it again.")

@@ -86,6 +86,10 @@ class LoraFile(NamedTuple):
         """The experts that its keys are for."""
         return sorted({_expert_of(key) for key in self.tensors if _KEY.fullmatch(key)})
 
+    @property
+    def is_in_diffusers_naming(self) -> bool:
+        return all(key.startswith("transformer.") and ".lora_" in key for key in self.tensors)
+
     def under(self, prefix: str | None) -> "LoraFile":
         """Return the part that is under an expert's name or another prefix, or all if it has no such part."""
         config = {key: x for key, x in self.config.items() if "." not in key} | _without(prefix, self.config)

@@ -1,7 +1,6 @@
 """Find and read a LoRA that is given as a file, a folder, a hub id or a state dict, and write one."""
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +13,10 @@ from torch import Tensor
 from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.folders import HUB_OPTIONS, read_json
 from wan_sp.models.loading.lora_files import LoraDeltas, LoraFile
+from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.patching import fetch_lora_file
 from wan_sp.sp_backend.atomic import atomic_save
-from wan_sp.sp_backend.errors import InputError, suggest
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, suggest
 
 LoraSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -39,11 +39,12 @@ def read_lora(source: LoraSource, options: Mapping[str, Any]) -> LoraFile:
         return LoraFile("The LoRA's state dict", {**source, **alphas}, config)
     path = find_lora(source, options)
     stored = open_weights(path)
+    if stored.ggml_types:
+        raise UnsupportedError(
+            f"{stored.name} is a quantized LoRA, which we do not read; use its safetensors."
+        )
     if _HEADER_KEY in stored.metadata:
-        try:
-            config = dict(json.loads(stored.metadata[_HEADER_KEY]))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"The header of {stored.name} holds bad JSON; download it again.") from error
+        config = stored.json_metadata(_HEADER_KEY)
     elif path.stem == _PEFT_WEIGHTS:
         config = _peft_config(source, path, options) or config
     return LoraFile(stored.name, stored.tensors | alphas, config)
@@ -52,7 +53,7 @@ def read_lora(source: LoraSource, options: Mapping[str, Any]) -> LoraFile:
 def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
     """Return the local path of a LoRA that is given as a file, a folder or a hub id."""
     name, path = os.fspath(source), Path(source).expanduser()
-    if path.is_file() or (path.suffix == ".safetensors" and not path.exists()):
+    if split_key(path)[0].is_file() or (path.suffix == ".safetensors" and not path.exists()):
         return path.absolute()
     where = {key: options[key] for key in _WHERE if key in options}
     try:

@@ -20,6 +20,7 @@ from torch import nn
 
 from wan_sp.models.loading.lora_files import LoraDeltas, LoraFile
 from wan_sp.models.loading.lora_sources import LoraSource, read_lora, write_lora
+from wan_sp.models.patching import has_had_peft_adapters
 from wan_sp.models.transformer.lora_ledger import Lora, LoraLedger, Terms, layers_of
 from wan_sp.sp_backend.errors import InputError
 
@@ -103,9 +104,9 @@ class LoraMethods(ABC):
         in_peft = (name for layer in self._peft_layers() for name in layer.merged_adapters)
         return {*self.ledger.fused, *in_peft}
 
-    @property
-    def is_left_to_peft(self) -> bool:
-        return bool(self.peft_names)
+    def is_for_peft(self, file: LoraFile) -> bool:
+        """Whether peft is to load it: it has adapters here, or had some and the file is of its kind."""
+        return bool(self.peft_names) or (has_had_peft_adapters(self.model) and file.is_in_diffusers_naming)
 
     def match(self, file: LoraFile, name: str | None, hotswap: bool) -> tuple[Lora, list[str]]:
         """Check that a LoRA can be loaded under this name. Return it, and its keys that have no target."""
@@ -198,13 +199,13 @@ class LoraMethods(ABC):
     ) -> None:
         """Load a LoRA in any naming scheme. `prefix` matters only where the file's keys have it."""
         source, name = pretrained_model_name_or_path_or_dict, kwargs.get("adapter_name")
-        if self.is_left_to_peft and name not in self.ledger.loras:
+        file = read_lora(source, {key: x for key, x in kwargs.items() if key != "adapter_name"})
+        if name not in self.ledger.loras and self.is_for_peft(file):
             self._stock("load_lora_adapter", source, prefix, hotswap, **kwargs)
             if self.peft_names and not hotswap:
                 self.make_way(self.peft_names[-1])
             return
-        options = {key: x for key, x in kwargs.items() if key != "adapter_name"}
-        file = read_lora(source, options).under(prefix)
+        file = file.under(prefix)
         lora, unused = self.match(file, name, hotswap)
         name = name or self.ledger.default_name()
         report_loaded(file, name, unused, self.add(name, lora, hotswap))

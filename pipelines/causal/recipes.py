@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
@@ -116,8 +117,16 @@ def recipe_of(path: Path, config: Mapping[str, Any]) -> Recipe | None:
         return None
     if config["in_channels"] == _CHANNELS_OF_5B:
         return RECIPES["longlive-2"]
-    is_longlive = keys & _ONLY_LONGLIVE_SAVES or not keys & {"critic", "generator_ema"}
-    return RECIPES["longlive" if is_longlive else "self-forcing"]
+    is_ambiguous = {"generator", "generator_ema"} <= keys and not keys & _ONLY_LONGLIVE_SAVES
+    if "generator" not in keys or (is_ambiguous and split_key(path)[1] == "generator_ema"):
+        return RECIPES["self-forcing"]
+    if is_ambiguous:
+        warnings.warn(
+            f"{stored.name} is taken for LongLive's, but Self-Forcing's trainer saves the same keys; "
+            "if it is Self-Forcing's, add ':generator_ema' to the path, or name the recipe.",
+            stacklevel=1,
+        )
+    return RECIPES["longlive"]
 
 
 def check_streamable(config: Mapping[str, Any]) -> None:

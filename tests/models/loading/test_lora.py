@@ -222,7 +222,7 @@ def test_a_bad_lora_changes_nothing(ranks, load, forward, tmp_path):
             "blocks.0.attn1.to_q.lora_B.weight": UP[:, :0],
         },
         "holds several LoRAs": good | {f"model.{key}": x for key, x in good.items()},
-        "holds bad JSON": tmp_path / "bad.safetensors",
+        "in the header of .* is damaged": tmp_path / "bad.safetensors",
     }.items():
         with pytest.raises(WanSPError, match=message) as raised:
             pipe.load_lora_weights(bad)

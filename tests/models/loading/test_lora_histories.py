@@ -142,6 +142,9 @@ def add_adapter(pipe):
 
 def beside_peft(mesh, options):
     def steps(pipe):
+        pipe.load_lora_weights(lora(2), "c")
+        pipe.fuse_lora()
+        yield pipe.unload_lora_weights()
         yield pipe.load_lora_weights(lora(0), "a")
         yield add_adapter(pipe)
         yield pipe.set_adapters(["a", "trained"], [0.5, 2.0])
@@ -149,9 +152,8 @@ def beside_peft(mesh, options):
         yield pipe.disable_lora()
         yield pipe.enable_lora()
         yield pipe.unload_lora_weights()
-        pipe.load_lora_weights(lora(2), "c")
-        pipe.fuse_lora()
-        yield pipe.unload_lora_weights()
+        yield pipe.load_lora_weights(lora(3), "d")
+        assert list(pipe.transformer.peft_config) == ["d"]
         yield add_adapter(pipe)
         pipe.fuse_lora()
         yield pipe.unload_lora_weights()

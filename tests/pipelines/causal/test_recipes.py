@@ -1,5 +1,7 @@
 """Files laid out as Self-Forcing and LongLive save theirs, and the recipes that come with weights."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -51,7 +53,7 @@ def save_as_trainer(path, kind, keys):
     ("kind", "keys", "choice", "taken", "recipe", "degree"),
     [
         ("t2v", ("generator_ema",), "", "generator_ema", "self-forcing", 2),
-        ("t2v", SELF_FORCING_TRAINER, "", "generator", "self-forcing", 1),
+        ("t2v", SELF_FORCING_TRAINER, "", "generator", "longlive", 1),
         ("t2v", SELF_FORCING_TRAINER, ":generator_ema", "generator_ema", "self-forcing", 1),
         ("t2v", ("generator",), "", "generator", "longlive", 1),
         ("t2v", LONGLIVE_TRAINER, "", "generator", "longlive", 1),
@@ -64,7 +66,9 @@ def test_published_weights_load_with_their_schedule(
 ):
     ranks(2)
     model, path = save_as_trainer(tmp_path / "a.pt", kind, keys)[taken], tmp_path / f"a.pt{choice}"
-    assert recipe_of(path, model.config) == RECIPES[recipe]
+    is_ambiguous = (keys, choice) == (SELF_FORCING_TRAINER, "")
+    with pytest.warns(UserWarning, match="taken for LongLive's") if is_ambiguous else nullcontext():
+        assert recipe_of(path, model.config) == RECIPES[recipe]
     expected = video(folder(kind), given={"recipe": recipe}, transformer=model)
     models.assert_same(video(folder(kind), degree=degree, transformer=path), expected)
 
