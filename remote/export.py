@@ -77,7 +77,7 @@ def settings_of(model: ModelMixin) -> dict[str, dict[str, Any]]:
 def _difference(module: nn.Module, fresh: nn.Module, is_root: bool) -> str | None:
     """Describe how a layer differs from the one that the config builds, other than in its tensors' values."""
     for name, x in fresh.named_parameters(recurse=False):
-        own = getattr(module, name, None)
+        own: Any = getattr(module, name, None)
         if type(own) not in (nn.Parameter, Tensor) or own.shape != x.shape:
             return f"a {name} of another kind or shape (quantized?)"
     for name, x in () if is_root else vars(fresh).items():  # The proxy copies the root's.

@@ -56,7 +56,8 @@ class BaseTransformerProxy(ModelProxy):
     def __init__(self, handle: RemoteHandle) -> None:
         super().__init__(handle)
         self.loras = RemoteLoras(self)
-        vars(self).update({name: getattr(self.loras, name) for name in LORA_METHODS})
+        for name in LORA_METHODS:
+            setattr(self, name, getattr(self.loras, name))
 
     def forward(self, *args: Any, **kwargs: Any) -> Transformer2DModelOutput | tuple[Tensor]:
         """Start the stock forward in the workers, and return without waiting for it."""

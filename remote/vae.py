@@ -49,7 +49,7 @@ class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
         """Copy the tiling and slicing settings, and the sizes that scripts read."""
         for name, value in vars(model).items():
             if not name.startswith("_") and name != "training" and isinstance(value, (int, float, list)):
-                vars(self)[name] = value
+                object.__setattr__(self, name, value)
 
     def _encode(self, x: Tensor) -> Tensor:
         self._check_call(x)

@@ -77,7 +77,7 @@ def write_lora(
     deltas: LoraDeltas, folder: str | os.PathLike[str], upcast: bool, is_safe: bool, name: str | None
 ) -> None:
     """Write a LoRA as diffusers' `save_lora_adapter` does, with its alpha multiplied in."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for parameter, each in deltas.items():
         layer, _, leaf = parameter.rpartition(".")
         for up, down, scale in each:

@@ -96,7 +96,7 @@ class Adapters(LoraMethods):
 
     def shapes(self) -> dict[str, torch.Size]:
         self._check_unfused()
-        shapes = {}
+        shapes: dict[str, torch.Size] = {}
         for name, layer in self._own_layers().items():
             shapes |= {key: x.shape for key, x in layer.named_parameters(name, recurse=False)}
             if isinstance(layer, QuantizedLinear):

@@ -16,7 +16,6 @@ from typing import Any, SupportsFloat
 import torch
 import torch.distributed as dist
 from diffusers import ModelMixin
-from torch import nn
 
 from wan_sp.models.loading.lora_files import LoraDeltas, LoraFile
 from wan_sp.models.loading.lora_sources import LoraSource, read_lora, write_lora
@@ -178,7 +177,7 @@ class LoraMethods(ABC):
                 "the difference stays in the weights; call unfuse_lora() before changing a strength."
             )
 
-    def _peft_layers(self) -> list[nn.Module]:
+    def _peft_layers(self) -> list[Any]:
         """Return the layers that peft has put in the model. They outlast the deletion of their adapters."""
         return [layer for layer in self.model.modules() if hasattr(layer, "merged_adapters")]
 
