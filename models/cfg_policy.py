@@ -42,21 +42,24 @@ class CfgPolicy:
         self.is_possible = not is_odd and (self.is_forced or (cfg_parallel == "auto" and is_balanced))
         """Whether the option and the ranks allow it, whatever the model and the video."""
         self._agree = agree
-        self._answers: dict[tuple[nn.Module, Hashable], bool] = {}
+        self._answers: dict[tuple[nn.Module | None, Hashable], bool] = {}
 
-    def allows(self, model: nn.Module, fits: Callable[[], bool], key: Hashable = None) -> bool:
+    def allows(self, model: nn.Module | None, fits: Callable[[], bool], key: Hashable = None) -> bool:
         """Whether to run the two passes of `model` at once.
 
         Under "auto", a script's own hooks prevent it, since they may count on seeing both passes.
 
         Args:
+            model: None if the caller has seen to hooks itself.
             fits: Whether a CFG group has the memory. It is called at most once for each model and `key`.
             key: Tells apart inputs that need different amounts of memory.
         """
         if not self.is_possible or self.is_forced:
             return self.is_possible
         if (model, key) not in self._answers:
-            self._answers[model, key] = self._agree(not has_user_hooks(model) and fits())
+            self._answers[model, key] = self._agree(
+                not (model is not None and has_user_hooks(model)) and fits()
+            )
         return self._answers[model, key]
 
 

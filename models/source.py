@@ -11,14 +11,11 @@ from diffusers import ModelMixin
 from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
 from wan_sp.models.loading.configs import check_sizes
 from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
-from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.registry import TASKS, TRANSFORMERS, model_class_of
 from wan_sp.models.transformer.weight_placement import Placement
 from wan_sp.sp_backend.errors import InputError
 
 _FOR_STOCK = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap")
-_SUFFIXES = (".safetensors", ".bin", ".json")
-
 LOADING_OPTIONS = (
     *HUB_OPTIONS,
     *_FOR_STOCK,
@@ -45,21 +42,6 @@ class Source(NamedTuple):
         if self.rounded_to:
             checkpoint.round_to(self.rounded_to)
         return checkpoint
-
-    def fingerprint(self) -> dict[str, tuple[int, ...]]:
-        """Return what tells its files from any that replace them, by name. A missing file is left out."""
-        path, _ = split_key(self.path)
-        files = [x for x in path.iterdir() if x.suffix in _SUFFIXES] if path.is_dir() else [path]
-        states = {file.name: file.stat() for file in files if file.exists()}
-        return {name: (x.st_ino, x.st_size, x.st_mtime_ns) for name, x in states.items()}
-
-    def check_unchanged(self, fingerprint: Mapping[str, tuple[int, ...]]) -> None:
-        for name, _ in sorted(self.fingerprint().items() ^ fingerprint.items()):
-            file = self.path / name if self.path.is_dir() else self.path
-            raise InputError(
-                f"{str(file)!r} has been changed or removed since the model was loaded, so fresh workers "
-                "would make another video; put it back, or load the model again."
-            )
 
     @torch.inference_mode(False)  # Its tensors could not be trained, nor show that they were written to.
     def load(self, device: torch.device) -> ModelMixin:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 if TYPE_CHECKING:
-    from wan_sp.models.transformer.lora import Adapters, LoraCache
+    from wan_sp.models.transformer.lora import Adapters
     from wan_sp.models.transformer.parallelize import ParallelHooks
     from wan_sp.models.transformer.weight_placement import Placement
     from wan_sp.models.transformer.weights import WeightOptions
@@ -31,8 +31,6 @@ class ParallelState:
     """The options that `set_up_weights` last applied."""
     adapters: "Adapters | None" = None
     """The transformer's LoRAs."""
-    lora_cache: "LoraCache | None" = None
-    """In a worker, the LoRA tensors that the caller has already sent."""
     codec: "Codec | None" = None
     """Runs a VAE's encode and decode over the ranks."""
 

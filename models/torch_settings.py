@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from wan_sp.models.patching import active_attention_backend
 
@@ -26,8 +25,6 @@ class TorchSettings(NamedTuple):
     conv_tf32: bool
     fp16_accumulation: bool
     conv_autotune: bool
-    sdpa_priority: tuple[str, ...] = ()
-    """torch's attention kernels by name. Not captured: torch suits the order to a GPU once it uses one."""
 
     @classmethod
     def capture(cls, device: torch.device) -> "TorchSettings":
@@ -50,9 +47,7 @@ class TorchSettings(NamedTuple):
         torch.backends.cuda.matmul.allow_fp16_accumulation = self.fp16_accumulation
         torch.backends.cudnn.benchmark = self.conv_autotune
         autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
-        kernels = [getattr(SDPBackend, name) for name in self.sdpa_priority]
-        sdpa = sdpa_kernel(kernels, set_priority=True) if kernels else nullcontext()
-        with torch.no_grad(), autocast, sdpa, attention_backend(self.attention):
+        with torch.no_grad(), autocast, attention_backend(self.attention):
             yield
 
 

@@ -1,27 +1,31 @@
-"""All that we use of ComfyUI's internals. They change often, so no other module imports them."""
+"""What we use of ComfyUI's internals, which change often. `split` and `weights` each have one such module."""
 
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import comfy.model_detection
+import comfy.model_base
 import comfy.model_management as management
 import comfy.model_patcher
-import comfy.ops
 import comfy.patcher_extension
 import comfy.sd
-import comfy.weight_adapter
 import folder_paths
 import torch
-from comfy.cli_args import PerformanceFeature, args
+from comfy.cli_args import args
 from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import InputError
 
 ModelPatcher: Any = comfy.model_patcher.ModelPatcher
-LoRAAdapter: Any = comfy.weight_adapter.LoRAAdapter
+APPLY_MODEL: str = comfy.patcher_extension.WrappersMP.APPLY_MODEL
+PREPARE_SAMPLING: str = comfy.patcher_extension.WrappersMP.PREPARE_SAMPLING
+FOLDER: str = os.path.dirname(folder_paths.__file__)  # noqa: PTH120 - as the modules' own paths spell it
+STAYING = {ModelPatcher: ("model", "load_device", "offload_device"), comfy.sd.VAE: (), comfy.sd.CLIP: ()}
+"""The objects that load models, and so stay in ComfyUI's process, and what patches read of them."""
+DYNAMIC_VRAM_ATTRIBUTES = ("_v", "_v_signature", "_v_weight", "_v_bias", "_pins", "_pin_state", "_prefetch")
 
 
 # Files.
@@ -38,6 +42,10 @@ def file_path(kind: str, name: str) -> Path:
     if (path := folder_paths.get_full_path(kind, name)) is None:
         raise InputError(f"There is no {name!r} in models/{kind}; put it there, or choose another file.")
     return Path(path).absolute()
+
+
+def plugin_folders() -> list[str]:
+    return folder_paths.get_folder_paths("custom_nodes")
 
 
 # The prompt that is running.
@@ -61,11 +69,70 @@ def check_cancel() -> None:
         management.throw_exception_if_processing_interrupted()
 
 
-def run_wrapped(model: nn.Module, forward: Callable[..., Tensor], *inputs: Any, **extras: Any) -> Tensor:
-    """Call `forward` through the wrappers that other nodes have registered, which the last input holds."""
-    extension = comfy.patcher_extension
-    wrappers = extension.get_all_wrappers(extension.WrappersMP.DIFFUSION_MODEL, inputs[-1])
-    return extension.WrapperExecutor.new_class_executor(forward, model, wrappers).execute(*inputs, **extras)
+# A model, and its patcher.
+
+
+def is_wan(patcher: Any) -> bool:
+    model = getattr(patcher.model, "diffusion_model", None)
+    return any(kind.__module__.startswith("comfy.ldm.wan.") for kind in type(model).__mro__)
+
+
+def undo_loading(patcher: Any) -> None:
+    """Take the weights off the GPU and their patches off them, if a stock sampler has loaded this model."""
+    model = patcher.model
+    if model.current_weight_patches_uuid is not None or patcher.loaded_size() or patcher.backup:
+        patcher.unpatch_model(patcher.offload_device)
+
+
+def unloaded(patcher: Any) -> nn.Module:
+    """Return a patcher's transformer, once no patcher has it loaded or patched."""
+    loaded = management.current_loaded_models
+    others = [each for each in loaded if each.model is None or not patcher.is_clone(each.model)]
+    for device in {each.device for each in loaded if each not in others}:
+        management.free_memory(1e30, device, keep_loaded=others)
+    patcher.unpatch_model(patcher.offload_device)
+    return patcher.model.diffusion_model
+
+
+def announce_loading(patcher: Any, device: torch.device) -> None:
+    """Run the callbacks by which nodes change a model once it is loaded."""
+    for callback in patcher.get_all_callbacks(comfy.patcher_extension.CallbacksMP.ON_LOAD):
+        callback(patcher, device, 0, False, True)
+
+
+def copy_plugin_attributes(patcher: Any, clone: Any) -> None:
+    """Give a clone the attributes that a subclass has added, such as ours and ComfyUI-GGUF's."""
+    vars(clone).update({name: x for name, x in vars(patcher).items() if name not in vars(clone)})
+
+
+def patched_weight(patcher: Any, key: str, device: torch.device) -> Tensor:
+    """Return a weight on `device`, with the patcher's patches merged. The model keeps its own."""
+    return patcher.patch_weight_to_device(key, device, return_weight=True).to(device)
+
+
+def method_inside_wrappers(model: nn.Module) -> str:
+    """Name the method that a model's wrappers surround, or "forward" if that does more than call them."""
+    code = getattr(type(model).forward, "__code__", None)
+    is_stock = code is not None and code.co_filename.startswith(f"{FOLDER}{os.sep}comfy{os.sep}")
+    own = getattr(model.forward, "__func__", None) is type(model).forward
+    return "_forward" if own and is_stock and "WrapperExecutor" in code.co_names else "forward"
+
+
+def options_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a forward's `transformer_options`."""
+    return kwargs.get("transformer_options", next((x for x in args if isinstance(x, dict)), {}))
+
+
+def for_the_sampler(options: Mapping[str, Any], method: str) -> list[Any]:
+    """Return the wrappers and callbacks in `transformer_options` that this method never calls."""
+    wrappers = options.get("wrappers", {})
+    inside = comfy.patcher_extension.WrappersMP.DIFFUSION_MODEL if method == "forward" else None
+    return [*(x for kind, x in wrappers.items() if kind != inside), *options.get("callbacks", {}).values()]
+
+
+def become_worker() -> None:
+    """Stop ComfyUI from moving models: in a worker, we place them."""
+    management.load_models_gpu = lambda *args, **kwargs: None
 
 
 def compile_keys() -> tuple[str, str]:
@@ -86,68 +153,15 @@ def vae_device() -> torch.device:
     return management.vae_device()
 
 
-def attention() -> str:
-    """Return diffusers' name for ComfyUI's attention backend. Its other ones give torch's result."""
-    if management.sage_attention_enabled():
-        return "sage"
-    if management.flash_attention_enabled():
-        return "flash"
-    return "xformers" if management.xformers_enabled() else "native"
-
-
-def sdpa_priority() -> tuple[str, ...]:
-    """Return ComfyUI's order of SDPA kernels, which matters where torch has no flash attention."""
-    return tuple(kernel.name for kernel in getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", ()))
+def flags() -> dict[str, Any]:
+    return dict(vars(args))
 
 
 def reserved_bytes() -> int:
     return int((args.reserve_vram or 0) * 2**30)
 
 
-def uses_fp8_matmul(is_asked_for: bool) -> bool:
-    is_wanted = is_asked_for or PerformanceFeature.Fp8MatrixMultiplication in args.fast
-    return is_wanted and management.supports_fp8_compute(model_device())
-
-
-# Models without weights.
-
-
-class EmptyModel(NamedTuple):
-    """ComfyUI's wrapper of a transformer, with no transformer in it."""
-
-    model: nn.Module
-    config: Mapping[str, Any]
-    weight_dtype: torch.dtype
-    compute_dtype: torch.dtype
-
-
-def empty_model(
-    header: Mapping[str, Tensor],
-    metadata: Mapping[str, str],
-    weight_dtype: torch.dtype | None,
-    compute_dtype: torch.dtype | None,
-    has_scales: bool,
-) -> EmptyModel | None:
-    """Build ComfyUI's model wrapper from meta tensors under the original names, or None if it is unknown.
-
-    A dtype that is None is chosen as the stock loader would.
-    """
-    config = comfy.model_detection.model_config_from_unet(header, "", metadata=metadata)
-    if config is None:
-        return None
-    supported = config.supported_inference_dtypes
-    weight_dtype = weight_dtype or management.unet_dtype(
-        model_params=sum(x.numel() for x in header.values()),
-        supported_dtypes=supported,
-        weight_dtype=None if has_scales else max(header.values(), key=Tensor.numel).dtype,
-    )
-    cast = management.unet_manual_cast(None if has_scales else weight_dtype, model_device(), supported)
-    config.set_inference_dtype(weight_dtype, compute_dtype or cast)
-    config.unet_config["disable_unet_model_creation"] = True
-    model = config.get_model(header, "")
-    # By this ComfyUI would evict models, and split batches, for memory that only the workers use.
-    model.memory_required = lambda *_, **__: 0
-    return EmptyModel(model, config.unet_config, weight_dtype, compute_dtype or cast or weight_dtype)
+# A VAE without weights.
 
 
 class _Header(dict[str, Tensor]):

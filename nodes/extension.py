@@ -1,4 +1,4 @@
-"""The three nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
+"""The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
 import importlib
 from dataclasses import fields
@@ -45,9 +45,11 @@ class WanSPSettings(io.ComfyNode):
             node_id="WanSPSettings",
             display_name="Wan SP Settings",
             category=_CATEGORY,
-            description="Which GPUs share a Wan video, and how. Connect it to the Wan SP loaders.",
+            description="Which GPUs share a Wan video, and how. Connect it to the other Wan SP nodes.",
             inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
-            outputs=[_Settings.Output(display_name="settings", tooltip="For the Wan SP loaders.")],
+            outputs=[
+                _Settings.Output(display_name="settings", tooltip="For Use All GPUs and the Wan SP loaders.")
+            ],
         )
 
     @classmethod
@@ -55,6 +57,28 @@ class WanSPSettings(io.ComfyNode):
         settings = Settings(**options)
         settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
         return io.NodeOutput(settings)
+
+
+class WanSPParallelize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPParallelize",
+            display_name="Use All GPUs",
+            category=_CATEGORY,
+            description="Between a Wan model's loader and its sampler: all of your GPUs sample one video.",
+            inputs=[
+                io.Model.Input(
+                    "model", tooltip="A Wan model from any loader, with or without LoRAs and patches."
+                ),
+                _settings_input(),
+            ],
+            outputs=[io.Model.Output(tooltip="For the samplers, and for more LoRAs and patches.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, settings: Settings | None = None) -> Any:
+        return io.NodeOutput(_module("model").parallelize(model, settings or Settings()))
 
 
 class WanSPModelLoader(io.ComfyNode):
@@ -69,7 +93,7 @@ class WanSPModelLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=comfy_compat.file_names("diffusion_models"),
-                    tooltip="A Wan 2.1 or 2.2 model in models/diffusion_models: safetensors or GGUF.",
+                    tooltip="Any Wan model in models/diffusion_models: safetensors or GGUF.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",
@@ -131,7 +155,7 @@ class WanSPVAELoader(io.ComfyNode):
 
 class Extension(ComfyExtension):
     async def get_node_list(self) -> list[Any]:
-        return [WanSPSettings, WanSPModelLoader, WanSPVAELoader]
+        return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
 
 
 def _version_of(kind: str, name: str | None) -> object:

@@ -7,7 +7,7 @@ transformer   the transformer's proxy, whose forward returns at once
 async_tensor  the tensor that such a forward returns
 step_cache    a step cache whose context and callbacks are in the caller
 vae           the VAE's proxy
-lora_sync     sends LoRAs that the caller holds as tensors
 export        sends a model that the caller holds to the workers
 model_runner  the workers' side
+mirror        call by copy and restore, for a model that the caller holds too
 """

@@ -1,7 +1,6 @@
 """The jobs that workers run for a proxy: building a model, moving it, and calling it."""
 
 import warnings
-from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.loading.files import open_weights
+from wan_sp.models.loading.fingerprint import Fingerprint, check_unchanged
 from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.source import Source, assemble
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.compile import compile_blocks
 from wan_sp.models.transformer.frame_metadata import with_session_cache
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
-from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.parallelize import parallelize_transformer, set_mesh
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
@@ -53,12 +52,12 @@ class ParallelConfig(NamedTuple):
     """Keep weights sharded by CFG group even for unguided steps, to avoid resharding."""
 
 
-def load(worker: Worker, source: Source, fingerprint: Mapping[str, tuple[int, ...]]) -> ModelMixin:
+def load(worker: Worker, source: Source, fingerprint: Fingerprint) -> ModelMixin:
     """Load a model from the very files that the caller saw, also when it is loaded again."""
     disable_progress_bar()
-    source.check_unchanged(fingerprint)
+    check_unchanged([source.path], fingerprint)
     model = source.load(worker.mesh.device)
-    source.check_unchanged(fingerprint)
+    check_unchanged([source.path], fingerprint)
     return _prepared(model, worker)
 
 
@@ -123,10 +122,6 @@ def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
     worker.memory.reserved = size
 
 
-def empty_cache(worker: Worker, model: ModelMixin) -> None:
-    torch.cuda.empty_cache()
-
-
 def lacks_memory(worker: Worker, model: ModelMixin, activations: int) -> bool:
     placement = placement_of(model)
     return placement.lacks(activations) if placement else worker.memory.free_bytes() < activations
@@ -153,13 +148,6 @@ def offload_to_cpu(worker: Worker, model: ModelMixin) -> None:
         torch.cuda.empty_cache()
 
 
-def unload(worker: Worker, model: ModelMixin) -> None:
-    """Offload the model, and drop a transformer's copy of its blocks on CPUs too."""
-    if placement := placement_of(model):
-        placement.evict()
-    offload_to_cpu(worker, model)
-
-
 def save(worker: Worker, model: ModelMixin, folder: Path, options: dict[str, Any]) -> str | None:
     """Save the model on the leader. A disk error is returned, not raised, so that the workers live on."""
     try:
@@ -175,7 +163,6 @@ def forward(
     model: WanTransformer3DModel,
     arguments: dict[str, Any],
     torch_settings: TorchSettings,
-    overrides: ForwardOverrides,
     parallel: ParallelConfig,
     cache: CacheStep | None = None,
 ) -> Tensor | None:
@@ -191,7 +178,6 @@ def forward(
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
     with (
         torch_settings.applied(device),
-        overrides.applied(model),
         cache.applied(model) if cache else nullcontext(),
     ):
         (sample,) = model(**with_session_cache(arguments, worker.state), return_dict=False)

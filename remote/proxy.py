@@ -8,7 +8,6 @@ workers, or refused by name, including those that a later diffusers or torch add
 import copy
 import functools
 import inspect
-import itertools
 import os
 import warnings
 import weakref
@@ -19,6 +18,7 @@ import torch
 from diffusers import ConfigMixin, ModelMixin
 from torch import Tensor, nn
 
+from wan_sp.models.loading.fingerprint import fingerprint_of
 from wan_sp.models.patching import diffusers_hooks
 from wan_sp.models.source import Source
 from wan_sp.remote import export, model_runner
@@ -27,7 +27,7 @@ from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.device_speeds import SpeedsOption
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.memory.manager import Evictable
+from wan_sp.sp_backend.memory.manager import Evictable, evict_where_short
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
 from wan_sp.sp_backend.torch_internals import parse_to_arguments
@@ -85,7 +85,7 @@ class ModelProxy(ModelMixin):
     @classmethod
     def load(cls: type[S], pool: Pool, source: Source) -> S:
         """Have the workers start to load it. Call `wait_until_loaded` before anything else."""
-        return cls(RemoteHandle(pool, model_runner.load, source, source.fingerprint()))
+        return cls(RemoteHandle(pool, model_runner.load, source, fingerprint_of([source.path])))
 
     @classmethod
     def from_model(cls: type[S], pool: Pool, model: ModelMixin) -> S:
@@ -152,13 +152,8 @@ class ModelProxy(ModelMixin):
 
     def claim_memory(self, activations: int) -> None:
         """Evict the caller's own models from each GPU on which a rank is short of memory."""
-        if not any(x.resident_bytes for on_device in self.local_models.values() for x in on_device):
-            return
-        lacks = self.handle.submit(model_runner.lacks_memory, activations, local=True).result()
-        for device in itertools.compress(self.handle.pool.devices, lacks):
-            for evictable in [x for x in self.local_models.get(device, ()) if x.resident_bytes]:
-                evictable.evict()
-                torch.cuda.empty_cache()
+        lacks = functools.partial(self.handle.submit, model_runner.lacks_memory, activations, local=True)
+        evict_where_short(self.local_models, self.handle.pool.devices, lambda: lacks().result())
 
     def _check_call(self, *inputs: Tensor | None) -> None:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):

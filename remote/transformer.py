@@ -22,7 +22,6 @@ from wan_sp.models.torch_settings import TorchSettings, output_dtype
 from wan_sp.models.transformer.input_checks import check_inputs, output_shape
 from wan_sp.models.transformer.lora_methods import METHODS as LORA_METHODS
 from wan_sp.models.transformer.memory_estimate import ForwardShape
-from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.remote import model_runner
 from wan_sp.remote.async_tensor import PendingTensor
@@ -77,21 +76,12 @@ class BaseTransformerProxy(ModelProxy):
         cfg_rank = None
         if self.cfg_scheduler:
             cfg_rank = self.cfg_scheduler.next_cfg_rank(self, lambda: self.fits_cfg_parallel(arguments))
-        sample = self.start(
-            arguments, TorchSettings.capture(arguments["hidden_states"].device), ForwardOverrides(), cfg_rank
-        )
+        sample = self._start(arguments, cfg_rank)
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
-    def start(
-        self,
-        arguments: dict[str, Any],
-        torch_settings: TorchSettings,
-        overrides: ForwardOverrides,
-        cfg_rank: int | None = None,
-    ) -> PendingTensor:
+    def _start(self, arguments: dict[str, Any], cfg_rank: int | None) -> PendingTensor:
         """Submit a forward to all the ranks, or to one CFG group, and return its pending output."""
         x = arguments["hidden_states"]
-        check_inputs(self.config, arguments)
         self._check_call(*(each for each in arguments.values() if isinstance(each, Tensor)))
         if not self._has_claimed:  # Only once, since it waits for the workers.
             self._has_claimed = True
@@ -100,7 +90,12 @@ class BaseTransformerProxy(ModelProxy):
         parallel = model_runner.ParallelConfig(self.speeds, self.fp8_exchange, self._has_run_cfg_parallel)
         step = self._cache_config and CacheStep.of(self._cache_config, self._cache_context)
         results = self.handle.submit(
-            model_runner.forward, arguments, torch_settings, overrides, parallel, step, cfg_rank=cfg_rank
+            model_runner.forward,
+            arguments,
+            TorchSettings.capture(x.device),
+            parallel,
+            step,
+            cfg_rank=cfg_rank,
         )
         if step:
             self._check_cache_holders()

@@ -29,6 +29,13 @@ TO_COPY = torch.ops.aten._to_copy.default
 """The operator behind `Tensor.to`."""
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a tensor subclass that intercepts only operators."""
+MEMBER_DICTS = ("_modules", "_buffers")
+"""The attributes of a module that hold its children and its buffers."""
+HOOK_DICTS = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
+"""The attributes of a module that hold its forward hooks and their options, by the ids of their handles."""
 
 # Modules.
 
@@ -121,6 +128,11 @@ def version_of(x: Tensor) -> int:
 def storage_id(x: Tensor) -> int:
     """A number that identifies the tensor's storage, on the meta device too."""
     return x.untyped_storage()._cdata
+
+
+def is_storage_shared(x: Tensor) -> bool:
+    """Whether another tensor, such as a view, has the same storage."""
+    return torch._C._storage_Use_Count(storage_id(x)) > 2  # One more is the Python object of the storage.
 
 
 def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:

@@ -8,6 +8,7 @@ key_mapping   the original and ComfyUI key names, and diffusers'
 configs       infer a model's config from its tensors' shapes
 quantization  read how a file's weights are quantized
 diagnosis     name what a file holds that we do not run
+fingerprint   tell whether a model's files are still the same
 checkpoint    check a file from its header, and build its model
 lora_sources  find a LoRA's file and its config
 lora_files    read a LoRA in any naming scheme

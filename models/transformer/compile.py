@@ -34,11 +34,11 @@ def compile_by_block(transformer: nn.Module) -> nn.Module:
         stacklevel=1,
     )
     model = unwrap_compiled(transformer)
-    model.compile_repeated_blocks(**_options_of(transformer))
+    model.compile_repeated_blocks(**options_of(transformer))
     return model
 
 
-def _options_of(wrapper: Any) -> dict[str, Any]:
+def options_of(wrapper: Any) -> dict[str, Any]:
     """The arguments of the `torch.compile` that made `wrapper`, without CUDA graphs."""
     backend = compile_backend_of(wrapper)
     options = {

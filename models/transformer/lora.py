@@ -20,23 +20,11 @@ from wan_sp.models.layers.linear import QuantizedLinear
 from wan_sp.models.loading.lora_files import LoraDelta, LoraDeltas
 from wan_sp.models.registry import blocks_of, is_in_block
 from wan_sp.models.state import state_of, update_state
-from wan_sp.models.transformer.lora_ledger import Lora, Term, Terms, layers_of
+from wan_sp.models.transformer.lora_ledger import Term, Terms
 from wan_sp.models.transformer.lora_methods import METHODS, LoraMethods
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.torch_internals import is_compiled_in_place, parameter_dict, register_state_dict_hook
-
-
-class LoraCache:
-    """The LoRA tensors that a worker was sent, by the caller's keys, so that none is sent twice.
-
-    Active ones move to the device and back, so they are not also kept in `cached`.
-    """
-
-    def __init__(self) -> None:
-        self.cached: dict[tuple[int, ...], LoraDelta] = {}
-        self.active: LoraDeltas = {}
-        self.keys: dict[str, list[tuple[int, ...]]] = {}  # Those of `active`, in the same order.
 
 
 def adapters_of(model: nn.Module) -> "Adapters":
@@ -110,11 +98,6 @@ class Adapters(LoraMethods):
             self._invalidate()
         else:
             self._hook()
-
-    def put(self, deltas: LoraDeltas) -> None:
-        """Make these deltas the only ones on the layers, without a ledger."""
-        key = Lora(deltas).key
-        self.apply({key: deltas} if deltas else {}, {layer: [Term(key, 1.0)] for layer in layers_of(deltas)})
 
     def _check_unfused(self) -> None:
         if any(block.attn1.fused_projections for block in blocks_of(self._model)):

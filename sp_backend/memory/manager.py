@@ -1,6 +1,8 @@
 """Track one device's free memory, and evict models from it when another needs the space."""
 
+import itertools
 import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import psutil
@@ -54,3 +56,16 @@ class DeviceMemory:
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceMemory":
         """Return this object itself: a copy of a model lives on the same device."""
         return self
+
+
+def evict_where_short(
+    models: Mapping[torch.device, Iterable[Evictable]],
+    devices: Sequence[torch.device],
+    are_short: Callable[[], Sequence[bool]],
+) -> None:
+    """Evict this process's models from each rank's device that is short of memory."""
+    if any(x.resident_bytes for on_device in models.values() for x in on_device):
+        for device in itertools.compress(devices, are_short()):
+            for evictable in [x for x in models.get(device, ()) if x.resident_bytes]:
+                evictable.evict()
+                torch.cuda.empty_cache()

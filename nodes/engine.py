@@ -1,0 +1,275 @@
+"""Run the forwards of a model that ComfyUI holds in the workers, by copy and restore."""
+
+import contextlib
+import itertools
+import logging
+import pickle
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.cfg_policy import CfgPolicy
+from wan_sp.models.loading.fingerprint import fingerprint_of
+from wan_sp.models.torch_settings import TorchSettings
+from wan_sp.nodes import comfy_compat, plugins, runner, watched, worker_start, workers
+from wan_sp.nodes.settings import CFG_PARALLEL, FP8_MATMUL, Settings
+from wan_sp.nodes.split.splitter import SplitOptions
+from wan_sp.nodes.weights.loading import Loader, sample_weights
+from wan_sp.nodes.weights.patches import patches_of, version_of
+from wan_sp.remote.mirror.baseline import Baseline
+from wan_sp.remote.mirror.caller import Outgoing
+from wan_sp.remote.mirror.pickling import Policy
+from wan_sp.remote.mirror.state import RandomState, set_attributes
+from wan_sp.remote.mirror.tensors import TensorRegistry
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+from wan_sp.sp_backend.memory.manager import evict_where_short
+from wan_sp.sp_backend.pool.pool import Job, RemoteHandle, Session
+from wan_sp.sp_backend.torch_internals import tree_map_only
+
+logger = logging.getLogger(__name__)
+
+_MOST_QUESTIONS = 24
+"""How often one forward may start again, each time because it needed something more from this process."""
+_INSIDE_THE_MODEL = ("patches", "patches_replace", runner.OVERRIDE)
+
+
+@dataclass
+class _Held:
+    """What one set of workers holds of the model."""
+
+    workers: object
+    layers: Baseline
+    code: Baseline
+    weights: Mapping[str, Hashable]
+    patch_tensors: TensorRegistry = field(default_factory=TensorRegistry)
+    patches: Hashable = None
+
+
+@dataclass
+class _Run:
+    """One run of a sampler. What patches leave in the workers lasts as long."""
+
+    session: Session
+    tensors: TensorRegistry
+    policy: Policy
+    cfg_policy: CfgPolicy
+    said: set[str] = field(default_factory=set)
+    has_made_room: bool = False
+
+
+class Engine:
+    """One model in one pool. ComfyUI may keep it for long, so it loads when used, and can be dropped."""
+
+    def __init__(
+        self, layers: Mapping[Hashable, nn.Module], loader: Loader, devices: Sequence[torch.device]
+    ) -> None:
+        """`layers` are the model's own, without any node's patches."""
+        self.pool = workers.pool_on(devices)
+        self._layers, self._loader = layers, loader
+        self._fingerprint = fingerprint_of(loader.files)
+        self._handle: RemoteHandle | None = None
+        self._held: _Held | None = None
+        self._run: _Run | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._run is not None
+
+    def forward(self, patcher: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a method of the model in the workers, with the patches and settings of `patcher`."""
+        with workers.serving(self.pool):
+            run = self._run or self._begin_run(patcher.settings)
+            with run.session.resumed():
+                self._send_patches(patcher)
+                return self._call(patcher, run, method, args, kwargs)
+
+    def end_run(self) -> None:
+        """Bring back what patches have left in the workers, and free it there."""
+        if run := self._run:
+            try:
+                with contextlib.suppress(WanSPError):  # The workers have failed, which has been reported.
+                    run.tensors.bring_all_back()
+            finally:
+                self._run = None
+                run.tensors.abandon()
+                run.session.close()
+
+    def unload(self) -> None:
+        """Free its memory on every device. The workers stay, and it comes back when it is used."""
+        workers.free(self._handle, runner.unload)
+
+    def empty_cache(self) -> None:
+        """Free all but its weights."""
+        workers.free(self._handle, runner.empty_cache)
+
+    def close(self) -> None:
+        self.end_run()
+        handle, self._handle, self._held = self._handle, None, None
+        if handle:
+            handle.close()
+
+    def _submit(self, job: Job, *args: Any, local: bool = True) -> list[Any]:
+        assert self._handle is not None
+        return self._handle.submit(job, *args, local=local).result()
+
+    # Once for each run.
+
+    def _begin_run(self, settings: Settings) -> _Run:
+        if self._handle is None or not self._handle.is_open:
+            workers.close_earlier_pools()
+            self._handle, self._held = RemoteHandle(self.pool, worker_start.load, self._recipe()), None
+        session = self.pool.session()
+        with contextlib.ExitStack() as on_failure, session.resumed():
+            on_failure.callback(session.close)
+            if self._held is None or self._held.workers is not session.workers:
+                fresh: runner.Fresh = self._submit(runner.fresh)[0]
+                code = watched.code_of({path[0] for path in fresh.code})  # type: ignore[index]
+                layers = Baseline(self._layers, fresh.layers, watched.is_layer_state)
+                self._held = _Held(
+                    session.workers, layers, Baseline(code, fresh.code, watched.is_code_state), fresh.weights
+                )
+            self._check_weights(self._held)
+            policy = CfgPolicy(CFG_PARALLEL[settings.cfg_parallel], self.pool.speeds(settings.speeds))
+            on_failure.pop_all()
+        self._run = _Run(session, TensorRegistry(partial(self._fetch, session)), plugins.policy(), policy)
+        return self._run
+
+    def _recipe(self) -> worker_start.Recipe:
+        loader = Outgoing(self._loader, plugins.policy(), TensorRegistry(), comfy_compat.model_device())
+        tensors = {key: parcel for parcels, _ in loader.updates() for key, parcel in parcels.items()}
+        files = self._loader.files, self._fingerprint
+        flags = pickle.dumps(comfy_compat.flags())
+        return worker_start.Recipe(flags, loader.body, tensors, *files, comfy_compat.reserved_bytes())
+
+    def _check_weights(self, held: _Held) -> None:
+        now = sample_weights(self._layers[""])
+        for name in (name for name, sample in held.weights.items() if now.get(name, sample) != sample):
+            raise UnsupportedError(
+                f"The weight {name!r} is not the one in the model's file, which the workers read: a node has "
+                "edited it in place, or the file has changed; bypass that node, and load the model again."
+            )
+
+    def _fetch(self, session: Session, key: int) -> Tensor:
+        with session.resumed():
+            return self._submit(runner.fetch, key, local=False)[0]
+
+    # Once for each forward.
+
+    def _send_patches(self, patcher: Any) -> None:
+        """Send the weight patches if they have changed. A LoRA's tensors go once, at any strength."""
+        held, version = self._held, version_of(patcher)
+        assert held is not None
+        if held.patches != version:
+            held.patches = None  # If the wait is cancelled, the workers make the change all the same.
+            patches = Outgoing(patches_of(patcher), plugins.policy(), held.patch_tensors, None, self._layers)
+            self._send(runner.receive_patches, patches)
+            self._submit(runner.set_patches, patches.body)
+            held.patches = version
+
+    def _send(self, job: Job, outgoing: Outgoing) -> None:
+        """Send the tensors that the workers lack, with at most two messages' copies in memory."""
+        assert self._handle is not None
+        earlier = None
+        for update in outgoing.updates():
+            sent = self._handle.submit(job, *update, local=True)
+            if earlier:
+                earlier.result()
+            earlier = sent
+
+    def _call(self, patcher: Any, run: _Run, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        held, device = self._held, args[0].device
+        assert held is not None
+        options = comfy_compat.options_among(args, kwargs)
+        unsent = {
+            id(x): "ComfyUI's wrappers or callbacks" for x in comfy_compat.for_the_sampler(options, method)
+        }
+        answers: list[Any] = []
+        for _ in range(_MOST_QUESTIONS):
+            call = runner.Call(
+                method, args, kwargs, options, held.layers.deltas(), held.code.deltas(), answers
+            )
+            plan = self._plan(patcher, run, call)
+            outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
+            self._send(runner.receive, outgoing)
+            outcomes: list[runner.Outcome] = self._submit(runner.forward, outgoing.body, plan, local=False)
+            with plugins.named_by_pack():
+                for refusal in (each for outcome in outcomes for each in outcome.refusals):
+                    raise UnsupportedError(refusal)
+                reply = outcomes[0].reply
+                assert reply is not None
+                if not reply.is_question:
+                    self._restore(held, device, *outgoing.read(reply))
+                    self._report_gathers(run, outcomes[0].gathers)
+                    return _joined([outcome.outputs for outcome in outcomes], plan, device)
+            answers = [*answers, *outgoing.answer(reply)]
+        with plugins.named_by_pack():
+            raise UnsupportedError(
+                f"{reply.suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
+            )
+
+    def _restore(self, held: _Held, device: torch.device, layers: Any, code: Any, state: RandomState) -> None:
+        for baseline, deltas in ((held.layers, layers), (held.code, code)):
+            for key in deltas.keys() & baseline.namespaces.keys():
+                set_attributes(baseline.namespaces[key], deltas[key])
+        state.apply(device)
+
+    def _plan(self, patcher: Any, run: _Run, call: runner.Call) -> runner.Plan:
+        settings: Settings = patcher.settings
+        x, speeds = call.args[0], self.pool.speeds(settings.speeds)
+        is_patched = bool(call.layers) or any(call.options.get(key) for key in _INSIDE_THE_MODEL)
+        is_patched |= any(path[0].startswith(watched.MODEL_CODE) for path in call.code)  # type: ignore[index]
+        is_by_video = call.method != "forward" and not is_patched
+        video = (1 if is_by_video else len(x), *x.shape[1:]), x.dtype, speeds
+
+        def fits() -> bool:
+            self._make_room((2, *x.shape[1:]), x.dtype, speeds)  # Each rank has twice the tokens.
+            return all(self._submit(runner.fits_cfg_parallel, *video, settings.weight_placement))
+
+        is_guided = len(x) % 2 == 0
+        if is_guided and not is_by_video and run.cfg_policy.is_forced:
+            self._say_once(
+                run, "a patch inside the model may need both guidance passes, so all GPUs share each"
+            )
+        is_cfg_parallel = is_guided and is_by_video and run.cfg_policy.allows(None, fits, key=x.shape)
+        if not run.has_made_room:
+            run.has_made_room = True
+            self._make_room(*video)
+        return runner.Plan(
+            speeds,
+            settings.weight_placement,
+            FP8_MATMUL[settings.fp8_matmul],
+            SplitOptions(settings.fp8_exchange, settings.attention_backend, patcher.compile_options),
+            TorchSettings.capture(x.device),
+            RandomState.capture(x.device),
+            is_by_video,
+            is_cfg_parallel,
+        )
+
+    def _make_room(self, *video: Any) -> None:
+        """Evict ComfyUI's own models from each GPU on which a rank is short of memory."""
+        evict_where_short(
+            workers.comfyuis_models(self.pool),
+            self.pool.devices,
+            lambda: self._submit(runner.lacks_memory, *video),
+        )
+
+    def _report_gathers(self, run: _Run, gathers: Mapping[str, int]) -> None:
+        for cause, count in gathers.items():
+            what = f"{plugins.by_pack(cause)} needs all the tokens on every GPU"
+            self._say_once(run, what, f", {count} times in a forward, which slows it")
+
+    def _say_once(self, run: _Run, what: str, more: str = "") -> None:
+        if what not in run.said:
+            run.said.add(what)
+            logger.info("wan-sp: %s%s.", what, more)
+
+
+def _joined(by_rank: Sequence[Sequence[Any]], plan: runner.Plan, device: torch.device) -> Any:
+    """Join the leaders' outputs. Under CFG parallel the two have taken the batch's videos in turn."""
+    outputs = list(itertools.chain(*zip(*filter(None, by_rank), strict=True)))
+    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return tree_map_only(Tensor, lambda x: x.to(device), joined)

@@ -1,0 +1,119 @@
+"""Route the calls of a model's layers while one of our patchers is the loaded one.
+
+A stock sampler may use the same layers before or afterwards. So the routing is undone as an object patch is,
+by whichever patcher ComfyUI loads next.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.patching import patch_attr, wrap_call
+from wan_sp.nodes import comfy_compat, plugins
+from wan_sp.nodes.weights.placement import blocks_of
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.torch_internals import parameter_dict, tree_leaves
+
+_ABSENT = object()
+
+
+class Interception:
+    """Sends the model's forward to the workers, and keeps a layer that a node calls by itself right."""
+
+    def __init__(self, layers: dict[Hashable, nn.Module]) -> None:
+        self._layers = layers
+        self._routes = ExitStack()
+
+    @property
+    def patcher(self) -> None:
+        """Reads as None, which is what ComfyUI restores."""
+
+    @patcher.setter
+    def patcher(self, patcher: Any) -> None:
+        self._routes.close()
+        if patcher is None:
+            return
+        model, loaded = self._layers[""], weakref.ref(patcher)  # ComfyUI watches for the patcher's end.
+        blocks = set(blocks_of(model))
+        for name, layer in self._layers.items():
+            route = _in_workers if layer is model else _refused if layer in blocks else _with_patched_weights
+            if route is not _with_patched_weights or parameter_dict(layer):
+                self._routes.enter_context(
+                    wrap_call(layer, partial(_routed, route, loaded, layer, str(name)))
+                )
+
+
+def _routed(
+    route: Callable[..., Any], loaded: Any, layer: nn.Module, name: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    call, *inputs = args
+    if (patcher := loaded()) is None:
+        return call(*inputs, **kwargs)
+    return route(patcher, layer, name, partial(call, *inputs, **kwargs), (inputs, kwargs))
+
+
+def _in_workers(patcher: Any, model: nn.Module, name: str, call: Callable[[], Any], inputs: Any) -> Any:
+    """Call the model here as far as its hooks and wrappers go, and the rest in the workers."""
+    method = comfy_compat.method_inside_wrappers(model)
+    own = vars(model).get(method, _ABSENT)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args = (kwargs.pop("x"), *args) if "x" in kwargs else args
+        _check_inputs(model, args, kwargs)
+        with _as_it_was(model, method, own):
+            return patcher.engine.forward(patcher, method, args, kwargs)
+
+    with patch_attr(model, method, forward):
+        return call()
+
+
+@contextmanager
+def _as_it_was(model: nn.Module, method: str, own: object) -> Iterator[None]:
+    ours = vars(model).pop(method)
+    if own is not _ABSENT:
+        vars(model)[method] = own
+    try:
+        yield
+    finally:
+        vars(model)[method] = ours
+
+
+def _check_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuse the common mistakes here. An error in a worker costs a restart."""
+    x, context = args[0], kwargs.get("context", args[2] if len(args) > 2 else None)
+    if torch.is_grad_enabled() and x.requires_grad:
+        raise UnsupportedError("Training does not work in wan-sp's workers; use the stock loader alone.")
+    if isinstance(context, Tensor) and context.shape[-1] != model.text_dim:
+        raise InputError(
+            f"The text conditioning is {context.shape[-1]} wide, and Wan's is {model.text_dim}; "
+            "use the UMT5-XXL text encoder, with the type 'wan'."
+        )
+
+
+def _refused(patcher: Any, block: nn.Module, name: str, call: Callable[[], Any], inputs: Any) -> Any:
+    raise UnsupportedError(
+        plugins.by_pack(
+            f"{plugins.calling_plugin()} runs the model's {name} in ComfyUI's own process, "
+            "where its weights are not loaded; bypass its node."
+        )
+    )
+
+
+def _with_patched_weights(
+    patcher: Any, layer: nn.Module, name: str, call: Callable[[], Any], inputs: Any
+) -> Any:
+    """Call a layer here, with the weights that it would have in a loaded model, on its input's device."""
+    device = next((x.device for x in tree_leaves(inputs) if isinstance(x, Tensor)), patcher.offload_device)
+    parameters = parameter_dict(layer)
+    before = dict(parameters)
+    try:
+        for leaf in (leaf for leaf, x in before.items() if x is not None):
+            parameters[leaf] = comfy_compat.patched_weight(patcher, f"diffusion_model.{name}.{leaf}", device)
+        return call()
+    finally:
+        parameters.update(before)

@@ -1,0 +1,271 @@
+"""The jobs that workers run for a MODEL: load ComfyUI's own model, and run it on a rank's tokens."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.torch_settings import TorchSettings
+from wan_sp.nodes import comfy_compat, watched
+from wan_sp.nodes.split import splitter
+from wan_sp.nodes.weights.loading import sample_weights
+from wan_sp.nodes.weights.placement import PlacedWeights, activation_bytes, blocks_of
+from wan_sp.nodes.worker_start import Recipe
+from wan_sp.remote.mirror import baseline
+from wan_sp.remote.mirror.callee import Incoming, Reply
+from wan_sp.remote.mirror.stand_ins import Dialogue, Interrupted, describe
+from wan_sp.remote.mirror.state import RandomState
+from wan_sp.remote.mirror.tensors import Parcel, TensorStore
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.sharded.tensor import gathered
+from wan_sp.sp_backend.torch_internals import HOOK_DICTS, tree_map_only
+
+OVERRIDE = "optimized_attention_override"
+
+
+class Fresh(NamedTuple):
+    """How a model and ComfyUI's code are before any node has changed them."""
+
+    layers: baseline.Marks
+    code: baseline.Marks
+    weights: Mapping[str, Hashable]
+
+
+class Call(NamedTuple):
+    """One forward, with all that it depends on. It is copied, and its changes are sent back."""
+
+    method: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+    """The `transformer_options` among the arguments."""
+    layers: baseline.Deltas
+    code: baseline.Deltas
+    answers: list[Any]
+
+
+class Plan(NamedTuple):
+    """How the ranks run one forward."""
+
+    speeds: Speeds
+    placement: str
+    fp8_matmul: bool | None
+    split: splitter.SplitOptions
+    torch_settings: TorchSettings
+    random_state: RandomState
+    is_by_video: bool
+    """Whether nothing mixes the batch, so that it runs a video at a time, in less memory."""
+    is_cfg_parallel: bool
+
+
+class Outcome(NamedTuple):
+    """What a rank returns. Only a group's leader has outputs, and only the first rank a reply."""
+
+    outputs: Sequence[Any] = ()
+    reply: Reply | None = None
+    refusals: Sequence[str] = ()
+    gathers: Mapping[str, int] = {}
+
+
+@functools.cache
+def _start() -> tuple[baseline.Namespaces, baseline.Marks]:
+    """Make ComfyUI's code fit for split tokens. Return it, with the marks that it had before."""
+    comfy_compat.become_worker()
+    code = watched.code_of()
+    marks = baseline.marks_of(code, watched.is_code_state)
+    splitter.install()
+    return code, marks
+
+
+class RankModel(nn.Module):
+    """ComfyUI's model in one worker."""
+
+    def __init__(self, worker: Worker, recipe: Recipe) -> None:
+        super().__init__()
+        self.code, code_marks = _start()
+        self.patch_tensors = TensorStore()
+        self.patch_tensors.update_from(recipe.tensors, (), worker.mesh.device)
+        patcher = Incoming(recipe.loader, self.patch_tensors, worker.mesh.device).value.load()
+        self.patch_tensors.clear()
+        self.model = patcher.model.diffusion_model
+        self.layers = watched.layers_of(self.model)
+        marks = baseline.marks_of(self.layers, watched.is_layer_state)
+        self.fresh = Fresh(marks, code_marks, sample_weights(self.model))
+        self.weights = PlacedWeights(patcher, worker.memory)
+        self.splitter = splitter.Splitter(self.model)
+        self.blocks = blocks_of(self.model)
+
+        @torch.compiler.disable
+        def check_cancelled(*_: object) -> None:
+            worker.check_cancelled()
+
+        for block in self.blocks:
+            block.register_forward_pre_hook(check_cancelled, prepend=True)
+
+    def activations(self, shape: Sequence[int], dtype: torch.dtype, group: Group) -> int:
+        """Estimate the memory that this rank of `group` needs for latents of this shape."""
+        patches = (
+            math.ceil(size / side) for size, side in zip(shape[2:], self.model.patch_size, strict=True)
+        )
+        share = group.speeds[group.rank] / sum(group.speeds)
+        return activation_bytes(self.model, math.ceil(shape[0] * math.prod(patches) * share), dtype)
+
+    def patched_blocks(self, call: Call) -> list[nn.Module]:
+        if any(path[0].startswith(watched.MODEL_CODE) for path in call.code):  # type: ignore[index]
+            return self.blocks
+        changed = {self.layers[name] for name in call.layers}
+        return [block for block in self.blocks if not changed.isdisjoint(block.modules())]
+
+
+def fresh(worker: Worker, held: RankModel) -> Fresh | None:
+    return held.fresh if worker.mesh.sp.is_leader else None
+
+
+def receive_patches(
+    worker: Worker, held: RankModel, parcels: Mapping[int, Parcel], dropped: list[int]
+) -> None:
+    held.patch_tensors.update_from(parcels, dropped, worker.mesh.device)
+
+
+def set_patches(worker: Worker, held: RankModel, body: bytes) -> None:
+    held.weights.set_patches(Incoming(body, held.patch_tensors, worker.mesh.device, held.layers).value)
+
+
+def _store(worker: Worker) -> TensorStore:
+    """Return the tensors of this session, which is one run of a sampler."""
+    return worker.state.setdefault(TensorStore, TensorStore())
+
+
+def receive(worker: Worker, held: RankModel, parcels: Mapping[int, Parcel], dropped: list[int]) -> None:
+    _store(worker).update_from(parcels, dropped, worker.mesh.device)
+
+
+@torch.inference_mode()
+def fetch(worker: Worker, held: RankModel, key: int) -> Tensor | None:
+    values = gathered(_store(worker)[key])
+    return values if worker.mesh.sp.is_leader else None
+
+
+def lacks_memory(
+    worker: Worker, held: RankModel, shape: Sequence[int], dtype: torch.dtype, speeds: Speeds
+) -> bool:
+    worker.set_speeds(speeds)
+    return held.weights.lacks(held.activations(shape, dtype, worker.mesh.sp))
+
+
+def fits_cfg_parallel(
+    worker: Worker, held: RankModel, shape: Sequence[int], dtype: torch.dtype, speeds: Speeds, placement: str
+) -> bool:
+    worker.set_speeds(speeds)
+    needs = (held.activations(shape, dtype, mesh.sp) for mesh in (worker.mesh, worker.mesh.cfg_mesh()))
+    return held.weights.fits_cfg_parallel(worker.mesh.sp.size, placement, *needs)
+
+
+def unload(worker: Worker, held: RankModel) -> None:
+    held.weights.evict()
+    empty_cache(worker, held)
+
+
+def empty_cache(worker: Worker, held: RankModel) -> None:
+    torch.cuda.empty_cache()
+
+
+def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome:
+    """Run one forward. A refusal is returned, not raised, so that the workers live on."""
+    worker.set_speeds(plan.speeds)
+    incoming = Incoming(body, _store(worker), worker.mesh.device, held.layers)
+    dialogue = Dialogue(list(incoming.value.answers))
+    try:
+        with dialogue.active():
+            outcome = _forward(worker, held, incoming, plan, dialogue)
+    except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
+        outcome = Outcome(refusals=[str(error)])
+    finally:
+        was_written = held.weights.finish()
+    if was_written:
+        dialogue.refusals.append(
+            f"{incoming.suspects} writes to a weight inside the model, which the workers cannot keep; "
+            "bypass its node."
+        )
+    reply = outcome.reply if worker.mesh.sp.is_leader else None
+    return outcome._replace(reply=reply, refusals=[*dialogue.refusals, *outcome.refusals])
+
+
+def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, dialogue: Dialogue) -> Outcome:
+    call: Call = incoming.value
+    device, x = worker.mesh.device, call.args[0]
+    group = worker.mesh.cfg_mesh().sp if plan.is_cfg_parallel else worker.mesh.sp
+    parts: list[Any] = [(call.args, call.kwargs)]
+    if plan.is_by_video:
+        rows = range(worker.mesh.cfg_rank, len(x), 2) if plan.is_cfg_parallel else range(len(x))
+        parts = [_one_video(call, row) for row in rows]
+    activations = held.activations(parts[0][0][0].shape, x.dtype, group)
+    held.weights.prepare(group, plan.placement, plan.fp8_matmul, activations)
+
+    results = []
+    with plan.torch_settings.applied(device), torch.inference_mode(), ExitStack() as mirrored:
+        layer_changes = mirrored.enter_context(
+            baseline.applied(held.layers, call.layers, watched.is_layer_state)
+        )
+        code_changes = mirrored.enter_context(baseline.applied(held.code, call.code, watched.is_code_state))
+        incoming.watch()
+        plan.random_state.apply(device)
+        with suppress(Interrupted), _guarded_override(call.options, incoming, dialogue):
+            layers = {"others": incoming.layers, "patched": held.patched_blocks(call)}
+            method = getattr(held.model, call.method)
+            results = [held.splitter.run(group, plan.split, method, *part, **layers) for part in parts]
+        if dialogue.question:
+            return Outcome(reply=incoming.ask(dialogue.question))
+        changes = layer_changes()
+        if any(name in delta.put for delta in changes.values() for name in HOOK_DICTS):
+            raise UnsupportedError(
+                f"{incoming.suspects} leaves a hook on a layer from inside the model; bypass its node."
+            )
+        reply = incoming.reply((changes, code_changes(), RandomState.capture(device)))
+    outputs, reports = zip(*results, strict=True)
+    refusals = [each for report in reports for each in report.refusals]
+    return Outcome(outputs if group.is_leader else (), reply, refusals, reports[0].gathers)
+
+
+def _one_video(call: Call, row: int) -> tuple[Any, Any]:
+    """Return the arguments for one video of the batch. ComfyUI joins conditions along the first dimension."""
+    batch = len(call.args[0])
+
+    def own(x: Any) -> Any:
+        if x is call.options:
+            return x
+        return tree_map_only(
+            Tensor, lambda each: each[row : row + 1] if each.shape[:1] == (batch,) else each, x
+        )
+
+    return [own(x) for x in call.args], {name: own(x) for name, x in call.kwargs.items()}
+
+
+def _guarded_override(options: dict[str, Any], incoming: Incoming, dialogue: Dialogue) -> ExitStack:
+    """Note a refusal if the attention override keeps state: it is called for each group of heads."""
+    stack = ExitStack()
+    if (override := options.get(OVERRIDE)) is None:
+        return stack
+    snapshot = incoming.snapshot_of(override, options)
+
+    @functools.wraps(override, updated=())
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        before, random_state = snapshot(), RandomState.capture(incoming.device)
+        result = override(*args, **kwargs)
+        if any(before.changes()) or random_state != RandomState.capture(incoming.device):
+            dialogue.refusals.append(
+                f"The attention override {describe(override)} keeps state or draws random numbers, but each "
+                "GPU calls it for other heads; bypass its node."
+            )
+        return result
+
+    options[OVERRIDE] = guarded
+    stack.callback(options.__setitem__, OVERRIDE, override)
+    return stack

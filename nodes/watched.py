@@ -1,0 +1,57 @@
+"""What is compared with a fresh worker's before each forward: the layers, and the code that they run."""
+
+import inspect
+import sys
+import types
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import nn
+
+from wan_sp.nodes.weights import MANAGED_ATTRIBUTES
+from wan_sp.remote.mirror.baseline import Namespaces
+from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS
+
+MODEL_CODE = "comfy.ldm.wan."
+_AROUND_THE_MODEL = ("comfy.ldm.flux.math", "comfy.ldm.flux.layers", "comfy.ldm.common_dit")
+_LIBRARIES = (
+    *("comfy.ldm.modules.attention", "comfy.ops", "comfy.rmsnorm", "torch", "torch.nn.functional"),
+    *(f"torch.nn.modules.{name}" for name in ("linear", "normalization", "activation", "conv")),
+)
+"""Only their functions and classes count. Their other globals describe the process that they are in."""
+_NOT_IN_A_FORWARD = {"load", "save", "compile", "manual_seed", "__init__", "_load_from_state_dict"}
+"""Plugins replace these of torch's and ComfyUI's for all, and no forward needs that."""
+
+
+def layers_of(model: nn.Module) -> dict[Hashable, nn.Module]:
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
+    is_around_the_call = name == CALL_SLOT or (layer == "" and name in HOOK_DICTS)  # That runs in ComfyUI.
+    return not (is_around_the_call or name in MANAGED_ATTRIBUTES)
+
+
+def code_of(modules: Iterable[str] | None = None) -> Namespaces:
+    """Return the modules that a forward runs through, and their classes, each by its path of names."""
+    if modules is None:
+        own = (name for name in sys.modules if name.startswith(MODEL_CODE) and "vae" not in name)
+        modules = (*own, *_AROUND_THE_MODEL, *_LIBRARIES)
+    found: dict[Hashable, Any] = {}
+    waiting = [((name,), sys.modules[name]) for name in modules if name in sys.modules]
+    while waiting:
+        path, space = waiting.pop()
+        found[path] = space
+        # Not those that it has imported, nor torch's hundreds.
+        classes = ((name, x) for name, x in vars(space).items() if inspect.isclass(x))
+        own_classes = ((name, x) for name, x in classes if x.__module__ == path[0] and x.__name__ == name)
+        waiting += [((*path, name), x) for name, x in own_classes if path != ("torch",) or name == "Tensor"]
+    return found
+
+
+def is_code_state(path: Any, name: str, value: object) -> bool:
+    if (name.startswith("__") and name != "__call__") or name in _NOT_IN_A_FORWARD or name == "_abc_impl":
+        return False
+    if path[0] not in _LIBRARIES:
+        return not isinstance(value, types.ModuleType)
+    return callable(value) or isinstance(value, (staticmethod, classmethod))

@@ -1,0 +1,46 @@
+"""Import ComfyUI in a worker, with the flags of the process that started it.
+
+ComfyUI reads its flags as it is imported, so this module must be importable without it.
+"""
+
+import functools
+import importlib
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from wan_sp.models.loading.fingerprint import Fingerprint, check_unchanged
+from wan_sp.remote.mirror.tensors import Parcel
+from wan_sp.sp_backend.pool.worker import Worker
+
+
+class Recipe(NamedTuple):
+    """All that a worker needs to load a model."""
+
+    flags: bytes
+    """ComfyUI's arguments, pickled, since they hold its classes."""
+    loader: bytes
+    tensors: dict[int, Parcel]
+    """Any that the loader holds."""
+    files: Sequence[Path]
+    fingerprint: Fingerprint
+    reserved_bytes: int
+
+
+def load(worker: Worker, recipe: Recipe) -> Any:
+    """Load a model from the very files that ComfyUI's process saw, also when it is loaded again."""
+    _set_flags(recipe.flags, worker.mesh.device)
+    worker.memory.reserved = recipe.reserved_bytes
+    check_unchanged(recipe.files, recipe.fingerprint)
+    model = importlib.import_module("wan_sp.nodes.runner").RankModel(worker, recipe)
+    check_unchanged(recipe.files, recipe.fingerprint)
+    return model
+
+
+@functools.cache
+def _set_flags(flags: bytes, device: torch.device) -> None:
+    own = {"cpu": device.type == "cpu", "gpu_only": False, "highvram": False}  # We place the weights.
+    vars(importlib.import_module("comfy.cli_args").args).update(pickle.loads(flags), **own)

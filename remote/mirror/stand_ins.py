@@ -1,0 +1,173 @@
+"""What a worker gets for an object that is sent only in part, or not at all.
+
+A worker cannot reach the caller during a call. So when it needs more, it ends the call with a `Question`,
+and the caller makes the call again with the answer.
+"""
+
+import builtins
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from wan_sp.sp_backend.errors import UnsupportedError
+
+NAMES, IMPORTS, SELF = "__stand_in_names__", "__stand_in_imports__", "__stand_in__"
+"""A stand-in's own attributes: the original's names, and for a module its imports and the stand-in itself."""
+
+
+class AttributeQuestion(NamedTuple):
+    """Asks for an attribute to be sent from now on."""
+
+    owner: Any
+    name: str
+
+
+class ImportQuestion(NamedTuple):
+    """Asks for a plugin's module to be imported, so that it can be sent."""
+
+    module: str
+    names: Sequence[str]
+
+
+class CallQuestion(NamedTuple):
+    """Asks for the result of a method of an object that stays in the caller."""
+
+    owner: Any
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+Question = AttributeQuestion | ImportQuestion | CallQuestion
+
+
+class Interrupted(BaseException):
+    """Ends a call that cannot go on. A patch's own `except Exception` must not hide that."""
+
+
+@dataclass
+class Dialogue:
+    """The answers that a call came with, and the question or refusal that has ended it."""
+
+    answers: list[Any]
+    question: Question | None = None
+    refusals: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _dialogue.set(self)
+        try:
+            yield
+        finally:
+            _dialogue.reset(token)
+
+
+_dialogue: ContextVar[Dialogue] = ContextVar("dialogue")
+
+
+def _ask(question: Question) -> NoReturn:
+    if (dialogue := _dialogue.get(None)) is None:
+        raise UnsupportedError(f"{culprit()} needs {question[1]!r}, which was not sent; bypass its node.")
+    dialogue.question = dialogue.question or question
+    raise Interrupted
+
+
+def describe(function: Any) -> str:
+    """Name a function or other callable, with its file, from which its plugin can be told."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    name = getattr(function, "__qualname__", type(function).__qualname__).rpartition("<locals>.")[2]
+    return f"{name} ({code.co_filename})" if code else name
+
+
+def culprit(is_plugins: Callable[[Mapping[str, Any]], bool] = lambda scope: IMPORTS in scope) -> str:
+    """Name a plugin's innermost function on the stack, told by its globals: by default, a stand-in's."""
+    frame = inspect.currentframe()
+    while frame and not is_plugins(frame.f_globals):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name} ({frame.f_code.co_filename})" if frame else "A patch"
+
+
+class StandIn:
+    """Holds the attributes that were sent of a module or other object, and asks for the rest.
+
+    That of a module is also the globals of its functions.
+    """
+
+    def __init__(self, names: frozenset[str], module_attributes: Mapping[str, Any] | None = None) -> None:
+        vars(self)[NAMES] = names
+        if module_attributes is not None:
+            own = {"__builtins__": vars(builtins) | {"__import__": _import}, IMPORTS: {}, SELF: self}
+            vars(self).update(module_attributes, **own)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in vars(self)[NAMES]:
+            raise AttributeError(name)
+        _ask(AttributeQuestion(self, name))
+
+
+class CallersMethod(NamedTuple):
+    """A method of an object that stays in the caller, and runs there."""
+
+    owner: StandIn
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (dialogue := _dialogue.get(None)) and dialogue.answers:
+            return dialogue.answers.pop(0)
+        _ask(CallQuestion(self.owner, self.name, args, kwargs))
+
+
+class Unsent:
+    """Stands for an object that could not be sent. That matters only if it is used."""
+
+    def __init__(self, what: str) -> None:
+        vars(self)["__what__"] = what
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        message = (
+            f"{culprit()} uses {vars(self)['__what__']} inside the model, which cannot be sent to the "
+            "workers; bypass its node."
+        )
+        if dialogue := _dialogue.get(None):
+            dialogue.refusals.append(message)
+        raise UnsupportedError(message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __enter__ = __exit__ = __iter__ = __next__ = __len__ = __getitem__ = __setitem__ = _refuse
+    __contains__ = __setattr__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return next((x for x in args if isinstance(x, cls)), cls("an object"))._refuse()
+
+
+def absolute_name(name: str, level: int, scope: Mapping[str, Any]) -> str:
+    """Return the module that an import statement names."""
+    return importlib.util.resolve_name("." * level + name, scope.get("__package__")) if level else name
+
+
+def _import(
+    name: str, scope: Any = None, _: Any = None, names: Sequence[str] | None = (), level: int = 0
+) -> Any:
+    """Run an import statement in a function that came by value. A plugin's modules come from the caller."""
+    imports = (scope or {}).get(IMPORTS, {})
+    absolute = absolute_name(name, level, scope or {})
+    if absolute not in imports and not level:
+        return builtins.__import__(name, scope, None, names, level)
+    if isinstance(module := imports.get(absolute), ImportError):
+        raise module
+    if module is None or not vars(module)[NAMES].issuperset(names or ()):
+        _ask(ImportQuestion(absolute, names or ()))
+    return module if names else imports[absolute.partition(".")[0]]
