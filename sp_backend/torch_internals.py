@@ -162,6 +162,13 @@ def cuda_sleep(cycles: int) -> None:
 
 # torch.distributed.
 
+CHECKPOINT_INDEX_NAMES = (
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+    ("torch.serialization", "_get_layout"),
+)
+"""The private names that the pickled index of a distributed checkpoint refers to, with their modules."""
+
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     """Set the timeout in a process group's backend options."""
