@@ -6,6 +6,7 @@ checkpoints/step-000100/state.json   the format, the step, the place in the data
 
 import json
 import os
+import pickle
 import re
 import shutil
 import warnings
@@ -19,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
+from wan_sp.training.checkpoint_reader import SafeReader
 from wan_sp.training.trainer import Trainer
 
 FORMAT = 1
@@ -50,7 +52,8 @@ class Checkpoints:
             if stored["format"] != FORMAT:
                 raise UnsupportedError(f"{str(found[-1])!r} is of format {stored['format']}; upgrade wan-sp.")
             state = CheckpointState(*(stored[name] for name in CheckpointState._fields))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            SafeReader(found[-1] / "tensors")  # So that a bad index is refused before the long work.
+        except (OSError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:
             raise _damaged(found[-1], error) from error
         for name in _FIXED:
             if state.settings[name] != settings[name]:
@@ -63,7 +66,7 @@ class Checkpoints:
     def load(self, trainer: Trainer, state: CheckpointState) -> None:
         path, tensors = self._path(state.step), _tensors(trainer, state.step)
         with _failing_as(lambda error: _damaged(path, error)):
-            dcp.load(tensors, checkpoint_id=path / "tensors", no_dist=trainer.mesh.size == 1)
+            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=trainer.mesh.size == 1)
 
     def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
         """Save a checkpoint. Every rank calls this, and `add`, which may write more into its folder."""
@@ -81,7 +84,10 @@ class Checkpoints:
                 draft.rename(self._path(state.step))
                 _sync(self._folder)
                 for old in self._all()[: -trainer.config.keep_checkpoints]:
-                    shutil.rmtree(old.rename(draft))
+                    if old.is_symlink():  # Such as to another run's checkpoint, which is not ours to remove.
+                        old.unlink()
+                    else:
+                        shutil.rmtree(old.rename(draft))
         mesh.all_gather_object(None)
 
     def _all(self) -> list[Path]:
@@ -117,8 +123,10 @@ def _failing_as(ours: Callable[[object], WanSPError]) -> Iterator[None]:
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except dcp.CheckpointException as error:  # It holds each rank's own, with its traceback.
-        raise ours(repr(next(iter(error.failures.values()))[0])) from error
-    except OSError as error:
+        cause = next(iter(error.failures.values()))[0]
+        is_refusal = isinstance(cause, pickle.UnpicklingError)  # torch's text advises loading it anyway.
+        raise ours("a shard was refused: it is not plain tensors" if is_refusal else repr(cause)) from error
+    except (OSError, pickle.UnpicklingError) as error:
         raise ours(error) from error
 
 
