@@ -1,10 +1,17 @@
-"""Write files and model folders so that a full disk or a killed process leaves what was there before."""
+"""Write files and model folders so that a full disk or a killed process leaves what was there before.
+
+A file that is replaced keeps its permissions, and a new one follows the umask.
+"""
 
 import contextlib
+import errno
+import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.tempdir import ScratchDir
@@ -21,6 +28,7 @@ def atomic_write(file: Path) -> Iterator[Path]:
     file = file.resolve()
     with ScratchDir(file.parent) as scratch:
         yield scratch / "draft"
+        _set_permissions(scratch / "draft", file, scratch)
         (scratch / "draft").replace(file)
 
 
@@ -32,7 +40,11 @@ def check_atomic_write(file: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_save(folder: str | os.PathLike[str], options: Mapping[str, object]) -> Iterator[Path]:
-    """Yield a temporary folder, whose files are moved into `folder` if the block succeeds."""
+    """Yield a temporary folder, whose files are moved into `folder` if the block succeeds.
+
+    A link to a folder is followed, to another disk too. A link to a file is replaced, since what it points
+    to may be shared, as the blobs of the hub's cache are.
+    """
     # Imported here so that `wan-sp doctor` still starts, and says so, when safetensors is missing.
     from safetensors import SafetensorError
 
@@ -44,29 +56,95 @@ def atomic_save(folder: str | os.PathLike[str], options: Mapping[str, object]) -
         if options.get("push_to_hub"):  # It uploads the folder, and the files must stay if that fails.
             yield folder
             return
-        with ScratchDir(folder) as scratch:
-            draft = scratch / "draft"
-            draft.mkdir()
+        with contextlib.ExitStack() as stack:
+            scratch_in = functools.cache(lambda place: stack.enter_context(ScratchDir(place)))
+            draft = _make_draft(folder, scratch_in)
             yield draft
-            _move_into_place(draft, folder)
+            moves = list(_stage(draft, folder, scratch_in))
+            _commit(moves)
+            _remove_other_shards({move.target for move in moves})
     except (OSError, SafetensorError) as error:
         raise WanSPError(
             f"Saving to {str(folder)!r} failed ({error}); check that the disk has room, or choose another."
         ) from error
 
 
-def _move_into_place(draft: Path, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    new = {each.name for each in draft.iterdir()}
-    weights = {_weights_of(name) for name in new} - {None}
-    for name in new:
-        if (draft / name).is_dir():
-            _move_into_place(draft / name, folder / name)
-        else:
-            (draft / name).replace(folder / name)
-    for old in list(folder.iterdir()):  # The same weights, cut into other shards, would be loaded first.
-        if old.name not in new and _weights_of(old.name) in weights:
-            old.unlink(missing_ok=True)
+class _Move(NamedTuple):
+    """A file, or a new folder, that is one rename away from its place."""
+
+    staged: Path
+    target: Path
+    backup: Path
+
+
+def _make_draft(folder: Path, scratch_in: Callable[[Path], Path]) -> Path:
+    """Make the temporary folder. A part that is on another disk is drafted there, where its room is."""
+    draft = scratch_in(folder) / "draft"
+    draft.mkdir()
+    for part in folder.iterdir():
+        with contextlib.suppress(OSError):  # It may be no part of the model. If it is, `_stage` copies it.
+            if part.is_dir() and part.stat().st_dev != draft.stat().st_dev:
+                (scratch_in(part) / "draft").mkdir()
+                (draft / part.name).symlink_to(scratch_in(part) / "draft", target_is_directory=True)
+    return draft
+
+
+def _stage(draft: Path, folder: Path, scratch_in: Callable[[Path], Path]) -> Iterator[_Move]:
+    """Bring each file of `draft` to the disk of its place in `folder`, and change nothing that is there."""
+    for new in sorted(draft.iterdir()):
+        target = folder / new.name
+        if new.is_dir() and target.is_dir():
+            yield from _stage(new, target, scratch_in)
+            continue
+        if target.is_dir() or (new.is_dir() and os.path.lexists(target)):
+            raise FileExistsError(
+                errno.EEXIST, "Something else, or a broken link, is in the way", str(target)
+            )
+        scratch = scratch_in(folder)
+        for name in ("new", "old"):
+            (scratch / name).mkdir(exist_ok=True)
+        shutil.move(new, staged := scratch / "new" / new.name, shutil.copyfile)
+        for file in (x for x in (staged, *staged.rglob("*")) if x.is_file()):
+            _set_permissions(file, target / file.relative_to(staged), scratch)
+        yield _Move(staged, target, scratch / "old" / new.name)
+
+
+def _commit(moves: Sequence[_Move]) -> None:
+    """Rename each into its place. If one fails, or Ctrl-C comes, those before it are put back."""
+    with contextlib.ExitStack() as undo:
+        for staged, target, backup in moves:
+            is_new = not os.path.lexists(target)
+            with contextlib.suppress(OSError, NotImplementedError):  # Some disks have no hard links.
+                os.link(target, backup, follow_symlinks=False)
+            staged.replace(target)
+            if is_new:
+                undo.callback(target.replace, staged)
+            elif os.path.lexists(backup):
+                undo.callback(backup.replace, target)
+        undo.pop_all()
+
+
+def _set_permissions(new: Path, old: Path, scratch: Path) -> None:
+    """Give `new` the mode and owners of `old`, or else the umask's mode: safetensors makes files private."""
+    if not old.exists():
+        old = scratch / "usual"  # The umask cannot be read without changing it for all threads.
+        old.touch()
+    status = old.stat()
+    if hasattr(os, "chown"):
+        for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):  # Only root may give a file away.
+                os.chown(new, *owners)
+    with contextlib.suppress(OSError):  # Some disks have no modes.
+        new.chmod(status.st_mode & 0o777)
+
+
+def _remove_other_shards(saved: set[Path]) -> None:
+    """Remove the same weights where they were cut into other shards, which would be loaded first."""
+    for folder in {file.parent for file in saved}:
+        weights = {_weights_of(file.name) for file in saved if file.parent == folder} - {None}
+        for old in set(folder.iterdir()) - saved:
+            if _weights_of(old.name) in weights:
+                old.unlink(missing_ok=True)
 
 
 def _weights_of(name: str) -> frozenset[str] | None:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from support import files, models
 from support.matrix import exhaustive
+from support.permissions import mode, umask
 from support.processes import PROGRAMS, eventually, python
 from support.training import curve, reference_loss, write_clips, write_config
 from wan_sp.cli.main import main
@@ -252,3 +253,21 @@ def test_gradients_that_are_not_finite_stop_the_run(folder, tmp_path, capsys):
     assert train(write_config(tmp_path, folder(), transformer="broken.safetensors")) == 1
     assert "NaN or infinite" in capsys.readouterr().err
     assert not (tmp_path / "run/lora.safetensors").exists()
+
+
+def test_all_that_a_run_writes_follows_the_umask_and_a_linked_checkpoint_is_kept(folder, tmp_path):
+    settings = {"sample_prompts": "a heron", "sample_steps": 1, "keep_checkpoints": 1}
+    with umask(0o027):
+        assert train(write_config(tmp_path, folder(), steps=1, **settings)) == 0
+    written = [x for x in (tmp_path / "run").rglob("*") if x.is_file() and x.name != ".lock"]
+    assert {x.suffix for x in written} >= {".safetensors", ".distcp", ".json", ".mp4"}
+    assert {mode(x) for x in written} == {0o640}
+
+    (tmp_path / "run/lora.safetensors").chmod(0o664)
+    first = tmp_path / "run/checkpoints/step-000001"
+    first.symlink_to(first.rename(tmp_path / "elsewhere"))
+    assert train(write_config(tmp_path, folder(), steps=2)) == 0
+    assert train(write_config(tmp_path, folder(), steps=3, keep_checkpoints=1)) == 0
+    assert mode(tmp_path / "run/lora.safetensors") == 0o664
+    assert [x.name for x in first.parent.iterdir()] == ["step-000003"]
+    assert (tmp_path / "elsewhere/state.json").exists()
