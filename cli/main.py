@@ -10,9 +10,11 @@ import wan_sp
 from wan_sp.cli import benchmark, demo, doctor, generate, plan, run, selftest, train
 from wan_sp.cli.arguments import Parser
 from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.streams import protect_streams
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    protect_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Clean up first.
     try:

@@ -21,10 +21,14 @@ from typing import IO
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to act on.
+    import_this_copy()
+
+    from wan_sp.sp_backend.streams import protect_streams
+
+    protect_streams()
     calls, replies = _take_standard_streams()
     config = json.loads(calls.readline())
     sys.path[:] = config["sys_path"]
-    import_this_copy()
 
     from wan_sp.sp_backend.health.heartbeat import StackSampler
     from wan_sp.sp_backend.health.parent import watch_parent

@@ -16,6 +16,10 @@ def spin(worker):
         pass
 
 
+def execute(worker, source):
+    exec(source, {})
+
+
 @functools.cache
 def _functions(file):
     return runpy.run_path(file)
