@@ -5,7 +5,7 @@ from contextlib import closing
 
 from wan_sp.cli.arguments import add_rank_arguments, whole_number
 from wan_sp.cli.console import quiet_imports, say
-from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.errors import WanSPError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> None:
         from tqdm import tqdm
 
         from wan_sp.sp_backend.devices import resolve_devices
-        from wan_sp.sp_backend.mesh import launched_world_size
+        from wan_sp.sp_backend.mesh import check_not_launched
         from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
         from wan_sp.sp_backend.pool.worker import nothing
         from wan_sp.tools.benchmark import table
@@ -36,8 +36,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.tools.benchmark.runner import run_benchmark
         from wan_sp.tools.benchmark.variants import workloads
 
-    if (launched_world_size() or 1) > 1:
-        raise InputError("wan-sp benchmark starts its own ranks; run it without torchrun.")
+    check_not_launched("wan-sp benchmark")
     has_choice = args.sp_degree or args.devices or torch.cuda.is_available()
     devices = resolve_devices(args.sp_degree if has_choice else 2, args.devices)
     case = Case.of(

@@ -100,10 +100,9 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.pipelines import generate
         from wan_sp.pipelines.options import OPTION_NAMES, Options
         from wan_sp.sp_backend.devices import resolve_devices
-        from wan_sp.sp_backend.mesh import launched_world_size
+        from wan_sp.sp_backend.mesh import check_not_launched
 
-    if (launched_world_size() or 1) > 1:
-        raise InputError("wan-sp generate starts its own ranks; run it without torchrun.")
+    check_not_launched("wan-sp generate")
     options = Options(**{name: value for name, value in vars(args).items() if name in OPTION_NAMES})
     devices = resolve_devices(args.sp_degree, args.devices)
     options.check_ranks(len(devices))

@@ -20,7 +20,7 @@ def main(args: argparse.Namespace) -> None:
     with quiet_imports():
         from wan_sp.pipelines.generate import quiet_loading
         from wan_sp.sp_backend.devices import resolve_devices
-        from wan_sp.sp_backend.mesh import launched_world_size
+        from wan_sp.sp_backend.mesh import check_not_launched
         from wan_sp.sp_backend.pool.pool import Pool
         from wan_sp.sp_backend.tempdir import ScratchDir
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
@@ -30,8 +30,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.tools.selftest.runner import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
         from wan_sp.tools.selftest.subject import Subject
 
-    if (launched_world_size() or 1) > 1:
-        raise InputError("wan-sp selftest starts its own ranks; run it without torchrun.")
+    check_not_launched("wan-sp selftest")
     available = resolve_devices(None, args.devices)
     if len(available) > 1:
         devices = resolve_devices(args.sp_degree, args.devices)

@@ -1,6 +1,5 @@
 """The ranks and their groups: built once, validated, and passed around as a value."""
 
-import atexit
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from wan_sp.sp_backend.errors import InputError, WanSPError, check_count
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.health.watchdog import process_group_timeout
+from wan_sp.sp_backend.launch.world import IF_LEFT_OVER, enter_world, read_variable
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.transport import nccl_gpu_id, nccl_options, prepare_nccl, read_transport
 
@@ -122,8 +122,14 @@ def launched_world_size() -> int | None:
     if dist.is_initialized():
         return dist.get_world_size()
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return int(os.environ["WORLD_SIZE"])
+        return read_variable("WORLD_SIZE", range(1, 2**20))
     return None
+
+
+def check_not_launched(command: str) -> None:
+    """Refuse to run a command that starts its own ranks as one of several ranks."""
+    if (launched_world_size() or 1) > 1:
+        raise InputError(f"{command} starts its own ranks; run it without torchrun, or {IF_LEFT_OVER}.")
 
 
 def loopback_variables() -> dict[str, str]:
@@ -155,17 +161,18 @@ def join_mesh(
     degree = world if sp_degree is None else sp_degree
     check_count("sp_degree", degree, 1)
     if world % degree:
+        is_in_doubt = world > 1 and not (dist.is_initialized() or dist.is_torchelastic_launched())
         raise InputError(
             f"sp_degree={degree} does not divide the {world} rank(s) that run this program; "
-            f"start it with `wan-sp run --sp-degree {degree} SCRIPT`, or leave sp_degree out."
+            f"start it with `wan-sp run --sp-degree {degree} SCRIPT`, or leave sp_degree out"
+            + (f", or {IF_LEFT_OVER}." if is_in_doubt else ".")
         )
     read_speeds(device_speeds, degree)
     device = own_device(devices)
     if world == 1:
         return Mesh.solo(device)
     if not dist.is_initialized():
-        _enter_world()
-        atexit.register(_leave_world)
+        enter_world(world)
     layout = [range(first, first + degree) for first in range(0, world, degree)]
     mesh = build_mesh(layout, device, cfg_groups=cfg_groups)
     return mesh.at_speeds(find_speeds(device_speeds, mesh.sp))
@@ -266,21 +273,6 @@ def own_device(devices: Devices | None = None) -> torch.device:
         return resolve_devices(int(os.environ["LOCAL_WORLD_SIZE"]), devices)[int(os.environ["LOCAL_RANK"])]
     # Other launchers do not say how many ranks are on this machine: assign its devices round robin.
     choices = resolve_devices(None, devices)
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if world > 1 else 0
+    is_by_variables = world > 1 and not dist.is_initialized()
+    rank = read_variable("RANK", range(world)) if is_by_variables else dist.get_rank() if world > 1 else 0
     return choices[int(os.environ.get("LOCAL_RANK", rank)) % len(choices)]
-
-
-def _enter_world() -> None:
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":  # Each host counts its own attempts.
-        dist.init_process_group("gloo")
-    else:  # torchrun's store still holds the addresses of the ranks that these replace.
-        store, rank, size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(f"wan_sp/attempt/{attempt}", store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-
-
-def _leave_world() -> None:
-    """Destroy the default process group at exit, except after an uncaught exception: see `Mesh.close`."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

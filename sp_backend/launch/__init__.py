@@ -1,1 +1,1 @@
-"""Ranks that `wan-sp run` starts: their rendezvous, and their supervision on each node."""
+"""Ranks that a launcher starts: their rendezvous, and their supervision on each node by `wan-sp run`."""

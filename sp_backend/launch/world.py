@@ -1,0 +1,85 @@
+"""Join the default process group that RANK, WORLD_SIZE and MASTER_ADDR describe.
+
+The variables may be left over from another run, and then no peer ever comes. So a wait is explained.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+from concurrent.futures import Future, wait
+
+import torch.distributed as dist
+
+from wan_sp.sp_backend.errors import InputError, WanSPError
+from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.health.watchdog import process_group_timeout
+
+__waits_for_peers__ = True  # See `heartbeat.waits_for_peers`.
+
+logger = logging.getLogger(__name__)
+
+IF_LEFT_OVER = "if RANK, WORLD_SIZE and MASTER_ADDR are left over from another run, unset them"
+
+_NOTICE_SECONDS = 2.0
+_TORCHRUN_NOTICE_SECONDS = 60.0  # Its peers are sure to have been started, and may be slow to import.
+_POLL_SECONDS = 0.1
+
+
+def read_variable(name: str, allowed: range) -> int:
+    """Return the number in one of a launcher's environment variables."""
+    text = os.environ.get(name, "").strip()
+    if not (text.isdecimal() and int(text) in allowed):
+        raise InputError(
+            f"{name}={text!r} is not valid; set it to a number from {allowed[0]} to {allowed[-1]}, "
+            f"or {IF_LEFT_OVER}."
+        )
+    return int(text)
+
+
+def enter_world(size: int) -> None:
+    """Make the default process group of `size` ranks, which lasts until exit.
+
+    Another thread makes it, since torch's own wait says nothing and ignores Ctrl-C.
+    """
+    rank, port = read_variable("RANK", range(size)), read_variable("MASTER_PORT", range(2**16))
+    peers = f"the other ranks at {os.environ['MASTER_ADDR']}:{port}, as RANK={rank} of WORLD_SIZE={size}"
+    joined: Future[None] = Future()
+
+    def join() -> None:
+        try:
+            _init_process_group()
+            joined.set_result(None)
+        except Exception as error:  # noqa: BLE001 - the waiting thread raises it
+            joined.set_exception(error)
+
+    threading.Thread(target=join, daemon=True).start()
+    patience = _TORCHRUN_NOTICE_SECONDS if dist.is_torchelastic_launched() else _NOTICE_SECONDS
+    if wait([joined], patience).not_done:
+        logger.warning("wan-sp is waiting for %s. Ctrl-C ends the wait; %s.", peers, IF_LEFT_OVER)
+    while wait([joined], _POLL_SECONDS).not_done:  # On Windows, Ctrl-C does not end a wait.
+        pass
+    try:
+        joined.result()
+    except (dist.DistError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise WanSPError(f"This process could not join {peers} ({cause}); {IF_LEFT_OVER}.") from error
+    atexit.register(_leave_world)
+
+
+def _init_process_group() -> None:
+    timeout = process_group_timeout() if LAUNCHER_VARIABLE in os.environ else None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":  # Each host counts its own attempts.
+        dist.init_process_group("gloo", timeout=timeout)
+    else:  # torchrun's store still holds the addresses of the ranks that these replace.
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(f"wan_sp/attempt/{attempt}", store)
+        dist.init_process_group("gloo", timeout=timeout, store=store, rank=rank, world_size=size)
+
+
+def _leave_world() -> None:
+    """Destroy the default process group at exit, except after an uncaught exception: see `Mesh.close`."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
