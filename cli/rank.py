@@ -2,7 +2,7 @@
 
 It makes "cuda" mean this rank's GPU from the script's first line. Otherwise what a script for one GPU does
 before it builds a pipeline would land on the first GPU, on every rank. It also sends heartbeats to the
-launcher, and ends the rank if the launcher is killed.
+launcher, ends the rank if the launcher is killed, and keeps a failure to print from ending it.
 """
 
 import os
@@ -20,10 +20,14 @@ def main() -> None:
     runpy.run_path(str(Path(__file__).parents[1] / "sp_backend/pool/boot.py"))["import_this_copy"]()
 
     from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE, watch_parent
+    from wan_sp.sp_backend.launch.job_control import resume_descendants
+    from wan_sp.sp_backend.streams import protect_streams
 
+    protect_streams()
     launcher, _, scratch = os.environ[LAUNCHER_VARIABLE].partition(" ")
 
     def end_with_launcher() -> None:
+        resume_descendants()  # After Ctrl-Z nobody else would wake a data loader's workers.
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(1)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from wan_sp.cli.arguments import Parser, add_rank_arguments
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
+from wan_sp.sp_backend.launch.job_control import forward_ctrl_z
 from wan_sp.sp_backend.tempdir import ScratchDir
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def main(words: Sequence[str]) -> int:
     # torchrun's defaults would look like choices: one rank, and in older releases a fixed port.
     parser.set_defaults(**{x: os.environ.get(f"PET_{x.upper()}") for x in ("nproc_per_node", "master_port")})
     args = parser.parse_args(words)
+    if words[-len(args.training_script_args) - 1] == "--":  # argparse drops one that follows the script.
+        args.training_script_args.insert(0, "--")
     if not (args.module or args.no_python or Path(args.training_script).exists()):
         raise InputError(f"The script {args.training_script!r} does not exist; check the path.")
 
@@ -52,6 +55,7 @@ def main(words: Sequence[str]) -> int:
                 args.training_script_args[:0] = ["-m"] * args.module + [args.training_script]
                 args.module, args.training_script = False, str(Path(__file__).with_name("rank.py"))
                 os.environ[LAUNCHER_VARIABLE] = f"{os.getpid()} {scratch}"
+            _escape_macros(args)
             if not args.log_dir and args.redirects == args.tee == "0":  # torchrun never removes its own.
                 args.log_dir = str(scratch)
             run = _run_on_one_host if args.nnodes in ("1", "1:1") else _run_on_several_hosts
@@ -61,6 +65,13 @@ def main(words: Sequence[str]) -> int:
     if reason.cause:
         _report(reason.cause)
     return reason.status
+
+
+def _escape_macros(args: argparse.Namespace) -> None:
+    """Double each `$`, since torchrun treats the arguments of what it starts as `string.Template`s."""
+    args.training_script_args = [word.replace("$", "$$") for word in args.training_script_args]
+    if args.run_path or not args.no_python:  # Then the script is an argument too.
+        args.training_script = args.training_script.replace("$", "$$")
 
 
 def _report(cause: str) -> None:
@@ -141,7 +152,7 @@ def _launch(args: argparse.Namespace, scratch: Path) -> "ExitReason":
 
     supervisor = Supervisor()
     try:
-        with supervisor:
+        with supervisor, forward_ctrl_z():
             torchrun.run(args)
     except ChildFailedError as error:
         return (

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     with quiet_imports():
         from wan_sp.sp_backend.devices import CPU, resolve_devices
+        from wan_sp.sp_backend.launch.world import IF_LEFT_OVER
         from wan_sp.sp_backend.mesh import Mesh, init_mesh, launched_world_size
         from wan_sp.training import loop
         from wan_sp.training.config import read_config
@@ -37,7 +38,8 @@ def main(args: argparse.Namespace) -> int:
     )
     degree = args.sp_degree or ranks // (args.replicas or 1)
     if not degree or ranks != degree * (args.replicas or ranks // degree):
-        raise InputError(f"--sp-degree times --replicas must be the number of ranks, {ranks}; give both.")
+        remedy = f"give both, or {IF_LEFT_OVER}" if launched else "give both"
+        raise InputError(f"--sp-degree times --replicas must be the number of ranks, {ranks}; {remedy}.")
     with warnings.catch_warnings():
         if args.checked:
             warnings.simplefilter("ignore")
@@ -46,8 +48,15 @@ def main(args: argparse.Namespace) -> int:
     if ranks > 1 and not launched:
         loop.check(spec, Mesh.solo(CPU))
         devices = ["--devices", args.devices] if args.devices else []
-        config = str(args.config.absolute()).replace("$", "$$")  # torchrun fills in templates.
-        train = ["-m", "wan_sp", "train", config, "--sp-degree", str(degree), "--checked"]
+        train = [
+            "-m",
+            "wan_sp",
+            "train",
+            str(args.config.absolute()),
+            "--sp-degree",
+            str(degree),
+            "--checked",
+        ]
         return run.main(["--sp-degree", str(ranks), *devices, *train])
 
     with init_mesh(degree, devices=args.devices) as mesh:

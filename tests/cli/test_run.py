@@ -1,18 +1,20 @@
 import os
 import shutil
 import socket
+import sys
 
 import pytest
 import torch
 
+from support.matrix import exhaustive
 from support.models import assert_same, request
 from support.processes import PROGRAMS, python
 from wan_sp.cli.main import main
 
 
 def test_unseeded_ranks_make_one_video_and_the_script_gets_its_arguments(folder, stock, tmp_path):
-    words = ["--sp-degree", "a b; $HOME"]
-    script = [PROGRAMS / "on_every_rank.py", folder(), tmp_path, *words]
+    words = ["--", "--sp-degree", "a b; $HOME", "$$5", "${local_rank}", "$local_rank", "$", "", "--"]
+    script = [shutil.copy(PROGRAMS / "on_every_rank.py", tmp_path / "$$.py"), folder(), tmp_path, *words]
     python("-m", "wan_sp", "run", "--sp-degree", 2, "--devices", "cpu", *script, cwd=tmp_path)
 
     saved = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]
@@ -23,6 +25,16 @@ def test_unseeded_ranks_make_one_video_and_the_script_gets_its_arguments(folder,
     for result in saved:
         assert_same(result["frames"], expected)
         assert result["words"] == words
+
+
+@pytest.mark.parametrize("way", ["--no-python", exhaustive("--run-path"), exhaustive("-m"), exhaustive("--")])
+def test_each_way_to_start_a_script_passes_its_arguments_as_typed(tmp_path, way):
+    script, words = tmp_path / "a$$b.py", ["--", "$$5", "${local_rank}", "", "-m", "--help"]
+    script.write_text(f"#!{sys.executable}\nimport sys; print(sys.argv[1:])")
+    script.chmod(0o755)
+    name = script.stem if way == "-m" else script
+    done = python("-m", "wan_sp", "run", "--devices", "cpu", way, name, *words, cwd=tmp_path)
+    assert done.stdout == f"{words}\n"
 
 
 @pytest.mark.exhaustive
