@@ -26,7 +26,7 @@ from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.pipelines.executors import Executor, open_executor, proxy_class
 from wan_sp.pipelines.lora import LoraMethods
-from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names
+from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names, with_stock_dtype_name
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
@@ -201,7 +201,7 @@ class ParallelPipeline(LoraMethods, DiffusionPipeline):
                     on_failure.callback(kwargs[name].handle.close)
                 elif name in files or not is_quantizing:
                     kwargs[name] = source.load(own_device(options.devices))
-            pipe = super().from_pretrained(str(folder), **kwargs)
+            pipe = super().from_pretrained(str(folder), **with_stock_dtype_name(kwargs))
             on_failure.pop_all()
         pipe.register_to_config(_name_or_path=model)
         return pipe.to(device_map) if device_map else pipe

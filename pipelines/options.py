@@ -1,10 +1,12 @@
 """The options that our pipelines add to the stock ones."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import diffusers
 import torch
+from packaging.version import Version
 
 from wan_sp.models import options
 from wan_sp.models.transformer.weights import WeightOptions
@@ -77,3 +79,15 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             remedy = suggest(name, known, f"remove it (ours are {', '.join(OPTION_NAMES)}).")
             raise InputError(f"The option {name!r} is not known; {remedy}")
+
+
+def with_stock_dtype_name(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of `from_pretrained`, with the dtype under the name that this diffusers wants.
+
+    Before 0.40 its pipelines ignore `dtype`, and from then on they warn of `torch_dtype`.
+    """
+    keywords, is_new = dict(given), Version(diffusers.__version__).release >= (0, 40)
+    wanted, other = ("dtype", "torch_dtype") if is_new else ("torch_dtype", "dtype")
+    if other in keywords and keywords.get(wanted) is None:
+        keywords[wanted] = keywords.pop(other)
+    return keywords
