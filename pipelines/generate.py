@@ -64,7 +64,7 @@ def load_pipeline(
     dtypes = {"default": dtype, "vae": torch.float32, "image_encoder": torch.float32}
     with quiet_loading():
         return _PIPELINES[task].from_pretrained(
-            model, torch_dtype=dtypes, text_encoder=None, tokenizer=None, **files, **vars(options)
+            model, dtype=dtypes, text_encoder=None, tokenizer=None, **files, **vars(options)
         )
 
 

@@ -40,6 +40,7 @@ def test_a_folder_goes_in_and_an_mp4_comes_out(folder, tmp_path):
     for stage in ("encode the prompt", "load the models", "denoise", "decode and write", "total"):
         assert f"{stage}:" in done.stdout
     assert "2/2" in done.stderr
+    assert "deprecated" not in done.stderr
 
 
 @pytest.mark.parametrize(("kind", "split"), [("flf2v", "cache"), ("5b-i2v", "auto")])

@@ -101,7 +101,7 @@ def _step(subject: Subject, pool: Pool, dtype: torch.dtype, is_fp8: bool = False
     if options.pop("is_alone", False):
         runs = pool.submit(_step_alone, subject.size, file, loras, dtype).result()[0]
     else:
-        runs = _step_on_ranks(subject, pool, file, loras, torch_dtype=dtype, **options)
+        runs = _step_on_ranks(subject, pool, file, loras, dtype=dtype, **options)
     is_approximate = options.get("fp8_matmul") or options.get("fp8_exchange")
     allowed = _APPROXIMATE if is_approximate else 2 * _error([stock.result], exact)
     return Finding(_error([x.result for x in runs], exact), allowed, runs[-1].seconds, stock.seconds)
