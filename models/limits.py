@@ -1,11 +1,11 @@
 """Limits on a request's size. They are well above what people make, and catch a mistyped digit."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
+from wan_sp.models.call_arguments import check_arguments
 from wan_sp.models.video_size import whole_latent_frames
 from wan_sp.sp_backend.errors import InputError
 
@@ -19,8 +19,8 @@ _COUNTS = {"num_inference_steps": 10_000, "num_videos_per_prompt": 1024, "max_se
 
 
 def check_request(arguments: Mapping[str, Any], transformer: Any, spatial_stride: int) -> None:
-    """Check the arguments of a pipeline's call against the limits, before anything is allocated."""
-    given = {name: x for name, x in arguments.items() if isinstance(x, Real)}
+    """Check that a pipeline's call is valid and within the limits, before anything is allocated."""
+    given = check_arguments(arguments, smallest_side=spatial_stride * transformer["patch_size"][1])
     for name, most in _COUNTS.items():
         _check(name, given.get(name, 0), most, "lower it")
     prompts = arguments.get("prompt") or arguments.get("prompt_embeds")
