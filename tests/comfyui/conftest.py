@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import nccl_rules
-from support.comfyui.graphs import Stock
+from support.comfyui.graphs import ROUTES, Stock, assert_same
 from support.comfyui.server import Server, install
 
 
@@ -42,15 +42,37 @@ def server(base):
         yield server
 
 
+def _remembered(run):
+    results = {}
+
+    def on_stock_loaders(graph):
+        output = graph(Stock())
+        if (key := json.dumps(output.prompt())) not in results:
+            results[key] = run(output)
+        return results[key]
+
+    return on_stock_loaders
+
+
 @pytest.fixture(scope="session")
 def stock(server):
     """`stock(graph)`: the oracle, `graph` on the stock loaders. ComfyUI drops our models as it runs."""
-    results = {}
+    return _remembered(server.run)
 
-    def run(graph):
-        output = graph(Stock())
-        if (key := json.dumps(output.prompt())) not in results:
-            results[key] = server.run(output)
-        return results[key]
 
-    return run
+@pytest.fixture(scope="session")
+def stock_twice(server):
+    """`stock_twice(graph)`: the oracle of `server.run_twice`."""
+    return _remembered(server.run_twice)
+
+
+@pytest.fixture(scope="session")
+def assert_parity(server, stock_twice):
+    """`assert_parity(graph, route)`: two runs in a row on three ranks give the stock results."""
+
+    def check(graph, route, **settings):
+        expected = stock_twice(graph)
+        assert_same(server.run_twice(ROUTES[route](graph, **settings)), expected)
+        assert len(server.workers) == 3
+
+    return check

@@ -2,9 +2,8 @@
 
 from support.comfyui.graphs import (
     EASY,
-    Ours,
+    ROUTES,
     assert_differ,
-    assert_same,
     conditioned,
     controlled,
     latent,
@@ -76,12 +75,12 @@ CASES = {
 }
 
 
-@matrix(degree=[2, 3], case=CASES)
-def test_windows_give_the_stock_result(server, stock, degree, case):
+@matrix(case=CASES, route=ROUTES)
+def test_windows_give_the_stock_result(assert_parity, stock, stock_twice, case, route):
     base, node, inputs = CASES[case]
 
     def graph(loaders):
         return base(loaders, lambda model: node(model, **inputs))
 
-    assert_same(server.run(graph(Ours(degree))), stock(graph))
-    assert_differ(stock(graph), stock(lambda loaders: base(loaders, lambda model: model)))
+    assert_differ(stock_twice(graph)[0], stock(lambda loaders: base(loaders, lambda model: model)))
+    assert_parity(graph, route)

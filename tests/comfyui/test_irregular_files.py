@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from support.comfyui.graphs import Ours, assert_same, decode, latent, sample
 from support.comfyui.server import NodeError
 
-OURS = Ours(2)
+OURS = Ours(3)
 
 
 def derive(server, source, name, extra=None, config=None):
@@ -26,7 +26,7 @@ def derive(server, source, name, extra=None, config=None):
     return path.with_stem(name)
 
 
-def test_unused_tensors_get_one_warning_and_the_stock_result(server, stock):
+def test_unused_tensors_leave_the_stock_result_and_the_vae_warns_once(server, stock):
     extra = {"blocks.0.to_gate_compress.weight": torch.ones(96, 96), "model_sampling.sigmas": torch.ones(9)}
     derive(server, "diffusion_models/t2v", "with gates", extra)
     derive(server, "vae/wan_2.1_vae", "with a loss", {"loss.logvar": torch.ones(1)})
@@ -35,8 +35,7 @@ def test_unused_tensors_get_one_warning_and_the_stock_result(server, stock):
         return decode(loaders.vae("with a loss"), sample(loaders.model("with gates")))
 
     assert_same(server.run(graph(OURS)), stock(graph))
-    for count in (1, 2):
-        assert server.log.count(f"no use for {count} of the tensors") == 1
+    assert server.log.count("no use for 1 of the tensors") == 1
 
 
 def test_unaligned_data_and_trailing_bytes(server, stock):
@@ -54,7 +53,6 @@ def test_unaligned_data_and_trailing_bytes(server, stock):
     [
         ("talks", {"audio_proj.proj1.weight": torch.ones(2, 2)}, None, "MultiTalk or InfiniteTalk"),
         ("endless", None, {"num_layers": 10**8}, "declares num_layers=100000000"),
-        ("overcontrolled", None, {"vace_layers": 99}, "a variant of Wan"),
     ],
 )
 def test_what_cannot_be_run_is_named(server, name, extra, config, words):

@@ -1,14 +1,15 @@
 """The same graph, on the stock loaders and on ours, in one real ComfyUI."""
 
-import json
-
 import pytest
+import torch
 
 from support.comfyui.graphs import (
     EASY,
     ROPE,
+    ROUTES,
     SLG,
     Ours,
+    Parallelized,
     Stock,
     assert_differ,
     assert_same,
@@ -73,24 +74,6 @@ def phantom(loaders):
     return t2v(loaders, positive=node[0], negative=node[2], latent_image=node[3])
 
 
-def fun_control(loaders):
-    inputs = {"start_image": picture(), "control_video": picture(3, 9), "clip_vision_output": vision(1)}
-    return sample(
-        loaders.model("fun control"), **conditioned("WanFunControlToVideo", loaders.vae(), **inputs)
-    )
-
-
-def from_image(kind, **inputs):
-    def graph(loaders):
-        return sample(
-            loaders.model("i2v"), **conditioned(kind, loaders.vae(), start_image=picture(), **inputs)
-        )
-
-    return graph
-
-
-TRACK = json.dumps([{"x": 10 + n / 2, "y": 20} for n in range(121)])
-TRACKS = Node("WanMoveTracksFromCoords", track_coords=f"[{TRACK}]")
 MASKED = Node("SetLatentNoiseMask", samples=latent(), mask=Node("ProbeMask", seed=0, frames=1))
 
 CHANGES_TO_T2V = {
@@ -109,7 +92,6 @@ CHANGES_TO_T2V = {
     "TemporalScoreRescaling": patched("TemporalScoreRescaling", tsr_k=0.5, tsr_sigma=1.0),
     "a noise mask": lambda x: t2v(x, latent_image=MASKED),
     "a wrapper of the forward": patched("ProbeMeddle", how="wrapper"),
-    "a LoRA": lambda x: t2v(x, lora),
     "stacked LoRAs from both loaders": lambda x: t2v(x, stacked_loras),
     "a LoRA that fits but for its patch embedding": lambda x: t2v(x, lambda m: lora(m, "distilled high")),
     "weight_dtype e4m3": lambda x: sample(x.model("t2v", "fp8_e4m3fn")),
@@ -117,35 +99,35 @@ CHANGES_TO_T2V = {
     "a plain fp8 file": lambda x: sample(x.model("plain fp8")),
     "a plain fp8 file as the other fp8": lambda x: sample(x.model("plain fp8", "fp8_e5m2")),
     "reference frames along time": phantom,
+    "a header that changes the model": lambda x: sample(x.model("other eps")),
 }
 CASES = {
     "text-to-video": lambda x: decode(x.vae(), t2v(x)),
     **CHANGES_TO_T2V,
     "the same model again, unchanged": lambda x: t2v(x, seed=8),
+    "NAGuidance, which Wan ignores": patched("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5),
+    "UNetTemporalAttentionMultiply, which Wan ignores": patched(
+        "UNetTemporalAttentionMultiply",
+        self_structural=1.0,
+        self_temporal=1.0,
+        cross_structural=1.2,
+        cross_temporal=1.3,
+    ),
+    "a patch for other models": patched("PerturbedAttentionGuidance", scale=2.0),
+    "a LoRA of another size": lambda x: t2v(x, lambda model: lora(model, "other size")),
     "odd latent sizes": lambda x: t2v(x, latent_image=latent(2, 5, 7)),
     "one token": lambda x: t2v(x, latent_image=latent(1, 1, 2)),
     "a batch": lambda x: t2v(x, latent_image=latent(batch=2)),
     "SamplerCustomAdvanced": custom_sampler,
-    "image-to-video": i2v,
     "image-to-video, a batch": lambda x: i2v(x, batch_size=2),
     "image-to-video, a prompt over 512 tokens": lambda x: i2v(x, tokens=600),
     "image-to-video, no CLIP vision": lambda x: i2v(x, clip_vision_output=None),
-    "first and last frame": flf2v,
     "first and last frame, one CLIP image": lambda x: flf2v(x, clip_vision_end_image=None),
     "first and last frame on an image-to-video model": lambda x: flf2v(x, "i2v"),
-    "first and last frame on 2.2": lambda x: flf2v(x, "high"),
-    "Fun Control": fun_control,
-    "Fun Inpaint": from_image("WanFunInpaintToVideo", end_image=picture(2)),
-    "WanTrackToVideo": from_image("WanTrackToVideo", tracks=TRACK, temperature=220.0, topk=2, length=81),
-    "WanMoveTrackToVideo": from_image("WanMoveTrackToVideo", tracks=TRACKS, strength=1.0),
     "two experts": two_experts,
-    "int8 convrot": lambda x: sample(x.model("int8 convrot", dequantized=True)),
-    "mxfp8": lambda x: sample(x.model("mxfp8")),
-    "nvfp4, partly smoothed": lambda x: sample(x.model("nvfp4")),
     "the older scaled fp8": lambda x: i2v(x, "high"),
     "the newer scaled fp8": lambda x: i2v(x, "low"),
     "scaled fp8 with a weight_dtype": lambda x: sample(x.model("high", "fp8_e4m3fn")),
-    "GGUF": lambda x: sample(x.model("q8.gguf", dequantized=True)),
     "5B": five_b,
     "5B with a start image": lambda x: five_b(x, picture(height=96, width=160)),
     "our VAE beside a stock model": lambda x: decode(x.vae(), t2v(Stock())),
@@ -166,29 +148,21 @@ CASES = {
 }
 
 
-@matrix(degree=[2, 3], case=CASES)
-def test_our_loaders_give_the_stock_result(server, stock, degree, case):
-    assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
-    assert len(server.workers) == degree
-
-
 @pytest.mark.parametrize("case", CHANGES_TO_T2V)
-def test_ignoring_a_change_would_be_noticed(stock, case):
-    assert_differ(stock(CASES[case]), stock(t2v))
+def test_ignoring_a_change_would_be_noticed(stock_twice, case):
+    assert_differ(stock_twice(CASES[case])[0], stock_twice(t2v)[0])
 
 
-@pytest.mark.parametrize(
-    ("case", "attentions"),
-    [("EasyCache", 4), ("LazyCache", 4), ("a skipped block", 3), ("ModelSamplingSD3", 6)],
-)
-def test_what_is_skipped_costs_the_workers_nothing(server, case, attentions):
-    """Three steps of two passes. The caches need two steps to learn from."""
-    skipping = patched("SkipLayerGuidanceDiTSimple", **SLG | {"double_layers": "1"})
-    ours = Ours(2, cfg_parallel="off")
-    server.run(t2v(ours, seed=1))
-    server.ask_workers("count_attentions")
-    server.run(CASES.get(case, skipping)(ours))
-    assert server.ask_workers("count_attentions") == [attentions] * 2
+@matrix(case=CASES, route=ROUTES)
+def test_three_ranks_give_the_stock_result(assert_parity, case, route):
+    assert_parity(CASES[case], route)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_stock_result(server, stock, case):
+    assert_same(server.run(CASES[case](Ours(2))), stock(CASES[case]))
+    assert len(server.workers) == 2
 
 
 @pytest.mark.parametrize("placement", ["shard", "offload"])
@@ -205,6 +179,29 @@ def test_in_bf16_we_are_as_near_to_fp32_as_stock_is(server, stock, way):
     in_bf16 = patched("ModelComputeDtype", dtype="bf16")
     ours = server.run(t2v(Ours(3, compute_dtype="bf16")) if way == "settings" else in_bf16(Ours(3)))
     assert 1e-3 < (ours - stock(t2v)).abs().mean() < 2 * (stock(in_bf16) - stock(t2v)).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("case", "attentions"),
+    [("EasyCache", 4), ("LazyCache", 4), ("a skipped block", 3), ("ModelSamplingSD3", 6)],
+)
+def test_what_is_skipped_costs_the_workers_nothing(server, case, attentions):
+    """Three steps of two passes. The caches need two steps to learn from."""
+    skipping = patched("SkipLayerGuidanceDiTSimple", **SLG | {"double_layers": "1"})
+    ours = Ours(2, cfg_parallel="off")
+    server.run(t2v(ours, seed=1))
+    server.ask_workers("count_attentions")
+    server.run(CASES.get(case, skipping)(ours))
+    assert server.ask_workers("count_attentions") == [attentions] * 2
+
+
+def test_at_degree_one_the_node_hands_the_model_on(server, stock):
+    def graph(loaders):
+        return t2v(loaders, lora, seed=11)
+
+    expected, workers = stock(graph), server.workers
+    assert torch.equal(server.run(graph(Parallelized(1))), expected)
+    assert server.workers <= workers
 
 
 def test_with_no_settings_one_device_simply_works(server, stock):

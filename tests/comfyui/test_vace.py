@@ -5,6 +5,7 @@ import pytest
 from support.comfyui.graphs import (
     EASY,
     ROPE,
+    ROUTES,
     SLG,
     Ours,
     assert_differ,
@@ -73,22 +74,23 @@ CASES = {
     "a batch": lambda x: vace(x, CHAIN[:2], batch_size=2),
     "fewer patches than ranks": lambda x: vace(x, [each | {"width": 16, "height": 16} for each in CHAIN]),
     "scaled fp8": lambda x: vace(x, CHAIN[:2], model=x.model("vace fp8")),
-    "scaled fp8 with a LoRA": lambda x: vace(
-        x, CHAIN[:2], model=lora(x.model("vace fp8", dequantized=True), "distilled vace")
-    ),
-    "GGUF": lambda x: vace(x, CHAIN[:2], model=x.model("vace q8.gguf", dequantized=True)),
+    "scaled fp8 with a LoRA": lambda x: vace(x, CHAIN[:2], model=lora(x.model("vace fp8"), "distilled vace")),
     "a control on a model without VACE": lambda x: t2v(x, **controlled(x, POSE)),
 }
 
 
-@matrix(degree=[2, 3], case=CASES)
-def test_our_loaders_give_the_stock_result(server, stock, degree, case):
-    assert_same(server.run(CASES[case](Ours(degree))), stock(CASES[case]))
-
-
 @pytest.mark.parametrize("case", CHANGES)
-def test_ignoring_a_change_would_be_noticed(stock, case):
-    assert_differ(stock(CASES[case]), stock(vace))
+def test_ignoring_a_change_would_be_noticed(stock_twice, case):
+    assert_differ(stock_twice(CASES[case])[0], stock_twice(vace)[0])
+
+
+@matrix(case=CASES, route=ROUTES)
+def test_three_ranks_give_the_stock_result(assert_parity, case, route):
+    assert_parity(CASES[case], route)
+
+
+def test_our_loader_opens_gguf(assert_parity):
+    assert_parity(lambda x: vace(x, CHAIN[:2], model=x.model("vace q8.gguf", dequantized=True)), "our loader")
 
 
 def test_with_no_control_node_the_control_blocks_still_act(stock):
@@ -112,5 +114,5 @@ def test_in_bf16_we_are_as_near_to_fp32_as_stock_is(server, stock):
 
     exact = stock(CASES["three controls"])
     assert (
-        1e-3 < (server.run(in_bf16(Ours(2))) - exact).abs().mean() < 2 * (stock(in_bf16) - exact).abs().mean()
+        1e-3 < (server.run(in_bf16(Ours(3))) - exact).abs().mean() < 2 * (stock(in_bf16) - exact).abs().mean()
     )

@@ -8,15 +8,22 @@ SLG = {"double_layers": "0, 2, 9", "single_layers": "1", "start_percent": 0.0, "
 ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": 0.0, "scale_t": 2.0, "shift_t": -1.0}
 EASY = {"reuse_threshold": 3.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
 
+TOLERANCE = 1e-4
+"""Relative to the largest value of the stock result."""
+USERS_OF_A_MODEL = {"KSampler", "KSamplerAdvanced", "SamplerCustom", "CFGGuider", "ModelSave"}
+
 
 class Stock:
     def model(self, name, weight_dtype="default", dequantized=False):
-        """`dequantized`: stock reads no GGUF, multiplies in int8, and quantizes fp8 again after a LoRA."""
-        name = f"{name.partition('.')[0]} dequantized" if dequantized else name
+        """`dequantized`: stock reads no GGUF, so it is given the same weights in a plain file."""
+        name = name.replace(".gguf", " dequantized") if dequantized else name
         return Node("UNETLoader", unet_name=_file(name), weight_dtype=weight_dtype)
 
     def vae(self, name="wan_2.1_vae", **_):
         return Node("VAELoader", vae_name=_file(name))
+
+    def parallelize(self, model):
+        return model
 
 
 class Ours:
@@ -29,6 +36,48 @@ class Ours:
 
     def vae(self, name="wan_2.1_vae", **options):
         return Node("WanSPVAELoader", vae_name=_file(name), **options, settings=self.settings)
+
+    def parallelize(self, model):
+        return Node("WanSPParallelize", model=model, settings=self.settings)
+
+
+class Parallelized(Ours):
+    """The stock loader followed by WanSPParallelize, and our VAE loader."""
+
+    def model(self, name, weight_dtype="default", dequantized=False):
+        return self.parallelize(Stock().model(name, weight_dtype, dequantized))
+
+
+def moved_last(output):
+    """The graph with each WanSPParallelize moved past the patches, to just before the sampler."""
+    removed = {}  # For each node that followed one, its inputs.
+
+    def change(node):
+        if node.kind == "WanSPParallelize":
+            source = node.inputs["model"]
+            source, index = source if isinstance(source, tuple) else (source, 0)
+            assert index == 0
+            stand_in = Node(source.kind, **source.inputs)
+            removed[stand_in] = node.inputs
+            return stand_in
+        for name in ("model", "model1", "model2"):
+            link = node.inputs.get(name)
+            if inputs := removed.get(link[0] if isinstance(link, tuple) else link):
+                if node.kind in USERS_OF_A_MODEL:
+                    node.inputs[name] = Node("WanSPParallelize", **inputs | {"model": link})
+                else:
+                    removed[node] = inputs
+        return node
+
+    return output.rewritten(change)
+
+
+ROUTES = {
+    "node first": lambda graph, **settings: graph(Parallelized(3, **settings)),
+    "node last": lambda graph, **settings: moved_last(graph(Parallelized(3, **settings))),
+    "our loader": lambda graph, **settings: graph(Ours(3, **settings)),
+}
+"""The ways to put a graph on three ranks."""
 
 
 def _file(name):
@@ -58,7 +107,7 @@ def lora(model, name="distilled", strength=1.0):
 def conditioned(kind, vae, tokens=512, batch_size=1, length=9, **inputs):
     """The three inputs of a sampler, from a Wan conditioning node. 45 tokens, at the usual size."""
     size = {"width": 80, "height": 48, "length": length, "batch_size": batch_size}
-    node = Node(kind, positive=text(1, tokens), negative=text(2), vae=vae, **size, **inputs)
+    node = Node(kind, positive=text(1, tokens), negative=text(2), vae=vae, **size | inputs)
     return {"positive": node[0], "negative": node[1], "latent_image": node[2]}
 
 
@@ -79,7 +128,7 @@ def two_experts(loaders, strength=1.0, seed=7, prompt=1):
     inputs = conditioned("WanImageToVideo", vae, start_image=picture()) | {"steps": 4, "cfg": 1.0}
     inputs["positive"][0].inputs["positive"] = text(prompt)
     for name, start, flags in (("high", 0, ("enable", "enable")), ("low", 2, ("disable", "disable"))):
-        model = lora(loaders.model(name, dequantized=True), f"distilled {name}", strength)
+        model = lora(loaders.model(name), f"distilled {name}", strength)
         inputs["latent_image"] = sample(
             Node("ModelSamplingSD3", model=model, shift=5.0),
             "KSamplerAdvanced",
@@ -118,10 +167,25 @@ def patched(kind, **inputs):
     return lambda loaders: t2v(loaders, lambda model: Node(kind, model=model, **inputs))
 
 
-def assert_differ(one, other):
+def pack(model, how):
+    """`model` with a patch of `patch_pack`."""
+    return Node("PackPatch", model=model, how=how, conditioning=text(5), session="")
+
+
+def distance(one, other):
+    """The largest difference, relative to the largest value of `other`."""
+    return ((one - other).abs().max() / other.abs().max()).item()
+
+
+def assert_differ(one, other, what=None):
     """By far more than `assert_same` allows."""
-    assert (one - other).abs().max() > 0.01
+    assert distance(one, other) > 30 * TOLERANCE, what
 
 
 def assert_same(ours, stock):
-    torch.testing.assert_close(ours, stock, atol=1e-3, rtol=0)
+    """Of two results, or of two lists of them."""
+    if isinstance(stock, list):
+        for pair in zip(ours, stock, strict=True):
+            assert_same(*pair)
+    else:
+        torch.testing.assert_close(ours, stock, atol=TOLERANCE * stock.abs().max().item(), rtol=0)

@@ -13,24 +13,23 @@ comfy.cli_args.args.cpu = True
 
 import comfy.ops  # noqa: E402 - it looks for a GPU as it is imported
 import comfy.quant_ops  # noqa: E402
-from comfy.ldm.wan import model, vae, vae2_2  # noqa: E402
+from comfy.ldm.wan import model, model_animate, model_wandancer, uni3c, vae, vae2_2  # noqa: E402
+from comfy_extras.nodes_model_patch import MultiTalkModelPatch  # noqa: E402
 
 FOLDER = Path(sys.argv[1])
 FP8 = torch.float8_e4m3fn
-VARIANTS = {  # The tensor by which ComfyUI tells each.
-    "Animate": "face_adapter.fuser_blocks.0.k_norm.weight",
-    "S2V": "casual_audio_encoder.encoder.final_linear.weight",
-    "HuMo": "audio_proj.audio_proj_glob_1.layer.bias",
-    "Fun Camera": "control_adapter.conv.weight",
-    "SCAIL": "patch_embedding_pose.weight",
-    "WanDancer": "patch_embedding_global.weight",
-    "Fun Control": "ref_conv.weight",
-}
+LAYERS = {"operations": comfy.ops.manual_cast, "device": "meta"}
 torch.manual_seed(0)
 
 
 def random_weights(module):
     def like(name, x):
+        if name.endswith(".kernel"):  # Animate's blur.
+            return torch.full(x.shape, 1 / x.numel())
+        if name.startswith("motion_encoder") and name.endswith("weight"):  # These layers scale their own.
+            return torch.randn(x.shape)
+        if name == "casual_audio_encoder.weights":  # It is divided by its sum.
+            return 1 + torch.randn(x.shape) / 10
         if name.endswith("gamma") or (x.ndim == 1 and name.endswith("weight")):
             return 1 + torch.randn(x.shape) / 10
         return torch.randn(x.shape) / (x[0].numel() ** 0.5 if name.endswith("weight") else 10)
@@ -40,7 +39,13 @@ def random_weights(module):
 
 def transformer(kind=model.WanModel, dim=96, num_heads=4, num_layers=3, **config):
     size = {"dim": dim, "ffn_dim": 4 * dim, "num_heads": num_heads, "num_layers": num_layers}
-    return random_weights(kind(**size, **config, operations=comfy.ops.manual_cast, device="meta"))
+    return random_weights(kind(**size, **config, **LAYERS))
+
+
+def attentive(tensors):
+    """With stronger self-attention, for references that reach the video by nothing else."""
+    louder = ("self_attn.norm_q", "self_attn.o")
+    return {key: x * 3 if any(part in key for part in louder) else x for key, x in tensors.items()}
 
 
 def save(folder, name, tensors, **header):
@@ -54,12 +59,11 @@ def save_model(name, tensors, **config):
 
 
 def save_fp8(name, tensors, is_older):
-    stored, dequantized = dict(tensors), dict(tensors)
+    stored = dict(tensors)
     for key, x in tensors.items():
         if x.ndim == 2 and key.startswith("blocks."):
             layer, scale = key.removesuffix(".weight"), x.abs().max() / 448
             stored[key] = (x / scale).to(FP8)
-            dequantized[key] = stored[key].float() * scale
             if is_older:
                 stored |= {f"{layer}.scale_weight": scale, "scaled_fp8": torch.empty(0, dtype=FP8)}
             else:
@@ -67,15 +71,14 @@ def save_fp8(name, tensors, is_older):
                 stored |= {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": note}
     prefix = "" if is_older else "model.diffusion_model."
     save_model(name, {prefix + key: x for key, x in stored.items()})
-    save_model(f"{name} dequantized", dequantized)
 
 
 def save_low_bit(name, tensors, form, **rotation):
     """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs.
 
-    It multiplies int8 in int8 even so, so there the oracle is a second file, which ComfyUI has dequantized.
+    It multiplies int8 in int8 even so.
     """
-    stored, dequantized = dict(tensors), dict(tensors)
+    stored = dict(tensors)
     layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
     note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
     for key, x in tensors.items():
@@ -86,15 +89,12 @@ def save_low_bit(name, tensors, form, **rotation):
             )
             quantized = comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options)
             stored |= quantized.state_dict(key)
-            dequantized[key] = quantized.dequantize().contiguous()
             stored[f"{layer}.comfy_quant"] = torch.tensor(list(note), dtype=torch.uint8)
             if form == "mxfp8":
                 stored[f"{key}_scale"] = stored[f"{key}_scale"].view(torch.uint8)
             if form == "nvfp4" and ".ffn." in key:
                 stored[f"{layer}.pre_quant_scale"] = 0.5 + torch.rand(x.shape[1])
     save_model(name, stored)
-    if form == "int8_tensorwise":
-        save_model(f"{name} dequantized", dequantized)
 
 
 def save_gguf(name, tensors):
@@ -144,17 +144,10 @@ def for_tests():
     save_model("vace", controlled)
     save_fp8("vace fp8", transformer(**vace), is_older=False)
     save_gguf("vace q8", transformer(**vace, dim=256, num_heads=2))
-    save_model("vace, said to be plain", controlled, model_type="t2v")
-    save_model("vace, said to be short", controlled, vace_layers=1)
-    save_model("i2v, said to be t2v", transformer(model_type="i2v", in_dim=36), model_type="t2v")
-    for name, key in VARIANTS.items():
-        save_model(name, {**t2v, key: torch.ones(96, 16)})
-    save_model("flow rvs", t2v, model_type="flow_rvs")
-    save_model("causal", t2v, causal_ar=True)
-    save_model("other eps", t2v, eps=0.1)
     save_fp8("high", expert, is_older=True)
     save_fp8("low", transformer(in_dim=36), is_older=False)
-    save_gguf("q8", transformer(dim=256, num_heads=2))
+    wide = transformer(dim=256, num_heads=2)
+    save_gguf("q8", wide)
     whole = (FOLDER / "diffusion_models/t2v.safetensors").read_bytes()
     (FOLDER / "diffusion_models/cut short.safetensors").write_bytes(whole[: len(whole) // 2])
 
@@ -162,14 +155,19 @@ def for_tests():
         save("loras", name, lora(tensors))
     deep = transformer(num_layers=6)
     save_model("deep", deep)
-    for name, tensors in (("vace", controlled), ("deep", deep)):
+    for name, tensors in (("vace", controlled), ("deep", deep), ("q8", wide)):
         save("loras", f"distilled {name}", lora(tensors))
     style = lora(t2v, "lora_B", "lora_A", whole=False)
     save("loras", "style", style)
-    save("loras", "dora", {**style, "diffusion_model.blocks.0.self_attn.q.dora_scale": torch.ones(96, 1)})
+    layers = {f"diffusion_model.{key[:-7]}": x for key, x in t2v.items() if x.ndim == 2 and "blocks" in key}
+    scales = {f"{layer}.dora_scale": 0.5 + torch.rand(len(x), 1) for layer, x in layers.items()}
+    save("loras", "dora", style | scales)
+    factors = {f"{layer}.lokr_w1": torch.randn(4, 4) / 6 for layer in layers}
+    factors |= {
+        f"{layer}.lokr_w2": torch.randn(len(x) // 4, x.shape[1] // 4) / 6 for layer, x in layers.items()
+    }
+    save("loras", "lokr", factors)
     save("loras", "other size", lora(transformer(dim=48)))
-    factors = {"lokr_w1": torch.ones(2, 2), "lokr_w2": torch.ones(48, 48)}
-    save("loras", "lokr", {f"diffusion_model.blocks.0.self_attn.q.{key}": x for key, x in factors.items()})
     save_model("a lora", style)
 
     in_time = {"temperal_downsample": [False, True, True]}
@@ -184,9 +182,46 @@ def for_tests():
     for form in ("mxfp8", "nvfp4"):
         save_low_bit(form, t2v, form)
 
+    save_fp8("t2v fp8", t2v, is_older=False)
+    save_model("other t2v", transformer())
+    save_model("other eps", t2v, eps=0.1)
+    save_model("flow rvs", t2v, model_type="flow_rvs")
+    save_model("causal", t2v, causal_ar=True)
+    parts = {"model.diffusion_model": transformer(), "vae": older}
+    all_in_one = {f"{part}.{key}": x for part, tensors in parts.items() for key, x in tensors.items()}
+    save("checkpoints", "all in one", all_in_one, config={"transformer": {"num_heads": 4}})
+
+
+def variants():
+    """The models with layers of their own, and the two that come as patches."""
+    save_model("fun control 2.2", transformer(in_dim=52, in_dim_ref_conv=16))
+    save_model("fun control 5b", transformer(in_dim=148, out_dim=48, in_dim_ref_conv=48))
+    save_model("fun inpaint 5b", transformer(in_dim=100, out_dim=48))
+    save_model("camera", transformer(model.CameraWanModel, in_dim=32))
+    save_model("camera 2.2", transformer(model.CameraWanModel, model_type="camera_2.2", in_dim=36))
+    save_model("s2v", transformer(model.WanModel_S2V))
+    save_model("humo", transformer(model.HumoWanModel, in_dim=36))
+    # It has one face adapter for each five blocks.
+    save_model("animate", transformer(model_animate.AnimateWanModel, in_dim=36, num_layers=5))
+    save_model("bernini", attentive(transformer()))
+    save_model("scail", attentive(transformer(model.SCAILWanModel, in_dim=20)))
+    scail = attentive(transformer(model.SCAIL2WanModel, in_dim=20))
+    save_model("scail 2", scail)
+    save_low_bit("scail 2 int8", scail, "int8_tensorwise", convrot=True, convrot_groupsize=16)
+    save_model("dancer", transformer(model_wandancer.WanDancerModel, in_dim=36))
+
+    # InfiniteTalk's layers always have 40 heads.
+    save_model("i2v for talk", transformer(model_type="i2v", in_dim=36, dim=160))
+    talk = MultiTalkModelPatch(in_dim=160, intermediate_dim=8, out_dim=16, **LAYERS)
+    save("model_patches", "infinite talk", random_weights(talk))
+    widths = dict.fromkeys(("conv_out_dim", "time_embed_dim", "out_proj_dim"), 96)
+    camera = uni3c.WanUni3CControlnet(**widths, dim=192, ffn_dim=64, num_layers=2, mid_channels=8, **LAYERS)
+    save("model_patches", "uni3c", random_weights(camera))
+
 
 if sys.argv[2:]:
     width, layers = map(int, sys.argv[2:])
     save("diffusion_models", "t2v", transformer(dim=width, num_heads=width // 128, num_layers=layers))
 else:
     for_tests()
+    variants()

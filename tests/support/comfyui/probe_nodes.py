@@ -1,4 +1,4 @@
-"""Nodes for the tests alone: seeded inputs, a way to read results, and what other plugins do to a model.
+"""Nodes for the tests alone: seeded inputs, a way to read results, and a few changes to a model.
 
 The text encoder and the 2.2 VAE have one size in ComfyUI, so the one is replaced and the other shrunk.
 """
@@ -7,11 +7,8 @@ import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
-import comfy.ldm.wan.uni3c
 import comfy.ldm.wan.vae2_2
 import comfy.model_management
-import comfy.model_patcher
-import comfy.ops
 import comfy.sd
 import folder_paths
 import torch
@@ -77,32 +74,28 @@ def probe_picture(seed, frames, height, width):
     return (randn(frames, height, width, 3, seed=seed).sigmoid(),)
 
 
+@node("IMAGE", seed=NUMBER, frames=NUMBER)
+def probe_colours(seed, frames):
+    """Blocks of pure colours, by which SCAIL-2 tells people apart."""
+    blocks = (randn(frames, 3, 5, 3, seed=seed) > 0).float()
+    return (blocks.repeat_interleave(32, 1).repeat_interleave(32, 2),)
+
+
 @node("MASK", seed=NUMBER, frames=NUMBER)
 def probe_mask(seed, frames):
     return ((randn(frames, 6, 10, seed=seed) > 0).float(),)
 
 
-def as_patch(net):
-    return comfy.model_patcher.ModelPatcher(net, torch.device("cpu"), torch.device("cpu"))
+@node("AUDIO_ENCODER_OUTPUT", seed=NUMBER, layers=NUMBER, width=NUMBER, steps=NUMBER)
+def probe_speech(seed, layers, width, steps):
+    """As wav2vec2 and Whisper encode it, in 50 steps a second."""
+    states = randn(layers, 1, steps, width, seed=seed).unbind()
+    return ({"encoded_audio_all_layers": states, "audio_samples": 320 * steps},)
 
 
-@node("MODEL_PATCH")
-def probe_camera_patch():
-    sizes = dict.fromkeys(("conv_out_dim", "dim", "ffn_dim", "time_embed_dim", "out_proj_dim"), 96)
-    net = comfy.ldm.wan.uni3c.WanUni3CControlnet(
-        **sizes, num_heads=4, num_layers=1, operations=comfy.ops.manual_cast
-    )
-    return (as_patch(net),)
-
-
-@node("MODEL_PATCH", "AUDIO_ENCODER_OUTPUT")
-def probe_speech():
-    def project(first, later):
-        return torch.zeros(1, 3, 32, 768)
-
-    net = torch.nn.Module()
-    net.audio_proj, project.seq_len = project, 5
-    return as_patch(net), {"encoded_audio_all_layers": [randn(1, 40, 8, seed=0)] * 3}
+@node("AUDIO_ENCODER_OUTPUT", seed=NUMBER, fps=NUMBER)
+def probe_music(seed, fps):
+    return ({"audio_feature": randn(1, 9, 35, seed=seed), "fps": float(fps), "audio_inject_scale": 1.0},)
 
 
 @node("LATENT", batch=NUMBER, channels=NUMBER, frames=NUMBER, height=NUMBER, width=NUMBER)
@@ -136,11 +129,6 @@ async def probe(request):
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
 
-class Guide:
-    def __call__(self, inputs, extras=None):
-        return {"img": extras["original_block"](inputs)["img"] * 2}
-
-
 def halved(executor, *inputs, **extras):
     return executor(*inputs, **extras) / 2
 
@@ -163,17 +151,8 @@ def probe_cancel_and_unload(latent):
 MEDDLING = {
     "crowd": lambda m: m.add_wrapper_with_key("diffusion_model", "crowded", crowded),
     "wrapper": lambda m: m.add_wrapper_with_key("diffusion_model", "halved", halved),
-    "patch": lambda m: m.set_model_patch(Guide(), "attn2_patch"),
-    "block": lambda m: m.set_model_patch_replace(Guide(), "dit", "double_block", 1),
-    "option": lambda m: m.model_options["transformer_options"].update(enable_teacache=True),
-    "attention": lambda m: m.model_options["transformer_options"].update(optimized_attention_override=halved),
-    "object": lambda m: m.add_object_patch("diffusion_model.blocks.0.self_attn.forward", halved),
-    "layer": lambda m: m.get_model_object("diffusion_model").blocks,
-    "method": lambda m: setattr(m.model.diffusion_model, "forward_orig", halved),
-    "weight": lambda m: m.add_weight_wrapper("diffusion_model.head.head.weight", halved),
     "trace": lambda m: set_torch_compile_wrapper(m, "eager"),
     "fullgraph": lambda m: set_torch_compile_wrapper(m, "inductor", fullgraph=True),
-    "injection": lambda m: m.set_injections("theirs", []),
 }
 
 

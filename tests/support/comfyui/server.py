@@ -19,6 +19,9 @@ from support.processes import eventually
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
+SEEDS = {"KSampler": "seed"} | dict.fromkeys(
+    ("KSamplerAdvanced", "SamplerCustom", "RandomNoise"), "noise_seed"
+)
 
 
 class NodeError(Exception):
@@ -36,6 +39,7 @@ def install(base, *model_arguments):
             (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
     shutil.copy(HERE / "probe_nodes.py", base / "custom_nodes")
+    shutil.copytree(HERE / "patch_pack", base / "custom_nodes/Patch-Pack")
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
@@ -118,6 +122,25 @@ class Server:
         self.wait(self.queue(Node("ProbeSave", value=output, name=name).prompt()))
         return load_file(self.base / "output" / name)["value"]
 
+    def run_twice(self, output):
+        """The results for two seeds. The second run finds the loaders and patches as the first left them.
+
+        A node with a `session` input is run anew for the first, so it holds no state from an earlier test.
+        """
+        session = uuid.uuid4().hex
+
+        def reseeded(offset):
+            def change(node):
+                if node.kind in SEEDS:
+                    node.inputs[SEEDS[node.kind]] += offset
+                if "session" in node.inputs:
+                    node.inputs["session"] = session
+                return node
+
+            return output.rewritten(change)
+
+        return [self.run(reseeded(offset)) for offset in (0, 1)]
+
     def ask_workers(self, job, argument=0):
         """Run a function of `in_workers` in the pool that is up, and give each rank's answer."""
         return self.post("/probe", [job, argument])
@@ -131,6 +154,21 @@ class Node:
 
     def __getitem__(self, index):
         return self, index
+
+    def rewritten(self, change):
+        """A copy of the graph, with `change(node)` in the place of each node. Inputs are changed first."""
+        copies = {}
+
+        def copy(x):
+            if isinstance(x, tuple):
+                return copy(x[0]), x[1]
+            if not isinstance(x, Node):
+                return x
+            if x not in copies:
+                copies[x] = change(Node(x.kind, **{name: copy(each) for name, each in x.inputs.items()}))
+            return copies[x]
+
+        return copy(self)
 
     def prompt(self):
         numbers, prompt = {}, {}
