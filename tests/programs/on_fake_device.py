@@ -18,7 +18,6 @@ from support import models
 from support.training import example
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.overrides import Axis, ContextParts, ForwardOverrides
 from wan_sp.pipelines.causal.recipes import RECIPES
 from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.remote import model_runner
@@ -52,17 +51,10 @@ def forward(mesh, model, kind):
     worker.pool_mesh = worker.mesh = mesh
     worker.memory, worker.state = DeviceMemory(DEVICE), {}
     wan_sp.parallelize_transformer(model, mesh)
-    parts = ContextParts(slice(3), slice(3, None)) if model.config.image_dim else None
-    plain, unequal = (
-        model_runner.ParallelConfig((1, 1, 1), False, False),
-        model_runner.ParallelConfig((1, 2, 1), True, False),
-    )
-    for overrides, parallel in (
-        (ForwardOverrides(), plain),
-        (ForwardOverrides(parts, (Axis(0.5, 1.0),) * 3), unequal),
-    ):
+    for speeds, fp8_exchange in (((1, 1, 1), False), ((1, 2, 1), True)):
+        parallel = model_runner.ParallelConfig(speeds, fp8_exchange, False)
         inputs = models.transformer_inputs(kind, 1, 2, 2, 4)
-        model_runner.forward(worker, model, inputs, TorchSettings.capture(DEVICE), overrides, parallel)
+        model_runner.forward(worker, model, inputs, TorchSettings.capture(DEVICE), parallel)
 
 
 @torch.no_grad()
