@@ -1,6 +1,7 @@
-"""Sampling on two one-thread workers against stock ComfyUI on one thread, in one real server.
+"""The nodes against stock ComfyUI, in a real server. Run it as `python scripts/dev.py benchmark-comfyui`.
 
-Also how long Cancel takes, and loading the plugin. Run it as `python scripts/dev.py benchmark-comfyui`.
+It times sampling on two one-thread workers, on an open and a held link, and Cancel, and loading the plugin.
+Then it measures host memory. It needs Linux.
 """
 
 import argparse
@@ -8,27 +9,33 @@ import json
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
+import psutil
+from links import link_name, run_on_link
 from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.comfyui.graphs import Ours, Stock, latent, t2v
+from support.comfyui.graphs import Parallelized, Stock, latent, lora, sample, t2v
 from support.comfyui.server import Node, Server, install
 from support.processes import PROGRAMS, python
 
-WIDTH, LAYERS = 512, 4
-LATENT = (5, 40, 64)  # 3,200 tokens.
-STEPS = 2  # With guidance, four forwards.
+TIMED = 384, 12, 2
+"""The width, heads and layers of the model in transformer.py, so that a held link is as slow for both."""
+LATENT = (8, 48, 64)  # 6,144 tokens.
+STEPS = 4
+LARGE = 640, 5, 40
+"""Those of a model of 1 GB, with as many layers as the 14B."""
 
 
-def sampled(loaders: Stock | Ours, seed: int) -> Node:
-    return t2v(loaders, latent_image=latent(*LATENT), steps=STEPS, seed=seed)
+def sampled(loaders: Stock | Parallelized, seed: int) -> Node:
+    return t2v(loaders, lora, latent_image=latent(*LATENT), steps=STEPS, cfg=1.0, seed=seed)
 
 
-def timed(servers: list[Server], loaders: Stock | Ours, seed: int, name: str) -> float:
+def timed(servers: list[Server], loaders: Stock | Parallelized, seed: int, name: str) -> float:
     """The slowest, by their own clocks. Asking often would take a core from workers, but none from stock."""
     prompt = Node("ProbeSave", value=sampled(loaders, seed), name=name).prompt()
     seconds = []
@@ -47,14 +54,14 @@ def race(server: Server, other: Server, repeats: int) -> None:
         (
             timed([server, other], Stock(), 100 + seed, "both") / 2,
             timed([server], Stock(), seed, "stock"),  # It leaves a core for the other server's tidying up.
-            timed([server], Ours(2), seed, "ours"),
+            timed([server], Parallelized(2), seed, "ours"),
         )
         for seed in range(1 + repeats)
     ]
     both, alone, ours = zip(*turns[1:], strict=True)
-    print(f"A prompt of {2 * STEPS} forwards, medians of {repeats}")
+    print(f"A prompt of {STEPS} steps at guidance 1 with a LoRA, medians of {repeats}")
     print(f"  stock, one thread: {statistics.median(alone):.2f} s")
-    for name, times in (("two workers (goal 1.8)", ours), ("two stock servers, for each prompt", both)):
+    for name, times in (("two workers", ours), ("two stock servers, for each prompt", both)):
         ratios = [x / y for x, y in zip(alone, times, strict=True)]
         print(
             f"  {name}: {statistics.median(times):.2f} s, {statistics.median(ratios):.2f}x, "
@@ -65,22 +72,19 @@ def race(server: Server, other: Server, repeats: int) -> None:
 
 
 def cancel(server: Server) -> None:
-    prompt = server.queue(Node("ProbeSave", value=sampled(Ours(2), 1000), name="cancelled").prompt())
+    prompt = server.queue(Node("ProbeSave", value=sampled(Parallelized(2), 1000), name="cancelled").prompt())
     time.sleep(0.5)
     start = time.perf_counter()
     server.post("/interrupt", {})
     event = server.wait(prompt)["status"]["messages"][-1][0]
-    print(f"Cancel in a forward: {time.perf_counter() - start:.2f} s to {event} (goal 1)")
+    print(f"Cancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=9)
-    repeats = parser.parse_args().repeats
+def speed(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        base = install(Path(folder), str(WIDTH), str(LAYERS))
+        base = install(Path(folder), *map(str, TIMED))
         report = python(PROGRAMS / "load_plugin.py", base / "custom_nodes/wan-sp", cwd=base).stdout
-        print(f"Loading the plugin, not yet compiled: {json.loads(report)['seconds']:.3f} s (goal 0.2)")
+        print(f"Loading the plugin, not yet compiled: {json.loads(report)['seconds']:.3f} s")
         # Both models stay loaded between their turns, and stock gets its fastest attention on a CPU.
         flags = ("--cache-lru", "20", "--use-pytorch-cross-attention")
         with Server(base, *flags) as server, Server(base, *flags) as other:
@@ -88,5 +92,49 @@ def main() -> None:
             cancel(server)
 
 
+def peak_growth(server: Server, placement: str) -> int:
+    """The most by which the summed PSS of the server and its warm workers grows, in two prompts with a LoRA."""
+    ours = Parallelized(2, weight_placement=placement)
+    server.run(sample(ours.model("tiny"), cfg=1.0))
+    processes = [psutil.Process(pid) for pid in (server.process.pid, *server.workers)]
+    samples, done = [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            samples.append(sum(process.memory_full_info().pss for process in processes))
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    time.sleep(0.5)
+    server.run_twice(t2v(ours, lora, cfg=1.0, steps=2))
+    done.set()
+    watcher.join()
+    return max(samples) - samples[0]
+
+
+def memory() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        base = install(Path(folder), *map(str, LARGE))
+        size = (base / "models/diffusion_models/t2v.safetensors").stat().st_size
+        print(
+            f"\nPeak growth of host memory, for a file of {size / 1e6:.0f} MB. A CPU rank's device counts too."
+        )
+        for placement in ("shard", "offload"):
+            with Server(base) as server:
+                print(f"  {placement}: {peak_growth(server, placement) / size:.2f}x the file", flush=True)
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--links", type=int, nargs="*", default=[0, 450], help="Mbit/s; 0 is the open link")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--on-link", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.on_link:
+        speed(args.repeats)
+        sys.exit()
+    for link in args.links:
+        print(f"\nOn the {link_name(link)}", flush=True)
+        run_on_link([sys.executable, __file__, "--on-link", "--repeats", str(args.repeats)], link)
+    if not args.no_memory:
+        memory()

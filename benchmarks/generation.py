@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 from diffusers import WanPipeline, WanTransformer3DModel
-from side_by_side import STOCK, Work, link_name, median_rates, run_on_link, take_turns
+from links import link_name, run_on_link
+from side_by_side import STOCK, Work, median_rates, take_turns
 from transformer import CONFIG, FORWARD, link_of
 
 import wan_sp

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from links import run_on_link
 
 from wan_sp.tools.planner.hardware import Rates
 
@@ -26,18 +26,6 @@ def launch(*arguments: str, megabits: int | None = None) -> None:
     """Run this script again on two ranks."""
     ranks = [sys.executable, "-m", "wan_sp", "run", "--sp-degree", "2", "--devices", "cpu"]
     run_on_link([*ranks, sys.argv[0], *arguments], megabits)
-
-
-def run_on_link(command: Sequence[str], megabits: int | None) -> None:
-    """Perhaps in a network namespace whose loopback is held."""
-    if megabits:
-        hold = f"ip link set lo up && tc qdisc add dev lo root tbf rate {megabits}mbit burst 256kb latency 2s"
-        command = ["unshare", "--map-root-user", "--net", "sh", "-c", f'{hold} && exec "$@"', "sh", *command]
-    subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
-
-
-def link_name(megabits: int) -> str:
-    return f"link held to {megabits} Mbit/s" if megabits else "open link"
 
 
 def median_rates(samples: Sequence[Rates]) -> Rates:

@@ -17,7 +17,8 @@ import psutil
 import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from generation import STEP
-from side_by_side import run_on_link
+from links import run_on_link
+from side_by_side import 
 
 from wan_sp import WanSPCausalPipeline, profile
 from wan_sp.pipelines.generate import quiet_loading

@@ -13,7 +13,8 @@ from unittest import mock
 import results
 import torch
 from diffusers import ContextParallelConfig, WanTransformer3DModel
-from side_by_side import STOCK, is_rank, launch, link_name, median_rates, on_first_rank, take_turns
+from links import link_name
+from side_by_side import STOCK, is_rank, launch, median_rates, on_first_rank, take_turns
 
 import wan_sp
 from wan_sp.sp_backend.group import Group

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 from wan_sp.cli.arguments import add_rank_arguments
 from wan_sp.cli.console import quiet_imports, say
@@ -14,6 +15,12 @@ from wan_sp.sp_backend.errors import InputError, WanSPError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rank_arguments(parser)
+    parser.add_argument(
+        "--comfyui",
+        type=Path,
+        metavar="FOLDER",
+        help="ComfyUI's folder, to check the nodes too (default: the one that this runs in)",
+    )
 
 
 def main(args: argparse.Namespace) -> None:
@@ -25,6 +32,7 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.tempdir import ScratchDir
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
         from wan_sp.tools.benchmark.table import describe_ranks
+        from wan_sp.tools.selftest import comfyui
         from wan_sp.tools.selftest.checks import checks
         from wan_sp.tools.selftest.report import SelftestReport, verdict
         from wan_sp.tools.selftest.runner import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
@@ -49,6 +57,7 @@ def main(args: argparse.Namespace) -> None:
         stack.enter_context(quiet_imports())  # What matters of the logs is in the report.
         scratch = ScratchDir.temporary()
         report = SelftestReport(subject := Subject(devices, stack.enter_context(scratch)))
+        report.no_comfyui = comfyui.start_comfyui(comfyui.find_comfyui(args.comfyui), devices[0])
         runner = stack.enter_context(closing(CheckRunner(pool := Pool.shared(devices))))
         stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
 
@@ -80,7 +89,8 @@ def main(args: argparse.Namespace) -> None:
             if outcome.failure:
                 report.outcomes[name] = CheckOutcome(failure=outcome.failure, details=outcome.details)
 
-        for name, run, obstacle in checks(subject):
+        of_nodes = () if report.no_comfyui else comfyui.checks(subject)
+        for name, run, obstacle in (*of_nodes, *checks(subject)):
             report.outcomes[name] = (
                 CheckOutcome(skipped=obstacle) if obstacle else runner.run(partial(run, subject, pool))
             )

@@ -1,15 +1,25 @@
-"""The ComfyUI nodes. They return ordinary MODEL and VAE values, whose weights live in worker processes.
+"""The ComfyUI nodes. They return ordinary MODEL and VAE values, whose work is done in worker processes.
 
-extension     the three nodes, as ComfyUI shows them
-comfy_compat  all that we use of ComfyUI's internals
+In ComfyUI's process:
+extension     the nodes, as ComfyUI shows them
 settings      the options of the settings node
-pooled_model  loads a model into the workers, and unloads it when ComfyUI asks
-patcher       what other nodes may do to a model
-loras         converts ComfyUI's weight patches to LoRA deltas
-variants      which Wan models are supported
-model         the MODEL, and its forward
-translate     converts a forward's arguments from ComfyUI's form to diffusers'
+model         the MODEL: a patcher over ComfyUI's own layers, which are never loaded here
+interception  routes the calls of those layers
+engine        runs a forward in the workers, by copy and restore
+plugins       tells other plugins' code from the rest, and names them in messages
+compiling     reads what a compile node asks for
+workers       uses a pool as ComfyUI expects: Cancel, errors, unloading
 vae           the VAE
+
+In the workers:
+worker_start  imports ComfyUI, with the same flags
+runner        the jobs: load ComfyUI's own model, and run it
+split/        splits its tokens over the ranks
+
+In both:
+weights/      loads its weights, merges their patches and places them
+watched       what is compared with a fresh model before each forward
+comfy_compat  what these modules use of ComfyUI's internals; `split` and `weights` each have their own
 
 Only `extension`, `comfy_compat` and `settings` load when ComfyUI starts, so they must not import diffusers.
 """

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import comfy.model_base
+import comfy.ldm.wan.model
 import comfy.model_management as management
 import comfy.model_patcher
+import comfy.ops
 import comfy.patcher_extension
+import comfy.sample
 import comfy.sd
 import folder_paths
 import torch
@@ -218,3 +220,29 @@ class LoadedModels:
 
     def evict(self) -> None:
         management.free_memory(1e30, self._device, keep_loaded=self._loaded(are_spared=True))
+
+
+# Stock sampling with no server, for the selftest.
+
+
+def wan_shapes(width: int, ffn_width: int, heads: int, blocks: int) -> dict[str, torch.Size]:
+    """Return the shapes of a text-to-video model's weights."""
+    size = {"dim": width, "ffn_dim": ffn_width, "num_heads": heads, "num_layers": blocks}
+    model = comfy.ldm.wan.model.WanModel(**size, operations=comfy.ops.manual_cast, device="meta")
+    return {name: x.shape for name, x in model.state_dict().items()}
+
+
+def load_stock(path: Path, lora: dict[str, Tensor]) -> Any:
+    patcher = comfy.sd.load_diffusion_model(str(path))
+    return comfy.sd.load_lora_for_models(patcher, None, lora, 1.0, 0.0)[0] if lora else patcher
+
+
+@torch.inference_mode()
+def sample_one_step(patcher: Any, noise: Tensor, positive: Tensor, negative: Tensor, cfg: float) -> Tensor:
+    inputs = [[positive, {}]], [[negative, {}]], torch.zeros_like(noise)
+    return comfy.sample.sample(patcher, noise, 1, cfg, "euler", "simple", *inputs, disable_pbar=True)
+
+
+def unload_all() -> None:
+    management.unload_all_models()
+    management.soft_empty_cache()

@@ -220,8 +220,8 @@ class Engine:
     def _plan(self, patcher: Any, run: _Run, call: runner.Call) -> runner.Plan:
         settings: Settings = patcher.settings
         x, speeds = call.args[0], self.pool.speeds(settings.speeds)
-        is_patched = bool(call.layers) or any(call.options.get(key) for key in _INSIDE_THE_MODEL)
-        is_patched |= any(path[0].startswith(watched.MODEL_CODE) for path in call.code)  # type: ignore[index]
+        is_patched = any(watched.reprogrammed(call.layers, call.code))
+        is_patched |= any(call.options.get(key) for key in _INSIDE_THE_MODEL)
         is_by_video = call.method != "forward" and not is_patched
         video = (1 if is_by_video else len(x), *x.shape[1:]), x.dtype, speeds
 

@@ -118,10 +118,9 @@ class RankModel(nn.Module):
         return activation_bytes(self.model, math.ceil(shape[0] * math.prod(patches) * share), dtype)
 
     def patched_blocks(self, call: Call) -> list[nn.Module]:
-        if any(path[0].startswith(watched.MODEL_CODE) for path in call.code):  # type: ignore[index]
-            return self.blocks
-        changed = {self.layers[name] for name in call.layers}
-        return [block for block in self.blocks if not changed.isdisjoint(block.modules())]
+        names, is_all = watched.reprogrammed(call.layers, call.code)
+        changed = {self.layers[name] for name in names}
+        return [block for block in self.blocks if is_all or not changed.isdisjoint(block.modules())]
 
 
 def fresh(worker: Worker, held: RankModel) -> Fresh | None:

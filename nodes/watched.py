@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from wan_sp.nodes.weights import MANAGED_ATTRIBUTES
-from wan_sp.remote.mirror.baseline import Namespaces
-from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS
+from wan_sp.remote.mirror.baseline import Deltas, Namespaces
+from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
 
 MODEL_CODE = "comfy.ldm.wan."
 _AROUND_THE_MODEL = ("comfy.ldm.flux.math", "comfy.ldm.flux.layers", "comfy.ldm.common_dit")
@@ -30,6 +30,19 @@ def layers_of(model: nn.Module) -> dict[Hashable, nn.Module]:
 def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
     is_around_the_call = name == CALL_SLOT or (layer == "" and name in HOOK_DICTS)  # That runs in ComfyUI.
     return not (is_around_the_call or name in MANAGED_ATTRIBUTES)
+
+
+def reprogrammed(layers: Deltas, code: Deltas) -> tuple[set[Hashable], bool]:
+    """Return the layers that have been given other code, and whether the model's own modules have.
+
+    Data alone does not count. Patches leave theirs on the layers for good, where stock code ignores it.
+    """
+
+    def is_code(name: str, value: object) -> bool:
+        return callable(value) or name in HOOK_DICTS or name in MEMBER_DICTS
+
+    changed = {layer for layer, delta in layers.items() if any(is_code(*each) for each in delta.put.items())}
+    return changed, any(path[0].startswith(MODEL_CODE) for path in code)  # type: ignore[index]
 
 
 def code_of(modules: Iterable[str] | None = None) -> Namespaces:

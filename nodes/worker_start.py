@@ -3,7 +3,6 @@
 ComfyUI reads its flags as it is imported, so this module must be importable without it.
 """
 
-import functools
 import importlib
 import pickle
 from collections.abc import Sequence
@@ -32,7 +31,7 @@ class Recipe(NamedTuple):
 
 def load(worker: Worker, recipe: Recipe) -> Any:
     """Load a model from the very files that ComfyUI's process saw, also when it is loaded again."""
-    _set_flags(recipe.flags, worker.mesh.device)
+    import_comfyui(recipe.flags, worker.mesh.device)
     worker.memory.reserved = recipe.reserved_bytes
     check_unchanged(recipe.files, recipe.fingerprint)
     model = importlib.import_module("wan_sp.nodes.runner").RankModel(worker, recipe)
@@ -40,7 +39,11 @@ def load(worker: Worker, recipe: Recipe) -> Any:
     return model
 
 
-@functools.cache
-def _set_flags(flags: bytes, device: torch.device) -> None:
+def import_comfyui(flags: bytes | None, device: torch.device) -> None:
+    """Import ComfyUI, to run on `device`. With no flags it takes its defaults."""
+    args = importlib.import_module("comfy.cli_args").args
     own = {"cpu": device.type == "cpu", "gpu_only": False, "highvram": False}  # We place the weights.
-    vars(importlib.import_module("comfy.cli_args").args).update(pickle.loads(flags), **own)
+    vars(args).update(pickle.loads(flags) if flags else {}, **own)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    importlib.import_module("wan_sp.nodes.comfy_compat")

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from wan_sp.remote.mirror.stand_ins import IMPORTS, CallersMethod, StandIn, Unsent, absolute_name
 from wan_sp.remote.mirror.state import ATOMS
 
-_PROTOCOL = 5
+_PROTOCOL = 4  # Under 5 an array shares its memory with a buffer, which would count as a second object.
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__file__")
 
 

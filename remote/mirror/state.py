@@ -20,6 +20,7 @@ _IMMUTABLE = (
     *(property, staticmethod, classmethod, types.ModuleType, torch.Tensor),
 )
 _SEQUENCES = (list, set, collections.deque, bytearray)
+_NUMPY_GENERATORS = (np.random.Generator, np.random.BitGenerator)
 
 
 class Delta(NamedTuple):
@@ -112,7 +113,7 @@ def _parts_of(x: Any) -> dict[str, Any]:
         return {"slots": _slots(x, ["cell_contents"])}
     if isinstance(x, np.ndarray) and x.dtype != object:
         return {"array": [x.tobytes()]}
-    if isinstance(x, (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)):
+    if isinstance(x, (torch.Generator, random.Random, np.random.RandomState, *_NUMPY_GENERATORS)):
         return {"generator": [_generator_state(x)]}
     parts: dict[str, Any] = {}
     if isinstance(x, dict):
@@ -148,16 +149,16 @@ def _opaque(x: object) -> dict[str, Any]:
 def _generator_state(x: Any) -> bytes:
     if isinstance(x, torch.Generator):
         return x.get_state().numpy().tobytes()
-    if isinstance(x, np.random.Generator):
-        return pickle.dumps(x.bit_generator.state)
+    if isinstance(x, _NUMPY_GENERATORS):
+        return pickle.dumps(getattr(x, "bit_generator", x).state)
     return pickle.dumps(x.getstate() if isinstance(x, random.Random) else x.get_state())
 
 
 def _set_generator(x: Any, state: bytes) -> None:
     if isinstance(x, torch.Generator):
         x.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(x, np.random.Generator):
-        x.bit_generator.state = pickle.loads(state)
+    elif isinstance(x, _NUMPY_GENERATORS):
+        getattr(x, "bit_generator", x).state = pickle.loads(state)
     else:
         (x.setstate if isinstance(x, random.Random) else x.set_state)(pickle.loads(state))
 

@@ -22,6 +22,7 @@ def test_the_rehearsal_passes_every_check(tmp_path):
     for word in ("fp16", "bf16", "fp8", "LoRA", "shard", "offload", "compiled", "CFG", "training", "VAE"):
         assert any(word in name for name in results)
     assert "2 x CPU" in report
+    assert "The ComfyUI nodes were not checked: no ComfyUI was found" in report
     assert list(tmp_path.iterdir()) == []
 
 
@@ -77,3 +78,8 @@ def test_under_delays_a_buffer_that_is_read_too_early_holds_nan(monkeypatch):
 def test_one_rank_is_refused(capsys):
     assert main(["selftest", "--sp-degree", "1"]) == 2
     assert "needs two ranks or more" in capsys.readouterr().err
+
+
+def test_a_folder_that_is_not_comfyuis_is_refused(tmp_path, capsys):
+    assert main(["selftest", "--devices", "cpu", "--comfyui", str(tmp_path)]) == 2
+    assert "is not ComfyUI's folder" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from support.comfyui.graphs import (
     windowed,
 )
 from support.comfyui.server import Node, Server
-from support.matrix import exhaustive
+from support.matrix import exhaustive, matrix
 
 OURS = Ours(2)
 
@@ -57,6 +57,14 @@ def test_a_clone_without_the_node_is_not_compiled(server, stock):
     server.ask_workers("mark_compiled")
     assert server.run(sample(traced(OURS, model))).isnan().all()
     assert_same(server.run(sample(model)), expected)
+
+
+@matrix(how=["trace blocks", "swap in traced blocks"], route=["node first", "node last"])
+def test_a_node_that_compiles_each_block_as_kjnodes_do_is_served_alike(server, assert_parity, how, route):
+    server.run(t2v(Ours(3), seed=1))
+    server.ask_workers("forget_graphs")
+    assert_parity(lambda x: patched("ProbeMeddle", how=how)(x) if isinstance(x, Ours) else t2v(x), route)
+    assert all(graphs(server))
 
 
 @pytest.mark.exhaustive

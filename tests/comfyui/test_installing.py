@@ -26,6 +26,7 @@ NODES = {
         ],
         "WAN_SP_SETTINGS",
     ),
+    "WanSPParallelize": (["model"], ["settings"], "MODEL"),
     "WanSPModelLoader": (["unet_name", "weight_dtype"], ["settings"], "MODEL"),
     "WanSPVAELoader": (["vae_name"], ["split", "halo_latents", "settings"], "VAE"),
 }

@@ -1,5 +1,7 @@
 """How the workers live beside ComfyUI: when they start, what they keep, and when they go."""
 
+import os
+import re
 import shutil
 import uuid
 from functools import partial
@@ -226,6 +228,15 @@ def test_the_doctor_runs_from_the_clone(base):
     assert "No check failed." in python("custom_nodes/wan-sp", "doctor", cwd=base).stdout
 
 
+def test_the_selftest_checks_the_nodes_of_the_comfyui_that_it_is_run_in(base):
+    report = python(
+        base / "custom_nodes/wan-sp", "selftest", cwd=os.environ["COMFYUI_DIR"], timeout=480
+    ).stdout
+    results = dict(re.findall(r"^\| (?!Check)(.+?) \| (.+?) \|", report, re.MULTILINE))
+    assert set(results.values()) == {"ok"}
+    assert sum(name.startswith("ComfyUI") for name in results) == 5
+
+
 def test_a_file_that_was_replaced_is_loaded_again(server, stock):
     folder = server.base / "models/diffusion_models"
     expected = {name: stock(lambda x, name=name: sample(x.model(name))) for name in ("t2v", "plain fp8")}
@@ -234,11 +245,12 @@ def test_a_file_that_was_replaced_is_loaded_again(server, stock):
         assert_same(server.run(sample(OURS.model("mine"))), result)
 
 
-def test_workers_never_import_comfyui(server):
+def test_workers_import_neither_comfyuis_server_nor_other_plugins(server):
     server.run(two_experts(OURS))
     for modules in server.ask_workers("modules"):
-        assert "diffusers" in modules
-        assert not {"comfy", "comfy_api", "folder_paths", "nodes"} & set(modules)
+        assert "comfy" in modules
+        assert not {"server", "execution", "nodes"} & set(modules)
+        assert not any("custom_nodes" in name for name in modules)
 
 
 def test_a_model_and_a_vae_with_different_settings_both_stay_warm(server):

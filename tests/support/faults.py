@@ -32,12 +32,17 @@ FAULTS = {
     "dawdle": lambda worker, mark: eventually(lambda: not Path(mark).exists()),
 }
 
-LAYERS = {"attention": "blocks.1.attn1.norm_q", "first block": "blocks.0.ffn", "vae": "decoder.mid_block"}
+LAYERS = {
+    "attention": ("blocks.1.attn1.norm_q", "model.blocks.1.self_attn.norm_q"),
+    "first block": ("blocks.0.ffn", "model.blocks.0.ffn"),
+    "vae": ("decoder.mid_block",),
+}
+"""The names of each place, in diffusers' models and in ComfyUI's."""
 
 
 def layers_at(worker, place):
     named = (dict(x.named_modules()) for x in worker.objects.values() if isinstance(x, torch.nn.Module))
-    return [each[LAYERS[place]] for each in named if LAYERS[place] in each]
+    return [each[name] for each in named for name in LAYERS[place] if name in each]
 
 
 def plant(worker, order):

@@ -67,14 +67,13 @@ def checks(subject: Subject) -> Iterator[Check]:
     """Yield the checks, the slowest last, so that they take no other's time."""
     fp16, bf16 = torch.float16, torch.bfloat16
     usual, no_bf16 = (bf16, None) if subject.has_bf16 else (fp16, "a GPU has no bf16")
-    odd = "the number of ranks is odd" if len(subject.devices) % 2 else None
 
     def of_step(name: str, dtype: torch.dtype, obstacle: str | None = None, **settings: Any) -> Check:
         return Check(name, partial(_step, dtype=dtype, **settings), obstacle)
 
     yield of_step("fp16", fp16)
     yield of_step("bf16", bf16, no_bf16)
-    yield of_step("CFG parallel", usual, odd, cfg_parallel=True)
+    yield of_step("CFG parallel", usual, subject.obstacle_to_cfg_parallel, cfg_parallel=True)
     yield of_step("scaled fp8, two LoRAs", fp16, is_fp8=True)
     yield of_step("shard, scaled fp8, two LoRAs", usual, is_fp8=True, weight_placement="shard")
     yield of_step("offload", usual, weight_placement="offload")
@@ -88,7 +87,7 @@ def checks(subject: Subject) -> Iterator[Check]:
     yield of_step("compiled, scaled fp8, two LoRAs", usual, is_fp8=True, is_compiled=True)
 
 
-def _error(results: list[Tensor], exact: Tensor) -> float:
+def relative_error(results: list[Tensor], exact: Tensor) -> float:
     """Return the largest relative error among the results, or NaN if any has one."""
     return float(torch.stack([(x.float() - exact).norm() / exact.norm() for x in results]).max())
 
@@ -103,8 +102,8 @@ def _step(subject: Subject, pool: Pool, dtype: torch.dtype, is_fp8: bool = False
     else:
         runs = _step_on_ranks(subject, pool, file, loras, dtype=dtype, **options)
     is_approximate = options.get("fp8_matmul") or options.get("fp8_exchange")
-    allowed = _APPROXIMATE if is_approximate else 2 * _error([stock.result], exact)
-    return Finding(_error([x.result for x in runs], exact), allowed, runs[-1].seconds, stock.seconds)
+    allowed = _APPROXIMATE if is_approximate else 2 * relative_error([stock.result], exact)
+    return Finding(relative_error([x.result for x in runs], exact), allowed, runs[-1].seconds, stock.seconds)
 
 
 def _step_on_ranks(
@@ -169,7 +168,7 @@ def _vae(subject: Subject, pool: Pool, encodes: bool) -> Finding:
         with delayed(pool):
             first = run(pipe.vae)
         ours = timed(partial(run, pipe.vae), device)
-    error = _error([first, ours.result], stock.result)
+    error = relative_error([first, ours.result], stock.result)
     return Finding(error, _VAE_TOLERANCES[device.type], ours.seconds, stock.seconds)
 
 
@@ -210,5 +209,5 @@ def _train(worker: Worker, size: SubjectSize) -> Finding | None:
         return None
     stock = timed(partial(gradients, trainable(torch.bfloat16)), device)
     exact = gradients(trainable(torch.float32))
-    allowed = 2 * _error([stock.result], exact)
-    return Finding(_error([first, ours.result], exact), allowed, ours.seconds, stock.seconds)
+    allowed = 2 * relative_error([stock.result], exact)
+    return Finding(relative_error([first, ours.result], exact), allowed, ours.seconds, stock.seconds)

@@ -23,6 +23,8 @@ class SelftestReport:
     kernels: Sequence[Mapping[str, str | None]] = ()
     """For each rank and kernel, why it cannot be used, or None."""
     fallbacks: Sequence[NcclFallback] = ()
+    no_comfyui: str | None = None
+    """Why the nodes were not checked."""
     outcomes: dict[str, CheckOutcome[Finding]] = field(default_factory=dict)
 
     @property
@@ -53,7 +55,9 @@ class SelftestReport:
             f"- A step: {BLOCKS} blocks of {size.name} with random weights, with guidance, at "
             f"{size.width}x{size.height} and {size.frames} frames"
         )
-        yield "- Stock is diffusers on one device. Errors are relative to its result in fp32."
+        yield "- Stock is diffusers or ComfyUI on one device. Errors are relative to its result in fp32."
+        if self.no_comfyui:
+            yield f"- The ComfyUI nodes were not checked: {self.no_comfyui}."
         if devices[0].type == "cpu":
             yield "- This is a rehearsal on CPUs. Its times mean nothing."
         elif len(set(devices)) < len(devices):

@@ -104,50 +104,62 @@ def stock_model(config: Mapping[str, Any], weights: Mapping[str, Tensor], dtype:
     return model.eval()
 
 
+def quantized(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return a weight in fp8, and its scale. They are computed on `device`, and returned on the host."""
+    weight = weight.to(device).float()
+    scale = weight.abs().max() / torch.finfo(FP8).max
+    return (weight / scale).to(FP8).cpu(), scale.cpu()
+
+
+def lora_factors(weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
+    """Return a LoRA that changes each of these weights by about a tenth."""
+    lora = {}
+    for name, (rows, columns) in ((name, x.shape) for name, x in weights.items()):
+        lora[name.replace("weight", "lora_A.weight")] = (noise(rank, columns) / columns**0.5).bfloat16()
+        lora[name.replace("weight", "lora_B.weight")] = (noise(rows, rank) / 40).bfloat16()
+    return lora
+
+
 class Subject:
     """The model's files and stock's results. Each is made at first use, so a failure is that check's."""
 
     def __init__(self, devices: tuple[torch.device, ...], folder: Path) -> None:
         self.devices, self.device, self.size = devices, devices[0], SubjectSize.on(devices)
         self.config = {**self.size.transformer, "num_layers": BLOCKS}
-        self._folder = folder
+        self.folder = folder
         self._stock: dict[tuple[bool, torch.dtype], Timed] = {}
 
     @cached_property
     def has_bf16(self) -> bool:
         return all(x.type == "cpu" or torch.cuda.get_device_capability(x) >= (8, 0) for x in self.devices)
 
+    @property
+    def obstacle_to_cfg_parallel(self) -> str | None:
+        return "the number of ranks is odd" if len(self.devices) % 2 else None
+
     @cached_property
     def pipeline_folder(self) -> Path:
         """A saved pipeline that holds only the scheduler."""
-        stock_pipeline(None).save_pretrained(self._folder / "pipeline")
-        return self._folder / "pipeline"
+        stock_pipeline(None).save_pretrained(self.folder / "pipeline")
+        return self.folder / "pipeline"
 
     @cached_property
     def bf16_file(self) -> Path:
-        save_file(self._weights, path := self._folder / "bf16.safetensors")
+        save_file(self._weights, path := self.folder / "bf16.safetensors")
         return path
 
     @cached_property
     def fp8_file(self) -> Path:
         tensors = dict(self._weights)
         for name in self._linear_weights:
-            tensors[name], tensors[f"{name}_scale"] = (x.cpu() for x in self._quantized(name))
-        save_file(tensors, path := self._folder / "fp8.safetensors")
+            tensors[name], tensors[f"{name}_scale"] = quantized(tensors[name], self.device)
+        save_file(tensors, path := self.folder / "fp8.safetensors")
         return path
 
     @cached_property
     def loras(self) -> list[dict[str, Tensor]]:
-        """Two LoRAs, each of which changes a weight by about a tenth."""
-        loras: list[dict[str, Tensor]] = [{}, {}]
-        for name in self._linear_weights:
-            rows, columns = self._weights[name].shape
-            for rank, lora in enumerate(loras, _LORA_RANK):
-                lora[name.replace("weight", "lora_A.weight")] = (
-                    noise(rank, columns) / columns**0.5
-                ).bfloat16()
-                lora[name.replace("weight", "lora_B.weight")] = (noise(rows, rank) / 40).bfloat16()
-        return loras
+        linears = {name: self._weights[name] for name in self._linear_weights}
+        return [lora_factors(linears, rank) for rank in (_LORA_RANK, _LORA_RANK + 1)]
 
     def stock(self, is_fp8: bool, dtype: torch.dtype) -> Timed:
         """Return stock's step on the bf16 file, or on the fp8 file dequantized and with the LoRAs merged."""
@@ -170,13 +182,8 @@ class Subject:
     def _linear_weights(self) -> list[str]:
         return [name for name, x in self._weights.items() if is_in_block(name) and x.ndim == 2]
 
-    def _quantized(self, name: str) -> tuple[Tensor, Tensor]:
-        weight = self._weights[name].to(self.device).float()
-        scale = weight.abs().max() / torch.finfo(FP8).max
-        return (weight / scale).to(FP8), scale
-
     def _merged(self, name: str) -> Tensor:
-        data, scale = self._quantized(name)
+        data, scale = (x.to(self.device) for x in quantized(self._weights[name], self.device))
         weight = data.float() * scale
         for lora in self.loras:
             down, up = (lora[name.replace("weight", f"lora_{x}.weight")].to(weight) for x in "AB")

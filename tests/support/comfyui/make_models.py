@@ -1,4 +1,4 @@
-"""Write tiny models from ComfyUI's own classes: `python make_models.py FOLDER [WIDTH LAYERS]`."""
+"""Write tiny models from ComfyUI's own classes: `python make_models.py FOLDER [WIDTH HEADS LAYERS]`."""
 
 import json
 import sys
@@ -220,8 +220,10 @@ def variants():
 
 
 if sys.argv[2:]:
-    width, layers = map(int, sys.argv[2:])
-    save("diffusion_models", "t2v", transformer(dim=width, num_heads=width // 128, num_layers=layers))
+    width, heads, layers = map(int, sys.argv[2:])
+    save_model("t2v", weights := transformer(dim=width, num_heads=heads, num_layers=layers), num_heads=heads)
+    save("loras", "distilled", lora(weights))
+    save_model("tiny", transformer())
 else:
     for_tests()
     variants()

@@ -148,10 +148,23 @@ def probe_cancel_and_unload(latent):
     return (latent,)
 
 
+def block_names(model):
+    return [
+        f"diffusion_model.blocks.{i}" for i, _ in enumerate(model.get_model_object("diffusion_model").blocks)
+    ]
+
+
+def swap_in_traced_blocks(model):
+    for name in block_names(model):
+        model.add_object_patch(name, torch.compile(model.get_model_object(name), backend="eager"))
+
+
 MEDDLING = {
     "crowd": lambda m: m.add_wrapper_with_key("diffusion_model", "crowded", crowded),
     "wrapper": lambda m: m.add_wrapper_with_key("diffusion_model", "halved", halved),
     "trace": lambda m: set_torch_compile_wrapper(m, "eager"),
+    "trace blocks": lambda m: set_torch_compile_wrapper(m, "eager", keys=block_names(m), dynamic=False),
+    "swap in traced blocks": swap_in_traced_blocks,
     "fullgraph": lambda m: set_torch_compile_wrapper(m, "inductor", fullgraph=True),
 }
 
