@@ -93,7 +93,7 @@ def speed(repeats: int) -> None:
 
 
 def peak_growth(server: Server, placement: str) -> int:
-    """The most by which the summed PSS of the server and its warm workers grows, in two prompts with a LoRA."""
+    """How far the summed PSS of the server and its warm workers grows, in two prompts with a LoRA."""
     ours = Parallelized(2, weight_placement=placement)
     server.run(sample(ours.model("tiny"), cfg=1.0))
     processes = [psutil.Process(pid) for pid in (server.process.pid, *server.workers)]
@@ -115,9 +115,7 @@ def memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         base = install(Path(folder), *map(str, LARGE))
         size = (base / "models/diffusion_models/t2v.safetensors").stat().st_size
-        print(
-            f"\nPeak growth of host memory, for a file of {size / 1e6:.0f} MB. A CPU rank's device counts too."
-        )
+        print(f"\nPeak growth of host memory, for a file of {size / 1e6:.0f} MB")
         for placement in ("shard", "offload"):
             with Server(base) as server:
                 print(f"  {placement}: {peak_growth(server, placement) / size:.2f}x the file", flush=True)

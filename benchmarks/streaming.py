@@ -18,7 +18,6 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from generation import STEP
 from links import run_on_link
-from side_by_side import 
 
 from wan_sp import WanSPCausalPipeline, profile
 from wan_sp.pipelines.generate import quiet_loading
