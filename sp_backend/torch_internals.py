@@ -3,6 +3,7 @@
 Those of diffusers and accelerate are in `models/patching.py`, since this layer imports only torch.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -140,6 +141,25 @@ def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, dev
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+def make_strided_wrapper_tensor(
+    cls: type, size: Sequence[int], stride: Sequence[int], offset: int, like: Tensor
+) -> Any:
+    """The same with strides. A C++ extension that asks for its memory gets an error, not a null pointer."""
+    x = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=like.dtype, device=like.device)
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+def is_missing_memory_error(error: RuntimeError) -> bool:
+    """Whether C++ code asked for the memory of a tensor that has none."""
+    return "Cannot access data pointer" in str(error)
+
+
+def copy_metadata(wrapper: Tensor, source: Tensor) -> None:
+    """Give a wrapper tensor the sizes, strides and dtype of another."""
+    torch._C.TensorBase.data.__set__(wrapper, source)  # type: ignore[attr-defined]
+
+
 def call_as_plain_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a torch function without the `__torch_function__` of its arguments' classes."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -159,6 +179,22 @@ def is_in_function_transform() -> bool:
 def is_mutating(operator: Any) -> bool:
     """Whether an ATen operator writes to one of its arguments."""
     return operator._schema.is_mutable
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch defines an operator only in terms of others."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
+def operator_name(operator: Any) -> str:
+    """The name that an operator shares with its other overloads, such as "aten::add"."""
+    return operator._schema.name
+
+
+@functools.cache
+def operator_arguments(operator: Any) -> Sequence[Any]:
+    """The arguments in an operator's schema, each with a `name`, `alias_info` and `is_out`."""
+    return operator._schema.arguments
 
 
 def scaled_mm(*factors: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

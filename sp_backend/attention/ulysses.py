@@ -64,18 +64,28 @@ class Ulysses:
     """
 
     def __init__(
-        self, heads: int, tokens: Sequence[int], group: Group, in_fp8: bool = False, row_multiple: int = 1
+        self,
+        heads: int,
+        tokens: Sequence[int],
+        group: Group,
+        in_fp8: bool = False,
+        row_multiple: int = 1,
+        *,
+        key_tokens: Sequence[int] | None = None,
+        most_pieces: int = PIECES,
     ) -> None:
         """Plan the exchange. `tokens` is how many each rank owns, which may be none.
 
         Query rows are assigned `row_multiple` at a time. If that is the number of frames, each rank gets the
-        same heads however many frames there are.
+        same heads however many frames there are. `key_tokens` is for keys that are other tokens than the
+        queries. A caller that has all its queries at once gains nothing from more than one piece.
         """
         if in_fp8 and torch.is_grad_enabled():
             raise UnsupportedError("fp8_exchange has no gradient; use torch.no_grad(), or turn it off.")
         self._group = group
         self._in_fp8 = in_fp8
         self._owned = spans(tokens)
+        self._owned_keys = self._owned if key_tokens is None else spans(key_tokens)
         is_alone = group.size == 1
         groups = 1 if is_alone else HEAD_GROUPS
         stages, self._prefetch_depth = attention_stages(
@@ -85,7 +95,8 @@ class Ulysses:
             [Tile(h, range(r.start * row_multiple, r.stop * row_multiple)) for h, r in x] for x in stages
         ]
         # With gradients there are no pieces, since each would get a gradient of the whole size.
-        count = 1 if is_alone or torch.is_grad_enabled() else max(1, min(PIECES, max(tokens) // PIECE_TOKENS))
+        is_one_piece = is_alone or torch.is_grad_enabled()
+        count = 1 if is_one_piece else max(1, min(most_pieces, max(tokens) // PIECE_TOKENS))
         self._pieces: list[TokenRanges] = list(zip(*(split(own, count) for own in self._owned), strict=True))
         in_use = {tile.heads for stage in self._stages for tile in stage if tile.heads}
         self._head_groups = sorted(in_use, key=lambda heads: heads.start)
@@ -99,9 +110,7 @@ class Ulysses:
         return [within(piece[rank], self._owned[rank].start) for piece in self._pieces]
 
     def send_kv(self, role: Literal["value", "key"], x: Tensor) -> None:
-        if not self._inputs:
-            self._format = MessageFormat(len(x), x.shape[3], x.dtype, self._in_fp8)
-        self._send(role, x, self._owned)
+        self._send(role, x, self._owned_keys)
 
     def send_queries(self, pieces: Iterable[Tensor]) -> None:
         """Send the queries, in pieces of (B, p, H, D). Each is on its way before the next is asked for."""
@@ -124,6 +133,8 @@ class Ulysses:
             yield output[:, piece]
 
     def _send(self, role: Role, x: Tensor, held: TokenRanges) -> None:
+        if not self._inputs:
+            self._format = MessageFormat(len(x), x.shape[3], x.dtype, self._in_fp8)
         chunks = self._format.chunks(x, held[self._group.rank], self._head_groups)
         self._inputs.setdefault(role, []).extend(chunks)
         self._first.setdefault((role,), []).append(self._all_to_all_in({role: chunks}, self._stages[0], held))
@@ -147,10 +158,12 @@ class Ulysses:
     def _start_stage(self, stage: AttentionStage) -> PendingInputs:
         """Send a stage's inputs as one message, or two where a rank needs fewer queries than keys."""
         is_whole = all(len(rows) in (0, self._owned[-1].stop) for _, rows in stage)
-        messages = [ROLES] if is_whole else [ROLES[:2], ROLES[2:]]
+        messages = {ROLES[:2]: self._owned_keys, ROLES[2:]: self._owned}
+        if is_whole and self._owned_keys == self._owned:
+            messages = {ROLES: self._owned}
         return {
-            roles: [self._all_to_all_in({role: self._inputs[role] for role in roles}, stage, self._owned)]
-            for roles in messages
+            roles: [self._all_to_all_in({role: self._inputs[role] for role in roles}, stage, held)]
+            for roles, held in messages.items()
         }
 
     def _all_to_all_in(
@@ -158,7 +171,7 @@ class Ulysses:
     ) -> Message:
         """Start the all-to-all that gives each rank its tile's queries, and its heads' keys and values."""
         if "query" not in chunks:
-            stage = [Tile(heads, range(self._owned[-1].stop) if rows else rows) for heads, rows in stage]
+            stage = [Tile(heads, range(self._owned_keys[-1].stop) if rows else rows) for heads, rows in stage]
         sent = [_part(tile, held[self._group.rank]) for tile in stage]
         received = [_part(stage[self._group.rank], theirs) for theirs in held]
         return self._post(self._format.pack(list(chunks.values()), sent), sent, received, len(chunks))

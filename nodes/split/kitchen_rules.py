@@ -1,0 +1,61 @@
+"""Rules for comfy-kitchen's operators that treat each token alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wan_sp.sp_backend.sharded.rules import from_shares, token_wise
+from wan_sp.sp_backend.sharded.tensor import gathered, is_split, rule_for, share_of
+from wan_sp.sp_backend.torch_internals import is_mutating, operator_arguments
+
+_ROPES = [
+    f"comfy_kitchen::{kind}_rope{pairing}{count}{in_place}"
+    for kind in ("apply", "rms")
+    for pairing in ("", "_split_half")
+    for count in ("", "1")
+    for in_place in ("", "_")
+]
+
+
+@rule_for(*_ROPES)
+def _rope(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The arguments are queries or keys or both, a table with two more dimensions, then any weights."""
+    names = [each.name for each in operator_arguments(op)]
+    if "freqs_cis" not in names:
+        return NotImplemented
+    count = names.index("freqs_cis")
+    x, inputs, table, rest = args[0], args[:count], args[count], args[count + 1 :]
+    if not is_split(x) or x.axis == x.ndim - 1 or table.ndim != x.ndim + 2:
+        return NotImplemented
+    axis, sharding = x.axis, x.sharding
+    if table.shape[axis] not in (1, len(sharding)):
+        return NotImplemented
+    if not all(is_split(each) and (each.axis, each.sharding) == (axis, sharding) for each in inputs):
+        return NotImplemented
+    shares = [each.share for each in inputs]
+    others = share_of(table, axis, sharding), *map(gathered, rest)
+    if x.share.numel():
+        result = op(*shares, *others, **kwargs)
+    else:
+        result = shares[0].clone() if count == 1 else [each.clone() for each in shares]
+    return None if is_mutating(op) else from_shares(result, axis, sharding)
+
+
+@rule_for("comfy_kitchen::adaln", "comfy_kitchen::rms_adaln")
+def _modulated_norm(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The scale and the shift are broadcast against the tokens."""
+    x, scale, shift, *rest = args
+    if not is_split(x) or x.axis == x.ndim - 1 or max(scale.ndim, shift.ndim) > x.ndim:
+        return NotImplemented
+    scale, shift = (
+        each if each.ndim == x.ndim else each[(None,) * (x.ndim - each.ndim)] for each in args[1:3]
+    )
+    return token_wise(op, x, (x, scale, shift, *rest), kwargs)
+
+
+@rule_for("comfy_kitchen::int8_linear")
+def _int8_linear(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """It scales each token by its own largest value."""
+    x, *rest = args
+    if not is_split(x) or x.axis == x.ndim - 1 or any(getattr(each, "ndim", 0) > 2 for each in rest):
+        return NotImplemented
+    return token_wise(lambda share: op(share, *map(gathered, rest), **kwargs), x, (x,), {})

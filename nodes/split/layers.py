@@ -1,0 +1,134 @@
+"""Wrappers for the functions of ComfyUI's layers. Each is the stock function unless tokens are split.
+
+Compiled blocks hold only plain tensors, so the wrappers step aside while Dynamo traces them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.split.session import current_session
+from wan_sp.sp_backend.collectives import all_gather
+from wan_sp.sp_backend.sharded.rules import token_wise
+from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, shard
+from wan_sp.sp_backend.torch_internals import forward_hooks
+
+Function = Callable[..., Any]
+
+_NVFP4_RANGE = 448 * 6
+"""The largest scale of a group, in e4m3, times the largest value, in e2m1."""
+
+
+def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A pre-hook that splits the residual stream, which is a block's first argument."""
+    if (session := current_session()) is None:
+        return None
+    session.blocks_run += 1
+    name = next(iter(kwargs), "")
+    x = args[0] if args else kwargs.get(name)
+    if (sharding := session.sharding_for(x, is_block_input=True)) is None:
+        return None
+    session.block_lengths.add(len(sharding))
+    x = shard(x, x.ndim - 2, sharding)
+    return ((x, *args[1:]), kwargs) if args else (args, kwargs | {name: x})
+
+
+def end_block(*_: object) -> None:
+    """A hook for after each block."""
+    if session := current_session():
+        session.keep_gathers()
+
+
+def linear_on_shares(stock: Function) -> Function:
+    """Wrap a linear layer's forward: it splits what is as long as the video, and runs on plain shares."""
+
+    @functools.wraps(stock)
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not args:
+            return stock(layer, *args, **kwargs)
+        return _on_shares(functools.partial(stock, layer), *args, **kwargs)
+
+    return forward
+
+
+def fused_linear_on_shares(stock: Function) -> Function:
+    """Wrap `linear_input_act`, which goes round the layer's forward if its weights are int8."""
+
+    @functools.wraps(stock)
+    def linear_input_act(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # With other weights it calls the layer, and a node's patch of that may mix tokens.
+        if torch.compiler.is_compiling() or not args or _is_patched(layer):
+            return stock(layer, *args, **kwargs)
+        return _on_shares(functools.partial(stock, layer), *args, **kwargs)
+
+    return linear_input_act
+
+
+def _is_patched(layer: nn.Module) -> bool:
+    return (
+        not is_wrapped_linear(type(layer).forward) or "forward" in vars(layer) or bool(forward_hooks(layer))
+    )
+
+
+def is_wrapped_linear(forward: Function) -> bool:
+    return getattr(forward, "__code__", None) is _LINEAR_CODE
+
+
+_LINEAR_CODE = linear_on_shares(len).__code__
+
+
+def _on_shares(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if (session := current_session()) is None:
+        return function(x, *args, **kwargs)
+    if sharding := session.sharding_for(x):
+        x = shard(x, x.ndim - 2, sharding)
+    if not is_split(x) or x.axis == x.ndim - 1:
+        return function(gathered(x), *args, **kwargs)
+    with session.having(is_in_layer=True):
+        return token_wise(function, x, (x, *args), kwargs)
+
+
+def repeat_on_shares(stock: Function) -> Function:
+    """Wrap `repeat_e`, which would spread each frame's modulation over all the tokens, on every rank."""
+
+    @functools.wraps(stock)
+    def repeat_e(e: Tensor, x: Any) -> Tensor:
+        if torch.compiler.is_compiling() or not is_split(x) or x.axis != 1:
+            return stock(e, x)
+        frames, sharding = e.shape[1], x.sharding
+        if is_split(e) or frames in (1, len(sharding)):
+            return stock(e, x)
+        frame_of_token = stock(torch.arange(frames, device=e.device)[None], x)[0]
+        if len(frame_of_token) != len(sharding):
+            return stock(e, x)
+        session, is_regular = (
+            current_session(),
+            sharding.owners[: len(sharding) // frames] * frames == sharding.owners,
+        )
+        if session and not is_regular:
+            session.on_regroup()  # On a plain share, the stock function would give another result.
+        return from_share(e.index_select(1, sharding.cut(frame_of_token, 0)), 1, sharding)
+
+    return repeat_e
+
+
+def nvfp4_with_shared_scale(stock: Function) -> Function:
+    """Wrap nvfp4's `quantize`. Given no scale, it takes one from the largest value of all the tokens."""
+
+    @torch.compiler.disable
+    def shared_scale(x: Tensor) -> Tensor | None:
+        session = current_session()
+        if session is None or not session.is_in_layer or session.is_in_kernel:
+            return None
+        least, most = torch.aminmax(x)
+        largest = torch.maximum(most, -least).reshape(1)
+        return all_gather(largest, [1] * session.group.size, 0, session.group).amax() / _NVFP4_RANGE
+
+    @functools.wraps(stock)
+    def quantize(cls: type, tensor: Tensor, scale: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return stock(cls, tensor, shared_scale(tensor) if scale is None else scale, *args, **kwargs)
+
+    return quantize

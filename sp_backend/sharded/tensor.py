@@ -1,0 +1,308 @@
+"""A tensor that reports the whole shape, while each rank stores only its own tokens.
+
+An operator that has a rule runs on each rank's share. Any other first gathers its arguments, so code that
+knows nothing of ranks may be slow, but is right.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wan_sp.sp_backend import torch_internals as internals
+from wan_sp.sp_backend.collectives import resized
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.sharded.observer import current_observer
+from wan_sp.sp_backend.sharded.sharding import Sharding
+from wan_sp.sp_backend.sharded.views import Geometry, Memory, SplitView, split_view
+
+Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+"""Runs an operator with its arguments and keywords, or returns NotImplemented to have them gathered."""
+POINTWISE = "pointwise"
+"""The name under which the rule for all of torch's pointwise operators is registered."""
+
+_rules: dict[str, Rule] = {}
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory of a tensor and all its views, which is contiguous."""
+
+    values: Tensor
+    """This rank's share or, once `sharding` is None, the whole."""
+    axis: int
+    sharding: Sharding | None
+
+    def make_whole(self) -> None:
+        if self.sharding is not None:
+            current_observer().on_gather()
+            self.values, self.sharding = self.sharding.all_gather(self.values, self.axis).contiguous(), None
+
+
+class ShardedTensor(Tensor):
+    """A tensor that is split over ranks along one axis. Make one with `shard` or `from_share`.
+
+    If a view or a write cannot be done on the shares, the storage is gathered for good, so that all views of
+    it go on seeing each other's writes. So ask `is_split` before reading `share`, `axis` or `sharding`.
+    """
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+    memory: Storage
+    axis: int
+    sharding: Sharding
+    _place: Geometry | None
+    """Where the share is in the storage, unless it is all of it."""
+
+    @staticmethod
+    def __new__(
+        cls: type, memory: Storage, axis: int, sharding: Sharding, whole: Geometry, place: Geometry | None
+    ) -> "ShardedTensor":
+        self = internals.make_strided_wrapper_tensor(cls, *whole, like=memory.values)
+        self.memory, self.axis, self.sharding, self._place = memory, axis, sharding, place
+        return self
+
+    @property
+    def share(self) -> Tensor:
+        """This rank's tokens, as a plain tensor over the same memory."""
+        values, place = self.memory.values, self._place
+        if place is None:
+            return values
+        return values.as_strided(place.size, place.stride, place.offset + values.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        rule, is_composite, aliased = _plan(op)
+        if rule is _change_geometry:
+            return rule(op, args, kwargs or {})
+        args, kwargs = map_sharded(_settled, args), map_sharded(_settled, kwargs or {})
+        if next(sharded_among(args, kwargs), None) is None:
+            return op(*args, **kwargs)
+        if rule and (result := rule(op, args, kwargs)) is not NotImplemented:
+            return result
+        if is_composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        for x in sharded_among([args[i] if i < len(args) else kwargs.get(name) for i, name in aliased]):
+            x.memory.make_whole()
+        return op(*map_sharded(gathered, args), **map_sharded(gathered, kwargs))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedTensor(size={tuple(self.shape)}, dtype={self.dtype})"
+
+    # These reach memory without an operator. Triton's kernels, for one, call `data_ptr`.
+
+    def data_ptr(self) -> int:
+        return _made_whole(self).data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _made_whole(self).numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return _made_whole(self).__dlpack__(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return gathered(self).tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return gathered(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        _become(self, other)
+
+
+def is_split(x: object) -> bool:
+    """Whether `x` is a tensor of which each rank holds only a share."""
+    return type(x) is ShardedTensor and x.memory.sharding is not None
+
+
+def shard(whole: Tensor, axis: int, sharding: Sharding) -> ShardedTensor:
+    """Split a copy of a tensor that every rank has."""
+    return from_share(share_of(whole, axis, sharding, may_broadcast=False), axis, sharding)
+
+
+def from_share(
+    share: Tensor, axis: int, sharding: Sharding, order: Sequence[int] | None = None
+) -> ShardedTensor:
+    """Return the tensor of which `share` is this rank's part, and which takes over its memory.
+
+    `order` lists the dimensions from outermost in memory to innermost. It must be the same on all ranks, so
+    it cannot be read from the strides of a share, which may be empty.
+    """
+    size = resized(share.shape, axis, len(sharding))
+    if order is None:
+        memory, place = Storage(share.contiguous(), axis, sharding), None
+    else:
+        memory = Storage(share.permute(order).contiguous(), order.index(axis), sharding)
+        place = Geometry(share.shape, _dense_strides(share.shape, order), 0)
+    whole = Geometry(size, _dense_strides(size, order or range(len(size))), 0)
+    return ShardedTensor(memory, axis, sharding, whole, place)
+
+
+def gathered(x: Any) -> Any:
+    """Return all the values of a sharded tensor in a plain one, and anything else as it is. A collective."""
+    if not is_split(x):
+        return _settled(x) if type(x) is ShardedTensor else x
+    current_observer().on_gather()
+    order = memory_order(x) or list(range(x.ndim))
+    whole = x.sharding.all_gather(x.share.permute(order), order.index(x.axis))
+    return whole.permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def share_of(x: Any, axis: int, sharding: Sharding, may_broadcast: bool = True) -> Any:
+    """Return this rank's part along `axis` of any argument, or all of one that is broadcast along it."""
+    if is_split(x) and x.axis == axis and x.sharding == sharding:
+        return x.share
+    x = gathered(x)
+    if not isinstance(x, Tensor) or axis < 0 or (may_broadcast and x.shape[axis] == 1 != len(sharding)):
+        return x
+    current_observer().on_cut(x, axis, sharding)
+    return sharding.cut(x, axis)
+
+
+def memory_order(x: Tensor) -> list[int] | None:
+    """Return the dimensions from outermost in memory to innermost, or None if that is their own order."""
+    stride = x.stride()
+    moving = [dim for dim, size in enumerate(x.shape) if size > 1 and stride[dim]]
+    if (by_stride := sorted(moving, key=lambda dim: -stride[dim])) == moving:
+        return None
+    return [by_stride.pop(0) if dim in moving else dim for dim in range(x.ndim)]
+
+
+def map_sharded(function: Callable[[Any], Any], x: Any) -> Any:
+    """Apply a function to each sharded tensor in nested lists, tuples and dicts."""
+    kind = type(x)
+    if kind is ShardedTensor:
+        return function(x)
+    if kind is tuple or kind is list:
+        return kind([map_sharded(function, each) for each in x])
+    return {key: map_sharded(function, each) for key, each in x.items()} if kind is dict else x
+
+
+def sharded_among(*values: Any) -> Iterator[ShardedTensor]:
+    for x in values:
+        if type(x) is ShardedTensor:
+            yield x
+        elif type(x) in (tuple, list, dict):
+            yield from sharded_among(*(x.values() if type(x) is dict else x))
+
+
+def rule_for(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for all the overloads of these operators, named as in "aten::cat"."""
+
+    def register(rule: Rule) -> Rule:
+        _rules.update(dict.fromkeys(names, rule))
+        _plan.cache_clear()
+        return rule
+
+    return register
+
+
+def _settled(x: ShardedTensor) -> Tensor:
+    """Return the plain view that `x` has become if its storage was gathered, and otherwise `x`."""
+    if x.memory.sharding is not None:
+        return x
+    return x.memory.values.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _made_whole(x: ShardedTensor) -> Tensor:
+    x.memory.make_whole()
+    return _settled(x)
+
+
+def _dense_strides(size: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(size), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * max(size[dim], 1)
+    return strides
+
+
+# Dispatch.
+
+
+class _Plan(NamedTuple):
+    rule: Rule | None
+    is_composite: bool
+    """Whether torch defines it by other operators, which may have rules."""
+    aliased: Sequence[tuple[int, str]]
+    """The places and names of the arguments that it views or writes to."""
+
+
+@cache
+def _plan(op: Any) -> _Plan:
+    name, is_composite = internals.operator_name(op), internals.is_composite(op)
+    rule = _rules.get(name)
+    if torch.Tag.inplace_view in op.tags or name in ("aten::set_", "aten::set_data"):
+        rule = _change_geometry
+    elif (op.is_view and not is_composite) or name == "aten::_unsafe_view":
+        rule = _view
+    elif torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
+        rule = _rules[POINTWISE]
+    aliased = [(i, x.name) for i, x in enumerate(internals.operator_arguments(op)) if x.alias_info]
+    return _Plan(rule, is_composite, aliased)
+
+
+def _view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    x, *rest = args
+    if not is_split(x) or any(isinstance(each, Tensor) for each in rest):
+        return NotImplemented
+    storage, sharding = x.memory, x.memory.sharding
+    memory = Memory(sharding.owners, math.prod(storage.values.shape[storage.axis + 1 :]), sharding.group.size)
+    arguments = tuple(tuple(each) if type(each) is list else each for each in rest), tuple(kwargs.items())
+    geometry = Geometry(x.shape, x.stride(), x.storage_offset())
+    is_one, found = _split_views(op, *arguments, geometry, x.dtype, memory)
+    if not found:
+        return NotImplemented
+    views = []
+    for whole, (axis, owners, shares) in found:
+        if owners != x.sharding.owners:
+            current_observer().on_regroup()
+        views.append(
+            ShardedTensor(storage, axis, sharding.with_owners(owners), whole, shares[sharding.group.rank])
+        )
+    return views[0] if is_one else views
+
+
+@lru_cache(maxsize=4096)
+def _split_views(
+    op: Any, args: Any, kwargs: Any, geometry: Geometry, dtype: torch.dtype, memory: Memory
+) -> tuple[bool, list[tuple[Geometry, SplitView]]]:
+    """Apply a view operator on the meta device. Return whether it has one result, and all or none of them."""
+    with internals.without_dispatch_modes():
+        base = torch.empty(1 << 48, dtype=dtype, device="meta")
+        result = op(base.as_strided(*geometry), *args, **dict(kwargs))
+    is_one, found = isinstance(result, Tensor), []
+    for x in [result] if is_one else result:
+        whole = Geometry(x.shape, x.stride(), x.storage_offset())
+        if x.dtype != dtype or x.is_conj() or x.is_neg() or (view := split_view(whole, memory)) is None:
+            return is_one, []
+        found.append((whole, view))
+    return is_one, found
+
+
+def _change_geometry(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator such as `squeeze_`, which turns a tensor into a view of itself."""
+    name = internals.operator_name(op).partition("::")[2]
+    if name.startswith(("resize", "set_")):
+        raise UnsupportedError(f"Tensor.{name} cannot be used on tokens that are split over GPUs.")
+    _become(args[0], getattr(torch.ops.aten, name.removesuffix("_"))(*args, **kwargs))
+    return args[0]
+
+
+def _become(x: ShardedTensor, other: Tensor) -> None:
+    """Give `x` the memory and the geometry of `other`."""
+    if type(other) is not ShardedTensor:
+        whole = Geometry(other.shape, other.stride(), int(other.storage_offset()))
+        other = ShardedTensor(Storage(other, 0, None), x.axis, x.sharding, whole, None)
+    internals.copy_metadata(x, other)
+    vars(x).update(vars(other))
