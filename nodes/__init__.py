@@ -8,6 +8,10 @@ interception  routes the calls of those layers
 engine        runs a forward in the workers, by copy and restore
 plugins       tells other plugins' code from the rest, and names them in messages
 compiling     reads what a compile node asks for
+status        says on a node what the workers are doing
+preflight     finds a prompt's mistakes before anything samples
+prompt_graph  reads a prompt, and shares its settings node
+comfy_server  what we use of ComfyUI's server
 workers       uses a pool as ComfyUI expects: Cancel, errors, unloading
 vae           the VAE
 
@@ -18,8 +22,9 @@ split/        splits its tokens over the ranks
 
 In both:
 weights/      loads its weights, merges their patches and places them
+usage         measures how the ranks spend a run, and says so
 watched       what is compared with a fresh model before each forward
 comfy_compat  what these modules use of ComfyUI's internals; `split` and `weights` each have their own
 
-Only `extension`, `comfy_compat` and `settings` load when ComfyUI starts, so they must not import diffusers.
+`extension` and what it imports load when ComfyUI starts, so they must not import diffusers.
 """

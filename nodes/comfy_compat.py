@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import comfy.ldm.modules.attention
 import comfy.ldm.wan.model
 import comfy.model_management as management
 import comfy.model_patcher
@@ -153,6 +154,10 @@ def model_device() -> torch.device:
 
 def vae_device() -> torch.device:
     return management.vae_device()
+
+
+def attention_name() -> str:
+    return comfy.ldm.modules.attention.optimized_attention.__name__.removeprefix("attention_")
 
 
 def flags() -> dict[str, Any]:

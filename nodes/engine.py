@@ -15,14 +15,26 @@ from torch import Tensor, nn
 from wan_sp.models.cfg_policy import CfgPolicy
 from wan_sp.models.loading.fingerprint import fingerprint_of
 from wan_sp.models.torch_settings import TorchSettings
-from wan_sp.nodes import comfy_compat, plugins, runner, watched, worker_start, workers
+from wan_sp.nodes import (
+    comfy_compat,
+    compiling,
+    plugins,
+    preflight,
+    runner,
+    usage,
+    watched,
+    worker_start,
+    workers,
+)
 from wan_sp.nodes.settings import CFG_PARALLEL, FP8_MATMUL, Settings
 from wan_sp.nodes.split.splitter import SplitOptions
+from wan_sp.nodes.status import Status
 from wan_sp.nodes.weights.loading import Loader, sample_weights
 from wan_sp.nodes.weights.patches import patches_of, version_of
 from wan_sp.remote.mirror.baseline import Baseline
 from wan_sp.remote.mirror.caller import Outgoing
 from wan_sp.remote.mirror.pickling import Policy
+from wan_sp.remote.mirror.stand_ins import describe
 from wan_sp.remote.mirror.state import RandomState, set_attributes
 from wan_sp.remote.mirror.tensors import TensorRegistry
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
@@ -57,8 +69,11 @@ class _Run:
     tensors: TensorRegistry
     policy: Policy
     cfg_policy: CfgPolicy
-    said: set[str] = field(default_factory=set)
-    has_made_room: bool = False
+    status: Status
+    choices: tuple[str, ...] = ()
+    """What is in use, the placement first. It is empty until the weights are placed."""
+    gathers: dict[str, int] = field(default_factory=dict)
+    has_run: bool = False
 
 
 class Engine:
@@ -82,7 +97,7 @@ class Engine:
     def forward(self, patcher: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a method of the model in the workers, with the patches and settings of `patcher`."""
         with workers.serving(self.pool):
-            run = self._run or self._begin_run(patcher.settings)
+            run = self._run or self._begin_run(patcher)
             with run.session.resumed():
                 self._send_patches(patcher)
                 return self._call(patcher, run, method, args, kwargs)
@@ -93,6 +108,7 @@ class Engine:
             try:
                 with contextlib.suppress(WanSPError):  # The workers have failed, which has been reported.
                     run.tensors.bring_all_back()
+                    self._report(run)
             finally:
                 self._run = None
                 run.tensors.abandon()
@@ -118,10 +134,15 @@ class Engine:
 
     # Once for each run.
 
-    def _begin_run(self, settings: Settings) -> _Run:
-        if self._handle is None or not self._handle.is_open:
-            workers.close_earlier_pools()
-            self._handle, self._held = RemoteHandle(self.pool, worker_start.load, self._recipe()), None
+    def _begin_run(self, patcher: Any) -> _Run:
+        settings, status = patcher.settings, patcher.status
+        preflight.refuse_all(compiling.refusals(patcher.compile_request))
+        if not (self._handle and self._handle.is_held):
+            with workers.starting(self.pool, status):
+                status.show("Loading the model...")
+                if self._handle is None or not self._handle.is_open:
+                    self._handle = RemoteHandle(self.pool, worker_start.load, self._recipe())
+                    self._held = None
         session = self.pool.session()
         with contextlib.ExitStack() as on_failure, session.resumed():
             on_failure.callback(session.close)
@@ -135,8 +156,18 @@ class Engine:
             self._check_weights(self._held)
             policy = CfgPolicy(CFG_PARALLEL[settings.cfg_parallel], self.pool.speeds(settings.speeds))
             on_failure.pop_all()
-        self._run = _Run(session, TensorRegistry(partial(self._fetch, session)), plugins.policy(), policy)
+        tensors = TensorRegistry(partial(self._fetch, session))
+        self._run = _Run(session, tensors, plugins.policy(), policy, status)
         return self._run
+
+    def _report(self, run: _Run) -> None:
+        """Say how the GPUs have spent the run."""
+        if run.has_run and not comfy_compat.is_cancelled():
+            with run.session.resumed():
+                usages = self._submit(runner.usage)
+            devices = self.pool.devices
+            hints = usage.hints(devices, usages, run.choices[0], run.gathers)
+            run.status.say(run.status.in_use(*run.choices), *usage.figures(devices, usages), *hints)
 
     def _recipe(self) -> worker_start.Recipe:
         loader = Outgoing(self._loader, plugins.policy(), TensorRegistry(), comfy_compat.model_device())
@@ -197,13 +228,14 @@ class Engine:
             self._send(runner.receive, outgoing)
             outcomes: list[runner.Outcome] = self._submit(runner.forward, outgoing.body, plan, local=False)
             with plugins.named_by_pack():
-                for refusal in (each for outcome in outcomes for each in outcome.refusals):
-                    raise UnsupportedError(refusal)
+                if refusals := [each for outcome in outcomes for each in outcome.refusals]:
+                    preflight.refuse_all(refusals)
                 reply = outcomes[0].reply
                 assert reply is not None
                 if not reply.is_question:
                     self._restore(held, device, *outgoing.read(reply))
-                    self._report_gathers(run, outcomes[0].gathers)
+                    run.gathers |= {plugins.by_pack(cause): n for cause, n in outcomes[0].gathers.items()}
+                    run.has_run = True
                     return _joined([outcome.outputs for outcome in outcomes], plan, device)
             answers = [*answers, *outgoing.answer(reply)]
         with plugins.named_by_pack():
@@ -230,24 +262,28 @@ class Engine:
             return all(self._submit(runner.fits_cfg_parallel, *video, settings.weight_placement))
 
         is_guided = len(x) % 2 == 0
-        if is_guided and not is_by_video and run.cfg_policy.is_forced:
-            self._say_once(
-                run, "a patch inside the model may need both guidance passes, so all GPUs share each"
-            )
         is_cfg_parallel = is_guided and is_by_video and run.cfg_policy.allows(None, fits, key=x.shape)
-        if not run.has_made_room:
-            run.has_made_room = True
-            self._make_room(*video)
-        return runner.Plan(
+        compile_options = patcher.compile_request and compiling.options_for(patcher.compile_request)
+        plan = runner.Plan(
             speeds,
             settings.weight_placement,
             FP8_MATMUL[settings.fp8_matmul],
-            SplitOptions(settings.fp8_exchange, settings.attention_backend, patcher.compile_options),
+            SplitOptions(settings.fp8_exchange, settings.attention_backend, compile_options),
             TorchSettings.capture(x.device),
             RandomState.capture(x.device),
             is_by_video,
             is_cfg_parallel,
+            video[:2],
         )
+        if not run.choices:
+            run.status.show("Loading the weights...")
+            self._make_room(*video)
+            placement = self._submit(runner.place, plan, local=False)[0]
+            run.choices = placement, _attention(settings, call.options), *["CFG parallel"] * is_cfg_parallel
+            run.status.show_in_use(*run.choices)
+            if is_guided and not is_by_video and run.cfg_policy.is_forced:
+                logger.info("wan-sp: a patch may need both guidance passes at once, so all GPUs share each.")
+        return plan
 
     def _make_room(self, *video: Any) -> None:
         """Evict ComfyUI's own models from each GPU on which a rank is short of memory."""
@@ -257,15 +293,13 @@ class Engine:
             lambda: self._submit(runner.lacks_memory, *video),
         )
 
-    def _report_gathers(self, run: _Run, gathers: Mapping[str, int]) -> None:
-        for cause, count in gathers.items():
-            what = f"{plugins.by_pack(cause)} needs all the tokens on every GPU"
-            self._say_once(run, what, f", {count} times in a forward, which slows it")
 
-    def _say_once(self, run: _Run, what: str, more: str = "") -> None:
-        if what not in run.said:
-            run.said.add(what)
-            logger.info("wan-sp: %s%s.", what, more)
+def _attention(settings: Settings, options: Mapping[str, Any]) -> str:
+    """Name the attention kernel that a forward uses, as in "sage"."""
+    if override := options.get(runner.OVERRIDE):
+        return "sage" if "sage" in describe(override).partition(" ")[0].lower() else "a node's attention"
+    name = settings.attention_backend
+    return comfy_compat.attention_name() if name == "auto" else name
 
 
 def _joined(by_rank: Sequence[Sequence[Any]], plan: runner.Plan, device: torch.device) -> Any:

@@ -1,6 +1,8 @@
 """The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
@@ -10,9 +12,9 @@ import torch
 from comfy_api.latest import ComfyExtension, io
 
 from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
-from wan_sp.nodes import comfy_compat
+from wan_sp.nodes import comfy_compat, comfy_server, prompt_graph
 from wan_sp.nodes.settings import Settings
-from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 
 _CATEGORY = "wan-sp"
 _LARGEST_NUMBER = 1024
@@ -35,7 +37,11 @@ def _option_input(option: Option[Any]) -> Any:
 
 
 def _settings_input() -> Any:
-    return _Settings.Input("settings", optional=True, tooltip="Leave it unconnected to use every GPU.")
+    return _Settings.Input(
+        "settings",
+        optional=True,
+        tooltip="Unconnected, it is the workflow's settings node, or else every GPU.",
+    )
 
 
 class WanSPSettings(io.ComfyNode):
@@ -55,7 +61,8 @@ class WanSPSettings(io.ComfyNode):
     @classmethod
     def execute(cls, **options: Any) -> Any:
         settings = Settings(**options)
-        settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
+        with _refusing_together():
+            settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
         return io.NodeOutput(settings)
 
 
@@ -78,7 +85,8 @@ class WanSPParallelize(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, settings: Settings | None = None) -> Any:
-        return io.NodeOutput(_module("model").parallelize(model, settings or Settings()))
+        with _refusing_together():
+            return io.NodeOutput(_module("model").parallelize(model, settings or Settings()))
 
 
 class WanSPModelLoader(io.ComfyNode):
@@ -111,8 +119,9 @@ class WanSPModelLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
-        path = comfy_compat.file_path("diffusion_models", unet_name)
-        return io.NodeOutput(_module("model").load_model(path, weight_dtype, settings or Settings()))
+        with _refusing_together():
+            path = comfy_compat.file_path("diffusion_models", unet_name)
+            return io.NodeOutput(_module("model").load_model(path, weight_dtype, settings or Settings()))
 
 
 class WanSPVAELoader(io.ComfyNode):
@@ -148,12 +157,16 @@ class WanSPVAELoader(io.ComfyNode):
         halo_latents: int = VAE_HALO_LATENTS.node_default,
         settings: Settings | None = None,
     ) -> Any:
-        path = comfy_compat.file_path("vae", vae_name)
         halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
-        return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
+        with _refusing_together():
+            path = comfy_compat.file_path("vae", vae_name)
+            return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
 
 
 class Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        comfy_server.on_each_prompt(prompt_graph.share_settings)
+
     async def get_node_list(self) -> list[Any]:
         return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
 
@@ -167,6 +180,16 @@ def _version_of(kind: str, name: str | None) -> object:
         return None
     state = comfy_compat.file_path(kind, name).stat()
     return f"{state.st_mtime_ns} {state.st_size}"
+
+
+@contextmanager
+def _refusing_together() -> Iterator[None]:
+    """Add the prompt's other mistakes, if it has any, to one that the block raises."""
+    try:
+        yield
+    except (InputError, UnsupportedError) as error:
+        _module("preflight").refuse_with_others(str(error))
+        raise
 
 
 def _module(name: str) -> ModuleType:

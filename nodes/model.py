@@ -10,11 +10,12 @@ import torch
 
 from wan_sp.models.patching import patch_attr
 from wan_sp.models.transformer.compile import options_of
-from wan_sp.nodes import comfy_compat, compiling, watched, workers
+from wan_sp.nodes import comfy_compat, watched, workers
 from wan_sp.nodes.engine import Engine
 from wan_sp.nodes.interception import Interception
 from wan_sp.nodes.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.split.splitter import check_attention
+from wan_sp.nodes.status import Status
 from wan_sp.nodes.weights.loading import Loader, keep_mapped, load_file, loader_of
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Pool
@@ -26,22 +27,25 @@ _STATE = "_wan_sp"
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
     """Load a model for the workers, which start at its first forward."""
     devices = settings.pool_devices(comfy_compat.model_device())
-    return _adopt(load_file(path, weight_dtype), settings, devices)
+    return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))
 
 
 def parallelize(patcher: Any, settings: Settings) -> Any:
     """Return a MODEL that runs on all the devices, or `patcher` itself if there is only one."""
     devices = settings.pool_devices(comfy_compat.model_device())
+    status = Status(devices)
     if len(devices) == 1:
         return patcher
     if not comfy_compat.is_wan(patcher):
         raise UnsupportedError(
             f"A {type(patcher.model).__name__} model cannot be split over GPUs; give this node a Wan model."
         )
-    return _adopt(patcher, settings, devices)
+    return _adopt(patcher, settings, devices, status)
 
 
-def _adopt(patcher: Any, settings: Settings, devices: Sequence[torch.device]) -> "ParallelPatcher":
+def _adopt(
+    patcher: Any, settings: Settings, devices: Sequence[torch.device], status: Status
+) -> "ParallelPatcher":
     check_attention(settings.attention_backend)
     if _STATE not in vars(patcher.model):
         setattr(patcher.model, _STATE, _ModelState(patcher))
@@ -49,7 +53,7 @@ def _adopt(patcher: Any, settings: Settings, devices: Sequence[torch.device]) ->
     ours = patcher.clone()
     ours.__class__ = ParallelPatcher
     ours.load_device = home_device(devices, comfy_compat.model_device())
-    ours.settings, ours.lease = settings, state.lease(devices)
+    ours.settings, ours.status, ours.lease = settings, status, state.lease(devices)
     ours.stock = patcher.stock if isinstance(patcher, ParallelPatcher) else patcher
     ours.remove_wrappers_with_key(comfy_compat.APPLY_MODEL, comfy_compat.compile_keys()[0])
     ours.add_wrapper_with_key(comfy_compat.PREPARE_SAMPLING, _STATE, _needing_no_memory)
@@ -119,6 +123,7 @@ class ParallelPatcher(comfy_compat.ModelPatcher):
     """
 
     settings: Settings
+    status: Status
     lease: _Lease
     stock: Any
     """The patcher that it was made from, which knows how to undo what a stock sampler has loaded."""
@@ -133,8 +138,9 @@ class ParallelPatcher(comfy_compat.ModelPatcher):
         return self.engine.pool
 
     @property
-    def compile_options(self) -> dict[str, Any] | None:
-        return compiling.checked(self.model_options.get(comfy_compat.compile_keys()[1]))
+    def compile_request(self) -> dict[str, Any] | None:
+        """The arguments that a node has given `torch.compile`."""
+        return self.model_options.get(comfy_compat.compile_keys()[1])
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         clone = super().clone(*args, **kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes import comfy_compat, watched
 from wan_sp.nodes.split import splitter
+from wan_sp.nodes.usage import Meter, Usage
 from wan_sp.nodes.weights.loading import sample_weights
 from wan_sp.nodes.weights.placement import PlacedWeights, activation_bytes, blocks_of
 from wan_sp.nodes.worker_start import Recipe
@@ -22,6 +23,7 @@ from wan_sp.remote.mirror.state import RandomState
 from wan_sp.remote.mirror.tensors import Parcel, TensorStore
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.sharded.tensor import gathered
@@ -63,6 +65,11 @@ class Plan(NamedTuple):
     is_by_video: bool
     """Whether nothing mixes the batch, so that it runs a video at a time, in less memory."""
     is_cfg_parallel: bool
+    video: tuple[Sequence[int], torch.dtype]
+    """The shape and dtype of the latents that a group runs at once."""
+
+    def group_in(self, mesh: Mesh) -> Group:
+        return mesh.cfg_mesh().sp if self.is_cfg_parallel else mesh.sp
 
 
 class Outcome(NamedTuple):
@@ -176,6 +183,25 @@ def empty_cache(worker: Worker, held: RankModel) -> None:
     torch.cuda.empty_cache()
 
 
+def place(worker: Worker, held: RankModel, plan: Plan) -> str:
+    """Place the weights for a forward, and return the placement. It does little if they are so placed."""
+    worker.set_speeds(plan.speeds)
+    group = plan.group_in(worker.mesh)
+    held.weights.prepare(group, plan.placement, plan.fp8_matmul, held.activations(*plan.video, group))
+    return held.weights.current
+
+
+def usage(worker: Worker, held: RankModel) -> Usage:
+    """Return how this rank has spent the session."""
+    return _meter(worker).read()
+
+
+def _meter(worker: Worker) -> Meter:
+    if Meter not in worker.state:
+        worker.state[Meter] = Meter(worker.mesh.device)
+    return worker.state[Meter]
+
+
 def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome:
     """Run one forward. A refusal is returned, not raised, so that the workers live on."""
     worker.set_speeds(plan.speeds)
@@ -200,13 +226,12 @@ def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome
 def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, dialogue: Dialogue) -> Outcome:
     call: Call = incoming.value
     device, x = worker.mesh.device, call.args[0]
-    group = worker.mesh.cfg_mesh().sp if plan.is_cfg_parallel else worker.mesh.sp
+    group = plan.group_in(worker.mesh)
     parts: list[Any] = [(call.args, call.kwargs)]
     if plan.is_by_video:
         rows = range(worker.mesh.cfg_rank, len(x), 2) if plan.is_cfg_parallel else range(len(x))
         parts = [_one_video(call, row) for row in rows]
-    activations = held.activations(parts[0][0][0].shape, x.dtype, group)
-    held.weights.prepare(group, plan.placement, plan.fp8_matmul, activations)
+    place(worker, held, plan)
 
     results = []
     with plan.torch_settings.applied(device), torch.inference_mode(), ExitStack() as mirrored:
@@ -219,7 +244,8 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
         with suppress(Interrupted), _guarded_override(call.options, incoming, dialogue):
             layers = {"others": incoming.layers, "patched": held.patched_blocks(call)}
             method = getattr(held.model, call.method)
-            results = [held.splitter.run(group, plan.split, method, *part, **layers) for part in parts]
+            with _meter(worker).measuring(worker.mesh):
+                results = [held.splitter.run(group, plan.split, method, *part, **layers) for part in parts]
         if dialogue.question:
             return Outcome(reply=incoming.ask(dialogue.question))
         changes = layer_changes()

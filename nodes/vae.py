@@ -9,12 +9,14 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
+from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.source import Source
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.nodes import comfy_compat, workers
 from wan_sp.nodes.settings import Settings, home_device
+from wan_sp.nodes.status import Status
 from wan_sp.remote import model_runner
 from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.devices import CPU
@@ -24,19 +26,25 @@ from wan_sp.sp_backend.pool.pool import Pool
 _LAYERS = ("encoder", "decoder", "conv1", "conv2")
 
 
-def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
-    """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
-    options = SplitOptions(split, halo_latents)
-    devices = settings.pool_devices(comfy_compat.vae_device())
-    source = Source(AutoencoderKLWan, path)
-    checkpoint = source.read()
+def check_vae(path: Path) -> tuple[Any, Checkpoint]:
+    """Return ComfyUI's VAE object for a Wan VAE's file, without weights, and the file's header."""
+    checkpoint = Source(AutoencoderKLWan, path).read()
     vae = comfy_compat.empty_vae(checkpoint.stored.tensors)
     if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
         raise InputError(
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
+    return vae, checkpoint
+
+
+def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
+    """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
+    options = SplitOptions(split, halo_latents)
+    devices = settings.pool_devices(comfy_compat.vae_device())
+    vae, checkpoint = check_vae(path)
     checkpoint.warn_of_unused()
+    source = Source(AutoencoderKLWan, path)
     model = Autoencoder(source, options, devices, settings.speeds)
     patcher = _Patcher(model, home_device(devices, comfy_compat.vae_device()), CPU, size=1)
     comfy_compat.fill_vae(vae, model, patcher)
@@ -61,6 +69,7 @@ class Autoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.pool = workers.pool_on(devices)
+        self._status = Status(devices)
         self._source, self._options, self._speeds = source, options, speeds
         self._proxies: dict[torch.dtype, VAEProxy] = {}  # At most one. As an attribute it would be a layer.
 
@@ -102,8 +111,9 @@ class Autoencoder(nn.Module):
     def _proxy(self, dtype: torch.dtype) -> VAEProxy:
         proxy = self._proxies.get(dtype)
         if proxy is None or not proxy.handle.is_open:
-            workers.close_earlier_pools()
-            proxy = VAEProxy.load(self.pool, self._source._replace(dtype=dtype))
+            with workers.starting(self.pool, self._status):
+                self._status.show("Loading the VAE...")
+                proxy = VAEProxy.load(self.pool, self._source._replace(dtype=dtype))
             proxy.device_speeds, proxy.local_models = self._speeds, workers.comfyuis_models(self.pool)
             self._proxies = {dtype: proxy}
         try:
@@ -114,6 +124,7 @@ class Autoencoder(nn.Module):
         except WanSPError:
             proxy.handle.close()  # So that the next prompt tries again.
             raise
+        self._status.show_in_use()
         return proxy
 
 
@@ -123,6 +134,9 @@ class _Patcher(comfy_compat.ModelPatcher):
     @property
     def pool(self) -> Pool:
         return self.model.pool
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        """Load nothing: the workers load the layers at the first clip."""
 
     def detach(self, unpatch_all: bool = True) -> Any:
         """Unload the VAE, unless `unpatch_all` is False, which means that a clone is taking its place."""

@@ -8,10 +8,12 @@ import torch
 
 from wan_sp.models.oom import out_of_memory
 from wan_sp.nodes import comfy_compat
+from wan_sp.nodes.status import Status, summary_of
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.memory.manager import Evictable
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
+from wan_sp.sp_backend.pool.worker import nothing
 
 IDLE_SECONDS = 60.0
 """For how long empty workers stay. ComfyUI drops a model before it loads its replacement."""
@@ -34,7 +36,20 @@ def serving(pool: Pool) -> Iterator[None]:
         yield
 
 
-def close_earlier_pools() -> None:
+@contextlib.contextmanager
+def starting(pool: Pool, status: Status) -> Iterator[None]:
+    """Wait for the pool's workers, starting them if need be, and keep them for the block."""
+    is_new = not pool.pids
+    _close_earlier_pools()
+    if is_new:
+        status.say(f"Starting a worker on each of {summary_of(pool.devices)}...")
+    with contextlib.closing(RemoteHandle(pool, nothing)) as anchor:
+        if is_new:
+            anchor.restore()
+        yield
+
+
+def _close_earlier_pools() -> None:
     """End the pools that this prompt has not used, which are from earlier settings. They can start again."""
     for pool, prompt in list(_last_prompts.items()):
         if prompt != comfy_compat.prompt_id():

@@ -18,6 +18,7 @@ from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.health.watchdog import process_group_timeout
 from wan_sp.sp_backend.launch.world import IF_LEFT_OVER, enter_world, read_variable
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.recording.recorder import Recorder
 from wan_sp.sp_backend.transport import nccl_gpu_id, nccl_options, prepare_nccl, read_transport
 
 T = TypeVar("T")
@@ -93,6 +94,11 @@ class Mesh:
             self.cfg_group, known_speeds=speeds[self.cfg_rank * size :][:size]
         )
         return replace(self, sp=replace(self.sp, known_speeds=speeds), cfg_group=cfg_group)
+
+    def record_with(self, recorder: Recorder | None) -> None:
+        """Have `recorder` time this mesh's collectives from now on."""
+        for group in self.groups:
+            group.state.recorder = recorder
 
     def check_open(self) -> None:
         if self.closed:

@@ -5,6 +5,7 @@ replay_log      the jobs that give fresh workers an object as it is now
 worker_group    one set of workers, from their start to their first failure
 process         one worker's process and pipes
 nccl_fallbacks  what to try when the workers cannot reach each other
+log_relay       passes the workers' log records to the caller
 symptoms        classifies a worker's exception
 future          the result of a call
 worker          the loop that a worker runs

@@ -32,7 +32,7 @@ def main() -> None:
 
     from wan_sp.sp_backend.health.heartbeat import StackSampler
     from wan_sp.sp_backend.health.parent import watch_parent
-    from wan_sp.sp_backend.pool import channel
+    from wan_sp.sp_backend.pool import channel, log_relay
 
     inbox: queue.SimpleQueue[list[bytearray]] = queue.SimpleQueue()
     cancelled: set[int] = set()
@@ -68,6 +68,7 @@ def main() -> None:
         replies.write(channel.GREETING)
         replies.flush()
         threading.Thread(target=listen, daemon=True).start()
+        log_relay.send_records(lambda record: send(channel.LOG, [record]))
 
         from wan_sp.sp_backend.pool.worker import serve
 

@@ -20,6 +20,8 @@ HEARTBEAT = b"heartbeat"
 """A request for a heartbeat, or the reply that holds one."""
 CANCEL = b"cancel"
 """The number of a call whose result nobody wants any more."""
+LOG = b"log"
+"""A worker's log record."""
 
 _LENGTH = struct.Struct("<Q")
 

@@ -32,6 +32,7 @@ from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog
 from wan_sp.sp_backend.pool import channel, worker
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.future import CallFuture
+from wan_sp.sp_backend.pool.log_relay import LogRelay
 from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback, fallback_for
 from wan_sp.sp_backend.pool.process import Process, environment_for
 from wan_sp.sp_backend.pool.serialization import pack, unpack
@@ -81,6 +82,7 @@ class WorkerGroup:
         self._pending_pings = [deque[_Call]() for _ in devices]
         self._early: list[tuple[_Call, Jobs]] | None = []  # The calls that wait for the start.
         self._watchdog = Watchdog()
+        self._logs = LogRelay()
         self._next_tick = time.monotonic() + TICK_SECONDS
 
         spawned = threading.Event()
@@ -274,6 +276,8 @@ class WorkerGroup:
             self._watchdog.heartbeats[process.rank] = heartbeat = unpack(message[1:])
             if heartbeat.moved:
                 self._watchdog.note_progress()
+        elif message[0] == channel.LOG:
+            self._logs.receive(process.rank, message[1])
         elif message[0] == channel.PING:
             ping = self._pending_pings[process.rank].popleft()
             ping.replies[process.rank] = None

@@ -219,11 +219,6 @@ def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
     assert_same(server.run(with_lora(OURS)), expected)
 
 
-def test_a_video_that_is_far_too_long_is_refused(server):
-    with pytest.raises(NodeError, match="latent frames is 2,000, above the limit of 1,024"):
-        server.run(t2v(OURS, latent_image=latent(2000, 2, 2)))
-
-
 def test_the_doctor_runs_from_the_clone(base):
     assert "No check failed." in python("custom_nodes/wan-sp", "doctor", cwd=base).stdout
 

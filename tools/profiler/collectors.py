@@ -46,21 +46,21 @@ class MeshCollector:
         self._mesh = mesh
         self.recorder = Recorder(mesh.device)
         self.on_close = ExitStack()
-        self.on_close.callback(_attach, mesh, None)
+        self.on_close.callback(mesh.record_with, None)
         self._finalizer = weakref.finalize(self, self.on_close.close)
-        _attach(mesh, self.recorder)
+        mesh.record_with(self.recorder)
 
     def take(self, is_failing: bool = False) -> CollectedLogs:
         log, group = self.recorder.take(), self._mesh.sp
         if group.size > 1 and (is_failing or self._mesh.closed or group.state.failure):
             gap = "The mesh had closed or a rank had failed, so the other ranks' latest figures are missing."
             return CollectedLogs({group.ranks[group.rank]: log}, gap)
-        _attach(self._mesh, None)  # Reading is no part of the profile.
+        self._mesh.record_with(None)  # Reading is no part of the profile.
         try:
             check_same("reading the profile", {}, group)
             answers = group.all_gather_object((log, socket.gethostname(), time.time() - time.perf_counter()))
         finally:
-            _attach(self._mesh, self.recorder)
+            self._mesh.record_with(self.recorder)
         _, here, our_epoch = answers[group.rank]
         for theirs, host, epoch in answers:
             if host != here:  # Hosts share only the time of day.
@@ -72,11 +72,6 @@ class MeshCollector:
 
     def close(self) -> None:
         self._finalizer()
-
-
-def _attach(mesh: Mesh, recorder: Recorder | None) -> None:
-    for group in mesh.groups:
-        group.state.recorder = recorder
 
 
 class PoolCollector:

@@ -170,7 +170,7 @@ class Node:
 
         return copy(self)
 
-    def prompt(self):
+    def prompt(self, first_id=0):
         numbers, prompt = {}, {}
 
         def link(x):
@@ -179,7 +179,7 @@ class Node:
                 return x
             if node not in numbers:
                 inputs = {name: link(each) for name, each in node.inputs.items()}
-                numbers[node] = str(len(numbers))
+                numbers[node] = str(first_id + len(numbers))
                 prompt[numbers[node]] = {"class_type": node.kind, "inputs": inputs}
             return [numbers[node], index]
 

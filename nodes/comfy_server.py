@@ -1,0 +1,52 @@
+"""What we use of ComfyUI's server: its page, and the prompt that it is running. A script has no server."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from comfy_execution.utils import get_executing_context
+
+from wan_sp.nodes.prompt_graph import Prompt
+
+
+class Running(NamedTuple):
+    prompt: Prompt
+    outputs: list[str]
+    node: str
+    """The id of the node that is executing."""
+
+
+def _server() -> Any:
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def running() -> Running | None:
+    if (context := get_executing_context()) and (server := _server()):
+        for _, prompt_id, prompt, _, outputs, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+            if prompt_id == context.prompt_id:
+                return Running(prompt, outputs, context.node_id)
+    return None
+
+
+def on_each_prompt(change: Callable[[Prompt], None]) -> None:
+    """Have each prompt that is queued changed in place, before ComfyUI checks it."""
+
+    def handler(request: dict[str, Any]) -> dict[str, Any]:
+        change(request.get("prompt", {}))
+        return request
+
+    if server := _server():
+        server.add_on_prompt_handler(handler)
+
+
+def show_text(node: str, text: str) -> None:
+    """Show text on a node, in the page that queued the prompt."""
+    server = _server()
+    server.send_progress_text(text, node, server.client_id)
+
+
+def is_lazy(kind: str, name: str) -> bool:
+    """Whether this kind of node may leave this input unevaluated, as a switch does."""
+    from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.
+
+    return bool((get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2] or {}).get("lazy"))

@@ -1,0 +1,79 @@
+"""Read a prompt, which is ComfyUI's name for the graph that it runs: its nodes by their ids."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+Prompt = Mapping[str, dict[str, Any]]
+
+SETTINGS, PARALLELIZE = "WanSPSettings", "WanSPParallelize"
+MODEL_LOADER, VAE_LOADER = "WanSPModelLoader", "WanSPVAELoader"
+USERS_OF_SETTINGS = (PARALLELIZE, MODEL_LOADER, VAE_LOADER)
+
+
+def source_of(value: object) -> str | None:
+    """Return the id of the node that an input is linked to, or None for a plain value."""
+    is_link = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+    return value[0] if is_link else None  # type: ignore[index]
+
+
+def ids_of(prompt: Prompt, *kinds: str) -> list[str]:
+    return [key for key, node in prompt.items() if node.get("class_type") in kinds]
+
+
+def share_settings(prompt: Prompt) -> None:
+    """Link the prompt's settings node to each of our nodes that has none, so that they share one pool.
+
+    Of several settings nodes it takes the first that is in use.
+    """
+    users = [prompt[key].setdefault("inputs", {}) for key in ids_of(prompt, *USERS_OF_SETTINGS)]
+    links = [inputs["settings"] for inputs in users if "settings" in inputs]
+    links += [[key, 0] for key in ids_of(prompt, SETTINGS)]
+    for inputs in users if links else ():
+        inputs.setdefault("settings", links[0])
+
+
+def signatures(prompt: Prompt) -> Callable[[str], str]:
+    """Return a function that gives a node a digest of its kind and of all that feeds it.
+
+    ComfyUI reuses a node's output for any node with the same inputs, so an id does not last.
+    """
+
+    @cache
+    def signature(key: str) -> str:
+        inputs = prompt[key]["inputs"].items()
+        values = {name: [signature(x[0]), x[1]] if source_of(x) in prompt else x for name, x in inputs}
+        text = json.dumps([prompt[key]["class_type"], values], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    return signature
+
+
+def sure_to_run(prompt: Prompt, outputs: Iterable[str], is_lazy: Callable[[str, str], bool]) -> set[str]:
+    """Return the nodes that these outputs need, whichever way each switch is set."""
+
+    @cache
+    def needed(key: str) -> frozenset[str]:
+        links = {name: x[0] for name, x in prompt[key]["inputs"].items() if source_of(x) in prompt}
+        lazy = {name for name in links if is_lazy(prompt[key]["class_type"], name)}
+        always = [needed(source) for name, source in links.items() if name not in lazy]
+        if len(lazy) > 1:
+            always.append(frozenset.intersection(*(needed(links[name]) for name in lazy)))
+        return frozenset({key}).union(*always)
+
+    return set().union(*map(needed, outputs))
+
+
+def model_chain(prompt: Prompt, key: str) -> Iterator[str]:
+    """Yield a node, and then each that its `model` has come through, up to the loader."""
+    source: str | None = key
+    while source is not None and source in prompt:
+        yield source
+        source = source_of(prompt[source]["inputs"].get("model"))
+
+
+def plain_inputs(prompt: Prompt, key: str) -> dict[str, Any]:
+    """Return the inputs of a node that are known before any node has run."""
+    return {name: x for name, x in prompt[key]["inputs"].items() if source_of(x) is None}

@@ -1,0 +1,116 @@
+"""What the nodes say: their status, their logs, and what they refuse before anything samples."""
+
+import asyncio
+import os
+import re
+import uuid
+from collections import defaultdict
+
+import aiohttp
+import pytest
+
+from support.comfyui.graphs import Ours, Parallelized, Stock, decode, pack, sample, t2v
+from support.comfyui.server import Node, NodeError, Server
+
+TEXT = 3
+"""ComfyUI's number for a binary message that holds a node's text."""
+FIGURES = r"Rank \d: (\d+)% busy, (\d+)% waiting, peak \d+\.\d GiB"
+
+
+def texts_of(server, output, first_id=0):
+    """Run a graph as the page does. Return the texts that were shown, by the kind of their node."""
+    prompt = Node("ProbeSave", value=output, name=uuid.uuid4().hex).prompt(first_id)
+    texts, client = defaultdict(list), uuid.uuid4().hex
+
+    async def listen():
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(f"{server.url}/ws?clientId={client}") as ws,
+        ):
+            server.post("/prompt", {"prompt": prompt, "client_id": client})
+            async for message in ws:
+                if message.type == aiohttp.WSMsgType.TEXT:
+                    assert message.json()["type"] != "execution_error", message.data
+                    if message.json()["type"] == "execution_success":
+                        return
+                elif int.from_bytes(message.data[:4], "big") == TEXT:
+                    end = 8 + int.from_bytes(message.data[4:8], "big")
+                    texts[prompt[message.data[8:end].decode()]["class_type"]].append(
+                        message.data[end:].decode()
+                    )
+
+    asyncio.run(listen())
+    return texts
+
+
+def test_a_node_shows_the_start_the_loading_what_is_in_use_and_then_how_it_went(server):
+    server.run(t2v(Ours(1)))
+    ours, logged = Parallelized(2), len(server.log)
+    texts = texts_of(server, decode(ours.vae(), t2v(ours, cfg=1.0, seed=31)))
+    starting, *loading, in_use, report = texts["WanSPParallelize"]
+    assert (starting, loading[0]) == ("Starting a worker on each of 2 x CPU...", "Loading the model...")
+    assert re.fullmatch(r"2 x CPU, replicate, \w+", in_use)
+    assert report.startswith(in_use)
+    assert [int(busy) + int(waiting) for busy, waiting in re.findall(FIGURES, report)] == [100, 100]
+    assert texts["WanSPVAELoader"] == ["Loading the VAE...", "2 x CPU"]
+    log = server.log[logged:]
+    assert f"wan-sp: {report}".replace("\n", " | ") in log
+    assert log.count("weight_placement='replicate', the fastest that fits") == 1
+    assert "0.00 MB loaded" not in log
+
+    again = texts_of(server, t2v(ours, cfg=1.0, seed=32), first_id=100)["WanSPParallelize"]
+    assert "Starting" not in again[0]
+    assert re.search(FIGURES, again[-1]), "The node is cached, and has another id."
+
+
+def test_what_slows_a_run_is_named(server):
+    ours = Parallelized(2, weight_placement="offload")
+    graph = t2v(ours, lambda model: pack(model, "block_replacement"), seed=33)
+    report = texts_of(server, graph)["WanSPParallelize"][-1]
+    assert re.search(r"twice \(Patch-Pack/layers.py\) gathers all the tokens", report)
+    assert "With offload" in report
+
+
+def test_one_device_is_said_and_so_are_hidden_gpus(base, server, tmp_path, monkeypatch):
+    (alone,) = texts_of(server, t2v(Parallelized(), seed=34))["WanSPParallelize"]
+    assert alone == "No GPU is visible, so one device does all the work."
+
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: RTX 4090'\necho 'GPU 1: RTX 4090'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with Server(base) as hiding:
+        (hidden,) = texts_of(hiding, t2v(Parallelized()))["WanSPParallelize"]
+        assert "this machine has 2. Start ComfyUI with --cuda-device all" in hidden
+        assert hidden in hiding.log
+
+
+def test_a_loader_with_no_settings_uses_the_workflows_workers(server):
+    server.run(decode(Ours().vae(), t2v(Parallelized(2), seed=35)))
+    assert len(server.workers) == 2
+
+
+def two_stages(first, second):
+    return sample(second, latent_image=sample(first, seed=36), denoise=0.5)
+
+
+def test_the_second_experts_mistakes_are_refused_together_before_the_first_samples(server):
+    ours = Parallelized(2)
+    server.run(t2v(ours, seed=37))
+    server.ask_workers("count_attentions")
+    second = Node(
+        "TorchCompileModel", model=Ours(2, attention_backend="sage").model("a lora"), backend="cudagraphs"
+    )
+    with pytest.raises(NodeError) as raised:
+        server.run(decode(ours.vae("a model"), two_stages(ours.model("t2v"), second)))
+    heading, *problems = raised.value.message.split("\n- ")
+    assert heading == "4 things stop this workflow:"
+    for words in ("sageattention", "holds a LoRA", "'cudagraphs'", "not a Wan VAE"):
+        assert sum(words in problem for problem in problems) == 1
+    assert server.ask_workers("count_attentions") == [0, 0]
+
+
+def test_a_branch_that_is_switched_off_is_not_refused(server):
+    model = Parallelized(2).model("t2v")
+    refused = Node("TorchCompileModel", model=model, backend="cudagraphs")
+    switched = Node("ComfySwitchNode", switch=False, on_true=refused, on_false=model)
+    assert server.run(two_stages(Stock().model("t2v"), switched)).isfinite().all()

@@ -1,0 +1,36 @@
+import pytest
+
+from wan_sp.nodes import prompt_graph
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+@pytest.mark.parametrize(
+    ("settings", "linked", "expected"),
+    [([], None, None), (["a"], None, ["a", 0]), (["a", "b"], ["b", 0], ["b", 0])],
+    ids=["none", "one that is not connected", "the one in use"],
+)
+def test_a_node_without_settings_gets_the_workflows(settings, linked, expected):
+    prompt = {key: node("WanSPSettings") for key in settings}
+    prompt |= {"vae": node("WanSPVAELoader"), "stock": node("VAELoader")}
+    prompt["model"] = node("WanSPParallelize", **{"settings": linked} if linked else {})
+    prompt_graph.share_settings(prompt)
+    found = [prompt[key]["inputs"].get("settings") for key in ("vae", "model", "stock")]
+    assert found == [expected, expected, None]
+
+
+def test_a_signature_follows_what_feeds_a_node_and_not_its_id():
+    prompt = {key: node("Load", name=name) for key, name in zip("abc", ("x", "x", "y"), strict=True)}
+    prompt |= {key.upper(): node("Use", model=[key, 0]) for key in "abc"}
+    a, b, c = map(prompt_graph.signatures(prompt), "ABC")
+    assert a == b != c
+
+
+def test_only_what_both_sides_of_a_switch_need_is_sure_to_run():
+    prompt = {"load": node("Load"), "lora": node("Lora", model=["load", 0]), "unused": node("Load")}
+    prompt["switch"] = node("Switch", on_true=["lora", 0], on_false=["load", 0])
+    prompt["maybe"] = node("Switch", on_true=["unused", 0])
+    needed = prompt_graph.sure_to_run(prompt, ["switch", "maybe"], lambda kind, _: kind == "Switch")
+    assert needed == {"load", "switch", "maybe"}
