@@ -34,14 +34,9 @@ class Source(NamedTuple):
     variant: str | None = None
     stock_options: dict[str, Any] | None = None
     """Set for a folder that only diffusers can load: pickled weights, or its own quantizers."""
-    rounded_to: torch.dtype | None = None
-    """A dtype, narrower than `dtype`, in which to keep the weights."""
 
     def read(self) -> Checkpoint:
-        checkpoint = read_model(self.model_cls, self.path, self.hint, self.variant)
-        if self.rounded_to:
-            checkpoint.round_to(self.rounded_to)
-        return checkpoint
+        return read_model(self.model_cls, self.path, self.hint, self.variant)
 
     @torch.inference_mode(False)  # Its tensors could not be trained, nor show that they were written to.
     def load(self, device: torch.device) -> ModelMixin:

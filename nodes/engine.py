@@ -146,7 +146,7 @@ class Engine:
         return worker_start.Recipe(flags, loader.body, tensors, *files, comfy_compat.reserved_bytes())
 
     def _check_weights(self, held: _Held) -> None:
-        now = sample_weights(self._layers[""])
+        now = sample_weights(self._layers)
         for name in (name for name, sample in held.weights.items() if now.get(name, sample) != sample):
             raise UnsupportedError(
                 f"The weight {name!r} is not the one in the model's file, which the workers read: a node has "

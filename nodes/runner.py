@@ -97,7 +97,7 @@ class RankModel(nn.Module):
         self.model = patcher.model.diffusion_model
         self.layers = watched.layers_of(self.model)
         marks = baseline.marks_of(self.layers, watched.is_layer_state)
-        self.fresh = Fresh(marks, code_marks, sample_weights(self.model))
+        self.fresh = Fresh(marks, code_marks, sample_weights(self.layers))
         self.weights = PlacedWeights(patcher, worker.memory)
         self.splitter = splitter.Splitter(self.model)
         self.blocks = blocks_of(self.model)

@@ -27,6 +27,8 @@ CONVOLUTION_METHOD = "_conv_forward"
 CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 TO_COPY = torch.ops.aten._to_copy.default
 """The operator behind `Tensor.to`."""
+HAS_COMPATIBLE_TYPE = torch.ops.aten._has_compatible_shallow_copy_type.default
+"""The operator by which `Module.to` asks whether one tensor can become another's `data`."""
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a tensor subclass that intercepts only operators."""
 MEMBER_DICTS = ("_modules", "_buffers")

@@ -52,10 +52,6 @@ class Format:
     def is_cast(self) -> bool:
         return type(self) is Format and self.scales.weight is None
 
-    @property
-    def allows_fp8_matmul(self) -> bool:
-        return self.allows_matmul and self.option == "fp8_matmul"
-
     def shape(self, data: Tensor) -> tuple[int, ...]:
         return tuple(data.shape)
 

@@ -20,7 +20,6 @@ from diffusers import (
 from torch import Tensor, nn
 
 from wan_sp.models.layers.formats import Format
-from wan_sp.models.layers.fused import FP8
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
 from wan_sp.models.loading import configs, diagnosis, key_mapping
 from wan_sp.models.loading.files import MappedStateDict, open_weights
@@ -75,30 +74,6 @@ class Checkpoint:
         data, stored_as = self.tensors[name], self.formats.get(name)
         return torch.Size(stored_as.shape(data)) if stored_as else data.shape
 
-    @property
-    def has_scales(self) -> bool:
-        """Whether it is quantized by more than a cast."""
-        return any(not each.is_cast for each in self.formats.values())
-
-    def round_to(self, dtype: torch.dtype) -> None:
-        """Store the weights in a narrower dtype, as ComfyUI does. Blocks' linear layers are cast when placed.
-
-        It spares the patch embedding's convolution, and all linear layers of a file that has scales.
-        """
-        has_scales = self.has_scales
-        linear = {name.removesuffix(".weight") for name in self.tensors if len(self.shape(name)) == 2}
-        for name, data in self.tensors.items():
-            layer, _, leaf = name.rpartition(".")
-            stored_as = self.formats.get(name)
-            is_spared = layer.endswith("patch_embedding") or (has_scales and layer in linear)
-            is_other_fp8 = stored_as and stored_as.is_cast and stored_as.kind != dtype and dtype.itemsize == 1
-            if is_spared or (stored_as and not is_other_fp8):
-                continue
-            data = data.view(stored_as.kind) if stored_as else data
-            is_late = is_in_block(name) and layer in linear and leaf == "weight"
-            self.tensors[name] = data if is_late else data.to(dtype)
-            self.formats[name] = Format(dtype, allows_matmul=dtype == FP8)
-
 
 def skeleton(model_cls: type[ModelMixin], config: Mapping[str, Any]) -> ModelMixin:
     """Build the model with its parameters on the meta device."""
@@ -117,7 +92,7 @@ def read_model(
     stored = open_weights(path, variant)
     is_vae = model_cls is AutoencoderKLWan
     model_cls = family = model_cls if is_vae else WanTransformer3DModel
-    prefix = _checked_prefix(stored, family)
+    prefix = checked_prefix(stored, family)
     in_file, formats = split_formats(stored, prefix)
     keys = [key.removeprefix(prefix) for key in in_file if key.startswith(prefix) and _OBSOLETE not in key]
     renamed = (
@@ -164,8 +139,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
         owner = model.get_submodule(layer)
         in_block = is_in_block(name)
         if stored_as and isinstance(owner, nn.Linear) and leaf == "weight" and not is_sensitive:
-            kept_as: Any = stored_as.kind if data.is_floating_point() else data.dtype
-            kept = torch.empty_like(data, device="meta", dtype=kept_as) if in_block else data.clone()
+            kept = torch.empty_like(data, device="meta") if in_block else data.clone()
             model.set_submodule(layer, QuantizedLinear(owner, kept, stored_as))
             if in_block:
                 sources[name] = data
@@ -181,7 +155,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
     return model.eval(), sources
 
 
-def _checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
+def checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
     """Return the prefix of the model's keys, or refuse the file by what it holds instead."""
     prefix = _prefix(stored, family)
     if quantizer := diagnosis.quantizer_in([key for key in stored.tensors if key.startswith(prefix or "")]):
@@ -220,10 +194,7 @@ def _check_variant(stored: MappedStateDict, keys: Collection[str], shapes: confi
             "use its authors' code, or the stock loader in ComfyUI."
         )
     if len(shape := shapes["patch_embedding.weight"]) != 5:
-        raise UnsupportedError(
-            f"{stored.name} has a {len(shape)}-D patch embedding, of shape {shape}, where Wan's convolution "
-            "has a 5-D weight; use a conversion of this model for ComfyUI or diffusers."
-        )
+        raise diagnosis.flat_patch_embedding(stored.name, shape)
 
 
 def _fit_config(

@@ -1,7 +1,7 @@
 """Tell from the names of a file's tensors what it holds, so that a refusal can name it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import nn
 
@@ -61,6 +61,13 @@ def unreadable_quantization(title: str, what: object) -> UnsupportedError:
     return UnsupportedError(
         f"{title} is quantized with {what}, which we do not read; "
         "use an fp8, int8, mxfp8, nvfp4 or GGUF (Q2_K to Q8_0) file."
+    )
+
+
+def flat_patch_embedding(title: str, shape: Sequence[int]) -> UnsupportedError:
+    return UnsupportedError(
+        f"{title} has a {len(shape)}-D patch embedding, of shape {shape}, where Wan's convolution "
+        "has a 5-D weight; use a conversion of this model for ComfyUI or diffusers."
     )
 
 

@@ -102,12 +102,13 @@ class MappedStateDict:
         return self
 
 
-def open_weights(path: Path, variant: str | None = None) -> MappedStateDict:
+def open_weights(path: Path, variant: str | None = None, copy_on_write: bool = False) -> MappedStateDict:
     """Open a weight file, or a folder with one model's safetensors in it.
 
-    `file:key` is the state dict under that key of a torch file.
+    `file:key` is the state dict under that key of a torch file. With `copy_on_write` the tensors may be
+    written to, which leaves the file as it is, and `drop_pages` undoes.
     """
-    stored = MappedStateDict(path)
+    stored, access = MappedStateDict(path), mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ
     path, key = split_key(path)
     for file in _files_in(path, variant) if path.is_dir() else [path]:
         try:
@@ -116,7 +117,7 @@ def open_weights(path: Path, variant: str | None = None) -> MappedStateDict:
                 if parse := _parser_for(file, stream.read(64)):
                     if key is not None:
                         raise InputError(f"{str(file)!r} holds only one model; leave ':{key}' out.")
-                    _map(file, stream.fileno(), parse, stored)
+                    _add(file, mmap.mmap(stream.fileno(), 0, access=access), parse, stored)
                 else:
                     tensors, stored.outer_keys = read_torch_file(file, key)
                     stored.tensors |= tensors
@@ -160,9 +161,9 @@ def _parser_for(file: Path, start: bytes) -> Callable[[mmap.mmap], Header] | Non
     raise InputError(f"{str(file)!r} is not a safetensors, GGUF or torch file of weights; {_AGAIN}")
 
 
-def _map(file: Path, descriptor: int, parse: Callable[[mmap.mmap], Header], stored: MappedStateDict) -> None:
-    """Map a safetensors or GGUF file, and add its tensors to `stored`."""
-    stored.maps.append(data := mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+def _add(file: Path, data: mmap.mmap, parse: Callable[[mmap.mmap], Header], stored: MappedStateDict) -> None:
+    """Add the tensors of a mapped safetensors or GGUF file to `stored`."""
+    stored.maps.append(data)
     try:
         entries, metadata = parse(data)
         stored.metadata |= metadata

@@ -4,9 +4,8 @@ Their sources are kept, most often in a mapped file. So a transformer can leave 
 cost, and come back under any placement. Weights that are not on the device are meta tensors.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -16,18 +15,22 @@ from torch import Tensor, nn
 
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
 from wan_sp.models.loading.files import MappedStateDict
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.transformer.absent_weight import AbsentWeight
 from wan_sp.models.transformer.attention import Positions
 from wan_sp.models.transformer.lora import Adapters
+from wan_sp.models.transformer.placement_choice import (
+    PlacementChoice,
+    fastest_of,
+    fits_cfg_parallel,
+    placement_bytes,
+)
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.memory.prefetch import (
-    SLOTS,
     OffloadPrefetcher,
     ShardedPrefetcher,
     Weight,
@@ -42,15 +45,6 @@ from wan_sp.sp_backend.torch_internals import (
     storage_id,
     version_of,
 )
-from wan_sp.sp_backend.units import GIB
-
-logger = logging.getLogger(__name__)
-
-
-def placement_bytes(block_bytes: Sequence[int], ranks: int) -> dict[str, int]:
-    """The bytes that one rank holds of blocks of these sizes under each placement, with prefetch buffers."""
-    total, buffers = sum(block_bytes), SLOTS * max(block_bytes)
-    return {"replicate": total, "shard": total // ranks + buffers, "offload": buffers}
 
 
 def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
@@ -96,7 +90,7 @@ class Placement:
         self._sources = sources
         self._stored = stored
         self._prefetcher: WeightPrefetcher | None = None
-        self._chosen_for = 0  # The least memory needed by the forward for which "auto" last chose.
+        self._choice = PlacementChoice()
         self._marks: dict[str, object] = {}
         self._sums: dict[
             str, Tensor
@@ -144,14 +138,9 @@ class Placement:
         return self.size(self._fastest) + activations > self.memory.free_bytes() + self.resident_bytes
 
     def fits_cfg_parallel(self, ranks: int, among_all: int, in_cfg_group: int) -> bool:
-        """Whether CFG parallel keeps the placement, given the activation bytes without it and with it.
-
-        An explicit "shard" never fits: whoever asks for it wants the weights sharded over all the ranks.
-        """
-        most, sizes = self.memory.reclaimable_bytes(), self._sizes(ranks)
-        fitting = (each for each in PLACEMENTS if sizes[each] + among_all <= most)
-        placement = next(fitting, "offload") if self.wanted == "auto" else self.wanted
-        return self.wanted != "shard" and self._sizes(ranks // 2)[placement] + in_cfg_group <= most
+        """Whether CFG parallel keeps the placement, given the activation bytes without it and with it."""
+        needs = (self._sizes(ranks), among_all), (self._sizes(ranks // 2), in_cfg_group)
+        return fits_cfg_parallel(self.wanted, *needs, self.memory)
 
     @property
     def resident_bytes(self) -> int:
@@ -176,7 +165,7 @@ class Placement:
     @property
     def _fastest(self) -> str:
         """The fastest placement that is allowed."""
-        return PLACEMENTS[0] if self.wanted == "auto" else self.wanted
+        return fastest_of(self.wanted)
 
     def _loras_elsewhere(self) -> int:
         """The bytes that have yet to come to the device."""
@@ -196,7 +185,8 @@ class Placement:
         if self.current == "shard" and self._holders.device_group is not self._group.device_group:
             self.evict()
         sizes = self._sizes(self._group.size)
-        placement = self._choose(sizes, activations) if self.wanted == "auto" else self.wanted
+        if (placement := self.wanted) == "auto":
+            placement = self._choice.choose(sizes, activations, self.current, self._group, self.memory)
         if placement != self.current or (self._prefetcher and self._marks != self._survey()):
             self.evict()
         to_come = self._loras_elsewhere() if self.current else sizes[placement]
@@ -206,26 +196,6 @@ class Placement:
         elif self.current == "offload":
             self._stored.check_unchanged()
         self._group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
-
-    def _choose(self, sizes: dict[str, int], activations: int) -> str:
-        """Return the fastest placement that fits on every rank.
-
-        All ranks are asked at each forward, since any of them may have been evicted.
-        """
-        most, least = cache(self.memory.reclaimable_bytes), sizes["offload"] + activations
-        is_new = not self.current or least != self._chosen_for
-        fitting = (each for each in PLACEMENTS if sizes[each] + activations <= most())
-        own = next(fitting, "offload") if is_new else str(self.current)
-        placement = max(self._group.all_gather_object(own), key=PLACEMENTS.index)
-        if (is_new or placement != self.current) and self._group.is_leader:
-            needs = ", ".join(f"{each} {sizes[each] / GIB:.1f}" for each in PLACEMENTS)
-            logger.info(
-                "weight_placement=%r, the fastest that fits on every rank: the first has %.1f GiB to use, "
-                "this video needs about %.1f, and the weights need: %s.",
-                *(placement, most() / GIB, activations / GIB, needs),
-            )
-        self._chosen_for = least
-        return placement
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -4,7 +4,7 @@ A block is a flat run of bytes, so every dtype and quantized format travels alik
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,22 @@ def _places(block: BlockWeights) -> tuple[range, ...]:
     return spans(-(-weight.size // _ALIGNMENT) * _ALIGNMENT for weight in block)
 
 
+def _views(block: BlockWeights, slot: Tensor) -> list[Tensor]:
+    return [
+        slot[place.start : place.start + weight.size].view(weight.dtype).view(weight.source.shape)
+        for weight, place in zip(block, _places(block), strict=True)
+    ]
+
+
+def _read_range(block: BlockWeights, wanted: range, device: torch.device) -> Tensor:
+    """Return a range of a block's bytes, reading only the weights that reach into it."""
+    whole = torch.empty(size_of(block), dtype=torch.uint8, device=device)
+    for view, weight, place in zip(_views(block, whole), block, _places(block), strict=True):
+        if overlap(place, wanted):
+            view.copy_(weight.source)
+    return whole[within(wanted)].clone()
+
+
 class WeightPrefetcher(ABC):
     def __init__(self, blocks: Sequence[BlockWeights], device: torch.device) -> None:
         self._blocks = blocks
@@ -58,7 +74,7 @@ class WeightPrefetcher(ABC):
         self.prefetch(index)
         self.wait()
         slot, self._spare = self._slots[self._spare], 1 - self._spare
-        return self._views(index, slot)
+        return _views(self._blocks[index], slot)
 
     def wait(self) -> None:
         """Wait for what is on its way."""
@@ -69,13 +85,6 @@ class WeightPrefetcher(ABC):
     @abstractmethod
     def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
         """Start to fill `slot`, and return what waits for that."""
-
-    def _views(self, index: int, slot: Tensor) -> list[Tensor]:
-        block = self._blocks[index]
-        return [
-            slot[place.start : place.start + weight.size].view(weight.dtype).view(weight.source.shape)
-            for weight, place in zip(block, _places(block), strict=True)
-        ]
 
 
 class OffloadPrefetcher(WeightPrefetcher):
@@ -102,7 +111,7 @@ class OffloadPrefetcher(WeightPrefetcher):
     def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
         self._stream.wait_event(self._spare_is_free)
         with torch.get_device_module(self._device).stream(self._stream):
-            for view, weight in zip(self._views(index, slot), self._blocks[index], strict=True):
+            for view, weight in zip(_views(self._blocks[index], slot), self._blocks[index], strict=True):
                 view.copy_(weight.source, non_blocking=True)
         return lambda: self._current_stream().wait_stream(self._stream)
 
@@ -110,26 +119,45 @@ class OffloadPrefetcher(WeightPrefetcher):
 class ShardedPrefetcher(WeightPrefetcher):
     """Keeps a shard of every block on each rank, and gathers the rest from the others.
 
-    Making it needs no other rank. `after_reading` is called whenever a block's source is done with.
+    Making it needs no other rank. It keeps no source, so `blocks` may make each as it is asked for.
+    `after_reading` is called whenever one is done with.
     """
 
     def __init__(
-        self, blocks: Sequence[BlockWeights], group: Group, after_reading: Callable[[], None]
+        self, blocks: Iterable[BlockWeights], group: Group, after_reading: Callable[[], None]
     ) -> None:
-        super().__init__(blocks, group.device)
         self._group = group
-        self._shares = [split(range(size_of(block)), group.size) for block in blocks]
-        self._own = []
-        for index, block in enumerate(blocks):
-            slot, mine = self._slots[0], self._shares[index][group.rank]
-            for view, weight, place in zip(self._views(index, slot), block, _places(block), strict=True):
-                if overlap(place, mine):
-                    view.copy_(weight.source)
-            self._own.append(slot[within(mine)].clone())
+        self._shares, self._own, layouts = [], [], []
+        for block in blocks:
+            self._shares.append(split(range(size_of(block)), group.size))
+            self._own.append(_read_range(block, self._shares[-1][group.rank], group.device))
+            layouts.append([Weight(torch.empty_like(x.source, device="meta"), x.dtype) for x in block])
             after_reading()
+        super().__init__(layouts, group.device)
 
     def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
         parts = {peer: slot[within(share)] for peer, share in enumerate(self._shares[index])}
         own = self._own[index]
         parts.pop(self._group.rank).copy_(own)
         return self._group.start_send_recv(dict.fromkeys(parts, own), parts).wait
+
+
+class ResidentPrefetcher:
+    """Keeps every block on the device, so it has nothing to fetch."""
+
+    def __init__(
+        self, blocks: Iterable[BlockWeights], device: torch.device, after_reading: Callable[[], None]
+    ) -> None:
+        self._blocks = []
+        for block in blocks:
+            self._blocks.append([x.source.to(device, x.dtype, copy=True) for x in block])
+            after_reading()
+
+    def take(self, index: int) -> list[Tensor]:
+        return self._blocks[index]
+
+    def prefetch(self, index: int) -> None:
+        """Do nothing."""
+
+    def wait(self) -> None:
+        """Do nothing."""

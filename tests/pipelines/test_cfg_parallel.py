@@ -9,7 +9,8 @@ from support.models import assert_same, distance, request
 from support.processes import eventually
 from support.ranks import job
 from wan_sp.models.transformer import memory_estimate
-from wan_sp.models.transformer.weight_placement import Placement, placement_of
+from wan_sp.models.transformer.placement_choice import PlacementChoice
+from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 TOKENS = 45
@@ -179,7 +180,7 @@ def on_a_small_gpu(mesh, folder, spare_tokens):
     ):
         tokens, size = watch(pipe.transformer), placement_of(pipe.transformer).size("replicate")
         patch.setattr(memory_estimate, "activation_bytes", lambda config, tokens, *_: tokens)
-        patch.setattr(Placement, "_choose", lambda *_: "replicate")
+        patch.setattr(PlacementChoice, "choose", lambda *_: "replicate")
         if mesh.sp.rank:
             patch.setattr(DeviceMemory, "reclaimable_bytes", lambda _: size + spare_tokens)
         generate(pipe)

@@ -18,7 +18,7 @@ from wan_sp.models.patching import patch_attr
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer.input_checks import channels_of
 from wan_sp.models.transformer.parallelize import parallelize_transformer
-from wan_sp.models.transformer.weight_placement import placement_bytes
+from wan_sp.models.transformer.placement_choice import placement_bytes
 from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
 from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.devices import CPU

@@ -1,0 +1,177 @@
+"""What loading, merging and placing weights use of ComfyUI's internals."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import comfy.float
+import comfy.lora
+import comfy.model_base
+import comfy.model_management as management
+import comfy.model_patcher
+import comfy.ops
+import comfy.quant_ops
+import comfy.sd
+import comfy.utils
+import comfy.weight_adapter
+import folder_paths
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from wan_sp.models.layers.fused import FP8
+from wan_sp.models.loading.files import MappedStateDict
+from wan_sp.models.patching import patch_attr
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.torch_internals import tree_map_only
+
+PREFIX = "diffusion_model"
+WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fp8_e4m3fn": {"dtype": FP8},
+    "fp8_e4m3fn_fast": {"dtype": FP8, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
+"""The model options for each choice of the stock loader's `weight_dtype`."""
+QuantizedTensor: Any = comfy.quant_ops.QuantizedTensor
+
+
+# Loading.
+
+
+class Dtypes(NamedTuple):
+    """What ComfyUI chose for a model, by its flags and its GPU."""
+
+    weights: torch.dtype
+    cast: torch.dtype | None
+
+    @classmethod
+    def of(cls, patcher: Any) -> "Dtypes":
+        config = patcher.model.model_config
+        return cls(config.unet_config["dtype"], config.manual_cast_dtype)
+
+
+def load_state_dict(tensors: dict[str, Tensor], options: Mapping[str, Any], metadata: Any = None) -> Any:
+    """Return a patcher as the stock loader would, or None if ComfyUI does not know the model."""
+    return comfy.sd.load_diffusion_model_state_dict(tensors, dict(options), metadata=metadata)
+
+
+@contextmanager
+def loading_on_host(open_file: Callable[[Path], MappedStateDict], dtypes: Dtypes | None) -> Iterator[None]:
+    """Have ComfyUI's loaders read files with `open_file`, use `dtypes`, and leave the GPU alone."""
+
+    def load_torch_file(
+        path: str, safe_load: bool = False, device: Any = None, return_metadata: bool = False
+    ) -> Any:
+        stored = open_file(Path(path))
+        return (dict(stored.tensors), dict(stored.metadata)) if return_metadata else dict(stored.tensors)
+
+    answers: dict[str, Any] = {"unet_offload_device": CPU, "unet_inital_load_device": CPU}
+    if dtypes:  # A worker's GPU may be of another kind.
+        answers |= {"unet_dtype": dtypes.weights, "unet_manual_cast": dtypes.cast}
+    with ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(patch_attr(management, name, lambda *_, answer=answer, **__: answer))
+        stack.enter_context(patch_attr(comfy.utils, "load_torch_file", load_torch_file))
+        patchers = comfy.model_patcher
+        stack.enter_context(patch_attr(patchers, "CoreModelPatcher", patchers.ModelPatcher))
+        yield
+
+
+@contextmanager
+def assigning_weights() -> Iterator[None]:
+    """Have new models take their state dict's tensors as they are. Those that it lacks are on "meta"."""
+    base = comfy.model_base.BaseModel
+    build, load = base.__init__, base.load_model_weights
+
+    def assign(model: Any, tensors: dict[str, Tensor], unet_prefix: str = "", assign: bool = False) -> Any:
+        return load(model, tensors, unet_prefix, assign=True)
+
+    base.__init__, base.load_model_weights = init_empty_weights(include_buffers=False)(build), assign
+    try:
+        yield
+    finally:
+        base.__init__, base.load_model_weights = build, load
+
+
+def model_dtype(layer: nn.Module, leaf: str) -> torch.dtype | None:
+    """Return the dtype that a layer was built to hold a tensor in, or None if the file decides."""
+    return getattr(layer, f"{leaf}_comfy_model_dtype", None)
+
+
+def gguf_files() -> list[Path]:
+    folders = map(Path, folder_paths.get_folder_paths("diffusion_models"))
+    found = ((x, folder_paths.recursive_search(str(x), [".git"])[0]) for x in folders)
+    return [folder / name for folder, names in found for name in names if name.lower().endswith(".gguf")]
+
+
+# Merging.
+
+
+def is_loaded_by_itself(layer: nn.Module) -> bool:
+    """Whether stock applies patches to a layer's own parameters. It skips those beside child layers'."""
+    return all(next(child.parameters(), None) is None for child in layer.children())
+
+
+def merge(patcher: Any, key: str, patches: Sequence[Any], device: torch.device) -> None:
+    """Replace a weight of the patcher's model with a patched copy, by the patcher's own method."""
+    with patch_attr(patcher, "patches", {key: patches}), patch_attr(patcher, "backup", {key: None}):
+        patcher.patch_weight_to_device(key, device)
+
+
+def with_hooks(patcher: Any, key: str, patches: Sequence[Any], unpatched: Tensor) -> Tensor:
+    """Return a weight of the patcher's model with hooks' patches, which stock applies last and in fp32."""
+    weight, requantize, _ = comfy.model_patcher.get_key_weight(patcher.model, key)
+    dense = weight.to(torch.float32, copy=True)
+    dense = dense.dequantize() if isinstance(dense, QuantizedTensor) else dense
+    dense = comfy.lora.calculate_weight(patches, dense, key, original_weights={key: [(unpatched, None)]})
+    seed = comfy.utils.string_to_seed(key)
+    if requantize:
+        return requantize(dense, seed=seed, return_weight=True)
+    return comfy.float.stochastic_rounding(dense, weight.dtype, seed=seed)
+
+
+def map_adapters(patches: Sequence[Any], convert: Callable[[Tensor], Tensor]) -> list[Any]:
+    """Return one weight's patches with their low-rank tensors converted. Whole weights are left."""
+
+    def converted(patch: Any) -> Any:
+        if isinstance(patch, comfy.weight_adapter.WeightAdapterBase):
+            patch = copy.copy(patch)
+            patch.weights = tree_map_only(Tensor, convert, patch.weights)
+        return patch
+
+    return [(strength, converted(patch), *rest) for strength, patch, *rest in patches]
+
+
+# How layers use their weights.
+
+
+def set_casting(layer: nn.Module, is_cast: bool, is_forced: bool) -> None:
+    """Have a layer cast its weights to its input's dtype. If forced, quantized ones are dequantized."""
+    if hasattr(layer, "comfy_cast_weights"):
+        always = type(layer).comfy_cast_weights  # type: ignore[attr-defined]
+        vars(layer).update(comfy_cast_weights=always or is_cast, comfy_force_cast_weights=is_forced)
+
+
+def set_wrappers(layer: nn.Module, leaf: str, wrappers: Sequence[Any], device: torch.device) -> None:
+    """Set the functions that a layer applies to its weight or bias at each call."""
+    if hasattr(layer, f"{leaf}_function"):
+        vars(layer)[f"{leaf}_function"] = list(wrappers)
+        comfy.model_patcher.move_weight_functions(layer, device)
+
+
+def fp8_matmul_of(layer: Any, weight: Tensor) -> bool | None:
+    """Whether a layer multiplies in fp8, or None if its weight or its file does not let it."""
+    if getattr(layer, "quant_format", None) == "float8_e4m3fn":
+        return None if layer._full_precision_mm_config else not layer._full_precision_mm
+    kinds = {comfy.ops.manual_cast.Linear: False, comfy.ops.fp8_ops.Linear: True}
+    return kinds.get(type(layer)) if weight.dtype == FP8 else None
+
+
+def set_fp8_matmul(layer: Any, is_on: bool) -> None:
+    if hasattr(layer, "quant_format"):
+        layer._full_precision_mm = not is_on
+    else:
+        layer.__class__ = (comfy.ops.fp8_ops if is_on else comfy.ops.manual_cast).Linear

@@ -1,0 +1,200 @@
+"""Load ComfyUI's model with its weights left in the file's mapping, which all the processes share."""
+
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.loading.files import MappedStateDict, open_weights
+from wan_sp.nodes.weights import comfy_weights, state_dicts
+from wan_sp.nodes.weights.comfy_weights import Dtypes
+from wan_sp.nodes.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.weights.parts import Slot, bytes_of, parts_of, slots_of
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.torch_internals import buffer_dict
+
+Opener = Callable[[Path], MappedStateDict]
+
+_LOADER, _FILES = "wan_sp.loader", "wan_sp.files"  # Attachments of a patcher.
+_RUNS, _RUN_LENGTH = 4, 64  # Of a sample. Each run may cost a read from the disk.
+
+
+@dataclass(frozen=True)
+class Loader:
+    """How to load one model again, in any process that has ComfyUI."""
+
+    build: Callable[[Opener], Any]
+    files: Sequence[Path]
+    dtypes: Dtypes | None = None
+
+    def load(self, copy_on_write: bool = False) -> Any:
+        """Return a new patcher. Without `copy_on_write`, nothing may write to its weights."""
+        opened: list[MappedStateDict] = []
+
+        def open_file(path: Path) -> MappedStateDict:
+            opened.append(open_weights(path, copy_on_write=copy_on_write))
+            return opened[-1]
+
+        with comfy_weights.loading_on_host(open_file, self.dtypes):
+            patcher = self.build(open_file)
+        patcher.set_attachments(_LOADER, self)
+        patcher.set_attachments(_FILES, opened)
+        return patcher
+
+
+def files_of(patcher: Any) -> list[MappedStateDict]:
+    """Return the mappings of a patcher that a `Loader` has loaded."""
+    return patcher.get_attachment(_FILES)
+
+
+def load_file(path: Path, weight_dtype: str) -> Any:
+    """Load a Wan transformer as the stock loader would, from any file that wan-sp reads."""
+    return Loader(partial(_from_file, path, weight_dtype), [path]).load(copy_on_write=True)
+
+
+def loader_of(patcher: Any) -> Loader:
+    """Return what loads this patcher's model again."""
+    dtypes = Dtypes.of(patcher)
+    if loader := patcher.get_attachment(_LOADER):
+        return replace(loader, dtypes=dtypes)
+    if init := patcher.cached_patcher_init:
+        paths = (Path(x).absolute() for x in init[1] if isinstance(x, (str, Path)))
+        return Loader(partial(_from_init, init), [x for x in paths if x.is_file()], dtypes)
+    if kind := next((x for x in type(patcher).__mro__ if x.__name__ == "GGUFModelPatcher"), None):
+        path, read = _find_gguf(patcher.model.diffusion_model), sys.modules[kind.__module__].gguf_sd_loader
+        operations = patcher.model.model_config.custom_operations
+        return Loader(partial(_from_gguf_pack, path, read, operations, kind), [path], dtypes)
+    raise UnsupportedError(
+        "This model's loader does not say which file it read, so the workers cannot load it; use Load "
+        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Wan SP Model Loader."
+    )
+
+
+def keep_mapped(patcher: Any, loader: Loader) -> None:
+    """Swap the weights that a stock loader has copied for the same ones in the file's mapping.
+
+    Those that it has cast stay, in host memory: a stock sampler may use this model too.
+    """
+    if patcher.is_dynamic() or patcher.get_attachment(_LOADER):
+        return
+    model = patcher.model.diffusion_model
+    mapped = dict(loader.load(copy_on_write=True).model.diffusion_model.named_parameters())
+    for slot in slots_of(model.named_modules()):
+        is_stock = type(slot.source) in (nn.Parameter, comfy_weights.QuantizedTensor)
+        if is_stock and _is_same(slot.source, mapped.get(slot.key)):
+            slot.bind(mapped[slot.key])
+    model.to(CPU)
+
+
+def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:
+    """Return some values of each of these layers' own weights, alike however the model was loaded."""
+    return {slot.key: _sample(slot) for slot in slots_of(layers.items())}
+
+
+def _sample(slot: Slot) -> bytes:
+    samples = []
+    for source, dtype in parts_of(slot.source).tensors:
+        values = source.reshape(-1)
+        if len(values) > _RUNS * _RUN_LENGTH:
+            values = values.unfold(0, _RUN_LENGTH, (len(values) - _RUN_LENGTH) // (_RUNS - 1))
+        if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
+            dtype = comfy_weights.model_dtype(slot.layer, slot.leaf) or dtype
+        samples.append(values.to(dtype).float().cpu().numpy().tobytes())
+    return b"".join(samples)
+
+
+def _is_same(x: Tensor, other: Tensor | None) -> bool:
+    if type(other) is not type(x) or other is None or (other.shape, other.dtype) != (x.shape, x.dtype):
+        return False
+    pairs = zip(parts_of(x).tensors, parts_of(other).tensors, strict=True)
+    return all(torch.equal(bytes_of(a.source).cpu(), bytes_of(b.source)) for a, b in pairs)
+
+
+# The ways to build a model.
+
+
+def _from_init(init: Sequence[Any], open_file: Opener) -> Any:
+    """Call a `cached_patcher_init`: a function, its arguments, and perhaps an index into its result."""
+    function, arguments, *index = init
+    with comfy_weights.assigning_weights():
+        result = function(*arguments)
+    patcher = result[index[0]] if index else result
+    _fit_dtypes(patcher)
+    return patcher
+
+
+def _from_file(path: Path, weight_dtype: str, open_file: Opener) -> Any:
+    stored = open_file(path)
+    tensors, metadata = state_dicts.read_state_dict(stored)
+    keys, options = set(tensors), comfy_weights.WEIGHT_DTYPES[weight_dtype]
+    try:
+        with comfy_weights.assigning_weights():
+            patcher = comfy_weights.load_state_dict(tensors, options, metadata)
+    except KeyError as error:
+        raise state_dicts.not_whole(stored, f"its {error} is missing") from error
+    except (ValueError, TypeError, AssertionError, RuntimeError) as error:
+        why = " ".join(str(error).split())[:160]
+        raise state_dicts.not_whole(stored, f"its tensors do not fit its config ({why})") from error
+    if patcher is None:
+        raise state_dicts.not_whole(stored, "this version of ComfyUI does not know its layers")
+    model = patcher.model.diffusion_model
+    linear = (name for name, layer in model.named_modules() if hasattr(layer, "in_features"))
+    wanted = {*dict(model.named_parameters()), *(f"{name}.weight" for name in linear)}
+    state_dicts.check_fit(stored, sorted(wanted - keys), keys - model.state_dict().keys())
+    _fit_dtypes(patcher)
+    return patcher
+
+
+def _from_gguf_pack(path: Path, read: Any, operations: Any, kind: type, open_file: Opener) -> Any:
+    """Load with ComfyUI-GGUF's reader, layers and patcher, which leave the weights mapped."""
+    open_file(path)  # So that a write to the file is noticed.
+    patcher = comfy_weights.load_state_dict(read(str(path)), {"custom_operations": operations})
+    patcher.__class__ = kind
+    return patcher
+
+
+def _find_gguf(model: nn.Module) -> Path:
+    """Find the file of a model that ComfyUI-GGUF has loaded, by the bytes at the ends of each matrix."""
+
+    def ends(x: Tensor) -> Tensor:
+        data = bytes_of(x.as_subclass(Tensor))
+        return torch.cat([data[:_RUN_LENGTH], data[-_RUN_LENGTH:]]).cpu()
+
+    own = {key: ends(x) for key, x in model.named_parameters() if hasattr(x, "tensor_type")}
+    for path in comfy_weights.gguf_files():
+        try:
+            tensors = open_weights(path).tensors
+        except (InputError, UnsupportedError):  # Another file, which may be half downloaded.
+            continue
+        tensors = {key.removeprefix("model.diffusion_model."): x for key, x in tensors.items()}
+        if all(key in tensors and torch.equal(ends(tensors[key]), x) for key, x in own.items()):
+            return path.absolute()
+    raise UnsupportedError(
+        "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load it; "
+        "use Wan SP Model Loader."
+    )
+
+
+def _fit_dtypes(patcher: Any) -> None:
+    """Give each tensor the dtype that the stock loader would. Matrices are cast only when they are read."""
+    model, dtypes = patcher.model.diffusion_model, Dtypes.of(patcher)
+    for slot in slots_of(model.named_modules()):
+        x, dtype = slot.source, comfy_weights.model_dtype(slot.layer, slot.leaf) or slot.source.dtype
+        if isinstance(x, LazyWeight):
+            x = LazyWeight(x.stored, (dtypes.cast or x.dtype) if dtype.itemsize == 1 else dtype, x.stored_as)
+        elif x.is_meta:  # The file lacks it, which ComfyUI has warned of.
+            x = torch.zeros_like(x, device=CPU)
+        elif type(x) is nn.Parameter and (x.dtype != dtype or x.data_ptr() % x.itemsize):
+            x = LazyWeight(x.detach(), dtype)
+        if x is not slot.source:
+            slot.bind(nn.Parameter(x.dense() if isinstance(x, LazyWeight) and x.ndim != 2 else x, False))
+    for layer in model.modules():
+        for leaf, x in buffer_dict(layer).items():
+            if x is not None:
+                buffer_dict(layer)[leaf] = x.to(comfy_weights.model_dtype(layer, leaf), copy=True)

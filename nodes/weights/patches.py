@@ -1,0 +1,116 @@
+"""What a patcher changes in its model's weights, and merging that as stock ComfyUI does."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.weights import comfy_weights
+from wan_sp.nodes.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.weights.parts import Slot
+from wan_sp.sp_backend.errors import UnsupportedError
+
+ByKey = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class WeightPatches:
+    """All by which a patcher's weights differ from the file's."""
+
+    patches: ByKey = field(default_factory=dict)
+    """LoRAs, merges and the like, as ComfyUI lists them."""
+    patches_id: Hashable = None
+    """The same as long as `patches` are, so that a change of hooks merges no more than it must."""
+    hooks: ByKey = field(default_factory=dict)
+    """The patches of the hooks that apply now."""
+    wrappers: ByKey = field(default_factory=dict)
+    compute_dtype: torch.dtype | None = None
+    force_cast: bool = False
+
+    def changed_keys(self, old: "WeightPatches") -> set[str]:
+        """Return the keys whose merged weights may differ from those of `old`."""
+        hooked = {*self.hooks, *old.hooks}
+        return hooked if self.patches_id == old.patches_id else {*hooked, *self.patches, *old.patches}
+
+    def adapter_bytes(self, keys: Collection[str]) -> int:
+        """Return the bytes that `with_adapters_on` moves."""
+        sizes: list[int] = []
+        self._map_adapters(keys, lambda x: sizes.append(x.nbytes))
+        return sum(sizes)
+
+    def with_adapters_on(self, device: torch.device, keys: Collection[str]) -> "WeightPatches":
+        """Return the same with these weights' LoRAs on a device, to be merged again in each forward."""
+        return self._map_adapters(keys, lambda x: x.to(device))
+
+    def _map_adapters(self, keys: Collection[str], convert: Any) -> "WeightPatches":
+        patches, hooks = (
+            {key: comfy_weights.map_adapters(x, convert) if key in keys else x for key, x in by_key.items()}
+            for by_key in (self.patches, self.hooks)
+        )
+        return replace(self, patches=patches, hooks=hooks)
+
+    def merge(self, patcher: Any, slot: Slot, weight: Tensor) -> Tensor:
+        """Return `weight`, a copy of the slot's source, as its layer is to have it. It is not written to."""
+        weight = weight.dense() if isinstance(weight, LazyWeight) else weight
+        patches, hooks, before = self.patches.get(slot.key), self.hooks.get(slot.key), slot.bound
+        if hooks and hasattr(weight, "tensor_type"):
+            raise UnsupportedError(
+                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; use Wan SP Model Loader."
+            )
+        try:
+            slot.bind(weight)
+            if patches and comfy_weights.is_loaded_by_itself(slot.layer):
+                comfy_weights.merge(patcher, slot.key, patches, weight.device)
+            merged = comfy_weights.with_hooks(patcher, slot.key, hooks, weight) if hooks else slot.bound
+        finally:
+            slot.bind(before)
+        if self.quantized_dtype and isinstance(merged, comfy_weights.QuantizedTensor):
+            return merged.to(self.quantized_dtype)
+        return merged
+
+    @property
+    def quantized_dtype(self) -> torch.dtype | None:
+        """The dtype that quantized weights must claim, or their layers would dequantize them to cast them."""
+        return None if self.force_cast else self.compute_dtype
+
+
+def patches_of(patcher: Any) -> WeightPatches:
+    hooks = patcher.get_combined_hook_patches(patcher.current_hooks)
+    _check_layers(patcher, [*patcher.patches, *hooks, *patcher.weight_wrapper_patches])
+    return WeightPatches(
+        patcher.patches,
+        _patches_id(patcher),
+        hooks,
+        patcher.weight_wrapper_patches,
+        patcher.object_patches.get("manual_cast_dtype"),
+        patcher.force_cast_weights,
+    )
+
+
+def version_of(patcher: Any) -> Hashable:
+    """Return a value that changes whenever `patches_of` does."""
+    hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
+    applied = tuple((x.hook_ref, x.strength) for x in hooks if patcher.hook_patches.get(x.hook_ref))
+    is_patched = patcher.patches or patcher.weight_wrapper_patches or applied
+    dtype = patcher.object_patches.get("manual_cast_dtype")
+    return patcher.patches_uuid if is_patched else None, applied, dtype, patcher.force_cast_weights
+
+
+def _patches_id(patcher: Any) -> Hashable:
+    return patcher.patches_uuid.int if patcher.patches else None
+
+
+def _check_layers(patcher: Any, keys: Sequence[str]) -> None:
+    """Refuse a patch to a weight whose layer a node has replaced: workers merge into the file's layers."""
+    for name, new in patcher.object_patches.items():
+        old = patcher.object_patches_backup.get(name)
+        if isinstance(new, nn.Module) and isinstance(old, nn.Module):
+            own, patched = set(old.modules()), {key.rpartition(".")[0] for key in keys}
+            for path, layer in new.named_modules(prefix=name):
+                if path in patched and layer not in own:
+                    raise UnsupportedError(
+                        f"A node replaces the layer {path!r}, whose weights a LoRA or a merge also changes; "
+                        "bypass one of the two."
+                    )

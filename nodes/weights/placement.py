@@ -1,0 +1,243 @@
+"""Place the weights of ComfyUI's model on one rank: replicated, sharded over the ranks, or in host memory.
+
+Only the blocks' matrices are ever sharded or offloaded. All else stays on the device, where patches read it.
+Every weight on the device is a copy, so the file's mapping is never written to.
+"""
+
+import logging
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.models.layers.formats import Format, matmul_obstacle
+from wan_sp.models.options import PLACEMENTS
+from wan_sp.models.transformer.placement_choice import (
+    PlacementChoice,
+    fastest_of,
+    fits_cfg_parallel,
+    placement_bytes,
+)
+from wan_sp.nodes.weights import comfy_weights
+from wan_sp.nodes.weights.lazy_weight import is_encoded
+from wan_sp.nodes.weights.loading import files_of
+from wan_sp.nodes.weights.parts import Slot, WriteProbe, parts_of, slots_of
+from wan_sp.nodes.weights.patches import WeightPatches
+from wan_sp.nodes.weights.streaming import BlockStream
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.torch_internals import buffer_dict
+
+logger = logging.getLogger(__name__)
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """Return a model's blocks in the order in which they run. Each of VACE's follows one of the others."""
+    blocks, controls = [], getattr(model, "vace_layers_mapping", {})
+    for index, block in enumerate(model.blocks):
+        blocks += [block, model.vace_blocks[controls[index]]] if index in controls else [block]
+    return blocks
+
+
+def activation_bytes(model: Any, tokens: int, dtype: torch.dtype) -> int:
+    """Estimate the memory of a forward on this many tokens, and of casting or merging the largest weight."""
+    width, hidden = model.dim, model.ffn_dim
+    per_token = (12 + 3 * hasattr(model, "vace_blocks")) * width + 2 * hidden
+    return tokens * per_token * dtype.itemsize + 2 * width * hidden * torch.float32.itemsize + HEADROOM_BYTES
+
+
+class PlacedWeights:
+    """Owns the weights of a worker's patcher, and brings them to the device with their patches merged."""
+
+    def __init__(self, patcher: Any, memory: DeviceMemory) -> None:
+        self.current: str | None = None
+        self._patcher, self._memory, self._files = patcher, memory, files_of(patcher)
+        self._model = patcher.model.diffusion_model
+        self._slots = slots_of(self._model.named_modules(prefix=comfy_weights.PREFIX))
+        self._bytes = {slot.key: parts_of(slot.source).size for slot in self._slots}
+        self._matrices: list[list[Slot]] = []
+        for index, block in enumerate(blocks_of(self._model)):
+            layers = set(block.modules())
+            self._matrices.append([x for x in self._slots if x.layer in layers and len(x.source.shape) == 2])
+            block.register_forward_pre_hook(partial(self._enter, index), prepend=True)
+            # Self-attention is under way by now, and its exchange is over.
+            block.cross_attn.register_forward_pre_hook(partial(self._prefetch, index + 1))  # type: ignore[union-attr]
+            block.register_forward_hook(self._leave, always_call=True)
+        fp8 = ((x, comfy_weights.fp8_matmul_of(x.layer, x.source)) for x in self._slots if x.leaf == "weight")
+        self._stock_fp8 = [(slot, is_on) for slot, is_on in fp8 if is_on is not None]
+        self._fp8_matmul: bool | None = None
+        self._choice, self._wanted = PlacementChoice(), "auto"
+        self._group = Group(memory.device)  # The ranks among which the weights were last placed.
+        self._stream: BlockStream | None = None
+        self._probe: WriteProbe | None = None
+        self._stale: set[str] | None = None  # The keys to merge again, if the patches have changed.
+        self._patches = self._on_device = WeightPatches()
+        self._extra = self._extra_bytes()
+        memory.evictables.add(self)
+
+    def set_patches(self, patches: WeightPatches) -> None:
+        """Use these from the next forward on. Weights that neither they nor the last ones change stay."""
+        if patches.quantized_dtype != self._patches.quantized_dtype:
+            self.evict()
+        self._stale = {*(self._stale or ()), *patches.changed_keys(self._patches)}
+        self._patches, self._on_device = patches, WeightPatches()
+        self._extra = self._extra_bytes()
+
+    @torch.inference_mode()
+    def prepare(self, group: Group, placement: str, fp8_matmul: bool | None, activations: int) -> None:
+        """Make the model ready for a forward. It is a collective of `group`."""
+        self._wanted, sizes = placement, self._sizes(group.size)
+        if self.current == "shard" and self._group.device_group is not group.device_group:
+            self.evict()
+        if placement == "auto":
+            placement = self._choice.choose(sizes, activations, self.current, group, self._memory)
+        if placement != self.current:
+            self.evict()
+        self._memory.evict_until(activations + (0 if self.current else sizes[placement]), keep=self)
+        if self.current is None or self._stale is not None:
+            self._place(placement, group)
+        elif placement == "offload":
+            self._check_files()
+        if fp8_matmul != self._fp8_matmul:
+            self._set_fp8_matmul(fp8_matmul)
+        group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
+
+    @torch.inference_mode()
+    def finish(self) -> bool:
+        """End a forward, and return whether it wrote to a weight. If so, all are read again for the next."""
+        writes = [*(self._stream.finish() if self._stream else ()), bool(self._probe and self._probe.check())]
+        on_device = [x for x in writes if isinstance(x, Tensor)]
+        was_written = any(x is True for x in writes) or bool(on_device and torch.stack(on_device).any())
+        if was_written:
+            self.evict()
+        return was_written
+
+    # Memory.
+
+    def lacks(self, activations: int) -> bool:
+        """Whether more free memory would let it run faster, or at all."""
+        needed = self._sizes(self._group.size)[fastest_of(self._wanted)] + activations
+        return needed > self._memory.free_bytes() + self.resident_bytes
+
+    def fits_cfg_parallel(self, ranks: int, placement: str, among_all: int, in_cfg_group: int) -> bool:
+        """Whether CFG parallel keeps the placement, given the activation bytes without it and with it."""
+        needs = (self._sizes(ranks), among_all), (self._sizes(ranks // 2), in_cfg_group)
+        return fits_cfg_parallel(placement, *needs, self._memory)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._sizes(self._group.size)[self.current] if self.current else 0
+
+    @torch.inference_mode()
+    def evict(self) -> None:
+        if self._stream:
+            self._stream.finish()
+        self.current = self._stream = self._probe = None
+        self._on_device = WeightPatches()
+        for slot in self._slots:
+            slot.bind(slot.source)
+
+    def _sizes(self, ranks: int) -> dict[str, int]:
+        blocks = [sum(self._bytes[slot.key] for slot in block) for block in self._matrices]
+        rest = sum(self._bytes.values()) - sum(blocks)
+        return {
+            each: size + rest + self._extra[each] for each, size in placement_bytes(blocks, ranks).items()
+        }
+
+    def _extra_bytes(self) -> dict[str, int]:
+        """Return what merging in each forward takes under each placement: the LoRAs, and one merged block."""
+        extra, patched = {}, {*self._patches.patches, *self._patches.hooks}
+        for placement in PLACEMENTS:
+            late = self._late_keys(placement)
+            merged = (
+                [x.source for x in block if is_encoded(x.source) or (x.key in late and x.key in patched)]
+                for block in self._matrices
+            )
+            largest = max(sum(x.numel() * x.itemsize for x in block) for block in merged)
+            extra[placement] = self._patches.adapter_bytes(late) + largest
+        return extra
+
+    def _late_keys(self, placement: str) -> set[str]:
+        """Return the keys of the matrices that are merged in each forward, having no place to stay merged."""
+        slots = (slot for block in self._matrices for slot in block)
+        return {slot.key for slot in slots if placement == "offload" or is_encoded(slot.source)}
+
+    # Placing.
+
+    def _place(self, placement: str, group: Group) -> None:
+        """Bring all the weights to the device, or those whose patches have changed if the rest are there."""
+        self._check_files()
+        stale: Collection[str] = self._stale or () if self.current else self._bytes
+        late, merge = self._late_keys(placement), partial(self._patches.merge, self._patcher)
+        blocks = [[x for x in block if placement != "replicate" or x.key in late] for block in self._matrices]
+        streamed = {slot.key for block in blocks for slot in block}
+        resident = [slot for slot in self._slots if slot.key not in streamed]
+        self._probe = None
+        try:
+            for slot in (slot for slot in resident if slot.key in stale):
+                slot.bind(merge(slot, parts_of(slot.source).copy_to(group.device)))
+                if len(slot.source.shape) == 2:
+                    self._drop_pages()
+            if streamed and (self._stream is None or not (streamed - late).isdisjoint(stale)):
+                self._stream = None  # Its memory is needed for the new one.
+                self._stream = BlockStream(blocks, late, placement, group, merge, self._drop_pages)
+            self._on_device = self._patches.with_adapters_on(group.device, late)
+            self._set_up_layers(group.device)
+            self._probe = WriteProbe(resident)
+        except BaseException:
+            self.evict()
+            raise
+        self.current, self._group, self._stale = placement, group, None
+
+    def _set_up_layers(self, device: torch.device) -> None:
+        patches = self._patches
+        for layer in self._model.modules():
+            comfy_weights.set_casting(
+                layer, patches.force_cast or bool(patches.compute_dtype), patches.force_cast
+            )
+            buffers = buffer_dict(layer)
+            buffers.update({leaf: x.to(device) for leaf, x in buffers.items() if x is not None})
+        for slot in self._slots:
+            comfy_weights.set_wrappers(slot.layer, slot.leaf, patches.wrappers.get(slot.key, ()), device)
+
+    def _set_fp8_matmul(self, wanted: bool | None) -> None:
+        """Turn it on in the blocks, or off everywhere. None leaves it to ComfyUI."""
+        self._fp8_matmul, in_blocks = wanted, {slot.key for block in self._matrices for slot in block}
+        obstacle = None
+        if wanted:
+            dtype = self._patches.compute_dtype or self._patcher.model.get_dtype_inference()
+            is_fp8 = any(slot.key in in_blocks for slot, _ in self._stock_fp8)
+            obstacle = "no weight is fp8 (e4m3) that allows it"
+            obstacle = matmul_obstacle(Format, self._memory.device, dtype) if is_fp8 else obstacle
+            if obstacle and self._group.is_leader:
+                logger.warning("wan-sp: fp8_matmul is not used, since %s.", obstacle)
+        for slot, in_stock in self._stock_fp8:
+            is_asked_for = bool(wanted) and not obstacle and slot.key in in_blocks
+            comfy_weights.set_fp8_matmul(slot.layer, is_asked_for or (in_stock and wanted is not False))
+
+    def _check_files(self) -> None:
+        for stored in self._files:
+            stored.check_unchanged()
+
+    def _drop_pages(self) -> None:
+        for stored in self._files:
+            stored.drop_pages()
+
+    # Hooks.
+
+    @torch.compiler.disable
+    def _enter(self, index: int, *_: object) -> None:
+        if self._stream:
+            self._stream.enter(index, partial(self._on_device.merge, self._patcher))
+
+    @torch.compiler.disable
+    def _prefetch(self, index: int, *_: object) -> None:
+        if self._stream:
+            self._stream.prefetch(index)
+
+    @torch.compiler.disable
+    def _leave(self, *_: object) -> None:
+        if self._stream:
+            self._stream.leave()
