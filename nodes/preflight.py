@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 
+from diffusers import WanTransformer3DModel
+
+from wan_sp.models.loading.checkpoint import checked_prefix
+from wan_sp.models.loading.files import open_weights
 from wan_sp.nodes import comfy_compat, comfy_server, compiling, prompt_graph
 from wan_sp.nodes.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, Prompt
 from wan_sp.nodes.settings import Settings
 from wan_sp.nodes.split.splitter import check_attention
 from wan_sp.nodes.vae import check_vae
-from wan_sp.nodes.weights.loading import check_is_wan
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 
 _SETTINGS_INPUTS = {field.name for field in fields(Settings)}
@@ -88,6 +91,7 @@ def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
 def _check_model_node(prompt: Prompt, node: str) -> None:
     kind, inputs = prompt[node]["class_type"], prompt_graph.plain_inputs(prompt, node)
     if kind in (MODEL_LOADER, "UNETLoader") and "unet_name" in inputs:
-        check_is_wan(comfy_compat.file_path("diffusion_models", inputs["unet_name"]))
+        path = comfy_compat.file_path("diffusion_models", inputs["unet_name"])
+        checked_prefix(open_weights(path), WanTransformer3DModel)
     for refusal in compiling.refusals(inputs) if kind.startswith("TorchCompileModel") else ():
         raise UnsupportedError(refusal)

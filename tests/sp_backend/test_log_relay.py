@@ -26,15 +26,15 @@ def records(caplog, pool, function):
 
 def test_the_callers_levels_apply_and_what_all_ranks_say_is_logged_once_each_time(ranks, caplog):
     warnings = [("wan_sp.talk", "WARNING", f"Rank {rank} at 100%.") for rank in range(2)]
-    assert records(caplog, ranks(2), talk) == warnings
+    assert records(caplog, ranks(2).pool, talk) == warnings
     assert sorted(x.rank for x in caplog.records) == [0, 1]
     caplog.set_level(logging.INFO, "wan_sp")
     for _ in range(2):
-        assert records(caplog, ranks(2), talk) == [("wan_sp.talk", "INFO", "All agree."), *warnings]
+        assert records(caplog, ranks(2).pool, talk) == [("wan_sp.talk", "INFO", "All agree."), *warnings]
 
 
 def test_a_librarys_record_keeps_its_traceback(ranks, caplog):
-    ((name, level, text),) = records(caplog, ranks(2), fail_softly)
+    ((name, level, text),) = records(caplog, ranks(2).pool, fail_softly)
     assert (name, level) == ("a_library", "ERROR")
     assert text.startswith("Went on.\nTraceback")
     assert text.endswith("ValueError: the cause")
