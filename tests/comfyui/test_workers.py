@@ -143,7 +143,7 @@ def test_a_model_that_is_asked_to_leave_while_sampling_does_so_afterwards(server
 def test_a_refusal_leaves_no_weights_that_comfyui_has_forgotten(server):
     server.run(t2v(OURS, seed=2))
     with pytest.raises(NodeError):
-        server.run(t2v(OURS, lambda model: Node("SelectModelDevice", model=model, device="cpu")))
+        server.run(patched("ProbeMeddle", how="move")(OURS))
     assert "WAN21" not in server.ask_workers("loaded in comfyui")
     assert survey(server)["weights"] == 0
 

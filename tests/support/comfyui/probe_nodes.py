@@ -162,6 +162,7 @@ def swap_in_traced_blocks(model):
 MEDDLING = {
     "crowd": lambda m: m.add_wrapper_with_key("diffusion_model", "crowded", crowded),
     "wrapper": lambda m: m.add_wrapper_with_key("diffusion_model", "halved", halved),
+    "move": lambda m: setattr(m, "load_device", torch.device("cpu", 1)),
     "trace": lambda m: set_torch_compile_wrapper(m, "eager"),
     "trace blocks": lambda m: set_torch_compile_wrapper(m, "eager", keys=block_names(m), dynamic=False),
     "swap in traced blocks": swap_in_traced_blocks,
