@@ -108,11 +108,6 @@ def copy_plugin_attributes(patcher: Any, clone: Any) -> None:
     vars(clone).update({name: x for name, x in vars(patcher).items() if name not in vars(clone)})
 
 
-def patched_weight(patcher: Any, key: str, device: torch.device) -> Tensor:
-    """Return a weight on `device`, with the patcher's patches merged. The model keeps its own."""
-    return patcher.patch_weight_to_device(key, device, return_weight=True).to(device)
-
-
 def method_inside_wrappers(model: nn.Module) -> str:
     """Name the method that a model's wrappers surround, or "forward" if that does more than call them."""
     code = getattr(type(model).forward, "__code__", None)

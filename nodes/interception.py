@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from wan_sp.models.patching import patch_attr, wrap_call
 from wan_sp.nodes import comfy_compat, plugins
+from wan_sp.nodes.weights.patches import as_if_loaded
 from wan_sp.nodes.weights.placement import blocks_of
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.torch_internals import parameter_dict, tree_leaves
@@ -109,11 +110,5 @@ def _with_patched_weights(
 ) -> Any:
     """Call a layer here, with the weights that it would have in a loaded model, on its input's device."""
     device = next((x.device for x in tree_leaves(inputs) if isinstance(x, Tensor)), patcher.offload_device)
-    parameters = parameter_dict(layer)
-    before = dict(parameters)
-    try:
-        for leaf in (leaf for leaf, x in before.items() if x is not None):
-            parameters[leaf] = comfy_compat.patched_weight(patcher, f"diffusion_model.{name}.{leaf}", device)
+    with as_if_loaded(patcher, name, layer, device):
         return call()
-    finally:
-        parameters.update(before)

@@ -17,6 +17,7 @@ from wan_sp.nodes.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.split.splitter import check_attention
 from wan_sp.nodes.status import Status
 from wan_sp.nodes.weights.loading import Loader, keep_mapped, load_file, loader_of
+from wan_sp.nodes.weights.patches import for_saving
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import unwrap_compiled
@@ -225,6 +226,9 @@ class ParallelPatcher(comfy_compat.ModelPatcher):
             self.engine.end_run()
             self.engine.unload()
         return super().detach(unpatch_all)
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
+        return for_saving(self, super().model_state_dict_for_saving(model, prefix), prefix)
 
     def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError("The model already runs on several GPUs; bypass the node that copies it.")

@@ -1,9 +1,11 @@
 """Load ComfyUI's model with its weights left in the file's mapping, which all the processes share."""
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +69,9 @@ def loader_of(patcher: Any) -> Loader:
         paths = (Path(x).absolute() for x in init[1] if isinstance(x, (str, Path)))
         return Loader(partial(_from_init, init), [x for x in paths if x.is_file()], dtypes)
     if kind := next((x for x in type(patcher).__mro__ if x.__name__ == "GGUFModelPatcher"), None):
-        path, read = _find_gguf(patcher.model.diffusion_model), sys.modules[kind.__module__].gguf_sd_loader
+        files, read = _find_ggufs(patcher.model.diffusion_model), sys.modules[kind.__module__].gguf_sd_loader
         operations = patcher.model.model_config.custom_operations
-        return Loader(partial(_from_gguf_pack, path, read, operations, kind), [path], dtypes)
+        return Loader(partial(_from_gguf_pack, files, read, operations, kind), list(files), dtypes)
     raise UnsupportedError(
         "This model's loader does not say which file it read, so the workers cannot load it; use Load "
         "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Wan SP Model Loader."
@@ -151,34 +153,51 @@ def _from_file(path: Path, weight_dtype: str, open_file: Opener) -> Any:
     return patcher
 
 
-def _from_gguf_pack(path: Path, read: Any, operations: Any, kind: type, open_file: Opener) -> Any:
+def _from_gguf_pack(
+    files: Mapping[Path, Collection[str]], read: Any, operations: Any, kind: type, open_file: Opener
+) -> Any:
     """Load with ComfyUI-GGUF's reader, layers and patcher, which leave the weights mapped."""
-    open_file(path)  # So that a write to the file is noticed.
-    patcher = comfy_weights.load_state_dict(read(str(path)), {"custom_operations": operations})
+    tensors, metadata = {}, None
+    for path, keys in files.items():
+        open_file(path)  # So that a write to the file is noticed.
+        result = read(str(path))
+        found, extra = result if isinstance(result, tuple) else (result, {})  # By the pack's version.
+        tensors |= {key: found[key] for key in keys}
+        metadata = extra.get("metadata") if "patch_embedding.weight" in keys else metadata
+    patcher = comfy_weights.load_state_dict(tensors, {"custom_operations": operations}, metadata)
     patcher.__class__ = kind
     return patcher
 
 
-def _find_gguf(model: nn.Module) -> Path:
-    """Find the file of a model that ComfyUI-GGUF has loaded, by the bytes at the ends of each matrix."""
+def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
+    """Find the files that ComfyUI-GGUF has read a model from, with the keys of each, by its tensors' bytes.
+
+    There are two if a VACE module was added to a base model.
+    """
 
     def ends(x: Tensor) -> Tensor:
         data = bytes_of(x.as_subclass(Tensor))
         return torch.cat([data[:_RUN_LENGTH], data[-_RUN_LENGTH:]]).cpu()
 
-    own = {key: ends(x) for key, x in model.named_parameters() if hasattr(x, "tensor_type")}
+    wanted = dict(chain(model.named_parameters(), model.named_buffers()))
+    raw = {key: ends(x) for key, x in wanted.items() if hasattr(x, "tensor_type")}  # The rest may be cast.
+    matches = {}
     for path in comfy_weights.gguf_files():
-        try:
+        with suppress(InputError, UnsupportedError):  # Another file may be half downloaded.
             tensors = open_weights(path).tensors
-        except (InputError, UnsupportedError):  # Another file, which may be half downloaded.
-            continue
-        tensors = {key.removeprefix("model.diffusion_model."): x for key, x in tensors.items()}
-        if all(key in tensors and torch.equal(ends(tensors[key]), x) for key, x in own.items()):
-            return path.absolute()
-    raise UnsupportedError(
-        "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load it; "
-        "use Wan SP Model Loader."
-    )
+            tensors = {key.removeprefix("model.diffusion_model."): x for key, x in tensors.items()}
+            if all(torch.equal(ends(tensors[key]), x) for key, x in raw.items() if key in tensors):
+                matches[path.absolute()] = tensors.keys() & wanted.keys()
+    files, left = {}, set(wanted)
+    for path, keys in sorted(matches.items(), key=lambda item: -len(item[1])):
+        if not raw.keys().isdisjoint(own := keys & left):
+            files[path], left = sorted(own), left - own
+    if not files or not left.isdisjoint(raw):
+        raise UnsupportedError(
+            "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load "
+            "it; use Wan SP Model Loader."
+        )
+    return files
 
 
 def _fit_dtypes(patcher: Any) -> None:

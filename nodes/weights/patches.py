@@ -1,15 +1,16 @@
 """What a patcher changes in its model's weights, and merging that as stock ComfyUI does."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.weights import comfy_weights
+from wan_sp.nodes.weights import MANAGED_ATTRIBUTES, comfy_weights
 from wan_sp.nodes.weights.lazy_weight import LazyWeight
-from wan_sp.nodes.weights.parts import Slot
+from wan_sp.nodes.weights.parts import Slot, parts_of, slots_of
 from wan_sp.sp_backend.errors import UnsupportedError
 
 ByKey = Mapping[str, Sequence[Any]]
@@ -70,6 +71,12 @@ class WeightPatches:
             return merged.to(self.quantized_dtype)
         return merged
 
+    def set_up(self, layer: nn.Module, slots: Iterable[Slot], device: torch.device) -> None:
+        """Have a layer cast and wrap its weights as it calls them. `slots` are its own."""
+        comfy_weights.set_casting(layer, self.force_cast or bool(self.compute_dtype), self.force_cast)
+        for slot in slots:
+            comfy_weights.set_wrappers(layer, slot.leaf, self.wrappers.get(slot.key, ()), device)
+
     @property
     def quantized_dtype(self) -> torch.dtype | None:
         """The dtype that quantized weights must claim, or their layers would dequantize them to cast them."""
@@ -78,7 +85,6 @@ class WeightPatches:
 
 def patches_of(patcher: Any) -> WeightPatches:
     hooks = patcher.get_combined_hook_patches(patcher.current_hooks)
-    _check_layers(patcher, [*patcher.patches, *hooks, *patcher.weight_wrapper_patches])
     return WeightPatches(
         patcher.patches,
         _patches_id(patcher),
@@ -90,7 +96,8 @@ def patches_of(patcher: Any) -> WeightPatches:
 
 
 def version_of(patcher: Any) -> Hashable:
-    """Return a value that changes whenever `patches_of` does."""
+    """Return a value that changes whenever `patches_of` does. Refuse patches that cannot be applied."""
+    _check_layers(patcher)
     hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
     applied = tuple((x.hook_ref, x.strength) for x in hooks if patcher.hook_patches.get(x.hook_ref))
     is_patched = patcher.patches or patcher.weight_wrapper_patches or applied
@@ -102,15 +109,53 @@ def _patches_id(patcher: Any) -> Hashable:
     return patcher.patches_uuid.int if patcher.patches else None
 
 
-def _check_layers(patcher: Any, keys: Sequence[str]) -> None:
-    """Refuse a patch to a weight whose layer a node has replaced: workers merge into the file's layers."""
+def _check_layers(patcher: Any) -> None:
+    """Refuse a patch to a layer that a node has replaced or moved: workers merge into the file's layers."""
     for name, new in patcher.object_patches.items():
         old = patcher.object_patches_backup.get(name)
         if isinstance(new, nn.Module) and isinstance(old, nn.Module):
-            own, patched = set(old.modules()), {key.rpartition(".")[0] for key in keys}
-            for path, layer in new.named_modules(prefix=name):
-                if path in patched and layer not in own:
+            now = dict(new.named_modules(prefix=name))
+            moved = ((path, x) for path, x in old.named_modules(prefix=name) if now.get(path) is not x)
+            for slot in slots_of(moved):
+                by_keys = (patcher.patches, patcher.weight_wrapper_patches, *patcher.hook_patches.values())
+                if any(slot.key in each for each in by_keys):
                     raise UnsupportedError(
-                        f"A node replaces the layer {path!r}, whose weights a LoRA or a merge also changes; "
+                        f"A node replaces the layer of {slot.key!r}, which a LoRA or a merge also changes; "
                         "bypass one of the two."
                     )
+
+
+# In ComfyUI's process, where the model is never loaded.
+
+
+@contextmanager
+def as_if_loaded(patcher: Any, name: str, layer: nn.Module, device: torch.device) -> Iterator[None]:
+    """Give one layer of a `ParallelPatcher`'s model the weights that it has in the workers, on `device`."""
+    patches, slots = patches_of(patcher), slots_of([(f"{comfy_weights.PREFIX}.{name}", layer)])
+    before = {key: x for key, x in vars(layer).items() if key in MANAGED_ATTRIBUTES}
+    try:
+        for slot in slots:
+            slot.bind(patches.merge(patcher.stock, slot, _copy_of(slot, device)))
+        patches.set_up(layer, slots, device)
+        yield
+    finally:
+        for key in MANAGED_ATTRIBUTES & vars(layer).keys() - before.keys():
+            del vars(layer)[key]
+        vars(layer).update(before)
+        for slot in slots:
+            slot.bind(slot.source)
+
+
+def _copy_of(slot: Slot, device: torch.device) -> Tensor:
+    x = parts_of(slot.source).copy_to(device)
+    # Under dynamic VRAM it has the file's dtype.
+    return x.to(comfy_weights.model_dtype(slot.layer, slot.leaf)) if type(slot.source) is nn.Parameter else x
+
+
+def for_saving(patcher: Any, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the state dict that a `ParallelPatcher` saves, with the values of its lazy weights in it."""
+    patches, saved = patches_of(patcher), dict(tensors)
+    for slot in slots_of(patcher.model.named_modules()):
+        if isinstance(saved.get(key := slot.key.removeprefix(prefix)), LazyWeight):
+            saved[key] = patches.merge(patcher.stock, slot, _copy_of(slot, patcher.load_device)).cpu()
+    return saved

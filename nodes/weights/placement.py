@@ -192,15 +192,10 @@ class PlacedWeights:
         self.current, self._group, self._stale = placement, group, None
 
     def _set_up_layers(self, device: torch.device) -> None:
-        patches = self._patches
-        for layer in self._model.modules():
-            comfy_weights.set_casting(
-                layer, patches.force_cast or bool(patches.compute_dtype), patches.force_cast
-            )
+        for name, layer in self._model.named_modules(prefix=comfy_weights.PREFIX):
+            self._patches.set_up(layer, slots_of([(name, layer)]), device)
             buffers = buffer_dict(layer)
             buffers.update({leaf: x.to(device) for leaf, x in buffers.items() if x is not None})
-        for slot in self._slots:
-            comfy_weights.set_wrappers(slot.layer, slot.leaf, patches.wrappers.get(slot.key, ()), device)
 
     def _set_fp8_matmul(self, wanted: bool | None) -> None:
         """Turn it on in the blocks, or off everywhere. None leaves it to ComfyUI."""
