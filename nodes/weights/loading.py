@@ -50,9 +50,16 @@ class Loader:
         return patcher
 
 
-def files_of(patcher: Any) -> list[MappedStateDict]:
-    """Return the mappings of a patcher that a `Loader` has loaded."""
-    return patcher.get_attachment(_FILES)
+def check_files(patcher: Any) -> None:
+    """Raise if a file that a `Loader` has mapped for this patcher has been written to."""
+    for stored in patcher.get_attachment(_FILES):
+        stored.check_unchanged()
+
+
+def drop_pages(patcher: Any) -> None:
+    """Release the pages that were read of the files that a `Loader` has mapped for this patcher."""
+    for stored in patcher.get_attachment(_FILES):
+        stored.drop_pages()
 
 
 def load_file(path: Path, weight_dtype: str) -> Any:
@@ -85,12 +92,14 @@ def keep_mapped(patcher: Any, loader: Loader) -> None:
     """
     if patcher.is_dynamic() or patcher.get_attachment(_LOADER):
         return
-    model = patcher.model.diffusion_model
-    mapped = dict(loader.load(copy_on_write=True).model.diffusion_model.named_parameters())
-    for slot in slots_of(model.named_modules()):
-        is_stock = type(slot.source) in (nn.Parameter, comfy_weights.QuantizedTensor)
-        if is_stock and _is_same(slot.source, mapped.get(slot.key)):
-            slot.bind(mapped[slot.key])
+    model, fresh = patcher.model.diffusion_model, loader.load(copy_on_write=True)
+    mapped = dict(fresh.model.diffusion_model.named_parameters())
+    for named_layer in model.named_modules():  # A layer at a time, so that each copy is freed at once.
+        for slot in slots_of([named_layer]):
+            is_stock = type(slot.source) in (nn.Parameter, comfy_weights.QuantizedTensor)
+            if is_stock and _is_same(slot.source, mapped.get(slot.key)):
+                slot.bind(mapped[slot.key])
+                drop_pages(fresh)
     model.to(CPU)
 
 

@@ -22,7 +22,7 @@ from wan_sp.models.transformer.placement_choice import (
 )
 from wan_sp.nodes.weights import comfy_weights
 from wan_sp.nodes.weights.lazy_weight import is_encoded
-from wan_sp.nodes.weights.loading import files_of
+from wan_sp.nodes.weights.loading import check_files, drop_pages
 from wan_sp.nodes.weights.parts import Slot, WriteProbe, parts_of, slots_of
 from wan_sp.nodes.weights.patches import WeightPatches
 from wan_sp.nodes.weights.streaming import BlockStream
@@ -53,7 +53,7 @@ class PlacedWeights:
 
     def __init__(self, patcher: Any, memory: DeviceMemory) -> None:
         self.current: str | None = None
-        self._patcher, self._memory, self._files = patcher, memory, files_of(patcher)
+        self._patcher, self._memory = patcher, memory
         self._model = patcher.model.diffusion_model
         self._slots = slots_of(self._model.named_modules(prefix=comfy_weights.PREFIX))
         self._bytes = {slot.key: parts_of(slot.source).size for slot in self._slots}
@@ -99,7 +99,7 @@ class PlacedWeights:
         if self.current is None or self._stale is not None:
             self._place(placement, group)
         elif placement == "offload":
-            self._check_files()
+            check_files(self._patcher)
         if fp8_matmul != self._fp8_matmul:
             self._set_fp8_matmul(fp8_matmul)
         group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
@@ -168,21 +168,21 @@ class PlacedWeights:
 
     def _place(self, placement: str, group: Group) -> None:
         """Bring all the weights to the device, or those whose patches have changed if the rest are there."""
-        self._check_files()
+        check_files(self._patcher)
         stale: Collection[str] = self._stale or () if self.current else self._bytes
         late, merge = self._late_keys(placement), partial(self._patches.merge, self._patcher)
         blocks = [[x for x in block if placement != "replicate" or x.key in late] for block in self._matrices]
         streamed = {slot.key for block in blocks for slot in block}
         resident = [slot for slot in self._slots if slot.key not in streamed]
-        self._probe = None
+        self._probe, after_reading = None, partial(drop_pages, self._patcher)
         try:
             for slot in (slot for slot in resident if slot.key in stale):
                 slot.bind(merge(slot, parts_of(slot.source).copy_to(group.device)))
                 if len(slot.source.shape) == 2:
-                    self._drop_pages()
+                    after_reading()
             if streamed and (self._stream is None or not (streamed - late).isdisjoint(stale)):
                 self._stream = None  # Its memory is needed for the new one.
-                self._stream = BlockStream(blocks, late, placement, group, merge, self._drop_pages)
+                self._stream = BlockStream(blocks, late, placement, group, merge, after_reading)
             self._on_device = self._patches.with_adapters_on(group.device, late)
             self._set_up_layers(group.device)
             self._probe = WriteProbe(resident)
@@ -211,14 +211,6 @@ class PlacedWeights:
         for slot, in_stock in self._stock_fp8:
             is_asked_for = bool(wanted) and not obstacle and slot.key in in_blocks
             comfy_weights.set_fp8_matmul(slot.layer, is_asked_for or (in_stock and wanted is not False))
-
-    def _check_files(self) -> None:
-        for stored in self._files:
-            stored.check_unchanged()
-
-    def _drop_pages(self) -> None:
-        for stored in self._files:
-            stored.drop_pages()
 
     # Hooks.
 

@@ -16,6 +16,7 @@ from wan_sp.nodes.weights.lazy_weight import LazyWeight
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _NOTES, _MARK = "_quantization_metadata", "scaled_fp8"
+_ALWAYS_USED = ("blocks.", "vace_", "patch_embedding.", "text_embedding.", "time_", "head.")
 _WITH_A_LEADING_ONE = (".modulation", ".emb_pos")  # GGUF drops it.
 
 
@@ -59,13 +60,13 @@ def _with_lazy_weights(stored: MappedStateDict, prefix: str) -> dict[str, Tensor
 
 
 def check_fit(stored: MappedStateDict, missing: Collection[str], unused: Collection[str]) -> None:
-    """Refuse a file that lacks weights of its blocks, or has layers that ComfyUI's model would leave out."""
+    """Refuse a file that lacks weights that every forward uses, or has layers that ComfyUI's model would leave out."""
     if variant := diagnosis.variant_in(unused):
         raise UnsupportedError(
             f"{stored.name} has layers of a variant of Wan ({variant}) that ComfyUI does not read from this "
             "file; use ComfyUI's own files of that variant."
         )
-    for key in (key for key in missing if key.startswith("blocks.")):
+    for key in (key for key in missing if key.startswith(_ALWAYS_USED)):
         raise not_whole(stored, f"its {key!r} is missing")
 
 

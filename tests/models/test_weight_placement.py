@@ -10,6 +10,7 @@ from support import models
 from support.models import assert_same, request
 from support.ranks import job
 from wan_sp.models.loading import checkpoint as checkpoints
+from wan_sp.models.transformer import placement_choice
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions
@@ -47,7 +48,7 @@ def choose(mesh, folder, path, sizes):
     lines = []
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, sizes[mesh.sp.rank])
-        patch.setattr(placing.logger, "info", lambda text, *args: lines.append(text % args))
+        patch.setattr(placement_choice.logger, "info", lambda text, *args: lines.append(text % args))
         with wan_sp.WanSPPipeline.from_pretrained(folder, transformer=path, devices="cpu") as pipe:
             outputs = [pipe.transformer(**INPUTS).sample for _ in range(2)]
             return placement_of(pipe.transformer).current, lines, outputs

@@ -1,0 +1,370 @@
+"""Loading, merging and placing on one rank, in this process, against stock ComfyUI."""
+
+import os
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file as read_tensors
+from safetensors.torch import save_file
+
+import support.comfyui.in_process  # noqa: F401
+
+# isort: split
+import comfy.hooks
+import comfy.model_management
+import comfy.sd
+
+from support.matrix import matrix
+from wan_sp.models.loading.key_mapping import transformer_name
+from wan_sp.nodes import watched
+from wan_sp.nodes.weights.loading import keep_mapped, load_file, loader_of, sample_weights
+from wan_sp.nodes.weights.parts import parts_of
+from wan_sp.nodes.weights.patches import as_if_loaded, for_saving, patches_of, version_of
+from wan_sp.nodes.weights.placement import PlacedWeights, blocks_of
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory.prefetch import OffloadPrefetcher
+
+PLACEMENTS = ["replicate", "shard", "offload"]
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_node():
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture
+def path(base):
+    return lambda name: base / "models/diffusion_models" / (name if "." in name else f"{name}.safetensors")
+
+
+@pytest.fixture
+def lora(base):
+    def add(patcher, name="distilled", strength=1.0):
+        tensors = read_tensors(base / f"models/loras/{name}.safetensors")
+        return comfy.sd.load_lora_for_models(patcher, None, tensors, strength, 0)[0]
+
+    return add
+
+
+def stock_loader(path, **options):
+    return comfy.sd.load_diffusion_model(str(path), options)
+
+
+def forward(patcher, dtype=torch.float32, **more):
+    generator = torch.Generator().manual_seed(0)
+    x, text = (torch.randn(shape, generator=generator) for shape in ((1, 16, 2, 4, 6), (1, 8, 4096)))
+    return patcher.model.diffusion_model(x.to(dtype), torch.tensor([500.0]), text.to(dtype), **more)
+
+
+def in_stock(patcher, hooks=None, run=forward, **more):
+    patcher.patch_model(CPU)
+    patcher.apply_hooks(hooks)
+    try:
+        return run(patcher, **more)
+    finally:
+        patcher.unpatch_model(CPU)
+
+
+class Rank:
+    """What a worker does with a patcher of ComfyUI's process."""
+
+    def __init__(self, patcher, placement="replicate"):
+        self.patcher, self.placement = loader_of(patcher).load(), placement
+        self.model = self.patcher.model.diffusion_model
+        self.memory = DeviceMemory(CPU)
+        self.weights = PlacedWeights(self.patcher, self.memory)
+        self.weights.set_patches(patches_of(patcher))
+
+    def run(self, fp8_matmul=None, **more):
+        self.weights.prepare(Group(CPU), self.placement, fp8_matmul, 0)
+        try:
+            return forward(self.patcher, **more)
+        finally:
+            self.was_written = self.weights.finish()
+
+
+def mapped_share(patcher, path):
+    maps = (x.addr for x in psutil.Process().memory_maps(grouped=False) if x.path == str(path))
+    spans = [range(*(int(end, 16) for end in each.split("-"))) for each in maps]
+    tensors = [x.source for weight in patcher.model.parameters() for x in parts_of(weight).tensors]
+    inside = (x for x in tensors if any(x.data_ptr() in span for span in spans))
+    return sum(x.nbytes for x in inside) / sum(x.nbytes for x in tensors)
+
+
+def derive(source, target, change):
+    with safe_open(source, "pt") as file:
+        save_file(change(read_tensors(source)), target, file.metadata())
+    return target
+
+
+# Loading.
+
+
+@pytest.mark.parametrize("name", ["t2v", "t2v fp8", "int8 convrot", "nvfp4"])
+def test_a_stock_loaders_copy_goes_back_to_the_mapping_and_still_runs(path, name):
+    patcher = stock_loader(path(name))
+    expected = in_stock(patcher)
+    keep_mapped(patcher, loader_of(patcher))
+    assert mapped_share(patcher, path(name)) > 0.98
+    assert torch.equal(in_stock(patcher), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("t2v", "fp8_e4m3fn"), ("plain fp8", "default"), ("q8.gguf", "default")]
+)
+def test_weights_that_need_a_cast_stay_in_the_mapping_too(path, name, dtype):
+    patcher = load_file(path(name), dtype)
+    for each in (patcher, loader_of(patcher).load()):
+        assert mapped_share(each, path(name)) > 0.9  # Only matrices do.
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_samples_differ_for_an_edited_weight_alone_and_the_file_is_spared(path, is_dynamic):
+    patcher, before = stock_loader(path("t2v"), dtype=torch.bfloat16), path("t2v").read_bytes()
+    if is_dynamic:  # Its loader leaves each tensor in the file's dtype.
+        patcher.model.load_model_weights(read_tensors(path("t2v")), assign=True)
+    keep_mapped(patcher, loader := loader_of(patcher))
+    model = patcher.model.diffusion_model
+    model.patch_embedding.weight.data.mul_(2)
+    ours, fresh = (
+        sample_weights(watched.layers_of(x.model.diffusion_model)) for x in (patcher, loader.load())
+    )
+    assert {name for name in fresh if ours[name] != fresh[name]} == {"patch_embedding.weight"}
+    assert path("t2v").read_bytes() == before
+
+
+def test_a_worker_takes_the_dtypes_that_comfyuis_process_chose(path, monkeypatch):
+    loader = loader_of(stock_loader(path("t2v")))
+    monkeypatch.setattr(comfy.model_management.args, "bf16_unet", True)
+    assert stock_loader(path("t2v")).model.get_dtype() == torch.bfloat16
+    assert loader.load().model.get_dtype() == torch.float32
+
+
+def renamed(tensors):
+    return {transformer_name(key.removeprefix("model.diffusion_model.")): x for key, x in tensors.items()}
+
+
+def unmarked(tensors):
+    return {key: x for key, x in tensors.items() if not key.endswith(".comfy_quant")}
+
+
+def with_another_model(tensors):
+    return {f"generator.{key}": x for key, x in tensors.items()} | {"critic.weight": torch.ones(2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("t2v", renamed), ("t2v fp8", renamed), ("t2v fp8", unmarked), ("t2v", with_another_model)],
+)
+def test_our_loader_reads_files_that_stock_does_not(path, tmp_path, name, change):
+    ours = load_file(derive(path(name), tmp_path / "other.safetensors", change), "default")
+    torch.testing.assert_close(Rank(ours).run(), in_stock(stock_loader(path(name))))
+
+
+def test_our_loader_reads_unaligned_data(path, tmp_path):
+    raw = path("t2v").read_bytes()
+    size = int.from_bytes(raw[:8], "little")
+    shifted = tmp_path / "shifted.safetensors"
+    shifted.write_bytes((size + 1).to_bytes(8, "little") + raw[8 : 8 + size] + b" " + raw[8 + size :])
+    assert torch.equal(Rank(load_file(shifted, "default")).run(), in_stock(stock_loader(path("t2v"))))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("t2v", "blocks.1.ffn.2.weight", None),
+        ("t2v", "time_embedding.0.weight", None),
+        ("t2v", "head.head.weight", None),
+        ("t2v fp8", "blocks.1.ffn.2.weight", None),
+        ("t2v", "blocks.1.ffn.2.weight", torch.ones(3, 3)),
+    ],
+)
+def test_a_weight_that_is_missing_or_misshapen_is_named(path, tmp_path, name, key, value):
+    def change(tensors):
+        return {name: x for name, x in tensors.items() if not name.endswith(key)} | (
+            {} if value is None else {key: value}
+        )
+
+    with pytest.raises(InputError, match=key):
+        load_file(derive(path(name), tmp_path / "broken.safetensors", change), "default")
+
+
+def test_offloading_notices_a_file_that_is_written_to(path, tmp_path):
+    file = shutil.copy(path("t2v"), tmp_path / "copy.safetensors")
+    rank = Rank(load_file(file, "default"), "offload")
+    rank.run()
+    os.utime(file, ns=(0, 0))
+    with pytest.raises(InputError, match="written to while in use"):
+        rank.run()
+
+
+# Merging.
+
+
+@matrix(placement=PLACEMENTS, name=["t2v", "t2v fp8", "int8 convrot", "mxfp8", "nvfp4"])
+def test_each_change_of_loras_gives_the_stock_weights(path, lora, placement, name):
+    plain = stock_loader(path(name))
+    rank = Rank(plain, placement)
+    for patcher in (lora(plain), lora(lora(plain, "style", 0.5), "lokr"), plain):
+        rank.weights.set_patches(patches_of(patcher))
+        torch.testing.assert_close(rank.run(), in_stock(patcher))
+        assert not rank.was_written
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_hooks_come_and_go_on_top_of_a_lora(base, path, lora, placement):
+    patcher = lora(stock_loader(path("t2v"), dtype=FP8))
+    hooks = comfy.hooks.create_hook_lora(read_tensors(base / "models/loras/style.safetensors"), 0.7, 0.0)
+    patcher.register_all_hook_patches(
+        hooks, comfy.hooks.create_target_dict(comfy.hooks.EnumWeightTarget.Model), {}, comfy.hooks.HookGroup()
+    )
+    rank, results, versions = Rank(patcher, placement), [], []
+    for current in (None, hooks, None):
+        patcher.current_hooks = current
+        rank.weights.set_patches(patches_of(patcher))
+        versions.append(version_of(patcher))
+        results.append(rank.run())
+        assert torch.equal(results[-1], in_stock(patcher, current))
+    assert not torch.equal(*results[:2])
+    assert versions[0] == versions[2] != versions[1]
+
+
+def test_a_new_strength_leaves_the_weights_that_the_lora_does_not_change(path, lora):
+    plain = stock_loader(path("t2v"))
+    rank = Rank(lora(plain, "lokr"))
+    rank.run()
+    before = dict(rank.model.named_parameters(prefix="diffusion_model"))
+    rank.weights.set_patches(patches_of(weaker := lora(plain, "lokr", 0.5)))
+    rank.run()
+    after = rank.model.named_parameters(prefix="diffusion_model")
+    assert {name for name, x in after if x is not before[name]} == weaker.patches.keys()
+
+
+def test_the_version_follows_the_weights_alone(path, lora):
+    plain = stock_loader(path("t2v"))
+    shifted, cast = plain.clone(), plain.clone()
+    shifted.add_object_patch("model_sampling", object())
+    cast.add_object_patch("manual_cast_dtype", torch.bfloat16)
+    assert version_of(shifted) == version_of(plain)
+    assert len({version_of(x) for x in (plain, cast, lora(plain), lora(plain, strength=0.5))}) == 4
+
+
+def test_a_lora_on_a_replaced_layer_is_refused(path, lora):
+    patcher = lora(stock_loader(path("t2v")))
+    patcher.add_object_patch("diffusion_model.blocks.1.ffn.0", torch.nn.Linear(96, 384))
+    patcher.patch_model(load_weights=False)
+    with pytest.raises(UnsupportedError, match=r"blocks\.1\.ffn\.0"):
+        version_of(patcher)
+
+
+@matrix(placement=PLACEMENTS, name=["t2v", "t2v fp8"])
+def test_a_compute_dtype_gives_the_stock_result(path, lora, placement, name):
+    patcher = lora(stock_loader(path(name)))
+    rank = Rank(patcher, placement)
+    rank.run()
+    patcher.set_model_compute_dtype(torch.bfloat16)
+    rank.weights.set_patches(patches_of(patcher))
+    assert torch.equal(rank.run(dtype=torch.bfloat16), in_stock(patcher, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("t2v fp8", {}), ("t2v", {"dtype": FP8, "fp8_optimizations": True})]
+)
+def test_fp8_matmul_overrides_comfyuis_choice_both_ways(path, monkeypatch, name, options):
+    slow = stock_loader(path(name), **options)
+    rank, exact = Rank(slow), in_stock(slow)
+    asked_for, left_to_comfyui = rank.run(fp8_matmul=True), rank.run()
+    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
+    fast = stock_loader(path(name), **options)
+    rank, rough = Rank(fast), in_stock(fast)
+    assert torch.equal(left_to_comfyui, exact)
+    assert torch.equal(rank.run(fp8_matmul=False), exact)
+    assert torch.equal(rank.run(), rough)
+    assert 0 < (asked_for - exact).norm() < 1.5 * (rough - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "adapter", "dtype"),
+    [("t2v", "t2v", "distilled", FP8), ("q8.gguf", "q8 dequantized", "distilled q8", None)],
+)
+def test_comfyuis_process_calls_and_saves_lazy_weights_as_stock_has_them(
+    path, lora, name, plain, adapter, dtype
+):
+    ours = lora(load_file(path(name), "fp8_e4m3fn" if dtype else "default"), adapter)
+    ours.stock, stock = ours, lora(stock_loader(path(plain), dtype=dtype), adapter)
+    layer, x = ours.model.diffusion_model.text_embedding[0], torch.randn(2, 4096)
+    before = dict(vars(layer)), layer.weight
+    with as_if_loaded(ours, "text_embedding.0", layer, CPU):
+        assert torch.equal(
+            layer(x), in_stock(stock, run=lambda p: p.model.diffusion_model.text_embedding[0](x))
+        )
+    assert vars(layer).keys() == before[0].keys()
+    assert layer.weight is before[1]
+
+    arguments, key = (ours.model.diffusion_model, "diffusion_model."), "blocks.0.ffn.0.weight"
+    saved = for_saving(ours, ours.model_state_dict_for_saving(*arguments), arguments[1])
+    expected = stock.patch_weight_to_device(arguments[1] + key, CPU, return_weight=True)
+    assert torch.equal(saved[key].float(), expected.float())
+
+
+# Placing.
+
+
+@matrix(placement=PLACEMENTS, leaf=["ffn.0.weight", "modulation"], how=["in place", "new data"])
+def test_a_write_in_a_forward_is_noticed_and_undone(path, placement, leaf, how):
+    def write(*_):
+        x = rank.model.blocks[1].get_parameter(leaf)
+        x.data.mul_(0.5) if how == "in place" else setattr(x, "data", x * 0.5)
+
+    rank = Rank(stock_loader(path("t2v")), placement)
+    expected = rank.run()
+    with rank.model.blocks[1].ffn.register_forward_pre_hook(write):
+        rank.run()
+    assert rank.was_written
+    assert torch.equal(rank.run(), expected)
+    assert not rank.was_written
+
+
+@pytest.mark.parametrize("placement", ["shard", "offload"])
+def test_outside_its_block_a_matrix_is_refused_by_name_and_the_rest_are_there(path, placement):
+    patcher = stock_loader(path("t2v"))
+    rank, x = Rank(patcher, placement), torch.ones(1, 96)
+    expected, block = rank.run(), rank.model.blocks[2]
+    assert torch.equal(block.modulation, patcher.model.diffusion_model.blocks[2].modulation)
+    assert block.norm3(x).isfinite().all()
+    with rank.model.blocks[0].ffn.register_forward_pre_hook(lambda *_: block.ffn(x)):  # noqa: SIM117
+        with pytest.raises(UnsupportedError, match=r"blocks\.2\.ffn\.0\.weight"):
+            rank.run()
+    assert torch.equal(rank.run(), expected)
+
+
+def test_each_of_vaces_blocks_is_fetched_once_and_ahead_for_two_controls(path, monkeypatch):
+    patcher, events = stock_loader(path("vace")), []
+    inputs = {"vace_context": torch.randn(1, 2, 96, 2, 4, 6), "vace_strength": [1.0, 0.5]}
+    rank, start = Rank(patcher, "offload"), OffloadPrefetcher._start
+    monkeypatch.setattr(
+        OffloadPrefetcher, "_start", lambda self, n, slot: events.append(n) or start(self, n, slot)
+    )
+    blocks_of(rank.model)[0].register_forward_hook(lambda *_: events.append("the first has run"))
+    assert torch.equal(rank.run(**inputs), in_stock(patcher, **inputs))
+    assert events == [0, 1, "the first has run", 2, 3, 4, 5]
+
+
+def test_auto_offloads_what_does_not_fit_and_eviction_frees_all(path):
+    rank = Rank(stock_loader(path("deep")), "auto")
+    expected, whole = rank.run(), rank.weights.resident_bytes
+    assert (rank.weights.current, mapped_share(rank.patcher, path("deep"))) == ("replicate", 0)
+    rank.weights.evict()
+    assert (rank.weights.resident_bytes, mapped_share(rank.patcher, path("deep"))) == (0, 1)
+    rank.memory.free_bytes = lambda: whole - 1
+    assert rank.weights.lacks(0)
+    assert torch.equal(rank.run(), expected)
+    assert rank.weights.current == "offload"
