@@ -73,6 +73,7 @@ class _Run:
     choices: tuple[str, ...] = ()
     """What is in use, the placement first. It is empty until the weights are placed."""
     gathers: dict[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
     has_run: bool = False
 
 
@@ -167,7 +168,8 @@ class Engine:
                 usages = self._submit(runner.usage)
             devices = self.pool.devices
             hints = usage.hints(devices, usages, run.choices[0], run.gathers)
-            run.status.say(run.status.in_use(*run.choices), *usage.figures(devices, usages), *hints)
+            notes = (f"{note}." for note in run.notes)
+            run.status.say(run.status.in_use(*run.choices), *usage.figures(devices, usages), *hints, *notes)
 
     def _recipe(self) -> worker_start.Recipe:
         loader = Outgoing(self._loader, plugins.policy(), TensorRegistry(), comfy_compat.model_device())
@@ -227,6 +229,8 @@ class Engine:
             outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
             self._send(runner.receive, outgoing)
             outcomes: list[runner.Outcome] = self._submit(runner.forward, outgoing.body, plan, local=False)
+            if all(outcome.should_repeat for outcome in outcomes):
+                continue
             with plugins.named_by_pack():
                 if refusals := [each for outcome in outcomes for each in outcome.refusals]:
                     preflight.refuse_all(refusals)
@@ -235,7 +239,7 @@ class Engine:
                 if not reply.is_question:
                     self._restore(held, device, *outgoing.read(reply))
                     run.gathers |= {plugins.by_pack(cause): n for cause, n in outcomes[0].gathers.items()}
-                    run.has_run = True
+                    run.notes, run.has_run = outcomes[0].notes, True
                     return _joined([outcome.outputs for outcome in outcomes], plan, device)
             answers = [*answers, *outgoing.answer(reply)]
         with plugins.named_by_pack():

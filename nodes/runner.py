@@ -79,6 +79,9 @@ class Outcome(NamedTuple):
     reply: Reply | None = None
     refusals: Sequence[str] = ()
     gathers: Mapping[str, int] = {}
+    notes: Sequence[str] = ()
+    should_repeat: bool = False
+    """Whether the forward has left no trace, and would not be refused a second time."""
 
 
 @functools.cache
@@ -248,6 +251,9 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
                 results = [held.splitter.run(group, plan.split, method, *part, **layers) for part in parts]
         if dialogue.question:
             return Outcome(reply=incoming.ask(dialogue.question))
+        if refusals := [each for _, report in results for each in report.refusals]:
+            may_repeat = all(report.may_repeat for _, report in results if report.refusals)
+            return Outcome(refusals=refusals, should_repeat=may_repeat and incoming.can_be_repeated())
         changes = layer_changes()
         if any(name in delta.put for delta in changes.values() for name in HOOK_DICTS):
             raise UnsupportedError(
@@ -255,8 +261,7 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
             )
         reply = incoming.reply((changes, code_changes(), RandomState.capture(device)))
     outputs, reports = zip(*results, strict=True)
-    refusals = [each for report in reports for each in report.refusals]
-    return Outcome(outputs if group.is_leader else (), reply, refusals, reports[0].gathers)
+    return Outcome(outputs if group.is_leader else (), reply, (), reports[0].gathers, reports[0].notes)
 
 
 def _one_video(call: Call, row: int) -> tuple[Any, Any]:

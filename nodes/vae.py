@@ -9,7 +9,6 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
-from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.source import Source
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.parallelize import codec_of
@@ -26,25 +25,19 @@ from wan_sp.sp_backend.pool.pool import Pool
 _LAYERS = ("encoder", "decoder", "conv1", "conv2")
 
 
-def check_vae(path: Path) -> tuple[Any, Checkpoint]:
-    """Return ComfyUI's VAE object for a Wan VAE's file, without weights, and the file's header."""
-    checkpoint = Source(AutoencoderKLWan, path).read()
+def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
+    """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
+    options = SplitOptions(split, halo_latents)
+    devices = settings.pool_devices(comfy_compat.vae_device())
+    source = Source(AutoencoderKLWan, path)
+    checkpoint = source.read()
     vae = comfy_compat.empty_vae(checkpoint.stored.tensors)
     if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
         raise InputError(
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
             "use wan_2.1_vae.safetensors or wan2.2_vae.safetensors."
         )
-    return vae, checkpoint
-
-
-def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
-    """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
-    options = SplitOptions(split, halo_latents)
-    devices = settings.pool_devices(comfy_compat.vae_device())
-    vae, checkpoint = check_vae(path)
     checkpoint.warn_of_unused()
-    source = Source(AutoencoderKLWan, path)
     model = Autoencoder(source, options, devices, settings.speeds)
     patcher = _Patcher(model, home_device(devices, comfy_compat.vae_device()), CPU, size=1)
     comfy_compat.fill_vae(vae, model, patcher)

@@ -4,8 +4,11 @@ ComfyUI reads its flags as it is imported, so this module must be importable wit
 """
 
 import importlib
+import logging
 import pickle
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,12 +34,25 @@ class Recipe(NamedTuple):
 
 def load(worker: Worker, recipe: Recipe) -> Any:
     """Load a model from the very files that ComfyUI's process saw, also when it is loaded again."""
-    import_comfyui(recipe.flags, worker.mesh.device)
     worker.memory.reserved = recipe.reserved_bytes
     check_unchanged(recipe.files, recipe.fingerprint)
-    model = importlib.import_module("wan_sp.nodes.runner").RankModel(worker, recipe)
+    with _quietly():
+        import_comfyui(recipe.flags, worker.mesh.device)
+        model = importlib.import_module("wan_sp.nodes.runner").RankModel(worker, recipe)
     check_unchanged(recipe.files, recipe.fingerprint)
     return model
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Drop what ComfyUI's own process has said already, when it did the same."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def import_comfyui(flags: bytes | None, device: torch.device) -> None:

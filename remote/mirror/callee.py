@@ -91,6 +91,11 @@ class Incoming:
         self._store.own.update(key for key, x in values.items() if x is None)
         return self._pack((changes, result), SMALL_BYTES)._replace(written=values)
 
+    def can_be_repeated(self) -> bool:
+        """Whether it is sure that the call has written to no tensor that a second one would get."""
+        used = {key[1] for key in self._found if key[0] == TENSOR}  # type: ignore[index]
+        return used.isdisjoint(self._store.own) and not differing(self._digests, self._digest_all())
+
     def ask(self, question: Question) -> Reply:
         if differing(self._digests, self._digest_all()):
             raise UnsupportedError(

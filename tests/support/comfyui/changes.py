@@ -85,6 +85,7 @@ PATCHES = {
         "override_by_place_in_cross_attention",
         "override_by_place_in_a_later_self_attention",
         "override_by_place_in_a_later_cross_attention",
+        "override_by_place_from_the_second_step",
         "self_attention",
         "self_attention_that_mixes_frames",
         "cross_attention",

@@ -62,7 +62,7 @@ def note_tokens(worker, _):
         handle.remove()
 
     def note(layer, args):
-        worker.tokens.append(getattr(args[0], "local", args[0]).numel() // args[0].shape[-1])
+        worker.tokens.append(getattr(args[0], "share", args[0]).numel() // args[0].shape[-1])
 
     worker.noting = [held.model.blocks[-1].register_forward_pre_hook(note) for held in _models(worker)]
     return seen

@@ -53,3 +53,14 @@ def override_by_place_in_a_later_self_attention(model, _):
 @patch
 def override_by_place_in_a_later_cross_attention(model, _):
     override_attention(model, ByPlace(in_self_attention=False, block=LATER_BLOCK))
+
+
+@patch
+def override_by_place_from_the_second_step(model, _):
+    by_place = ByPlace(in_self_attention=False)
+
+    def attend(attention, *inputs, **options):
+        is_later = options["transformer_options"]["sigmas"][0] < 0.99
+        return by_place(attention, *inputs, **options) if is_later else attention(*inputs, **options)
+
+    override_attention(model, attend)
