@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import comfy.ldm.modules.attention
 import comfy.ldm.wan.model
 import comfy.model_management as management
 import comfy.model_patcher
@@ -107,11 +108,6 @@ def copy_plugin_attributes(patcher: Any, clone: Any) -> None:
     vars(clone).update({name: x for name, x in vars(patcher).items() if name not in vars(clone)})
 
 
-def patched_weight(patcher: Any, key: str, device: torch.device) -> Tensor:
-    """Return a weight on `device`, with the patcher's patches merged. The model keeps its own."""
-    return patcher.patch_weight_to_device(key, device, return_weight=True).to(device)
-
-
 def method_inside_wrappers(model: nn.Module) -> str:
     """Name the method that a model's wrappers surround, or "forward" if that does more than call them."""
     code = getattr(type(model).forward, "__code__", None)
@@ -153,6 +149,10 @@ def model_device() -> torch.device:
 
 def vae_device() -> torch.device:
     return management.vae_device()
+
+
+def attention_name() -> str:
+    return comfy.ldm.modules.attention.optimized_attention.__name__.removeprefix("attention_")
 
 
 def flags() -> dict[str, Any]:

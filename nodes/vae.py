@@ -15,6 +15,7 @@ from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.nodes import comfy_compat, workers
 from wan_sp.nodes.settings import Settings, home_device
+from wan_sp.nodes.status import Status
 from wan_sp.remote import model_runner
 from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.devices import CPU
@@ -61,6 +62,7 @@ class Autoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.pool = workers.pool_on(devices)
+        self._status = Status(devices)
         self._source, self._options, self._speeds = source, options, speeds
         self._proxies: dict[torch.dtype, VAEProxy] = {}  # At most one. As an attribute it would be a layer.
 
@@ -102,8 +104,9 @@ class Autoencoder(nn.Module):
     def _proxy(self, dtype: torch.dtype) -> VAEProxy:
         proxy = self._proxies.get(dtype)
         if proxy is None or not proxy.handle.is_open:
-            workers.close_earlier_pools()
-            proxy = VAEProxy.load(self.pool, self._source._replace(dtype=dtype))
+            with workers.starting(self.pool, self._status):
+                self._status.show("Loading the VAE...")
+                proxy = VAEProxy.load(self.pool, self._source._replace(dtype=dtype))
             proxy.device_speeds, proxy.local_models = self._speeds, workers.comfyuis_models(self.pool)
             self._proxies = {dtype: proxy}
         try:
@@ -114,6 +117,7 @@ class Autoencoder(nn.Module):
         except WanSPError:
             proxy.handle.close()  # So that the next prompt tries again.
             raise
+        self._status.show_in_use()
         return proxy
 
 
@@ -123,6 +127,9 @@ class _Patcher(comfy_compat.ModelPatcher):
     @property
     def pool(self) -> Pool:
         return self.model.pool
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        """Load nothing: the workers load the layers at the first clip."""
 
     def detach(self, unpatch_all: bool = True) -> Any:
         """Unload the VAE, unless `unpatch_all` is False, which means that a clone is taking its place."""

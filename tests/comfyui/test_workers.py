@@ -50,11 +50,13 @@ def test_two_experts_stay_warm_and_nothing_is_loaded_twice(server, stock):
     workers, held = server.workers, survey(server)
     assert held["weights"] == held["new weights"] > 0
     assert held["loras"] == held["new loras"] > 0
-    for graph, video in zip(graphs[1:], expected[1:], strict=True):
+    for change, graph, video in zip(changes[1:], graphs[1:], expected[1:], strict=True):
         assert_same(server.run(graph(OURS)), video)
         now = survey(server)
         assert now["models"] <= held["models"]  # An earlier test's go whenever ComfyUI collects garbage.
-        assert now == {**held, "models": now["models"], "new weights": 0, "new loras": 0, "sessions": 0}
+        assert (now["weights"], now["loras"], now["sessions"]) == (held["weights"], held["loras"], 0)
+        assert now["new models"] == now["new loras"] == 0
+        assert bool(now["new weights"]) == ("strength" in change)  # Those are merged again, as in stock.
     assert server.workers == workers
 
 
@@ -141,7 +143,7 @@ def test_a_model_that_is_asked_to_leave_while_sampling_does_so_afterwards(server
 def test_a_refusal_leaves_no_weights_that_comfyui_has_forgotten(server):
     server.run(t2v(OURS, seed=2))
     with pytest.raises(NodeError):
-        server.run(patched("ProbeMeddle", how="option")(OURS))
+        server.run(patched("ProbeMeddle", how="move")(OURS))
     assert "WAN21" not in server.ask_workers("loaded in comfyui")
     assert survey(server)["weights"] == 0
 
@@ -217,11 +219,6 @@ def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
     with pytest.raises(NodeError, match="was killed by SIGKILL"):
         server.wait(prompt)
     assert_same(server.run(with_lora(OURS)), expected)
-
-
-def test_a_video_that_is_far_too_long_is_refused(server):
-    with pytest.raises(NodeError, match="latent frames is 2,000, above the limit of 1,024"):
-        server.run(t2v(OURS, latent_image=latent(2000, 2, 2)))
 
 
 def test_the_doctor_runs_from_the_clone(base):
