@@ -1,14 +1,17 @@
 """These tests run in `.comfyui/env`, where wan-sp is not installed: the server has only its clone."""
 
+import functools
+import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from support import nccl_rules
 from support.comfyui.graphs import ROUTES, Stock, assert_same
-from support.comfyui.server import Server, install
+from support.comfyui.server import ROOT, Server, install
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +43,28 @@ def base(tmp_path_factory, traces):
 def server(base):
     with Server(base) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def workers(traces):
+    """`workers(degree)`: a pool that runs the tests' own functions, with no server."""
+    if "wan_sp" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("wan_sp", ROOT / "__init__.py")
+        sys.modules["wan_sp"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["wan_sp"])
+    from support.ranks import Ranks
+    from wan_sp.sp_backend.devices import resolve_devices
+
+    started = []
+
+    @functools.cache
+    def start(degree):
+        started.append(Ranks(resolve_devices(degree, "cpu")))
+        return started[-1]
+
+    yield start
+    for ranks in started:
+        ranks.pool.close()
 
 
 def _remembered(run):

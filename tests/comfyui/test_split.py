@@ -1,0 +1,310 @@
+"""The splitter on real ranks, with ComfyUI's model classes and no server. The oracle is the stock forward."""
+
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support.matrix import exhaustive
+
+OVERRIDE = "optimized_attention_override"
+TOLERANCE = 1e-5
+
+
+def assert_right(case, group, options=(), **transformer_options):
+    """Return the report of a split forward, if it gives the stock result."""
+    from support.comfyui.split import distance
+
+    output, report = case.split(group, options, **transformer_options)
+    assert type(output) is torch.Tensor
+    assert report.refusals == []
+    assert distance(output, case.stock(**transformer_options)) < TOLERANCE
+    return report
+
+
+def ramp(x):
+    return torch.linspace(0, 3, x.shape[1])[:, None]
+
+
+def raw_attention(stock, q, k, v, heads, **options):
+    """As SageAttention does, it reads the tensors' memory, and treats all tokens and heads alike."""
+    assert {type(q), type(k), type(v)} == {torch.Tensor}
+    q, k, v = (torch.from_numpy(x.numpy()).unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, scale=0.5).transpose(1, 2).flatten(2)
+
+
+def split_unevenly(mesh, kind, speeds, latents):
+    from support.comfyui.split import Case
+
+    return assert_right(Case(kind, latents=latents, batch=2), mesh.at_speeds(speeds).sp).gathers
+
+
+@pytest.mark.parametrize(
+    ("kind", "speeds", "latents"),
+    [
+        ("i2v", (1.0, 2.5, 0.7), (3, 9, 14)),
+        ("frame timesteps", (1.0, 1.0, 1.0), (9, 2, 4)),
+        ("s2v", (3.0, 1.0, 1.0), (3, 16, 20)),
+        ("humo", (1.0, 1.0, 2.0), (3, 10, 14)),
+    ],
+)
+def test_unequal_and_empty_shares_give_the_stock_result_with_no_gather(workers, kind, speeds, latents):
+    assert workers(3).run(split_unevenly, kind, speeds, latents) == [{}] * 3
+
+
+def bytes_and_distance(mesh, fp8_exchange=False, override=None):
+    from support.comfyui.split import Case, counting_bytes, distance
+
+    case, options = Case(size={"num_heads": 6}), {OVERRIDE: globals()[override]} if override else {}
+    with counting_bytes() as sent:
+        output, _ = case.split(mesh.sp, [fp8_exchange], **options)
+    return sent["bytes"], distance(output, case.stock(**options))
+
+
+def test_fp8_exchange_sends_less_and_is_close(workers):
+    (exact, _), (in_fp8, distance) = (workers(3).run(bytes_and_distance, x)[0] for x in (False, True))
+    assert in_fp8 < exact / 2
+    assert TOLERANCE < distance < 1e-2
+
+
+def test_an_override_like_sage_adds_no_exchange(workers):
+    plain, _ = workers(3).run(bytes_and_distance)[0]
+    overridden, distance = workers(3).run(bytes_and_distance, False, "raw_attention")[0]
+    assert overridden == plain
+    assert distance < TOLERANCE
+
+
+def by_place(stock, q, k, v, heads, **options):
+    return stock(q * ramp(q), k, v * ramp(v), heads, **options)
+
+
+def by_place_at_the_videos_length(stock, q, k, v, heads, **options):
+    """As regional prompting does. It passes over queries that it does not recognise."""
+    is_video = q.shape[1] == options["transformer_options"]["grid_sizes"].numel()
+    return stock(q, k, v, heads, **options) * (ramp(q) if is_video else 1)
+
+
+def by_a_table_of_places(stock, q, k, v, heads, **options):
+    """It raises at any other length."""
+    frames, height, width = options["transformer_options"]["grid_sizes"]
+    return stock(q.view(len(q), frames, height * width, -1).roll(1, 1).flatten(1, 2), k, v, heads, **options)
+
+
+def mixes_heads_in_the_last_block(stock, q, k, v, heads, **options):
+    output = stock(q, k, v, heads, **options).unflatten(2, (heads, -1))
+    return output.roll(int(options["transformer_options"]["block_index"] == 2), 2).flatten(2)
+
+
+def silences_the_third_head(stock, q, k, v, heads, **options):
+    output = stock(q, k, v, heads, **options).unflatten(2, (heads, -1))
+    return (output * (torch.arange(heads) != 2)[:, None]).flatten(2)
+
+
+def gathers_under_override(mesh, name):
+    from support.comfyui.split import Case
+
+    case, options = Case(), {OVERRIDE: globals()[name], "uuids": ["a run"]}
+    first, later = (assert_right(case, mesh.sp, **options).gathers for _ in range(2))
+    assert first == later
+    return {cause.partition(" ")[0]: count for cause, count in first.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "gathers"),
+    [
+        ("by_place", 0),
+        ("by_place_at_the_videos_length", 0),
+        ("by_a_table_of_places", 0),
+        ("mixes_heads_in_the_last_block", 3),
+        ("silences_the_third_head", 9),
+    ],
+)
+def test_an_override_is_right_and_gathers_only_where_it_needs_all_heads(workers, name, gathers):
+    assert workers(3).run(gathers_under_override, name) == [{name: gathers} if gathers else {}] * 3
+
+
+def override_that_starts_late(mesh):
+    from support.comfyui.split import Case
+
+    def from_the_second_step(stock, *args, **options):
+        is_late = options["transformer_options"]["step"] > 0
+        return by_place(stock, *args, **options) if is_late else stock(*args, **options)
+
+    case, options = Case(), {OVERRIDE: from_the_second_step, "uuids": ["a run"]}
+    assert_right(case, mesh.sp, **options, step=0)
+    _, report = case.split(mesh.sp, **options, step=1)
+    assert_right(case, mesh.sp, **options, step=1)
+    return report.refusals, report.may_repeat
+
+
+def test_an_override_that_changes_within_a_run_is_refused_once_and_then_right(workers):
+    for (refusal,), may_repeat in workers(3).run(override_that_starts_late):
+        assert "from_the_second_step" in refusal
+        assert may_repeat
+
+
+def override_that_ends_the_forward(mesh):
+    from support.comfyui.split import Case
+    from wan_sp.sp_backend.errors import UnsupportedError
+
+    def in_the_last_block(stock, q, k, v, heads, **options):
+        if options["transformer_options"]["block_index"] == 2 and q.shape[1] == k.shape[1] == 105:
+            raise UnsupportedError("Not here.")
+        return stock(q, k, v, heads, **options)
+
+    case = Case(size={"num_heads": 2})  # So that one rank has none.
+    with pytest.raises(UnsupportedError, match="Not here"):
+        case.split(mesh.sp, **{OVERRIDE: in_the_last_block})
+    assert_right(case, mesh.sp)
+
+
+def test_a_refusal_inside_an_override_ends_the_forward_on_all_ranks(workers):
+    workers(3).run(override_that_ends_the_forward)
+
+
+def replace_attention(mesh):
+    from support.comfyui.split import Case, wan
+
+    def replacement(q, k, v, heads, **options):
+        return raw_attention(None, q * ramp(q), k, v, heads)
+
+    with mock.patch.object(wan, "optimized_attention", replacement):
+        gathers = assert_right(Case(), mesh.sp).gathers
+        assert wan.optimized_attention is replacement
+    return gathers
+
+
+def test_a_replacement_of_the_attention_function_is_the_kernel(workers):
+    assert workers(3).run(replace_attention) == [{}] * 3
+
+
+def choose_a_kernel(mesh, is_alone):
+    from support.comfyui.split import Case
+    from wan_sp.sp_backend.group import Group
+
+    def flash_attn_func(q, k, v, softmax_scale):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+    case, group = Case(), Group(mesh.device) if is_alone else mesh.sp
+    package = types.SimpleNamespace(flash_attn_func=mock.Mock(side_effect=flash_attn_func))
+    sys.modules["flash_attn_interface"] = package
+    assert_right(case, group, [False, "native"])
+    assert not package.flash_attn_func.called
+    assert_right(case, group, [False, "_flash_3"])
+    return sys.modules.pop("flash_attn_interface").flash_attn_func.call_count
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_the_settings_choose_the_kernel(workers, is_alone):
+    assert min(workers(3).run(choose_a_kernel, is_alone)) >= 6
+
+
+def give_tokens_to_raw_kernels(mesh):
+    from support.comfyui.split import Case
+    from wan_sp.sp_backend.errors import UnsupportedError
+
+    def in_python(inputs):
+        return torch.from_numpy(inputs["x"].numpy().cumsum(1))
+
+    def in_cpp(inputs):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(inputs["x"]))
+
+    case = Case()
+    with pytest.raises(UnsupportedError, match=r"in_cpp \(.*test_split.py\).*bypass its node"):
+        case.split(mesh.sp, patches={"attn2_patch": [in_cpp]})
+    return assert_right(case, mesh.sp, patches={"attn2_patch": [in_python]}).gathers
+
+
+def test_a_raw_kernel_gets_all_the_tokens_or_is_refused_by_name(workers):
+    assert workers(3).run(give_tokens_to_raw_kernels) == [{f"in_python ({__file__})": 3}] * 3
+
+
+def change_upstream(mesh):
+    """Blocks that get their tokens in another shape, and an operator that has no rule."""
+    from support.comfyui.split import Case, wan
+
+    def by_frame(block, x, **options):
+        return x + block.ffn(x.unflatten(1, (3, -1))).flatten(1, 2)
+
+    def new_rope(x, freqs):
+        return x.take(torch.arange(x.numel())).view(x.shape)
+
+    with mock.patch.object(wan, "apply_rope1", new_rope):
+        unknown_operator = assert_right(Case(), mesh.sp).gathers
+    with mock.patch.object(wan.WanAttentionBlock, "forward", by_frame):
+        no_attention = assert_right(Case(), mesh.sp).gathers
+    return unknown_operator, no_attention
+
+
+def test_the_first_forward_says_if_a_change_in_comfyui_defeats_the_split(workers):
+    assert workers(3).run(change_upstream)[0] == ({f"new_rope ({__file__})": 6}, {f"by_frame ({__file__})": 3})
+
+
+def as_in_newer_comfyui(mesh, is_sparse):
+    """Newer blocks call a fused norm on GPUs, box attention's inputs, and name a kernel for each layer."""
+    import comfy_kitchen
+
+    from support.comfyui.split import Case, attention, wan
+    from wan_sp.nodes.split.attention import split_aware
+
+    class Box:
+        def __init__(self, tensor):
+            self.held = [tensor]
+
+        def take(self):
+            return self.held.pop()
+
+    def unboxing(*boxes, heads, preferred_attention):
+        q, k, v = (box.take() for box in boxes)
+        if preferred_attention.function:
+            return preferred_attention.function(attention.attention_pytorch, q, k, v, heads)
+        return raw_attention(None, q, k, v, heads)
+
+    preferred, boxed_attention = torch.nn.Module(), split_aware(unboxing)
+    preferred.function = by_place if is_sparse else None
+
+    def forward(block, x, e, **options):
+        shift, scale = (wan.repeat_e(each, x) for each in e.unbind(2)[:2])
+        y, layers = comfy_kitchen.adaln(x, scale, shift, block.eps), block.self_attn
+        boxes = [Box(layer(y)) for layer in (layers.q, layers.k, layers.v)]
+        x = x + boxed_attention(*boxes, heads=layers.num_heads, preferred_attention=preferred)
+        return x + wan.comfy.ops.linear_input_act(block.ffn[2], block.ffn[0](x), "gelu_tanh")
+
+    with mock.patch.object(wan.WanAttentionBlock, "forward", forward):
+        return [assert_right(Case(kind), mesh.sp).gathers for kind in ("t2v", "frame timesteps")]
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_what_newer_comfyui_does_on_gpus_needs_no_gather(workers, is_sparse):
+    assert workers(3).run(as_in_newer_comfyui, is_sparse) == [[{}, {}]] * 3
+
+
+def compile_blocks(mesh, kind, patches):
+    from support.comfyui.split import Case
+
+    case, calls = Case(kind, latents=(3, 16, 20)), []
+    options = {"patches": {"attn2_patch": [lambda inputs: inputs["x"] * ramp(inputs["x"])] * patches}}
+
+    def counting(graph, example_inputs):
+        return lambda *inputs: (calls.append(graph), graph(*inputs))[1]
+
+    torch.compiler.reset()
+    reports = [assert_right(case, mesh.sp, [False, "auto", {"backend": counting}], **options) for _ in range(2)]
+    return bool(calls), [note.partition(" run ")[0] for note in reports[1].notes]
+
+
+@pytest.mark.parametrize(
+    ("kind", "patches", "notes"),
+    [
+        ("frame timesteps", 0, []),
+        exhaustive("vace", 0, []),
+        ("s2v", 0, ["3 of 3 blocks"]),
+        ("t2v", 1, ["3 of 3 blocks"]),
+    ],
+    ids=str,
+)
+def test_blocks_are_compiled_only_if_they_treat_each_token_alone(workers, kind, patches, notes):
+    assert workers(3).run(compile_blocks, kind, patches) == [(not notes, notes)] * 3

@@ -1,0 +1,60 @@
+"""What splitting costs, traced at full size on the meta device."""
+
+import pytest
+
+MODELS = {
+    "t2v": {},
+    "frame timesteps": {},
+    "i2v": {},
+    "bernini": {},
+    "vace": {"vace_layers": 8},
+    "animate": {},
+    "scail": {},
+    "s2v": {},
+}
+LATENTS_480P = (21, 60, 104)
+
+
+def busiest_rank(mesh, kind):
+    """With equal speeds, the first rank has the most tokens, and all have as much of attention."""
+    from support.comfyui.split_cost import FULL_SIZE, on_meta, work_of
+
+    case = on_meta(kind, LATENTS_480P, **FULL_SIZE, **MODELS[kind])
+    whole, _ = work_of(case)
+    split = {ranks: work_of(case, 0, ranks) for ranks in (4, 8)}
+    return {ranks: (work.flops * ranks / whole.flops, gathers) for ranks, (work, gathers) in split.items()}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_at_14b_the_busiest_rank_does_its_share_and_nothing_in_the_blocks_gathers(workers, kind):
+    found = workers(1).run(busiest_rank, kind)[0]
+    print(kind, found)
+    for of_its_share, gathers in found.values():
+        assert 1 <= of_its_share <= 1.05
+        assert gathers == {}
+
+
+def block_traffic(mesh, kind, size):
+    """A model of two blocks, less one of one."""
+    from support.comfyui.split_cost import on_meta, work_of
+
+    def traffic(layers, ranks):
+        case = on_meta(kind, LATENTS_480P, **size, num_layers=layers)
+        return sum(work_of(case, rank, ranks)[0].bytes.total() for rank in range(ranks))
+
+    return (traffic(2, ranks=2) - traffic(1, ranks=2)) / (traffic(2, ranks=1) - traffic(1, ranks=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        ("t2v", {"dim": 1536, "ffn_dim": 8960, "num_heads": 12}),
+        ("frame timesteps", {"dim": 3072, "ffn_dim": 14336, "num_heads": 24}),
+        ("i2v", {"dim": 5120, "ffn_dim": 13824, "num_heads": 40}),
+    ],
+    ids=["1.3B", "5B", "14B"],
+)
+def test_a_block_on_two_ranks_moves_little_more_memory_than_stock(workers, kind, size):
+    found = workers(1).run(block_traffic, kind, size)[0]
+    print(kind, found)
+    assert 1 < found <= 1.25
