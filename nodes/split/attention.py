@@ -108,13 +108,13 @@ def _run(session: Session, call: _Call) -> Tensor:
 
 
 def _attend(session: Session, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if not any(map(is_split, (q, k, v))) or any(x.ndim != 3 + call.has_heads_first for x in (q, k, v)):
+    if not any(map(is_split, (q, k, v))) or q.ndim != 3 + call.has_heads_first:
         return call.with_tensors(gathered(q), gathered(k), gathered(v), gathered(mask), call.heads)
     session.has_split = True
-    head_size = q.shape[-1] // call.heads
-    q, k, v = (
-        x.transpose(1, 2) if call.has_heads_first else x.unflatten(2, (-1, head_size)) for x in (q, k, v)
-    )
+    if call.has_heads_first:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    else:  # Keys and values may have fewer heads, and may come with a dimension for them.
+        q, k, v = (x.flatten(2).unflatten(2, (-1, q.shape[2] // call.heads)) for x in (q, k, v))
     if (code := call.foreign_code()) is None:
         output = sharded.attend(call.kernel, q, k, v, mask, session.fp8_exchange)
     else:

@@ -81,7 +81,8 @@ class Session(Observer):
         if not isinstance(x, Tensor) or is_split(x) or x.ndim not in (2, 3):
             return None
         length = x.shape[-2]
-        is_likely = is_block_input or length % self.frame_size == 0 or length in self.block_lengths
+        is_in_frames = x.ndim == 3 and length % self.frame_size == 0
+        is_likely = is_block_input or is_in_frames or length in self.block_lengths
         if not is_likely or 2 * length <= self.video_tokens:
             return None
         return Sharding.by_frame(length, self.frame_size, self.group)

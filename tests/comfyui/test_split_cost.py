@@ -28,7 +28,6 @@ def busiest_rank(mesh, kind):
 @pytest.mark.parametrize("kind", MODELS)
 def test_at_14b_the_busiest_rank_does_its_share_and_nothing_in_the_blocks_gathers(workers, kind):
     found = workers(1).run(busiest_rank, kind)[0]
-    print(kind, found)
     for of_its_share, gathers in found.values():
         assert 1 <= of_its_share <= 1.05
         assert gathers == {}
@@ -56,5 +55,4 @@ def block_traffic(mesh, kind, size):
 )
 def test_a_block_on_two_ranks_moves_little_more_memory_than_stock(workers, kind, size):
     found = workers(1).run(block_traffic, kind, size)[0]
-    print(kind, found)
     assert 1 < found <= 1.25
