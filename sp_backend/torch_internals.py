@@ -147,7 +147,7 @@ def make_strided_wrapper_tensor(
     cls: type, size: Sequence[int], stride: Sequence[int], offset: int, like: Tensor
 ) -> Any:
     """The same with strides. A C++ extension that asks for its memory gets an error, not a null pointer."""
-    x = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=like.dtype, device=like.device)
+    x: Any = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=like.dtype, device=like.device)
     torch._C._set_throw_on_mutable_data_ptr(x)
     return x
 

@@ -37,6 +37,7 @@ def split_aware(
         if session is None or _IS_NESTED in kwargs:
             return stock(*args, **kwargs)
         function = kernel_named(session.attention) if kernel_named and session.attention != "auto" else stock
+        session.attentions_run += 1
         if session.is_in_kernel or session.group.size == 1:
             return function(*args, **kwargs)
         return _run(session, _Call(function, args, kwargs, is_foreign))
@@ -109,8 +110,9 @@ def _run(session: Session, call: _Call) -> Tensor:
 
 def _attend(session: Session, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     if not any(map(is_split, (q, k, v))) or q.ndim != 3 + call.has_heads_first:
+        if not is_split(q) and q.shape[-2] >= session.video_tokens and q.shape[-2] % session.frame_size == 0:
+            session.on_gather()  # Nothing has split the video's tokens, so every rank does all the work.
         return call.with_tensors(gathered(q), gathered(k), gathered(v), gathered(mask), call.heads)
-    session.has_split = True
     if call.has_heads_first:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.

@@ -58,6 +58,7 @@ def install() -> None:
     for scope in (*modules, comfy_attention.REGISTERED_ATTENTION_FUNCTIONS):
         scope.update({name: by_id[id(x)] for name, x in scope.items() if id(x) in by_id})
 
+    _wrap_forward(comfy.ops.disable_weight_init.Linear)
     nvfp4 = comfy.quant_ops.TensorCoreNVFP4Layout
     nvfp4.quantize = classmethod(layers.nvfp4_with_shared_scale(nvfp4.quantize.__func__))
 
@@ -65,18 +66,22 @@ def install() -> None:
 def wrap_linear_classes(modules: Iterable[nn.Module], only_comfyuis: bool) -> None:
     """Rebind `forward` for good in the classes of these linear layers. Loaders make classes of their own."""
     for kind in {type(x) for x in modules if hasattr(x, "in_features") and not any(x.children())}:
-        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
-        is_known = not only_comfyuis or owner.forward.__module__ == comfy.ops.__name__  # type: ignore[attr-defined]
-        if is_known and not layers.is_wrapped_linear(forward := vars(owner)["forward"]):
-            owner.forward = layers.linear_on_shares(forward)  # type: ignore[attr-defined]
+        owner: Any = next(each for each in kind.__mro__ if "forward" in vars(each))
+        if not only_comfyuis or owner.forward.__module__ == comfy.ops.__name__:
+            _wrap_forward(owner)
+
+
+def _wrap_forward(linear_class: Any) -> None:
+    if not layers.is_wrapped_linear(linear_class.forward):
+        linear_class.forward = layers.linear_on_shares(linear_class.forward)
 
 
 @contextmanager
-def replacements_as_kernels() -> Iterator[None]:
+def replacements_as_kernels(guard: Callable[[Function], Function]) -> Iterator[None]:
     """Wrap any function that a node has put in the place of the default attention."""
     found = [(scope, name) for scope in _holders for name in _DEFAULT_NAMES if name in scope]
     replaced = [(scope, name, scope[name]) for scope, name in found if not _is_ours(scope[name])]
-    wrappers = [split_aware(function, is_foreign=True) for _, _, function in replaced]
+    wrappers = [split_aware(guard(function), is_foreign=True) for _, _, function in replaced]
     for (scope, name, _), wrapper in zip(replaced, wrappers, strict=True):
         scope[name] = wrapper
     try:

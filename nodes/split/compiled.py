@@ -146,7 +146,7 @@ def _whole(share: Any, split: Split | None) -> Any:
 
 
 def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    def of(x: Any) -> Hashable:
+    def of(x: Any) -> object:
         if isinstance(x, Tensor):
             return x.shape, _split_of(x)
         return x if isinstance(x, (int, float, str)) else type(x)

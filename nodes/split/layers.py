@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from wan_sp.nodes.split.session import current_session
 from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.sharded.rules import token_wise
-from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, shard
+from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, shard, sharded_among
 from wan_sp.sp_backend.torch_internals import forward_hooks
 
 Function = Callable[..., Any]
@@ -28,7 +28,7 @@ def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tu
         return None
     session.blocks_run += 1
     name = next(iter(kwargs), "")
-    x = args[0] if args else kwargs.get(name)
+    x: Any = args[0] if args else kwargs.get(name)
     if (sharding := session.sharding_for(x, is_block_input=True)) is None:
         return None
     session.block_lengths.add(len(sharding))
@@ -36,9 +36,10 @@ def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tu
     return ((x, *args[1:]), kwargs) if args else (args, kwargs | {name: x})
 
 
-def end_block(*_: object) -> None:
+def end_block(block: nn.Module, args: Any, output: Any) -> None:
     """A hook for after each block."""
     if session := current_session():
+        session.has_split |= any(map(is_split, sharded_among(output)))
         session.keep_gathers()
 
 

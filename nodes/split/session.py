@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from wan_sp.nodes.split.compiled import Replay, Trace
     from wan_sp.nodes.split.probes import Prober
 
-_LIBRARIES = ("torch.", "einops.", "numpy.", "triton.", "comfy_kitchen.", "wan_sp.", "contextlib.")
-_LIBRARIES += ("comfy.ops.", "comfy.model_management.", "comfy.ldm.modules.", "comfy.ldm.flux.math.")
+_LIBRARIES = (
+    *("torch.", "einops.", "numpy.", "triton.", "comfy_kitchen.", "wan_sp.", "contextlib."),
+    *("comfy.ops.", "comfy.model_management.", "comfy.ldm.modules.", "comfy.ldm.flux.math."),
+)
 """A gather is blamed on the code that called these."""
 
 
@@ -47,8 +49,9 @@ class Session(Observer):
 
     block_lengths: set[int] = field(default_factory=set)
     blocks_run: int = 0
+    attentions_run: int = 0
     has_split: bool = False
-    """Whether any attention was given split tokens."""
+    """Whether any block has returned split tokens."""
     gathers: Counter[str] = field(default_factory=Counter)
     _recent_gathers: Counter[str] = field(default_factory=Counter)
 

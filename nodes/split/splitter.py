@@ -85,23 +85,27 @@ class Splitter:
         *,
         others: Iterable[nn.Module] = (),
         patched: Collection[nn.Module] = (),
+        guard: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
     ) -> tuple[Any, SplitReport]:
         """Call `forward` on every rank of `group`, under inference mode. Each gets the whole outputs.
 
         The first argument is the video's latents. `others` are the modules that came with the call, and
-        `patched` the blocks that a node has changed, which are not compiled.
+        `patched` the blocks that a node has changed, which are not compiled. `guard` wraps a node's
+        replacement of ComfyUI's attention function, which is called more often than on one device.
         """
         bindings = _bindings()
         bindings.wrap_linear_classes((x for each in others for x in each.modules()), only_comfyuis=True)
         prober = Prober(group, self._verdicts)
         session = Session(group, *self._token_counts(args), options.attention, options.fp8_exchange, prober)
         uncompiled: set[nn.Module] = set()
-        with session.active(), bindings.replacements_as_kernels(), ExitStack() as stack:
+        with session.active(), bindings.replacements_as_kernels(guard), ExitStack() as stack:
             if options.compile is not None:
                 blocks = [x for x in self._blocks if x not in patched and "forward" not in vars(x)]
                 uncompiled = stack.enter_context(self._compiler.compiling(blocks, options.compile, session))
                 uncompiled.update(set(self._blocks).difference(blocks))
             outputs = map_sharded(gathered, _refusing_raw_kernels(forward, args, kwargs))
+        if options.compile is not None and session.attentions_run and not session.blocks_run:
+            uncompiled.update(self._blocks)  # The model has run them by other methods than `forward`.
         return outputs, self._report(session, uncompiled)
 
     def _token_counts(self, args: Sequence[Any]) -> tuple[int, int]:
@@ -121,7 +125,7 @@ class Splitter:
         if uncompiled:
             notes.append(
                 f"{len(uncompiled)} of {len(self._blocks)} blocks run uncompiled, since a node has "
-                "patched them or they regroup their tokens"
+                "patched them, or they do not treat each token alone"
             )
         refusals = [
             f"The attention of {name} began to depend on the other tokens or heads after the first "

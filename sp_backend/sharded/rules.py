@@ -40,14 +40,14 @@ def from_shares(result: Any, axis: int, sharding: Sharding, order: Sequence[int]
 def token_wise(function: Callable[..., Any], x: ShardedTensor, args: Arguments, kwargs: Keywords) -> Any:
     """Call a function that treats each token of `x` alone, and keeps its axis, on plain shares.
 
-    Tensors with as many dimensions as `x` are cut like it, and the others are passed whole.
+    Tensors with the dimensions and the tokens of `x` are cut like it, and the others are passed whole.
     """
     axis, sharding = x.axis, x.sharding
     # Many kernels fail on an empty tensor, so a rank without tokens computes one and drops it.
     is_empty = sharding.counts[sharding.group.rank] == 0
 
     def local(each: Any) -> Any:
-        if not isinstance(each, Tensor) or each.ndim != x.ndim:
+        if not isinstance(each, Tensor) or each.ndim != x.ndim or each.shape[axis] != len(sharding):
             return gathered(each)
         share = share_of(each, axis, sharding)
         return share.new_zeros(resized(share.shape, axis, 1)) if is_empty else share
@@ -64,7 +64,8 @@ def token_wise(function: Callable[..., Any], x: ShardedTensor, args: Arguments, 
 def pointwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Arguments are broadcast against each other, and each element of the result depends on one of each."""
     is_in_place = is_mutating(op)
-    lead = kwargs.get("out", args[0]) if is_in_place else max(sharded_among(args, kwargs), key=Tensor.numel)
+    written = kwargs.get("out", args[0])
+    lead: Any = written if is_in_place else max(sharded_among(args, kwargs), key=Tensor.numel)
     if not is_split(lead) or not _keeps_shape(op, lead, args, kwargs):
         return NotImplemented
     sharding, from_end = lead.sharding, lead.ndim - lead.axis

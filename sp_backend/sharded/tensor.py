@@ -143,7 +143,7 @@ def from_share(
     if order is None:
         memory, place = Storage(share.contiguous(), axis, sharding), None
     else:
-        memory = Storage(share.permute(order).contiguous(), order.index(axis), sharding)
+        memory = Storage(share.permute(*order).contiguous(), order.index(axis), sharding)
         place = Geometry(share.shape, _dense_strides(share.shape, order), 0)
     whole = Geometry(size, _dense_strides(size, order or range(len(size))), 0)
     return ShardedTensor(memory, axis, sharding, whole, place)

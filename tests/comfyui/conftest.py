@@ -1,17 +1,15 @@
 """These tests run in `.comfyui/env`, where wan-sp is not installed: the server has only its clone."""
 
 import functools
-import importlib.util
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
 from support import nccl_rules
 from support.comfyui.graphs import ROUTES, Stock, assert_same
-from support.comfyui.server import ROOT, Server, install
+from support.comfyui.server import Server, install
 
 
 @pytest.fixture(scope="session")
@@ -48,10 +46,7 @@ def server(base):
 @pytest.fixture(scope="module")
 def workers(traces):
     """`workers(degree)`: a pool that runs the tests' own functions, with no server."""
-    if "wan_sp" not in sys.modules:
-        spec = importlib.util.spec_from_file_location("wan_sp", ROOT / "__init__.py")
-        sys.modules["wan_sp"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["wan_sp"])
+    import support.comfyui.in_process  # noqa: F401
     from support.ranks import Ranks
     from wan_sp.sp_backend.devices import resolve_devices
 

@@ -226,21 +226,29 @@ def change_upstream(mesh):
     """Blocks that get their tokens in another shape, and an operator that has no rule."""
     from support.comfyui.split import Case, wan
 
-    def by_frame(block, x, **options):
-        return x + block.ffn(x.unflatten(1, (3, -1))).flatten(1, 2)
+    def without_attention(block, x, **options):
+        return x + block.ffn(x)
+
+    def with_attention(block, x, **options):
+        return x + wan.optimized_attention(*[block.ffn(x).flatten(1, 2)] * 3, heads=4).view(x.shape)
 
     def new_rope(x, freqs):
         return x.take(torch.arange(x.numel())).view(x.shape)
 
     with mock.patch.object(wan, "apply_rope1", new_rope):
-        unknown_operator = assert_right(Case(), mesh.sp).gathers
-    with mock.patch.object(wan.WanAttentionBlock, "forward", by_frame):
-        no_attention = assert_right(Case(), mesh.sp).gathers
-    return unknown_operator, no_attention
+        found = [assert_right(Case(), mesh.sp).gathers]
+    by_frame = Case()
+    by_frame.model.blocks[0].register_forward_pre_hook(lambda _, args: args[0].unflatten(1, (3, -1)))
+    by_frame.model.head.register_forward_pre_hook(lambda _, args: (args[0].flatten(1, 2), args[1]))
+    for forward in without_attention, with_attention:
+        with mock.patch.object(wan.WanAttentionBlock, "forward", forward):
+            found.append(assert_right(by_frame, mesh.sp).gathers)
+    return found
 
 
 def test_the_first_forward_says_if_a_change_in_comfyui_defeats_the_split(workers):
-    assert workers(3).run(change_upstream)[0] == ({f"new_rope ({__file__})": 6}, {f"by_frame ({__file__})": 3})
+    counts = {"new_rope": 6, "without_attention": 3, "with_attention": 3}
+    assert workers(3).run(change_upstream)[0] == [{f"{name} ({__file__})": n} for name, n in counts.items()]
 
 
 def as_in_newer_comfyui(mesh, is_sparse):
@@ -292,7 +300,9 @@ def compile_blocks(mesh, kind, patches):
         return lambda *inputs: (calls.append(graph), graph(*inputs))[1]
 
     torch.compiler.reset()
-    reports = [assert_right(case, mesh.sp, [False, "auto", {"backend": counting}], **options) for _ in range(2)]
+    reports = [
+        assert_right(case, mesh.sp, [False, "auto", {"backend": counting}], **options) for _ in range(2)
+    ]
     return bool(calls), [note.partition(" run ")[0] for note in reports[1].notes]
 
 

@@ -162,7 +162,9 @@ def attend(mesh, speeds, frame_size):
         plain = [random_like((2, n * frame_size, heads, 8), chance) for n in (queries, keys, keys)]
         by_head = random_like((1, heads, queries * frame_size, keys * frame_size), chance)
         for which in "qkv", "q", "kv", "qv":
-            inputs = [split(x, frame_size, group) if n in which else x for n, x in zip("qkv", plain, strict=True)]
+            inputs = [
+                split(x, frame_size, group) if n in which else x for n, x in zip("qkv", plain, strict=True)
+            ]
             for mask in None, by_head, by_head[0, 0, :1] > -1:
                 with observed_by(gathers := Gathers()):
                     output = kernel(*inputs, mask)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 STEPS = {}
-"""Each takes a `random.Random` and two plain tensors. It returns a function of two such, or None if none fits."""
+"""Each takes a `random.Random` and two plain tensors. It returns a function of two such, or None."""
 
 _MOST_VALUES = 2000
 
@@ -31,7 +31,7 @@ def _broadcast(*shapes):
 
 
 def _operand(chance, x, y):
-    """A function that gives `y` if it broadcasts to the shape of `x`, and otherwise a plain tensor that does."""
+    """A function that gives `y` if it broadcasts to the shape of `x`, or else a tensor that does."""
     if _broadcast(x.shape, y.shape) == x.shape and chance.random() < 0.8:
         return lambda y: y
     other = random_like([chance.choice([1, n]) for n in x.shape[chance.randrange(x.ndim) :]], chance)
