@@ -60,7 +60,7 @@ def _with_lazy_weights(stored: MappedStateDict, prefix: str) -> dict[str, Tensor
 
 
 def check_fit(stored: MappedStateDict, missing: Collection[str], unused: Collection[str]) -> None:
-    """Refuse a file that lacks weights that every forward uses, or has layers that ComfyUI's model would leave out."""
+    """Refuse a file that lacks weights which every forward uses, or has layers that would be left out."""
     if variant := diagnosis.variant_in(unused):
         raise UnsupportedError(
             f"{stored.name} has layers of a variant of Wan ({variant}) that ComfyUI does not read from this "
