@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.patching import patch_attr
+from wan_sp.nodes.weights.lazy_weight import LazyWeight
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.torch_internals import tree_map_only
 
@@ -87,6 +88,7 @@ def assigning_weights() -> Iterator[None]:
     build, load = base.__init__, base.load_model_weights
 
     def assign(model: Any, tensors: dict[str, Tensor], unet_prefix: str = "", assign: bool = False) -> Any:
+        _defer_casts(model.diffusion_model, tensors, unet_prefix)
         return load(model, tensors, unet_prefix, assign=True)
 
     base.__init__, base.load_model_weights = init_empty_weights(include_buffers=False)(build), assign
@@ -94,6 +96,15 @@ def assigning_weights() -> Iterator[None]:
         yield
     finally:
         base.__init__, base.load_model_weights = build, load
+
+
+def _defer_casts(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> None:
+    """Keep the plain matrices of a quantized file mapped. Their layers would each cast a copy."""
+    for name, layer in model.named_modules():
+        x, options = tensors.get(key := f"{prefix}{name}.weight"), getattr(layer, "factory_kwargs", None)
+        is_plain = type(x) is Tensor and f"{prefix}{name}.comfy_quant" not in tensors
+        if x is not None and is_plain and options and x.dtype != options["dtype"]:
+            tensors[key] = LazyWeight(x, options["dtype"])
 
 
 def model_dtype(layer: nn.Module, leaf: str) -> torch.dtype | None:

@@ -5,7 +5,6 @@ Every weight on the device is a copy, so the file's mapping is never written to.
 """
 
 import logging
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -56,7 +55,6 @@ class PlacedWeights:
         self._patcher, self._memory = patcher, memory
         self._model = patcher.model.diffusion_model
         self._slots = slots_of(self._model.named_modules(prefix=comfy_weights.PREFIX))
-        self._bytes = {slot.key: parts_of(slot.source).size for slot in self._slots}
         self._matrices: list[list[Slot]] = []
         for index, block in enumerate(blocks_of(self._model)):
             layers = set(block.modules())
@@ -65,6 +63,10 @@ class PlacedWeights:
             # Self-attention is under way by now, and its exchange is over.
             block.cross_attn.register_forward_pre_hook(partial(self._prefetch, index + 1))  # type: ignore[union-attr]
             block.register_forward_hook(self._leave, always_call=True)
+        self._in_blocks = {slot.key for block in self._matrices for slot in block}
+        self._block_bytes = [sum(parts_of(x.source).size for x in block) for block in self._matrices]
+        others = (slot.source for slot in self._slots if slot.key not in self._in_blocks)
+        self._other_bytes = sum(x.nbytes if is_encoded(x) else parts_of(x).size for x in others)
         fp8 = ((x, comfy_weights.fp8_matmul_of(x.layer, x.source)) for x in self._slots if x.leaf == "weight")
         self._stock_fp8 = [(slot, is_on) for slot, is_on in fp8 if is_on is not None]
         self._fp8_matmul: bool | None = None
@@ -140,10 +142,9 @@ class PlacedWeights:
             slot.bind(slot.source)
 
     def _sizes(self, ranks: int) -> dict[str, int]:
-        blocks = [sum(self._bytes[slot.key] for slot in block) for block in self._matrices]
-        rest = sum(self._bytes.values()) - sum(blocks)
         return {
-            each: size + rest + self._extra[each] for each, size in placement_bytes(blocks, ranks).items()
+            each: size + self._other_bytes + self._extra[each]
+            for each, size in placement_bytes(self._block_bytes, ranks).items()
         }
 
     def _extra_bytes(self) -> dict[str, int]:
@@ -169,7 +170,7 @@ class PlacedWeights:
     def _place(self, placement: str, group: Group) -> None:
         """Bring all the weights to the device, or those whose patches have changed if the rest are there."""
         check_files(self._patcher)
-        stale: Collection[str] = self._stale or () if self.current else self._bytes
+        stale = (self._stale or set()) if self.current else {slot.key for slot in self._slots}
         late, merge = self._late_keys(placement), partial(self._patches.merge, self._patcher)
         blocks = [[x for x in block if placement != "replicate" or x.key in late] for block in self._matrices]
         streamed = {slot.key for block in blocks for slot in block}
@@ -199,17 +200,16 @@ class PlacedWeights:
 
     def _set_fp8_matmul(self, wanted: bool | None) -> None:
         """Turn it on in the blocks, or off everywhere. None leaves it to ComfyUI."""
-        self._fp8_matmul, in_blocks = wanted, {slot.key for block in self._matrices for slot in block}
-        obstacle = None
+        self._fp8_matmul, obstacle = wanted, None
         if wanted:
             dtype = self._patches.compute_dtype or self._patcher.model.get_dtype_inference()
-            is_fp8 = any(slot.key in in_blocks for slot, _ in self._stock_fp8)
+            is_fp8 = any(slot.key in self._in_blocks for slot, _ in self._stock_fp8)
             obstacle = "no weight is fp8 (e4m3) that allows it"
             obstacle = matmul_obstacle(Format, self._memory.device, dtype) if is_fp8 else obstacle
             if obstacle and self._group.is_leader:
                 logger.warning("wan-sp: fp8_matmul is not used, since %s.", obstacle)
         for slot, in_stock in self._stock_fp8:
-            is_asked_for = bool(wanted) and not obstacle and slot.key in in_blocks
+            is_asked_for = bool(wanted) and not obstacle and slot.key in self._in_blocks
             comfy_weights.set_fp8_matmul(slot.layer, is_asked_for or (in_stock and wanted is not False))
 
     # Hooks.

@@ -126,6 +126,19 @@ def test_weights_that_need_a_cast_stay_in_the_mapping_too(path, name, dtype):
         assert mapped_share(each, path(name)) > 0.9  # Only matrices do.
 
 
+def test_the_plain_layers_of_a_quantized_file_stay_in_the_mapping_in_another_dtype(path, tmp_path):
+    def halved(tensors):
+        return {key: x.half() if x.dtype == torch.float32 and x.ndim else x for key, x in tensors.items()}
+
+    file = derive(path("t2v fp8"), tmp_path / "mixed.safetensors", halved)
+    rank = Rank(patcher := stock_loader(file))
+    assert mapped_share(rank.patcher, file) > 0.9
+    assert sample_weights(watched.layers_of(rank.model)) == sample_weights(
+        watched.layers_of(patcher.model.diffusion_model)
+    )
+    torch.testing.assert_close(rank.run(), in_stock(patcher))
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_samples_differ_for_an_edited_weight_alone_and_the_file_is_spared(path, is_dynamic):
     patcher, before = stock_loader(path("t2v"), dtype=torch.bfloat16), path("t2v").read_bytes()
