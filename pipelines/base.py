@@ -239,7 +239,11 @@ class ParallelPipeline(PipelineLoraMethods, DiffusionPipeline):
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save as stock does, but change no file there until all are written."""
         with atomic_save(save_directory, kwargs) as draft:
+            self._save_own_files(draft)  # First, so that `push_to_hub` uploads them too.
             super().save_pretrained(str(draft), *args, **kwargs)
+
+    def _save_own_files(self, folder: Path) -> None:
+        """Write the files that a subclass adds to the stock pipeline's."""
 
     def to_json_string(self) -> str:
         """Describe the pipeline as a stock one, so that plain diffusers opens what is saved."""

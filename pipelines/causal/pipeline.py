@@ -1,6 +1,5 @@
 """The pipeline that makes a video block by block, and yields its frames as they come."""
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,9 +11,10 @@ from diffusers import WanPipeline
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.limits import check_request, check_video
-from wan_sp.models.loading.folders import experts_of
+from wan_sp.models.loading.folders import EXPERTS, experts_of
 from wan_sp.models.loading.lora_sources import find_lora
 from wan_sp.models.oom import memory_advice
 from wan_sp.models.patching import execution_device
@@ -26,10 +26,10 @@ from wan_sp.pipelines.base import ParallelPipeline, lock_all, run_on_rank0, with
 from wan_sp.pipelines.causal import recipes
 from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import BlockSampler
-from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
 
 _FRAMES = 81
+_stored_recipes = WeakIdKeyDictionary()  # By transformer, since pipelines may share one.
 
 
 class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
@@ -202,12 +202,15 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
 
     # The recipe goes with the weights.
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in EXPERTS and value is not None:
+            _stored_recipe(vars(self)[name])  # Read now, since its file or the working directory may change.
+
     def _own_recipe(self, with_loras: bool = True) -> Recipe | None:
         active = self.get_active_adapters() if with_loras and self._lora_recipes else []
-        config = next(iter(experts_of(self).values())).config
         of_lora = next((self._lora_recipes[name] for name in active if name in self._lora_recipes), None)
-        path = config.get("_name_or_path")
-        return of_lora or (recipes.recipe_of(Path(path), config) if path else None)
+        return of_lora or _stored_recipe(next(iter(experts_of(self).values()))).take()
 
     def load_lora_weights(
         self,
@@ -226,13 +229,21 @@ class WanSPCausalPipeline(ParallelPipeline, WanPipeline):
         kept = {name: x for name, x in self._lora_recipes.items() if name not in names}
         self._lora_recipes = kept | (dict.fromkeys(names, recipe) if recipe else {})
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Save the pipeline, with the checkpoint's recipe."""
-        recipe = self._own_recipe(with_loras=False)
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if recipe:
-            with atomic_save(Path(save_directory, next(iter(experts_of(self)))), {}) as draft:
-                (draft / recipes.FILE).write_text(recipe.as_json())
+    def _save_own_files(self, folder: Path) -> None:
+        if recipe := self._own_recipe(with_loras=False):
+            part = folder / next(iter(experts_of(self)))
+            part.mkdir(exist_ok=True)
+            (part / recipes.FILE).write_text(recipe.as_json())
+
+
+def _stored_recipe(model: Any) -> recipes.StoredRecipe:
+    """Return the recipe in a transformer's file, as it was when this was first asked."""
+    if model not in _stored_recipes:
+        path = model.config.get("_name_or_path")
+        _stored_recipes[model] = (
+            recipes.read_recipe(Path(path), model.config) if path else recipes.StoredRecipe()
+        )
+    return _stored_recipes[model]
 
 
 def _by_block(prompt: Any, embeddings: Any) -> Mapping[int, str | Tensor]:

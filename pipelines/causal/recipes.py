@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from wan_sp.models.loading.files import open_weights
+from wan_sp.models.loading.files import MappedStateDict, open_weights
 from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.video_size import latent_frames
-from wan_sp.sp_backend.errors import InputError, UnsupportedError, check_choice, check_count
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError, check_choice, check_count
 
 FILE = "causal.json"
 """Beside a transformer's weights, in its folder."""
@@ -103,30 +103,52 @@ def named_recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
+class StoredRecipe(NamedTuple):
+    """What a file says of its recipe. Its faults wait for `take`, since naming a recipe makes them moot."""
+
+    recipe: Recipe | None = None
+    warning: str | None = None
+    error: WanSPError | None = None
+
+    def take(self) -> Recipe | None:
+        if self.error:
+            raise self.error
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=1)
+        return self.recipe
+
+
 def recipe_of(path: Path, config: Mapping[str, Any]) -> Recipe | None:
     """Return the recipe in a transformer's or LoRA's file or folder, or None for an ordinary one."""
-    if (path / FILE).is_file():
-        return _parse((path / FILE).read_bytes(), path / FILE)
-    if not split_key(path)[0].is_file():
-        return None
-    stored = open_weights(path)
+    return read_recipe(path, config).take()
+
+
+def read_recipe(path: Path, config: Mapping[str, Any]) -> StoredRecipe:
+    """Read what `recipe_of` does, but hold back its warning or error."""
+    try:
+        if (path / FILE).is_file():
+            return StoredRecipe(_parse((path / FILE).read_bytes(), path / FILE))
+        return _recipe_in(open_weights(path), config) if split_key(path)[0].is_file() else StoredRecipe()
+    except WanSPError as error:
+        return StoredRecipe(error=error)
+
+
+def _recipe_in(stored: MappedStateDict, config: Mapping[str, Any]) -> StoredRecipe:
     if METADATA in stored.metadata:
-        return _parse(stored.metadata[METADATA], path)
+        return StoredRecipe(_parse(stored.metadata[METADATA], stored.path))
     keys = set(stored.outer_keys)
     if not keys & {"generator", "generator_ema"}:
-        return None
+        return StoredRecipe()
     if config["in_channels"] == _CHANNELS_OF_5B:
-        return RECIPES["longlive-2"]
+        return StoredRecipe(RECIPES["longlive-2"])
     is_ambiguous = {"generator", "generator_ema"} <= keys and not keys & _ONLY_LONGLIVE_SAVES
-    if "generator" not in keys or (is_ambiguous and split_key(path)[1] == "generator_ema"):
-        return RECIPES["self-forcing"]
-    if is_ambiguous:
-        warnings.warn(
-            f"{stored.name} is taken for LongLive's, but Self-Forcing's trainer saves the same keys; "
-            "if it is Self-Forcing's, add ':generator_ema' to the path, or name the recipe.",
-            stacklevel=1,
-        )
-    return RECIPES["longlive"]
+    if "generator" not in keys or (is_ambiguous and split_key(stored.path)[1] == "generator_ema"):
+        return StoredRecipe(RECIPES["self-forcing"])
+    warning = (
+        f"{stored.name} is taken for LongLive's, but Self-Forcing's trainer saves the same keys; "
+        "if it is Self-Forcing's, add ':generator_ema' to the path, or name the recipe."
+    )
+    return StoredRecipe(RECIPES["longlive"], warning if is_ambiguous else None)
 
 
 def check_streamable(config: Mapping[str, Any]) -> None:

@@ -122,6 +122,33 @@ def test_a_saved_pipeline_keeps_its_recipe(folder, tmp_path):
     models.assert_same(video(tmp_path / "saved"), video(folder(), transformer=tmp_path / "a.pt"))
 
 
+def test_a_save_that_fails_at_the_recipe_changes_no_file(folder, tmp_path):
+    torch.save({"generator": as_published(models.transformer())}, tmp_path / "a.pt")
+    (tmp_path / "saved/transformer/causal.json").mkdir(parents=True)
+    pipe = WanSPCausalPipeline.from_pretrained(folder(), transformer=tmp_path / "a.pt")
+    with pipe, pytest.raises(WanSPError, match="in the way"):
+        pipe.save_pretrained(tmp_path / "saved")
+    assert not [path for path in (tmp_path / "saved").rglob("*") if path.is_file()]
+
+
+def test_the_recipe_stays_that_of_the_weights_when_their_file_is_replaced(folder, tmp_path):
+    torch.save({"generator": as_published(models.transformer())}, tmp_path / "a.pt")
+    torch.save({"generator_ema": as_published(models.transformer())}, tmp_path / "b.pt")
+    expected = video(folder(), transformer=tmp_path / "a.pt")
+    with WanSPCausalPipeline.from_pretrained(folder(), transformer=tmp_path / "a.pt") as pipe:
+        (tmp_path / "b.pt").replace(tmp_path / "a.pt")
+        models.assert_same(pipe(**REQUEST, generator=torch.Generator().manual_seed(0)).frames, expected)
+
+
+def test_a_damaged_recipe_matters_only_if_none_is_named(folder, tmp_path):
+    models.transformer().save_pretrained(tmp_path)
+    (tmp_path / "causal.json").write_text(FORMAT_1[:20])
+    with WanSPCausalPipeline.from_pretrained(folder(), transformer=tmp_path) as pipe:
+        with pytest.raises(WanSPError, match="or name a recipe"):
+            pipe.stream(**REQUEST)
+        assert len(list(pipe.stream(**REQUEST, recipe="longlive"))) == 2
+
+
 def test_a_loras_recipe_holds_while_it_is_loaded(folder, tmp_path):
     save_file(
         files.distillation_lora(models.transformer())[0], tmp_path / "a.safetensors", {METADATA: FORMAT_1}
