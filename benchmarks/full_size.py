@@ -74,6 +74,7 @@ def main(folder: Path) -> None:
     options = {"transformer": file, "sp_degree": 2, "devices": "cpu", "cfg_parallel": False}
     with wan_sp.WanSPPipeline.from_pretrained(folder / "model", **options) as pipe:
         for path in loras:
+            pipe.set_adapters([])  # Or loading would warn that it turns the last one off.
             pipe.load_lora_weights(path, adapter_name=path.stem)
         pipe.set_adapters([path.stem for path in loras], list(STRENGTHS))
         most = np.abs(generate(pipe) - expected).max()

@@ -1,6 +1,7 @@
 """A pipeline's LoRA methods, in place of the stock ones that need peft's layers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -51,10 +52,12 @@ class PipelineLoraMethods:
         for name in parts.keys() - experts.keys():
             raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
         if choice and len(file.experts) > 1 and not hotswap:
-            _delete_copies(experts[expert], parts[expert])
+            _delete_implied(experts[expert], parts[expert], adapter_name)
         loras = {name: experts[name].match(part, adapter_name, hotswap) for name, part in parts.items()}
         adapter_name = adapter_name or max(experts[name].ledger.default_name() for name in parts)
-        turned_off = [x for name in parts for x in experts[name].add(adapter_name, loras[name][0], hotswap)]
+        turned_off = []
+        for name, (lora, _) in loras.items():
+            turned_off += experts[name].add(adapter_name, replace(lora, is_implied=name != expert), hotswap)
         unused = [key for _, keys in loras.values() for key in keys]
         if choice is None:
             unused += sorted(file.tensors.keys() - {key for x in parts.values() for key in x.tensors})
@@ -142,7 +145,10 @@ def _methods_of(model: nn.Module) -> LoraMethods:
     return model.loras if isinstance(model, BaseTransformerProxy) else adapters_of(unwrap_compiled(model))
 
 
-def _delete_copies(methods: LoraMethods, file: LoraFile) -> None:
-    """Take back the second expert's part of a file, if a script that loads it once for each has given it."""
+def _delete_implied(methods: LoraMethods, file: LoraFile, new_name: str | None) -> None:
+    """Take back the second expert's part of a file, for a script that loads the file once for each expert."""
     deltas, _ = file.match(methods.shapes())
-    methods.delete([name for name, lora in methods.ledger.loras.items() if are_equal(lora.deltas, deltas)])
+    loras = methods.ledger.loras.items()
+    copies = [name for name, lora in loras if lora.is_implied and are_equal(lora.deltas, deltas)]
+    if copies and new_name not in set(methods.names) - set(copies):  # Or `match` is about to refuse the name.
+        methods.delete(copies, is_quiet=True)

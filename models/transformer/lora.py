@@ -79,6 +79,10 @@ class Adapters(LoraMethods):
         return self._model
 
     @property
+    def suits_peft(self) -> bool:
+        return state_of(self._model).placement is None
+
+    @property
     def strengths(self) -> list[float]:
         """The strengths of the LoRAs that are fused or active, each once."""
         return list(dict.fromkeys(term.strength for terms in self._terms.values() for term in terms))

@@ -20,6 +20,8 @@ class Lora:
     """The tensors of one LoRA. They never change, so `key` stands for them in other processes."""
 
     deltas: LoraDeltas
+    is_implied: bool = False
+    """Whether it went to this expert for its keys alone, when the file was loaded with no choice of one."""
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Lora":
@@ -81,9 +83,10 @@ class LoraLedger:
     def _first(self) -> _Layer:
         return next(iter(self._layers.values()), _Layer())
 
-    def default_name(self) -> str:
-        names = (f"default_{number}" for number in itertools.count(len(self._first.strengths)))
-        return next(name for name in names if name not in self.loras)
+    def default_name(self, in_peft: Sequence[str] = ()) -> str:
+        """Return a free name for a new LoRA. `in_peft` are the names of the model's other adapters."""
+        names = (f"default_{number}" for number in itertools.count(len(self._first.strengths) + len(in_peft)))
+        return next(name for name in names if name not in (*self.loras, *in_peft))
 
     def tensors(self) -> dict[str, LoraDeltas]:
         """Return the deltas of every LoRA that is loaded or in the weights, by key."""

@@ -91,6 +91,11 @@ class LoraMethods(ABC):
         """Make these the only LoRAs on the layers."""
 
     @property
+    def suits_peft(self) -> bool:
+        """Whether peft can wrap its layers: they are in this process, and hold their own weights."""
+        return False
+
+    @property
     def peft_names(self) -> list[str]:
         return list(vars(self.model).get("peft_config", ()))
 
@@ -140,14 +145,14 @@ class LoraMethods(ABC):
                 ledger.set_strength(name, strength_at)
             self._in_peft("set_adapters", list(names), list(weights))
 
-    def delete(self, names: Sequence[str]) -> None:
+    def delete(self, names: Sequence[str], is_quiet: bool = False) -> None:
         """Remove these LoRAs. Some may be another expert's."""
         before = self.ledger.active
         with self._changing() as ledger:
             for name in names:
                 ledger.delete(name)
             self._in_peft("delete_adapters", list(names))
-        for name in (x for x in self.ledger.active if x not in before):
+        for name in (x for x in self.ledger.active if x not in before and not is_quiet):
             warn(f"The active LoRA was deleted, so {name!r} is now on, as in diffusers; see set_adapters().")
 
     def run_forward(self, arguments: Mapping[str, Any]) -> float:
@@ -199,7 +204,11 @@ class LoraMethods(ABC):
         """Load a LoRA in any naming scheme. `prefix` matters only where the file's keys have it."""
         source, name = pretrained_model_name_or_path_or_dict, kwargs.get("adapter_name")
         file = read_lora(source, {key: x for key, x in kwargs.items() if key != "adapter_name"})
-        if name not in self.ledger.loras and self.is_for_peft(file):
+        # A stock pipeline that shares the model: its other LoRA methods look for peft's layers.
+        pipeline = kwargs.get("_pipeline")
+        if name not in self.ledger.loras and (self.is_for_peft(file) or (pipeline and self.suits_peft)):
+            if name is None and self.ledger.loras:  # diffusers would count only peft's.
+                kwargs["adapter_name"] = self.ledger.default_name(self.peft_names)
             self._stock("load_lora_adapter", source, prefix, hotswap, **kwargs)
             if self.peft_names and not hotswap:
                 self.make_way(self.peft_names[-1])
@@ -208,6 +217,11 @@ class LoraMethods(ABC):
         lora, unused = self.match(file, name, hotswap)
         name = name or self.ledger.default_name()
         report_loaded(file, name, unused, self.add(name, lora, hotswap))
+        if pipeline and not hotswap:
+            warn(
+                f"The LoRA {name!r} is applied by wan-sp, so this {type(pipeline).__name__} cannot list, "
+                "weight or unfuse it; call those methods on the wan-sp pipeline, or on the transformer."
+            )
 
     def save_lora_adapter(
         self,
@@ -232,7 +246,8 @@ class LoraMethods(ABC):
 
     def set_adapters(self, adapter_names: Names, weights: Any = None) -> None:
         names = listed(adapter_names)
-        if not set(names) & set(self.names):  # A script may give both experts the names of both.
+        # A script may give both experts the names of both, and a stock pipeline does so with peft's.
+        if self.ledger.loras and not set(names) & set(self.names):
             among(names, self.names)
         self.activate(names, one_for_each(names, weights))
 

@@ -130,6 +130,26 @@ def test_single_files_and_loras(ranks, folder, stock, tmp_path, monkeypatch):
     models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
 
 
+@pytest.mark.filterwarnings("error:.*LoRA")
+def test_every_lora_is_applied_and_one_for_both_experts_gives_each_its_own(
+    folder, stock, tmp_path, monkeypatch
+):
+    oracle, written = stock("a14b"), []
+    loras, added = zip(*(files.distillation_lora(oracle.transformer, seed) for seed in range(3)), strict=True)
+    experts = zip(("transformer", "transformer_2"), loras, strict=False)
+    monkeypatch.chdir(tmp_path)
+    save_file({f"{expert}.{key}": x for expert, lora in experts for key, x in lora.items()}, "pair")
+    save_file(loras[2], "style")
+    oracle.transformer = files.changed(oracle.transformer, (0.5, added[0]), (0.7, added[2]))
+    oracle.transformer_2 = files.changed(oracle.transformer_2, (0.8, added[1]), (0.7, added[2]))
+
+    monkeypatch.setattr(generate, "write_video", lambda file, frames, fps: written.extend(frames))
+    flags = "--lora pair:0.5 --lora style:0.7 --low-noise-lora pair:0.3 --sp-degree 1"
+    assert main(command(folder("a14b"), "out.mp4", *flags.split())) == 0
+    expected = oracle(**models.request("a14b")).frames[0].permute(0, 2, 3, 1) * 255
+    models.assert_same(torch.tensor(np.stack(written)).float(), expected, 0.5 + 255 * models.TOLERANCE)
+
+
 @pytest.mark.parametrize(
     ("kind", "config", "picture", "expected"),
     [

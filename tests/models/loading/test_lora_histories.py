@@ -171,3 +171,41 @@ def beside_peft(mesh, options):
 def test_adapters_that_peft_adds_are_left_to_peft(ranks):
     beside_peft(None, {"sp_degree": 1})
     ranks(2).run(beside_peft, {})
+
+
+def test_a_stock_pipeline_that_shares_its_models_keeps_its_lora_methods():
+    def steps(pipe):
+        yield pipe.load_lora_weights(lora(0))
+        yield pipe.load_lora_weights(lora(1))
+        yield pipe.set_adapters(["default_0", "default_1"], [0.5, 0.8])
+        pipe.fuse_lora()
+        pipe.unfuse_lora()
+        yield pipe.unload_lora_weights()
+
+    (_, shared), (_, stock) = pair(sp_degree=1), pair(sp_degree=1)
+    with wan_sp.WanSPPipeline.from_pipe(shared, sp_degree=1, devices="cpu") as ours:
+        for _ in zip(steps(shared), steps(stock), strict=True):
+            for pipe in (shared, ours):
+                assert_same(outputs(pipe), outputs(stock))
+                assert pipe.get_list_adapters() == stock.get_list_adapters()
+
+
+def test_a_lora_of_the_stock_pipeline_follows_one_of_ours_as_in_stock():
+    ours, stock = pair(sp_degree=1)
+    for first, second in ((ours, diffusers.WanPipeline(**ours.components)), (stock, stock)):
+        first.load_lora_weights(lora(0))
+        second.load_lora_weights(lora(1))
+    assert ours.get_list_adapters() == stock.get_list_adapters()
+    assert_same(outputs(ours), outputs(stock))
+
+
+def test_a_stock_pipeline_that_holds_proxies_says_what_it_cannot_do_with_a_lora(ranks):
+    ours, stock = pair(sp_degree=ranks(2).degree)
+    with ours:
+        holder = diffusers.WanPipeline(**ours.components)
+        with pytest.warns(UserWarning, match="call those methods on the wan-sp pipeline"):
+            holder.load_lora_weights(lora(0), "a")
+        stock.load_lora_weights(lora(0), "a")
+        for pipe in (ours, stock):
+            pipe.set_adapters("a", 0.5)
+        assert_same(outputs(holder), outputs(stock))
