@@ -16,10 +16,9 @@ from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import EvictableEncoder
 from wan_sp.models.patching import execution_device, group_offloads, has_accelerate_hook
 from wan_sp.models.transformer.compile import compile_by_block
-from wan_sp.models.transformer.lora import remove_adapters
 from wan_sp.models.transformer.parallelize import parallelize_transformer, restore_transformer
 from wan_sp.models.transformer.weight_placement import placement_of
-from wan_sp.models.transformer.weights import set_up_weights
+from wan_sp.models.transformer.weights import restore_weights, set_up_weights
 from wan_sp.models.vae.parallelize import codec_of, parallelize_vae, restore_vae
 from wan_sp.pipelines.cfg_parallel import CfgParallel
 from wan_sp.pipelines.options import Options
@@ -31,7 +30,6 @@ from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
 from wan_sp.sp_backend.pool.pool import Pool
@@ -186,11 +184,11 @@ class SpmdExecutor(Executor):
         super().close(models)
         for name, model in models:
             model = unwrap_compiled(model)
-            (restore_vae if name == "vae" else restore_transformer)(model)
-            if placement := placement_of(model):  # It still works, in this process alone.
-                placement.join(Group(self.device), DeviceMemory(self.device))
+            if name == "vae":
+                restore_vae(model)
             else:
-                remove_adapters(model)
+                restore_transformer(model)
+                restore_weights(model, self.device)
         self._mesh.close()
 
 

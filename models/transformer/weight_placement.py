@@ -7,7 +7,6 @@ cost, and come back under any placement. Weights that are not on the device are 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -98,9 +97,7 @@ class Placement:
         self._prefetcher: WeightPrefetcher | None = None
         self._chosen_for = 0  # The least memory needed by the forward for which "auto" last chose.
         self._marks: dict[str, object] = {}
-        self._sums: dict[
-            str, Tensor
-        ] = {}  # Of replicated weights, since a write through `.data` leaves no mark.
+        self._sums: dict[str, float] = {}  # Of replicated weights: a write through `.data` leaves no mark.
         self._resting: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._empty()
 
@@ -269,16 +266,14 @@ class Placement:
         return {name: _mark(x) for name, _, _, x in self._parameters()}
 
     @torch.no_grad()
-    def _checksums(self) -> dict[str, Tensor]:
+    def _checksums(self) -> dict[str, float]:
         held = ((name, x) for name, _, _, x in self._parameters() if not x.is_meta and x.is_floating_point())
         unchanged = ((name, x) for name, x in held if self._marks.get(name) == _mark(x))
-        return {name: x.sum(dtype=torch.float32) for name, x in unchanged}
+        return {name: x.sum(dtype=torch.float32).item() for name, x in unchanged}
 
     def _edited(self) -> dict[str, Tensor]:
         """Return the weights that a script has replaced or written to, so that their sources are stale."""
-        sums = {name: x for name, x in self._checksums().items() if name in self._sums}
-        differ = [x != self._sums[name].to(x.device) for name, x in sums.items()]
-        written = set(compress(sums, torch.stack(differ).tolist())) if differ else set()
+        written = {name for name, x in self._checksums().items() if x != self._sums.get(name, x)}
         held = ((name, x) for name, _, _, x in self._parameters() if not x.is_meta)
         return {name: x for name, x in held if name in written or self._marks.get(name) != _mark(x)}
 
@@ -322,6 +317,7 @@ class Placement:
             layer, leaf, resting = self._resting.pop()
             parameter_dict(layer)[leaf] = resting
 
+    @torch.inference_mode(False)
     def _apply(
         self, blocks: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> nn.Module:

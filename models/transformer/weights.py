@@ -16,7 +16,7 @@ from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import blocks_of, is_in_block
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.transformer.compile import compile_blocks
-from wan_sp.models.transformer.lora import adapters_of
+from wan_sp.models.transformer.lora import adapters_of, remove_adapters
 from wan_sp.models.transformer.weight_placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -55,6 +55,15 @@ def set_up_weights(
             _set_matmul(model, option, wanted, group.device)
     adapters_of(model)
     update_state(model, weight_options=options)
+
+
+def restore_weights(model: WanTransformer3DModel, device: torch.device) -> None:
+    """Undo `set_up_weights`. A model with a `Placement` keeps it, and works on in this process alone."""
+    if placement := placement_of(model):
+        placement.join(Group(device), DeviceMemory(device))
+    else:
+        remove_adapters(model)
+        update_state(model, weight_options=None)
 
 
 def _take_over(model: WanTransformer3DModel, placement: str, memory: DeviceMemory) -> None:
