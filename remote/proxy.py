@@ -13,6 +13,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -150,6 +151,9 @@ class ModelProxy(ModelMixin):
         for warning in info.warnings:
             warnings.warn(warning, stacklevel=1)
 
+    def _catch_up(self) -> None:
+        """Undo in the workers what is left of a change that was interrupted."""
+
     def claim_memory(self, activations: int) -> None:
         """Evict the caller's own models from each GPU on which a rank is short of memory."""
         if not any(x.resident_bytes for on_device in self.local_models.values() for x in on_device):
@@ -218,6 +222,8 @@ class ModelProxy(ModelMixin):
     def enable_group_offload(self, onload_device: torch.device, *args: Any, **kwargs: Any) -> None:
         names = list(inspect.signature(self.stock.enable_group_offload).parameters)[2:]
         kwargs |= dict(zip(names, args, strict=False))
+        if folder := kwargs.get("offload_to_disk_path"):  # The workers keep the folder that they started in.
+            kwargs["offload_to_disk_path"] = str(Path(folder).absolute())
         self._change("enable_group_offload", Setting("enable_group_offload"), **kwargs)
         if self.handle.pool.devices[0].type != "cpu":
             self.to(onload_device)
@@ -239,6 +245,7 @@ class ModelProxy(ModelMixin):
             "variant": variant,
             "max_shard_size": max_shard_size,
         }
+        self._catch_up()
         with atomic_save(save_directory, kwargs) as draft:
             if problem := self.handle.submit(model_runner.save, draft, kwargs).result()[0]:
                 raise OSError(problem)

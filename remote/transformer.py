@@ -19,11 +19,12 @@ from torch import Tensor
 from wan_sp.models.cfg_policy import CfgScheduler
 from wan_sp.models.patching import RESET_CACHE, cache_config_of
 from wan_sp.models.torch_settings import TorchSettings, output_dtype
-from wan_sp.models.transformer.input_checks import check_inputs, output_shape
+from wan_sp.models.transformer.input_checks import check_dtypes, check_inputs, output_shape
 from wan_sp.models.transformer.lora_methods import METHODS as LORA_METHODS
 from wan_sp.models.transformer.memory_estimate import ForwardShape
 from wan_sp.models.transformer.overrides import ForwardOverrides
 from wan_sp.models.transformer.weights import WeightOptions
+from wan_sp.models.uncompiled import uncompiled
 from wan_sp.remote import model_runner
 from wan_sp.remote.async_tensor import PendingTensor
 from wan_sp.remote.changes import check_unpatched
@@ -59,6 +60,7 @@ class BaseTransformerProxy(ModelProxy):
         for name in LORA_METHODS:
             setattr(self, name, getattr(self.loras, name))
 
+    @uncompiled("torch.compile cannot reach the workers in this way; call compile_repeated_blocks().")
     def forward(self, *args: Any, **kwargs: Any) -> Transformer2DModelOutput | tuple[Tensor]:
         """Start the stock forward in the workers, and return without waiting for it."""
         check_unpatched(self.stock)
@@ -66,13 +68,14 @@ class BaseTransformerProxy(ModelProxy):
         del arguments["self"]
         return_dict = arguments.pop("return_dict", True)
         check_inputs(self.config, arguments)
+        check_dtypes(self.dtype, arguments)
         if not inspect.isbuiltin(F.scaled_dot_product_attention):
             warnings.warn(
                 "scaled_dot_product_attention was replaced in this process, but the workers use torch's own; "
                 "choose their kernel with transformer.set_attention_backend(), such as 'sage'.",
                 stacklevel=1,
             )
-        self.loras.catch_up()
+        self._catch_up()
         self.loras.run_forward(arguments)
         cfg_rank = None
         if self.cfg_scheduler:
@@ -107,6 +110,9 @@ class BaseTransformerProxy(ModelProxy):
         return PendingTensor(
             lambda: results.result()[0], output_shape(self.config, x), output_dtype(x), x.device
         )
+
+    def _catch_up(self) -> None:
+        self.loras.catch_up()
 
     def fits_cfg_parallel(self, arguments: dict[str, Any]) -> bool:
         """Whether every rank has the memory for CFG parallel, after evicting the caller's own models."""

@@ -10,6 +10,7 @@ from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.patching import copy_conv_counts
 from wan_sp.models.state import update_state
 from wan_sp.models.torch_settings import TorchSettings
+from wan_sp.models.uncompiled import VAE_WARNING, uncompiled
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
 from wan_sp.models.vae.parallelize import codec_of
@@ -51,11 +52,13 @@ class VAEProxy(ModelProxy, AutoencoderKLWan, kept=frozenset(_KEPT.split())):
             if not name.startswith("_") and name != "training" and isinstance(value, (int, float, list)):
                 object.__setattr__(self, name, value)
 
+    @uncompiled(VAE_WARNING)
     def _encode(self, x: Tensor) -> Tensor:
         self._check_call(x)
         check_unpatched(self.stock)
         return codec_of(self).encode(x)
 
+    @uncompiled(VAE_WARNING)
     def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._check_call(z)
         check_unpatched(self.stock)

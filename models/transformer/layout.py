@@ -15,7 +15,6 @@ from torch import Tensor
 from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.sp_backend.attention.token_order import TokenOrder
 from wan_sp.sp_backend.collectives import all_gather, all_to_all
-from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split, within
 
@@ -108,9 +107,4 @@ class TokenLayout:
         """Shard a timestep for each token, as the 5B model has. One for the whole video stays as it is."""
         if timestep.ndim < 2 or timestep.shape[1] == 1:
             return timestep
-        if timestep.shape[1] != sum(self.tokens):
-            raise InputError(
-                f"timestep has {timestep.shape[1]} values for each video, which has {sum(self.tokens)} "
-                "tokens; give one value for each video or for each token."
-            )
         return self.split_sequence(timestep)

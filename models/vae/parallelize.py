@@ -12,6 +12,7 @@ from torch import Tensor
 from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.torch_settings import output_dtype
+from wan_sp.models.uncompiled import VAE_WARNING, uncompiled
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
 from wan_sp.models.vae.runner import VaeRunner
@@ -99,12 +100,14 @@ class _MeshCodec(Codec):
         self._mesh.check_open()
         return _MeshRanks(VaeRunner(self.vae, geometry, self._mesh.sp, self.memory), self._mesh.sp)
 
+    @uncompiled(VAE_WARNING)
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
             return upstream_encode(self.vae, x)
         with self._abort_on_error():
             return super().encode(x)
 
+    @uncompiled(VAE_WARNING)
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
             return upstream_decode(self.vae, z, return_dict)

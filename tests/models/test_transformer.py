@@ -150,7 +150,7 @@ class OwnProcessor(WanAttnProcessor):
 def refusals(mesh):
     model, inputs = models.transformer("5b"), models.transformer_inputs("5b", 1, 3, 6, 10)
     wan_sp.parallelize_transformer(model, mesh)
-    with pytest.raises(wan_sp.WanSPError, match="timestep has 3 values"):
+    with pytest.raises(wan_sp.WanSPError, match=r"timestep has the shape \(1, 3\); .* or \(1, 45\)"):
         model(**{**inputs, "timestep": torch.zeros(1, 3)})
     with pytest.raises(wan_sp.WanSPError, match=r"\(batch, 48, frames"):
         model(**{**inputs, "hidden_states": torch.zeros(1, 16, 3, 6, 10)})

@@ -16,6 +16,7 @@ import wan_sp
 from support import files, models
 from support.models import assert_same, distance, randn, request
 from wan_sp import WanSPError
+from wan_sp.models.patching import has_accelerate_hook
 from wan_sp.models.transformer.lora_methods import METHODS
 
 INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)
@@ -107,6 +108,62 @@ def test_what_cannot_reach_the_workers_is_refused_by_name(ranks, load, stock, vi
     assert ranks(2).pool.pids == pids
 
 
+BAD_INPUTS = {
+    "t2v": [
+        ("timestep", lambda x: x[0], r"timestep has the shape \(\); give one of shape \(2,\) or \(2, 45\)"),
+        ("timestep", lambda x: 500, "timestep is not a tensor"),
+        ("timestep", lambda x: x.repeat(2), "timestep has the shape"),
+        ("timestep", lambda x: x.repeat(45, 1).T[:, 1:], "timestep has the shape"),
+        ("hidden_states", lambda x: x.numpy(), "takes latents of shape"),
+        ("hidden_states", lambda x: x.half(), "is torch.float32 but hidden_states is torch.float16"),
+        ("encoder_hidden_states", lambda x: x.double(), "encoder_hidden_states is torch.float64"),
+        ("encoder_hidden_states", lambda x: x.repeat(2, 1, 1), "takes text embeddings"),
+    ],
+    "flf2v": [
+        ("encoder_hidden_states_image", lambda x: x[:2], "a first and a last image"),
+        ("encoder_hidden_states_image", lambda x: x[:, 1:], r"shape \(4, 5, 16\)"),
+    ],
+    "vace": [
+        ("timestep", lambda x: x.repeat(45, 1).T, r"give one of shape \(2,\) to"),
+        ("control_hidden_states", lambda x: x[:1], "control_hidden_states must have the shape"),
+        ("control_hidden_states", lambda x: x.half(), "control_hidden_states is torch.float16"),
+    ],
+    "animate": [
+        ("encoder_hidden_states_image", lambda x: x[:1], r"shape \(2, tokens, 16\)"),
+        ("encoder_hidden_states_image", lambda x: x.half(), "encoder_hidden_states_image is torch.float16"),
+        ("face_pixel_values", lambda x: x[:1], "face_pixel_values must have the shape"),
+        ("pose_hidden_states", lambda x: x.repeat(2, 1, 1, 1, 1), "pose_hidden_states must have the shape"),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", BAD_INPUTS)
+@torch.no_grad()
+def test_inputs_that_stock_fails_on_reach_no_worker(ranks, load, kind):
+    model, stock = load(kind, **ALONE).transformer, models.transformer(kind)
+    inputs, pids = models.transformer_inputs(kind, 2, 3, 6, 10), ranks(2).pool.pids
+    for name, spoil, message in BAD_INPUTS[kind]:
+        spoiled = inputs | {name: spoil(inputs[name])}
+        with pytest.raises((RuntimeError, AssertionError, AttributeError, TypeError)):
+            stock(**spoiled)
+        with pytest.raises(WanSPError, match=message):
+            model(**spoiled)
+    broadcast = {name: inputs[name][:1] for name in inputs.keys() & {"timestep", "pose_hidden_states"}}
+    assert_same(model(**inputs | broadcast).sample, stock(**inputs | broadcast).sample)
+    assert ranks(2).pool.pids == pids
+
+
+def test_a_stock_pipeline_can_hold_proxies_and_hook_them_for_offloading(load, video):
+    ours = load()
+    holder = WanPipeline(**ours.components)
+    holder.enable_model_cpu_offload(device="cpu")  # Ours passes this over on CPU ranks.
+    for _ in range(2):  # A generation ends by putting the hooks on again.
+        assert has_accelerate_hook(ours.transformer)
+        assert_same(holder(**request()).frames, video())
+    holder.remove_all_hooks()
+    assert_same(ours(**request()).frames, video())
+
+
 def test_what_a_proxy_can_serve_takes_effect(load, stock, tmp_path):
     ours, theirs = load(), stock()
     for pipe in (ours, theirs):
@@ -132,6 +189,22 @@ def test_patches_to_code_that_the_workers_run_are_not_swallowed(load, monkeypatc
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args: None)
     with pytest.warns(UserWarning, match="set_attention_backend"):
         forward(model)
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@torch.no_grad()
+def test_compiling_a_vaes_method_says_that_it_has_no_effect(load, degree):
+    vae, latents = load(degree=degree).vae, randn(1, 16, 2, 2, 2)
+    with pytest.warns(UserWarning, match="no effect on a VAE"):
+        video = torch.compile(vae.decode, backend="eager")(latents).sample
+    assert_same(video, models.vae().decode(latents).sample)
+
+
+def test_compiling_a_proxys_forward_names_the_way_that_works(load):
+    model = load(**ALONE).transformer
+    model.forward = torch.compile(model.forward, backend="eager")
+    with pytest.warns(UserWarning, match="call compile_repeated_blocks"):
+        assert_same(forward(model), forward(models.transformer()))
 
 
 def with_real_models(mesh, folder):
@@ -225,7 +298,8 @@ def test_loading_inside_inference_mode(load, stock, video, placement, is_given):
     lora, added = files.distillation_lora(models.transformer())
     with torch.inference_mode():
         given = {"transformer": models.transformer()} if is_given else {}
-        pipe = load(degree=1, weight_placement=placement, **given).to(torch.float32)
+        pipe = load(degree=1, weight_placement=placement, **given)
+        pipe.to(torch.float64).to(torch.float32)
         assert_same(pipe(**request()).frames, video())
         pipe.load_lora_weights(lora)
     assert_same(forward(pipe.transformer), forward(files.changed(models.transformer(), (1, added))))

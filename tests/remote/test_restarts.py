@@ -27,7 +27,7 @@ def forward(model):
 
 
 def test_fresh_workers_get_the_present_state_and_a_lost_model_spares_the_others(
-    ranks, load, stock, folder, tmp_path
+    ranks, load, stock, folder, tmp_path, monkeypatch
 ):
     pool, base = ranks(2).pool, models.transformer()
     loras, added = zip(*(files.distillation_lora(base, seed) for seed in range(3)), strict=True)
@@ -36,7 +36,13 @@ def test_fresh_workers_get_the_present_state_and_a_lost_model_spares_the_others(
         save_file(lora, path)
     own_file = files.write_transformer(tmp_path / "wan.safetensors", base, "fp32")
     own_folder = shutil.copytree(folder() / "transformer", tmp_path / "transformer")
-    lost = [load(transformer=path, **ALONE) for path in (own_file, own_folder)]
+    monkeypatch.chdir(tmp_path)
+    lost = [load(transformer=path.name, **ALONE) for path in (own_file, own_folder)]
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    lost[0].save_pretrained("saved")
+    assert_same(forward(type(base).from_pretrained(tmp_path / "elsewhere/saved/transformer")), forward(base))
+    monkeypatch.undo()  # Workers that others share are about to be started.
 
     pipe = load(vae=models.vae(base_dim=6))
     pipe.load_lora_weights(paths[0])
@@ -92,11 +98,8 @@ def test_changes_that_were_undone_are_not_kept(ranks, load):
     assert not any(each() is not None for each in tensors)
 
 
-@pytest.mark.parametrize("waits", range(1, 6))
-def test_an_interrupted_lora_change_is_made_whole_or_not_at_all(load, waits):
-    pipe, base = load(**ALONE), models.transformer()
-    (first, added), (second, other) = (files.distillation_lora(base, seed) for seed in range(2))
-    pipe.load_lora_weights(first, "a")
+def until_interrupted(waits, change):
+    """Press Ctrl-C after this many waits for the workers, and return whether the change was made first."""
     count = iter(range(waits))
 
     def interrupt():
@@ -105,8 +108,25 @@ def test_an_interrupted_lora_change_is_made_whole_or_not_at_all(load, waits):
 
     try:
         with polling(interrupt):
-            pipe.load_lora_weights(second, "a", hotswap=True)
-        added = other
+            change()
     except KeyboardInterrupt:
-        pass
-    assert_same(forward(pipe.transformer), forward(files.changed(base, (1, added))))
+        return False
+    return True
+
+
+@pytest.mark.parametrize("waits", range(1, 6))
+def test_an_interrupted_lora_change_is_made_whole_or_not_at_all(load, waits):
+    pipe, base = load(**ALONE), models.transformer()
+    (first, added), (second, other) = (files.distillation_lora(base, seed) for seed in range(2))
+    pipe.load_lora_weights(first, "a")
+    is_made = until_interrupted(waits, lambda: pipe.load_lora_weights(second, "a", hotswap=True))
+    assert_same(forward(pipe.transformer), forward(files.changed(base, (1, other if is_made else added))))
+
+
+def test_an_interrupted_fusing_is_not_saved(load, tmp_path):
+    pipe, base = load(**ALONE), models.transformer()
+    pipe.load_lora_weights(files.distillation_lora(base)[0])
+    assert not until_interrupted(0, pipe.fuse_lora)
+    pipe.transformer.save_pretrained(tmp_path)
+    assert not pipe.fused_loras
+    assert_same(forward(type(base).from_pretrained(tmp_path)), forward(base))
