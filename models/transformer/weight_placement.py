@@ -4,7 +4,7 @@ Their sources are kept, most often in a mapped file. So a transformer can leave 
 cost, and come back under any placement. Weights that are not on the device are meta tensors.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
