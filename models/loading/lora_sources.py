@@ -54,13 +54,13 @@ def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Pat
     """Return the local path of a LoRA that is given as a file, a folder or a hub id."""
     name, path = os.fspath(source), Path(source).expanduser()
     if split_key(path)[0].is_file() or (path.suffix == ".safetensors" and not path.exists()):
-        return path.absolute()
+        return path
     where = {key: options[key] for key in _WHERE if key in options}
     try:
         found = fetch_lora_file(str(path) if path.exists() else name, where.pop("weight_name", None), **where)
     except (OSError, ValueError, IndexError) as error:
         raise InputError(f"No LoRA was found in {name!r} ({error}); check it, and weight_name.") from error
-    return Path(found).absolute()
+    return Path(found)
 
 
 def _peft_config(source: str | os.PathLike[str], weights: Path, options: Mapping[str, Any]) -> dict[str, Any]:
