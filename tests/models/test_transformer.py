@@ -106,7 +106,7 @@ def use_it_as_stock(mesh):
         wan_sp.parallelize_transformer(model, mesh)
     outputs = [model(*inputs.values(), None, False)[0], copy.deepcopy(model)(**inputs).sample]
     with pytest.raises(RuntimeError):
-        model(**{**inputs, "encoder_hidden_states": torch.zeros(1, 7, 3)})
+        model(**{**inputs, "encoder_hidden_states": inputs["encoder_hidden_states"].double()})
     outputs.append(model.forward(**inputs).sample)
     model.set_attn_processor(WanAttnProcessor())
     model.fuse_qkv_projections()

@@ -227,7 +227,7 @@ def one_pass_fails(mesh, folder, name):
     with wan_sp.WanSPPipeline.from_pretrained(folder, devices="cpu") as pipe:
         embeddings = dict(zip(EMBEDDINGS, pipe.encode_prompt("a heron"), strict=True))
         embeddings[name] = embeddings[name][..., 1:]
-        with pytest.raises(Exception, match="shapes cannot be multiplied"):
+        with pytest.raises(Exception, match="takes text embeddings of shape"):
             generate(pipe, prompt=None, **embeddings)
         return generate(pipe)
 

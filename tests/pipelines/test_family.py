@@ -22,7 +22,7 @@ def test_custom_pipeline_and_saving_as_stock(ranks, folder, stock, video, tmp_pa
     ranks(2)
     route = {"custom_pipeline": wan_sp.custom_pipeline(kind), "trust_remote_code": True}
     with DiffusionPipeline.from_pretrained(folder(kind), **route, **TWO) as pipe:
-        assert sum(x.numel() for x in pipe.transformer.parameters()) == 0
+        assert models.weights_in(pipe.transformer) == 0
         assert_same(pipe(**request(kind)).frames, video(kind))
         pipe.save_pretrained(tmp_path)
     saved = DiffusionPipeline.from_pretrained(tmp_path)

@@ -12,17 +12,13 @@ from diffusers import DiffusionPipeline, WanPipeline
 import wan_sp
 from support import models
 from support.matrix import exhaustive
-from support.models import assert_same, request
+from support.models import assert_same, request, weights_in
 from support.processes import children, eventually
 from support.ranks import job
 from wan_sp import WanSPError, WanSPImageToVideoPipeline, WanSPPipeline
 from wan_sp.models import source
 
 TWO = {"sp_degree": 2, "devices": "cpu"}
-
-
-def weights_in(model):
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def objects(worker):

@@ -73,6 +73,12 @@ def distance(a, b):
     return (torch.as_tensor(a).float() - torch.as_tensor(b).float()).abs().max().item()
 
 
+def weights_in(model):
+    """Count those that this process holds, without the walks that a proxy refuses."""
+    own = sum(x.numel() for x in model._parameters.values() if x is not None)
+    return own + sum(weights_in(child) for child in model._modules.values())
+
+
 def transformer(kind="t2v", seed=0, **config):
     torch.manual_seed(seed)
     return tiny_models.transformer(**{**TRANSFORMERS[kind], **config})
