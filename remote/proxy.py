@@ -302,6 +302,7 @@ class ModelProxy(ModelMixin):
         if self.info and name in self.info.attributes and not name.startswith("_"):
             raise self.refusal(f"{verb} {name!r} cannot reach")
 
+    @torch.compiler.disable  # torch 2.10 fails in tracing the `raise`, even under `hasattr`.
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
