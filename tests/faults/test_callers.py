@@ -82,7 +82,10 @@ def test_a_change_whose_wait_was_interrupted_is_known_afterwards(load, lora):
     pipe = load()
     with polling(cancel), pytest.raises(KeyboardInterrupt):
         pipe.load_lora_weights(lora[0], "fast")
-    assert pipe.get_active_adapters() == ["fast"]
+    assert pipe.get_active_adapters() == []  # A LoRA is loaded whole or not at all.
+    with polling(cancel), pytest.raises(KeyboardInterrupt):
+        pipe.transformer.to(torch.float64)
+    assert pipe.transformer.dtype == torch.float64
 
 
 def test_threads_get_their_own_videos_from_one_pipeline_one_pool_and_two_pools(load, video):
