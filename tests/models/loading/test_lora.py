@@ -48,6 +48,7 @@ def test_a_lora_that_diffusers_saved_keeps_its_alpha(load, stock, forward, tmp_p
         for x, w in zip("AB", (DOWN, UP), strict=True)
     }
     config = {"r": 4, "lora_alpha": 2, "alpha_pattern": {"to_v": 6}, "target_modules": ["to_k", "to_v"]}
+    config["rank_pattern"] = {}  # diffusers 0.36 cannot load it without.
     WanPipeline.save_lora_weights(tmp_path, layers, transformer_lora_adapter_metadata=config)
     pipes = load(), stock()
     for pipe in pipes:
