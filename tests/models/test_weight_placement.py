@@ -78,7 +78,8 @@ def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "wan_sp"):
         for rows in (2, 80, 2):
             model(**models.transformer_inputs("t2v", 1, 3, rows, 20))
-    assert [record.args[0] for record in caplog.records] == ["replicate", "offload", "replicate"]
+    ours = [record for record in caplog.records if record.name.startswith("wan_sp")]
+    assert [record.args[0] for record in ours] == ["replicate", "offload", "replicate"]
 
 
 def bytes_on_device(worker, key):
