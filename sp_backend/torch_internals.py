@@ -4,6 +4,7 @@ Those of diffusers and accelerate are in `models/patching.py`, since this layer 
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -118,6 +119,11 @@ def compile_backend_of(wrapper: Any) -> Any:
 def dynamo_config(**settings: Any) -> AbstractContextManager[Any]:
     """Change Dynamo's settings for the length of a `with` block."""
     return torch._dynamo.config.patch(settings)
+
+
+def dynamic_sources(pattern: str) -> AbstractContextManager[Any]:
+    """Have Dynamo treat as symbolic the inputs whose names match, for the length of a `with` block."""
+    return importlib.import_module("torch.compiler.config").patch(dynamic_sources=pattern)
 
 
 # Tensors and operators.

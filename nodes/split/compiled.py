@@ -17,9 +17,13 @@ from torch import Tensor, nn
 from wan_sp.nodes.split.session import Session
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, share_of
-from wan_sp.sp_backend.torch_internals import dynamo_config, forward_hooks
+from wan_sp.sp_backend.torch_internals import dynamic_sources, dynamo_config, forward_hooks
 
 _MOST_TRACES = 1024
+_DYNAMO = {"allow_unspec_int_on_nn_module": True, "skip_nnmodule_hook_guards": False}
+"""Blocks share their code whatever their numbers, but not if one has a hook that another lacks."""
+_BLOCK_NUMBERS = ".*(block_index|block_id|total_blocks).*"
+"""The values that are symbolic even with `dynamic=False`."""
 
 
 class Split(NamedTuple):
@@ -97,7 +101,7 @@ class BlockCompiler:
         for block, own in forwards.items():
             vars(block)["forward"] = own
         try:
-            with dynamo_config(allow_unspec_int_on_nn_module=True):  # Or a block's number would recompile it.
+            with dynamo_config(**_DYNAMO), dynamic_sources(_BLOCK_NUMBERS):
                 yield left_out
         finally:
             for block, own in forwards.items():

@@ -306,6 +306,24 @@ def compile_blocks(mesh, kind, patches):
     return bool(calls), [note.partition(" run ")[0] for note in reports[1].notes]
 
 
+def graphs_for_more_blocks(mesh):
+    from support.comfyui.split import Case
+    from wan_sp.sp_backend.group import Group
+
+    graphs, counts = [], []
+    options = [False, "auto", {"backend": lambda graph, _: graphs.append(graph) or graph, "dynamic": False}]
+    torch.compiler.reset()
+    for layers in 3, 6:
+        assert_right(Case(size={"num_layers": layers}), Group(mesh.device), options)
+        counts.append(len(graphs))
+    return counts
+
+
+def test_blocks_share_their_compiled_code_even_with_static_shapes(workers):
+    ((few, more),) = workers(1).run(graphs_for_more_blocks)
+    assert few == more > 0
+
+
 @pytest.mark.parametrize(
     ("kind", "patches", "notes"),
     [
