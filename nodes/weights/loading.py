@@ -19,6 +19,7 @@ from wan_sp.nodes.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.weights.parts import Slot, bytes_of, parts_of, slots_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.memory.manager import release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 
 Opener = Callable[[Path], MappedStateDict]
@@ -101,6 +102,7 @@ def keep_mapped(patcher: Any, loader: Loader) -> None:
                 slot.bind(mapped[slot.key])
                 drop_pages(fresh)
     model.to(CPU)
+    release_host_memory()
 
 
 def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:

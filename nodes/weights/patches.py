@@ -35,6 +35,10 @@ class WeightPatches:
         hooked = {*self.hooks, *old.hooks}
         return hooked if self.patches_id == old.patches_id else {*hooked, *self.patches, *old.patches}
 
+    def may_change(self, key: str) -> bool:
+        """Whether `merge` may return another weight than it is given, unless that is a lazy one."""
+        return key in self.patches or key in self.hooks or self.quantized_dtype is not None
+
     def adapter_bytes(self, keys: Collection[str]) -> int:
         """Return the bytes that `with_adapters_on` moves."""
         sizes: list[int] = []

@@ -26,7 +26,7 @@ from wan_sp.nodes.weights.parts import Slot, WriteProbe, parts_of, slots_of
 from wan_sp.nodes.weights.patches import WeightPatches
 from wan_sp.nodes.weights.streaming import BlockStream
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory, release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 
 logger = logging.getLogger(__name__)
@@ -175,15 +175,16 @@ class PlacedWeights:
         blocks = [[x for x in block if placement != "replicate" or x.key in late] for block in self._matrices]
         streamed = {slot.key for block in blocks for slot in block}
         resident = [slot for slot in self._slots if slot.key not in streamed]
-        self._probe, after_reading = None, partial(drop_pages, self._patcher)
+        self._probe = None
         try:
             for slot in (slot for slot in resident if slot.key in stale):
                 slot.bind(merge(slot, parts_of(slot.source).copy_to(group.device)))
                 if len(slot.source.shape) == 2:
-                    after_reading()
+                    drop_pages(self._patcher)
             if streamed and (self._stream is None or not (streamed - late).isdisjoint(stale)):
+                early = set(filter(self._patches.may_change, streamed - late))
                 self._stream = None  # Its memory is needed for the new one.
-                self._stream = BlockStream(blocks, late, placement, group, merge, after_reading)
+                self._stream = BlockStream(blocks, early, late, placement, group, merge, self._after_block)
             self._on_device = self._patches.with_adapters_on(group.device, late)
             self._set_up_layers(group.device)
             self._probe = WriteProbe(resident)
@@ -191,6 +192,11 @@ class PlacedWeights:
             self.evict()
             raise
         self.current, self._group, self._stale = placement, group, None
+        release_host_memory()
+
+    def _after_block(self) -> None:
+        drop_pages(self._patcher)
+        release_host_memory()
 
     def _set_up_layers(self, device: torch.device) -> None:
         for name, layer in self._model.named_modules(prefix=comfy_weights.PREFIX):

@@ -24,6 +24,7 @@ class BlockStream:
     """The matrices of each block that are not kept on the device as their layers use them.
 
     Args:
+        early: The keys of those that are merged now.
         late: The keys of those that travel as the file has them, and are merged each time that they arrive.
         after_reading: Called whenever a block's sources are done with.
     """
@@ -31,6 +32,7 @@ class BlockStream:
     def __init__(
         self,
         blocks: Sequence[Sequence[Slot]],
+        early: Collection[str],
         late: Collection[str],
         placement: str,
         group: Group,
@@ -39,7 +41,7 @@ class BlockStream:
     ) -> None:
         self._blocks, self._late = blocks, late
         self._joins: dict[str, tuple[int, Callable[[Sequence[Tensor]], Tensor]]] = {}
-        weights = self._read(merge, group.device)
+        weights = self._read(early, merge, group.device)
         self._prefetcher: WeightPrefetcher | ResidentPrefetcher
         if placement == "offload":
             self._prefetcher = OffloadPrefetcher(list(weights), group.device)
@@ -54,12 +56,12 @@ class BlockStream:
         for index in range(len(blocks)):
             self._unbind(index)
 
-    def _read(self, merge: Merge, device: torch.device) -> Iterator[BlockWeights]:
+    def _read(self, early: Collection[str], merge: Merge, device: torch.device) -> Iterator[BlockWeights]:
         for block in self._blocks:
             weights = []
             for slot in block:
                 parts = parts_of(slot.source)
-                if slot.key not in self._late:
+                if slot.key in early:
                     parts = parts_of(merge(slot, parts.copy_to(device)))
                 self._joins[slot.key] = len(parts.tensors), parts.join
                 weights += parts.tensors

@@ -1,6 +1,8 @@
 """Track one device's free memory, and evict models from it when another needs the space."""
 
+import ctypes
 import itertools
+import platform
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -56,6 +58,12 @@ class DeviceMemory:
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceMemory":
         """Return this object itself: a copy of a model lives on the same device."""
         return self
+
+
+def release_host_memory() -> None:
+    """Hand freed host memory back to the system. glibc keeps pieces of up to 32 MB for itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def evict_where_short(

@@ -46,9 +46,9 @@ def _views(block: BlockWeights, slot: Tensor) -> list[Tensor]:
     ]
 
 
-def _read_range(block: BlockWeights, wanted: range, device: torch.device) -> Tensor:
+def _read_range(block: BlockWeights, wanted: range, scratch: Tensor) -> Tensor:
     """Return a range of a block's bytes, reading only the weights that reach into it."""
-    whole = torch.empty(size_of(block), dtype=torch.uint8, device=device)
+    whole = scratch.resize_(size_of(block))
     for view, weight, place in zip(_views(block, whole), block, _places(block), strict=True):
         if overlap(place, wanted):
             view.copy_(weight.source)
@@ -128,11 +128,13 @@ class ShardedPrefetcher(WeightPrefetcher):
     ) -> None:
         self._group = group
         self._shares, self._own, layouts = [], [], []
+        scratch = torch.empty(0, dtype=torch.uint8, device=group.device)
         for block in blocks:
             self._shares.append(split(range(size_of(block)), group.size))
-            self._own.append(_read_range(block, self._shares[-1][group.rank], group.device))
+            self._own.append(_read_range(block, self._shares[-1][group.rank], scratch))
             layouts.append([Weight(torch.empty_like(x.source, device="meta"), x.dtype) for x in block])
             after_reading()
+        del scratch
         super().__init__(layouts, group.device)
 
     def _start(self, index: int, slot: Tensor) -> Callable[[], None]:
