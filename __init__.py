@@ -62,7 +62,7 @@ _HOMES = {
 
 
 WEB_DIRECTORY = "web"
-"""Where ComfyUI finds the nodes' help pages."""
+"""Where ComfyUI finds the page's commands, and the nodes' help pages."""
 
 
 def comfy_entrypoint() -> Any:

@@ -2,6 +2,7 @@
 
 In ComfyUI's process:
 extension     the nodes, as ComfyUI shows them
+model_files   tells the page which family a file is of
 settings      the options of the settings node
 model         the MODEL: a patcher over ComfyUI's own layers, which are never loaded here
 interception  routes the calls of those layers
@@ -21,5 +22,6 @@ weights/      loads its weights, merges their patches and places them
 watched       what is compared with a fresh model before each forward
 comfy_compat  what these modules use of ComfyUI's internals; `split` and `weights` each have their own
 
-Only `extension`, `comfy_compat` and `settings` load when ComfyUI starts, so they must not import diffusers.
+Only `extension`, `model_files`, `comfy_compat` and `settings` load when ComfyUI starts, so they must not
+import diffusers.
 """

@@ -10,11 +10,13 @@ import torch
 from comfy_api.latest import ComfyExtension, io
 
 from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
-from wan_sp.nodes import comfy_compat
+from wan_sp.nodes import comfy_compat, model_files
 from wan_sp.nodes.settings import Settings
 from wan_sp.sp_backend.errors import WanSPError
 
 _CATEGORY = "wan-sp"
+_PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
+_LOADING = ["Load Diffusion Model", "unet", "gguf"]
 _LARGEST_NUMBER = 1024
 _Settings = io.Custom("WAN_SP_SETTINGS")
 
@@ -44,6 +46,7 @@ class WanSPSettings(io.ComfyNode):
         return io.Schema(
             node_id="WanSPSettings",
             display_name="Wan SP Settings",
+            search_aliases=_PARALLEL,
             category=_CATEGORY,
             description="Which GPUs share a Wan video, and how. Connect it to the other Wan SP nodes.",
             inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
@@ -65,6 +68,7 @@ class WanSPParallelize(io.ComfyNode):
         return io.Schema(
             node_id="WanSPParallelize",
             display_name="Use All GPUs",
+            search_aliases=[*_PARALLEL, *_LOADING],
             category=_CATEGORY,
             description="Between a Wan model's loader and its sampler: all of your GPUs sample one video.",
             inputs=[
@@ -87,6 +91,7 @@ class WanSPModelLoader(io.ComfyNode):
         return io.Schema(
             node_id="WanSPModelLoader",
             display_name="Load Wan Model (multi-GPU)",
+            search_aliases=[*_LOADING, *_PARALLEL],
             category=_CATEGORY,
             description="In place of Load Diffusion Model: all of your GPUs sample one Wan video.",
             inputs=[
@@ -121,6 +126,7 @@ class WanSPVAELoader(io.ComfyNode):
         return io.Schema(
             node_id="WanSPVAELoader",
             display_name="Load Wan VAE (multi-GPU)",
+            search_aliases=["Load VAE", *_PARALLEL],
             category=_CATEGORY,
             description="In place of Load VAE: all of your GPUs encode and decode, with no tiles to blend.",
             inputs=[
@@ -154,6 +160,9 @@ class WanSPVAELoader(io.ComfyNode):
 
 
 class Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        model_files.add_route()
+
     async def get_node_list(self) -> list[Any]:
         return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
 

@@ -1,0 +1,76 @@
+"""The route by which the page asks which family a model's or a VAE's file is of, from its header."""
+
+import asyncio
+import mmap
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from wan_sp.nodes import comfy_compat
+from wan_sp.sp_backend.errors import InputError
+
+_Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _is_wan_model(shapes: _Shapes) -> bool:
+    return any(f".{key}".endswith(".head.modulation") for key in shapes)
+
+
+def _is_wan_vae(shapes: _Shapes) -> bool:
+    """Whether it has ComfyUI's names, and takes and gives RGB. The 2.2 VAE does so in patches of four."""
+    channels = shapes.get("encoder.conv1.weight", ())[1:2] + shapes.get("decoder.head.2.weight", ())[:1]
+    return "decoder.middle.0.residual.0.gamma" in shapes and channels in ((3, 3), (12, 12))
+
+
+_FAMILIES: dict[str, dict[str, Callable[[_Shapes], bool]]] = {
+    "diffusion_models": {"Wan": _is_wan_model},
+    "checkpoints": {"Wan": _is_wan_model},
+    "vae": {"Wan": _is_wan_vae},
+}
+"""For each folder of models, a test for each family of `web/families.js`."""
+
+
+def add_route() -> None:
+    """Serve `POST /wan-sp/families`, unless ComfyUI was imported without its server."""
+    prompt_server = getattr(sys.modules.get("server"), "PromptServer", None)
+    if instance := getattr(prompt_server, "instance", None):
+        instance.routes.post("/wan-sp/families")(_answer)
+
+
+async def _answer(request: Any) -> Any:
+    from aiohttp import web  # Loading the plugin imports nothing new.
+
+    try:
+        files = await request.json()
+    except ValueError:
+        files = None
+    if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
+        raise web.HTTPBadRequest(text='Send a JSON list of "folder/name".')
+    return web.json_response(await asyncio.to_thread(_families_of, files))
+
+
+def _families_of(files: Iterable[str]) -> dict[str, str | None]:
+    """Return the family of each "folder/name", or None for a file of no family.
+
+    Files that ComfyUI does not list are left out, and so are those with no header that can be read.
+    """
+    listed = {f"{folder}/{name}" for folder in _FAMILIES for name in comfy_compat.file_names(folder)}
+    families = {}
+    for file in listed.intersection(files):
+        folder, _, name = file.partition("/")
+        try:
+            shapes = _shapes_in(comfy_compat.file_path(folder, name))
+        except (InputError, OSError, ValueError):  # It is a torch file, or is still being downloaded.
+            continue
+        families[file] = next((family for family, test in _FAMILIES[folder].items() if test(shapes)), None)
+    return families
+
+
+def _shapes_in(path: Path) -> _Shapes:
+    """Read the tensors' shapes without importing diffusers, which would hold up the click for seconds."""
+    from wan_sp.models.loading import headers
+
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        parse = headers.gguf_header if data[:4] == b"GGUF" else headers.safetensors_header
+        return {key: entry.shape for key, entry in parse(data).entries.items()}

@@ -1,0 +1,23 @@
+/** What is particular to each family of models that wan-sp runs. */
+
+/**
+ * How to recognize a family whose files are not there to be read.
+ *
+ * @typedef {object} Family
+ * @property {string} name As `nodes/model_files.py` names it.
+ * @property {RegExp} textEncoder Matches the `type` or the file of its text encoder's loader.
+ * @property {RegExp} nodeType Matches the conditioning nodes that only it uses.
+ * @property {RegExp} fileName Matches the usual names of its models and VAEs.
+ * @property {RegExp} otherVAE Matches the VAEs that decode its latents, but that our loader does not read.
+ */
+
+/** @type {Family[]} */
+export const FAMILIES = [
+  {
+    name: "Wan",
+    textEncoder: /^wan$|umt5/i,
+    nodeType: /^Wan(?![a-z])/,
+    fileName: /(?<![a-z])wan(video|move|(?![a-z]))/i,
+    otherVAE: /tae|upscale/i,
+  },
+];

@@ -1,0 +1,103 @@
+/** The command that converts the open workflow to run on all GPUs. */
+
+import { app } from "../../scripts/app.js";
+import { asOneChange, insertAfter, replace } from "./editing.js";
+import { FAMILIES } from "./families.js";
+import { FlatGraph, isSourceOf, outputOf } from "./flat_graph.js";
+import { boundsOf, place } from "./layout.js";
+import { INCOMPATIBLE, LOADERS, OUR_NODES, PARALLELIZE, STOCK_VAE_LOADER, VAE_LOADER } from "./node_types.js";
+import { fileOf, readHeaders, Recognizer } from "./recognition.js";
+import { describe, Report } from "./report.js";
+import { STATUS_HEIGHT } from "./status.js";
+
+const FAMILY_NAMES = FAMILIES.map(({ name }) => name).join(" or ");
+const OUR_COLORS = { color: "#232", bgcolor: "#353" };
+
+/** Stands in for a reason where a loader needs no change, and no remark. */
+const DONE = Symbol("done");
+
+/** Put our node after each model loader that it can serve, and our VAE loader in place of each stock one. */
+export async function useAllGPUs() {
+  const workflows = app.extensionManager.workflow;
+  const workflow = workflows.activeWorkflow;
+  const headers = await readHeaders(new FlatGraph(app.rootGraph));
+  if (workflows.activeWorkflow !== workflow) return;
+
+  const flat = new FlatGraph(app.rootGraph);
+  const recognizer = new Recognizer(flat, headers);
+  const report = new Report();
+  const edits = [];
+  for (const { type, whyNot, convert, outcome } of CONVERSIONS) {
+    const isLoader = (node) => isSourceOf(node, type) && !OUR_NODES.includes(node.type);
+    for (const [node, instances] of flat.byNode(isLoader)) {
+      const files = instances.map((loader) => fileOf(flat, loader));
+      const reasons = instances.map((loader) => whyNot(loader, flat, recognizer));
+      const reason = reasons.find((each) => each && each !== DONE);
+      if (reason) {
+        const isShared = reasons.includes(undefined);
+        report.left(describe(node, files), isShared ? `in one use of its subgraph, ${reason}` : reason);
+      } else if (reasons.includes(undefined)) {
+        report.changed(describe(node, files), outcome);
+        edits.push(() => convert(node));
+      }
+    }
+  }
+  if (edits.length) asOneChange(() => edits.forEach((edit) => edit()));
+
+  const hasOurs = flat.instances.some(({ node }) => OUR_NODES.includes(node.type));
+  const why = hasOurs ? "it has wan-sp's nodes already" : `it loads no ${FAMILY_NAMES} model that wan-sp can run`;
+  report.show("Use All GPUs", `Nothing to convert in this workflow: ${why}.`);
+}
+
+/** For each kind of loader: the reason to leave one, or undefined, and how to convert it. */
+const CONVERSIONS = [
+  { type: "MODEL", whyNot: whyNotModel, convert: convertModel, outcome: "followed by Use All GPUs" },
+  { type: "VAE", whyNot: whyNotVAE, convert: convertVAE, outcome: "now the multi-GPU loader" },
+];
+
+function whyNotModel(loader, flat, recognizer) {
+  const isOurs = ({ node }) => node.type === PARALLELIZE;
+  const users = flat.downstream([loader], ["MODEL"], isOurs);
+  const isSampler = ({ node }) => outputOf(node, "LATENT") >= 0 || outputOf(node, "GUIDER") >= 0;
+  if (users.some(isOurs) && !users.some(isSampler)) {
+    const isOff = ({ node }) => node.mode !== LiteGraph.ALWAYS;
+    const isTurnedOff = !isOff(loader) && users.filter(isOurs).every(isOff);
+    return isTurnedOff ? "its Use All GPUs node is bypassed or muted" : DONE;
+  }
+  if (!recognizer.model(loader)) return `it is not a ${FAMILY_NAMES} model`;
+  if (!LOADERS.has(loader.node.type)) return "wan-sp does not know this loader; try Use All GPUs after it by hand";
+  return incompatibleUser(loader, "MODEL", flat);
+}
+
+function whyNotVAE(loader, flat, recognizer) {
+  const models = recognizer.modelsServedBy(loader);
+  if (loader.node.type !== STOCK_VAE_LOADER) {
+    return models.some(Boolean) ? "its VAE stays on one GPU, since only Load VAE can be replaced" : DONE;
+  }
+  if (models.length && !models.some(Boolean)) return `it serves no ${FAMILY_NAMES} model`;
+  if (!recognizer.vae(loader)) return `it is not a ${FAMILY_NAMES} VAE that wan-sp can split`;
+  return incompatibleUser(loader, "VAE", flat);
+}
+
+function incompatibleUser(loader, type, flat) {
+  const user = flat.downstream([loader], [type]).find(({ node }) => INCOMPATIBLE[type].includes(node.type));
+  return user && `it feeds ${describe(user.node)}, which does not work with wan-sp`;
+}
+
+function convertModel(loader) {
+  const node = insertAfter(loader, outputOf(loader, "MODEL"), PARALLELIZE);
+  Object.assign(node, OUR_COLORS);
+  settle(node, boundsOf(loader));
+}
+
+function convertVAE(loader) {
+  const bounds = boundsOf(loader);
+  settle(replace(loader, VAE_LOADER), bounds);
+}
+
+/** Give a new node its loader's width and room for its status, and a place of its own. */
+function settle(node, bounds) {
+  const [width, height] = node.computeSize();
+  node.setSize([Math.max(width, bounds.right - bounds.left), height + STATUS_HEIGHT]);
+  place(node, bounds);
+}
