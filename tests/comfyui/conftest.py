@@ -8,6 +8,7 @@ import pytest
 
 from support import nccl_rules
 from support.comfyui.graphs import ROUTES, Stock, assert_same
+from support.comfyui.page import Page
 from support.comfyui.server import Server, install
 
 
@@ -40,6 +41,20 @@ def base(tmp_path_factory, traces):
 def server(base):
     with Server(base) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def _browser_page(server):
+    with Page.of(server) as page:
+        yield page
+
+
+@pytest.fixture
+def page(_browser_page):
+    """ComfyUI's page, which a module's tests share. An uncaught error in it fails the test."""
+    _browser_page.errors.clear()
+    yield _browser_page
+    assert _browser_page.errors == []
 
 
 def _remembered(run):

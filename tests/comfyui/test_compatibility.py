@@ -1,10 +1,7 @@
 """The nodes keep the inputs of earlier releases, and those releases' workflows open."""
 
-import shutil
-
 import pytest
 from compatibility.releases import RELEASES, describe_node, incompatibilities, read_json
-from playwright.sync_api import sync_playwright
 
 # As shipped, most widgets say "auto", and could change places unseen. No two of a node's are alike here.
 DISTINCT = {
@@ -28,19 +25,6 @@ def release(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def page(server):
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert chromium, "These tests need Chromium or Chrome on the PATH."
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        page.goto(server.url)
-        page.wait_for_function("window.app?.graph && 'WanSPSettings' in LiteGraph.registered_node_types")
-        page.wait_for_function("!document.querySelector('#splash-loader')")
-        yield page
-
-
 def test_no_node_or_input_was_removed_or_changed(server, release):
     recorded = read_json(release / "nodes.json")
     infos = {name: info for each in recorded for name, info in server.get(f"/object_info/{each}").items()}
@@ -61,8 +45,8 @@ def test_a_workflows_values_and_links_reach_the_same_inputs(page, release, chang
         links = {x["name"]: sources[x["link"]] for x in node["inputs"] if x["link"] is not None}
         expected[str(node["id"])] = values | links
 
-    page.evaluate("workflow => app.loadGraphData(workflow, true, true, 'release')", workflow)
+    page.open(workflow)
 
-    prompt = page.evaluate("app.graphToPrompt()")["output"]
+    prompt = page.prompt()
     opened = {node: {name: prompt[node]["inputs"].get(name) for name in expected[node]} for node in expected}
     assert opened == expected
