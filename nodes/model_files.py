@@ -2,7 +2,6 @@
 
 import asyncio
 import mmap
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from wan_sp.nodes import comfy_compat
 from wan_sp.sp_backend.errors import InputError
 
+ROUTE = "/wan-sp/families"
 _Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -31,14 +31,8 @@ _FAMILIES: dict[str, dict[str, Callable[[_Shapes], bool]]] = {
 """For each folder of models, a test for each family of `web/families.js`."""
 
 
-def add_route() -> None:
-    """Serve `POST /wan-sp/families`, unless ComfyUI was imported without its server."""
-    prompt_server = getattr(sys.modules.get("server"), "PromptServer", None)
-    if instance := getattr(prompt_server, "instance", None):
-        instance.routes.post("/wan-sp/families")(_answer)
-
-
-async def _answer(request: Any) -> Any:
+async def answer(request: Any) -> Any:
+    """Answer a JSON list of "folder/name" with the family of each."""
     from aiohttp import web  # Loading the plugin imports nothing new.
 
     try:

@@ -6,27 +6,31 @@ import torch
 from torch._dynamo.utils import counters
 
 from support.faults import count_attentions, plant  # noqa: F401
-from wan_sp.models.transformer.lora import adapters_of
-from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.nodes.runner import RankModel
+from wan_sp.nodes.weights import comfy_weights
 
 
-def _transformers(worker):
-    return [model for model in worker.objects.values() if placement_of(model)]
+def _models(worker):
+    return [held for held in worker.objects.values() if isinstance(held, RankModel)]
 
 
 def _tensors(worker):
-    for model in _transformers(worker):
-        yield from (("weights", x) for x in model.blocks.parameters() if not x.is_meta)
-        yield from (("loras", x.up) for x in adapters_of(model).all_deltas())
+    for held in _models(worker):
+        if held.weights.current == "replicate":
+            yield from (("weights", x) for x in held.model.blocks.parameters())
+        yield from (("loras", x) for x in held.patch_tensors.values())
 
 
 def survey(worker, _):
     """How many tensors it holds, and how many of those it did not hold at the survey before."""
-    counts = dict.fromkeys(("weights", "loras", "new weights", "new loras"), 0)
+    counts = dict.fromkeys(("weights", "loras", "new weights", "new loras", "new models"), 0)
     for kind, x in _tensors(worker):
         counts[kind] += 1
         counts[f"new {kind}"] += not hasattr(x, "surveyed")
         x.surveyed = True
+    for held in _models(worker):
+        counts["new models"] += not hasattr(held, "surveyed")
+        held.surveyed = True
     return {**counts, "models": len(worker.objects), "sessions": len(worker.sessions)}
 
 
@@ -42,12 +46,12 @@ def watch(worker, _):
         worker.seen = {
             "dtype": str(args[0].dtype),
             "weight": str(layer.weight.dtype),
-            "fp8 matmul": getattr(layer, "low_bit_matmul", False),
-            "placement": placement_of(model).current,
+            "fp8 matmul": bool(comfy_weights.fp8_matmul_of(layer, layer.weight)),
+            "placement": held.weights.current,
         }
 
-    model = _transformers(worker)[-1]
-    model.blocks[0].attn1.to_q.register_forward_pre_hook(note)
+    held = _models(worker)[-1]
+    held.model.blocks[0].self_attn.q.register_forward_pre_hook(note)
     return seen
 
 
@@ -56,23 +60,24 @@ def note_tokens(worker, _):
     seen, worker.tokens = vars(worker).get("tokens"), []
     for handle in vars(worker).get("noting", ()):
         handle.remove()
-    worker.noting = [
-        model.proj_out.register_forward_pre_hook(lambda _, args: worker.tokens.append(args[0].shape[1]))
-        for model in _transformers(worker)
-    ]
+
+    def note(layer, args):
+        worker.tokens.append(getattr(args[0], "local", args[0]).numel() // args[0].shape[-1])
+
+    worker.noting = [held.model.blocks[-1].register_forward_pre_hook(note) for held in _models(worker)]
     return seen
 
 
 def count_loads(worker, _):
     """How often the weights have come to the device since the call before."""
     loads, worker.loads = vars(worker).get("loads"), 0
-    placement = placement_of(_transformers(worker)[-1])
+    weights = _models(worker)[-1].weights
 
-    def place(where):
+    def place(*arguments):
         worker.loads += 1
-        type(placement)._place(placement, where)
+        type(weights)._place(weights, *arguments)
 
-    placement._place = place
+    weights._place = place
     return loads
 
 
@@ -95,7 +100,7 @@ def mark_compiled(worker, _):
     def spoil(layer, args, output):
         return output * torch.nan if torch.compiler.is_compiling() else output
 
-    _transformers(worker)[-1].blocks[-1].ffn.register_forward_hook(spoil)
+    _models(worker)[-1].model.blocks[-1].ffn.register_forward_hook(spoil)
 
 
 def set_free(worker, size):
