@@ -29,8 +29,7 @@ const layer = element(LAYER_STYLE);
 export function watchStatus() {
   const { canvas } = app;
   canvas.canvas.parentElement.append(layer);
-  // Capturing, so as to come before ComfyUI's own listener.
-  api.addEventListener("progress_text", ({ detail }) => receive(detail), { capture: true });
+  api.addEventListener("progress_text", ({ detail }) => receive(detail));
   canvas.canvas.addEventListener("litegraph:set-graph", () => requestAnimationFrame(showAgain));
 
   const drawForeground = canvas.onDrawForeground;
@@ -48,15 +47,20 @@ export function clearStatus() {
 
 function receive(message) {
   const id = String(message.nodeId);
-  if (!OUR_NODES.includes(nodesAlong(id).at(-1)?.type)) return;
+  if (message.isEscaped || !OUR_NODES.includes(nodesAlong(id).at(-1)?.type)) return;
   texts.set(id, message.text);
-  message.text = asText(message.text);
   buildPanels();
+  // ComfyUI's own listener has put the text on the node already, but the page has not rendered it yet.
+  if (asText(message.text) !== message.text) showOnNode(id, message.text);
 }
 
 function showAgain() {
   buildPanels();
-  for (const [nodeId, text] of texts) api.dispatchCustomEvent("progress_text", { nodeId, text });
+  for (const [nodeId, text] of texts) showOnNode(nodeId, text);
+}
+
+function showOnNode(nodeId, text) {
+  api.dispatchCustomEvent("progress_text", { nodeId, text: asText(text), isEscaped: true });
 }
 
 /** Escape what ComfyUI would turn into a tag, an entity or a link. */

@@ -1,95 +1,110 @@
-"""The shipped workflows, in ComfyUI's own web page. Screenshots go to `screenshots` beside the server."""
+"""Finding our nodes and templates in ComfyUI's own web page, and running the templates."""
 
-import json
-import shutil
+import io
 from urllib.parse import quote
 
-import av
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
-from support.comfyui.graphs import picture
+from support.comfyui.graphs import vision
+from support.comfyui.page import OFFICIAL, saved_frames, usual_files
 from support.comfyui.server import ROOT, Node
+from support.comfyui.variants import COLOURS, SOUND
 
 WORKFLOWS = sorted(file.stem for file in (ROOT / "workflows").glob("*.json"))
 
-# The usual name of each file, and the tiny one that stands for it.
-FILES = {
-    "diffusion_models/wan2.1_t2v_1.3B_fp16": "t2v",
-    "diffusion_models/wan2.1_vace_14B_fp16": "vace",
-    "diffusion_models/wan2.2_ti2v_5B_fp16": "5b",
-    **{f"diffusion_models/wan2.2_t2v_{x}_noise_14B_fp8_scaled": "plain fp8" for x in ("high", "low")},
-    **{f"diffusion_models/wan2.2_i2v_{x}_noise_14B_fp8_scaled": x for x in ("high", "low")},
-    **{f"loras/wan2.2_i2v_lightx2v_4steps_lora_v1_{x}_noise": f"distilled {x}" for x in ("high", "low")},
-}
-SHRINK = """() => {
-    const small = {width: 96, height: 64, length: 9, sp_degree: 2}
-    for (const widget of app.graph.nodes.flatMap(node => node.widgets ?? []))
-        if (widget.name in small) widget.value = small[widget.name]
-}"""
+# wav2vec2, CLIP vision and SAM 3 have one size in ComfyUI, so these inputs are given in place of theirs.
+ENCODED = COLOURS | {"audio_encoder_output": SOUND["audio_encoder_output"], "clip_vision_output": vision(1)}
+MISWIRED = """() => [...app.rootGraph.links.values()]
+    .map(link => link.resolve(app.rootGraph))
+    .filter(({output, input}) => !LiteGraph.isValidConnection(output.type, input.type))
+    .map(({input}) => input.name)"""
 
 
-@pytest.fixture(scope="module")
-def page(server):
-    models = server.base / "models"
-    for name, tiny in FILES.items():
-        file = models / f"{name}.safetensors"
-        shutil.copy(file.with_name(f"{tiny}.safetensors"), file)
-    (models / "text_encoders").mkdir(exist_ok=True)
-    (models / "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors").touch()
-    Image.radial_gradient("L").convert("RGB").save(server.base / "input/example.png")
-    clip = Node("CreateVideo", images=picture(frames=9), fps=16.0)
-    saving = Node("SaveVideo", video=clip, filename_prefix="control", format="mp4", codec="auto")
-    server.wait(server.queue(saving.prompt()))
-    shutil.copy(next(server.base.glob("output/control*.mp4")), server.base / "input/control.mp4")
-
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert chromium, "These tests need Chromium or Chrome on the PATH."
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(
-            viewport={"width": 1560, "height": 900}
-        )
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        page.goto(server.url)
-        page.wait_for_function("window.app?.graph && 'WanSPSettings' in LiteGraph.registered_node_types")
-        page.wait_for_function("!document.querySelector('#splash-loader')")
-        yield page
+@pytest.fixture(scope="module", autouse=True)
+def _files(server):
+    with usual_files(server):
+        yield
 
 
-def test_the_template_browser_is_offered_them_all(server):
-    assert len(WORKFLOWS) == 5
+def shipped(server, name):
+    return server.get(f"/api/workflow_templates/wan-sp/{quote(name)}.json")
+
+
+def with_stand_ins(prompt):
+    for name, stand_in in ENCODED.items():
+        for node in [node for node in prompt.values() if name in node["inputs"]]:
+            node["inputs"][name] = [name, 0]
+            prompt[name] = {"class_type": stand_in.kind, "inputs": stand_in.inputs}
+    return prompt
+
+
+@pytest.mark.parametrize(
+    ("words", "titles"),
+    [
+        *(
+            (words, ["Use All GPUs", "Load Wan Model (multi-GPU)"])
+            for words in ("Load Diffusion Model", "unet", "gguf")
+        ),
+        *(
+            (words, ["Use All GPUs", "Load Wan VAE (multi-GPU)"])
+            for words in ("parallel", "sequence parallel")
+        ),
+    ],
+)
+def test_the_node_search_finds_our_nodes(page, words, titles):
+    page.open(Node("WanSPSettings"))
+    page.tab.mouse.dblclick(900, 700)
+    page.tab.get_by_role("dialog").get_by_role("combobox").fill(words)
+    results = page.tab.get_by_test_id("result-item")
+    page.tab.wait_for_timeout(500)  # The search waits for typing to pause.
+    first = "\n".join(results.all_text_contents()[:8])
+    page.tab.keyboard.press("Escape")
+    results.first.wait_for(state="detached")
+    assert [title for title in titles if title not in first] == []
+
+
+def test_the_template_browser_is_offered_them_all_with_thumbnails(server, page):
+    assert len(WORKFLOWS) == 7
     assert sorted(server.get("/api/workflow_templates")["wan-sp"]) == WORKFLOWS
+    for name in WORKFLOWS:
+        reply = page.tab.request.get(f"{server.url}/api/workflow_templates/wan-sp/{quote(name)}.jpg")
+        assert Image.open(io.BytesIO(reply.body())).size == (400, 400)
+
+
+def test_each_model_file_has_a_download_link_that_an_official_template_has_too(server):
+    official = "".join(file.read_text(encoding="utf-8") for file in OFFICIAL.iterdir() if "wan" in file.name)
+    for node in (node for name in WORKFLOWS for node in shipped(server, name)["nodes"]):
+        files = [x for x in node["widgets_values"] if str(x).endswith(".safetensors")]
+        links = node["properties"].get("models", [])
+        assert [link["name"] for link in links] == files
+        for link in links:
+            assert link["url"].endswith(f"/{link['directory']}/{link['name']}")
+            assert link["url"] in official
 
 
 def test_settings_saved_with_fewer_inputs_keep_their_values_and_get_the_defaults(server, page):
-    workflow = server.get(f"/api/workflow_templates/wan-sp/{quote(WORKFLOWS[0])}.json")
+    workflow = shipped(server, WORKFLOWS[0])
     saved = {"sp_degree": 2, "devices": "cpu", "attention_backend": "native", "compute_dtype": "bf16"}
     saved |= {"weight_placement": "shard", "fp8_matmul": "off"}
     (node,) = (node for node in workflow["nodes"] if node["type"] == "WanSPSettings")
     node["widgets_values"] = list(saved.values())
-    page.evaluate("workflow => app.loadGraphData(workflow, true, true, 'saved')", workflow)
-    inputs = page.evaluate("app.graphToPrompt()")["output"][str(node["id"])]["inputs"]
+    page.open(workflow)
+    inputs = page.prompt()[str(node["id"])]["inputs"]
     assert inputs == saved | {"cfg_parallel": "auto", "device_speeds": "auto", "fp8_exchange": False}
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_it_opens_with_no_missing_node_and_runs_to_a_video(server, page, name):
-    workflow = server.get(f"/api/workflow_templates/wan-sp/{quote(name)}.json")
-    page.evaluate("([workflow, name]) => app.loadGraphData(workflow, true, true, name)", [workflow, name])
-    opened = page.evaluate(
-        "app.graph.nodes.map(node => [node.type, node.type in LiteGraph.registered_node_types])"
-    )
+    page.open(workflow := shipped(server, name), name)
+    opened = page.evaluate("nodesOf().map(node => [node.type, node.type in LiteGraph.registered_node_types])")
     assert opened == [[node["type"], True] for node in workflow["nodes"]]
-    page.wait_for_timeout(1000)  # For the canvas to be drawn.
-    page.screenshot(path=server.base / "screenshots" / f"{name}.png")
+    assert page.evaluate(MISWIRED) == []
+    page.screenshot(name)
 
-    page.evaluate(SHRINK)
-    prompt = page.evaluate("app.graphToPrompt()")["output"]
-    outputs = server.wait(server.queue(prompt))["outputs"]
-    ((file,),) = (output["images"] for output in outputs.values())
-    with av.open(server.base / "output" / file["subfolder"] / file["filename"]) as video:
-        frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
-    assert [frame.shape for frame in frames] == [(64, 96, 3)] * 9
+    page.set_widgets(width=96, height=64, length=9, sp_degree=2)
+    page.edit("for (const node of nodesOf('KSampler')) setWidget(node, 'steps', 3)")
+    frames = saved_frames(server, server.wait(server.queue(with_stand_ins(page.prompt()))))
+    assert frames.shape == (9, 64, 96, 3)
     assert frames[-1].std() > 5
-    assert len(server.workers) == 2, json.dumps(prompt)
+    assert len(server.workers) == 2

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import wave
 from importlib.resources import files
 
 import av
@@ -15,7 +16,7 @@ from support.comfyui.server import Node
 
 OFFICIAL = files("comfyui_workflow_templates_json") / "templates"
 
-# The usual name of each file, and the tiny one that stands for it. `probe_nodes` reads none of the encoders.
+# The usual name of each file, and the tiny one that stands for it. The text encoder's is never read.
 USUAL_FILES = {
     "diffusion_models/wan2.1_t2v_1.3B_fp16": "t2v",
     "diffusion_models/wan2.1_vace_14B_fp16": "vace",
@@ -59,7 +60,7 @@ def nodes_in(workflow):
 
 @contextlib.contextmanager
 def usual_files(server):
-    """Tiny models under the names that templates use, a picture and a clip. The models go again after."""
+    """Tiny models under the names that templates use, a picture, a clip and a sound. The models go again after."""
     made = [server.base / "models" / f"{name}.safetensors" for name in USUAL_FILES]
     for file, tiny in zip(made, USUAL_FILES.values(), strict=True):
         file.parent.mkdir(exist_ok=True)
@@ -69,6 +70,9 @@ def usual_files(server):
     saving = Node("SaveVideo", video=clip, filename_prefix="control", format="mp4", codec="auto")
     server.wait(server.queue(saving.prompt()))
     shutil.copy(next(server.base.glob("output/control*.mp4")), server.base / "input/control.mp4")
+    with wave.open(str(server.base / "input/speech.wav"), "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(32000))
     try:
         yield
     finally:
