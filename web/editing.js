@@ -53,14 +53,14 @@ export function replace(old, type) {
 
   node.configure({ id, pos, mode, flags, title, color, bgcolor, shape, properties: carriedOver(properties) });
   node.size = [Math.max(old.size[0], node.size[0]), node.size[1]];
-  for (const widget of node.widgets ?? []) if (values.has(widget.name)) widget.value = values.get(widget.name);
-  graph.add(node);
-
+  for (const widget of node.widgets ?? [])
+    if (values.has(widget.name)) widget.value = values.get(widget.name);
   for (const { name, label, link } of inputs) {
     const slot = node.findInputSlot(name);
     Object.assign(node.inputs[slot], { link }, label && { label });
     if (link != null) graph.getLink(link).target_slot = slot;
   }
+  graph.add(node); // Only now, since the page reads which widgets are wired as a node is added.
   attachOutput(node, 0, outputLinks);
   node.outputs[0].label = old.outputs[0].label;
   return node;

@@ -1,6 +1,8 @@
 /** Register wan-sp's commands, menu items and status display with ComfyUI's page. */
 
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { showError } from "./report.js";
 import { clearStatus, watchStatus } from "./status.js";
 import { useAllGPUs } from "./use_all_gpus.js";
 import { useOneGPU } from "./use_one_gpu.js";
@@ -21,6 +23,9 @@ app.registerExtension({
       callback: () => void app.extensionManager.command.execute(id),
     })),
   ],
-  setup: watchStatus,
+  setup() {
+    watchStatus();
+    api.addEventListener("execution_error", ({ detail }) => showError(detail));
+  },
   beforeConfigureGraph: clearStatus,
 });

@@ -27,7 +27,8 @@ export class FlatGraph {
       to.node.inputs.forEach((input, index) => {
         const { instance: from, slot } = this.#source(to, index);
         const type = from?.node.outputs[slot]?.type;
-        if (type !== undefined) this.#wires.push({ from, to, type: WILDCARDS.includes(type) ? input.type : type });
+        if (type !== undefined)
+          this.#wires.push({ from, to, type: WILDCARDS.includes(type) ? input.type : type });
       });
     }
   }
@@ -112,7 +113,8 @@ export class FlatGraph {
   #output(instance, slot, seen) {
     if (!instance?.node.isVirtualNode) return { instance, slot };
     const { node, host } = instance;
-    if (node.isSubgraphNode()) return this.#origin(instance, node.subgraph.outputs[slot]?.getLinks()[0], seen);
+    if (node.isSubgraphNode())
+      return this.#origin(instance, node.subgraph.outputs[slot]?.getLinks()[0], seen);
     if (node.type === "PrimitiveNode") return { widget: node.widgets?.[0] };
 
     const elsewhere = node.resolveVirtualOutput?.(slot); // A Get node whose Set node is in an outer graph.

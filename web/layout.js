@@ -19,7 +19,8 @@ const GAP = 20;
 /** Return the bounds of a node with its title bar, or of a group. */
 export function boundsOf(item) {
   const [[left, y], [width, height]] = [item.pos, item.size];
-  if (!(item instanceof LiteGraph.LGraphNode)) return { left, right: left + width, top: y, bottom: y + height };
+  if (!(item instanceof LiteGraph.LGraphNode))
+    return { left, right: left + width, top: y, bottom: y + height };
   const top = y - LiteGraph.NODE_TITLE_HEIGHT;
   return { left, right: left + width, top, bottom: item.flags.collapsed ? y : y + height };
 }

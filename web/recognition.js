@@ -11,7 +11,8 @@ const WEIGHT_FILE = /\.(safetensors|sft|gguf|pth?|ckpt|bin)$/i;
 export function fileOf(flat, loader) {
   const { type, widgets, widgets_values: saved } = loader.node;
   const values = widgets?.length
-    ? widgets.filter(({ name }) => !LOADERS.has(type) || name === LOADERS.get(type).input)
+    ? widgets
+        .filter(({ name }) => !LOADERS.has(type) || name === LOADERS.get(type).input)
         .map(({ name }) => flat.value(loader, name))
     : Object.values(saved ?? []); // Its pack is not installed.
   return values.find((value) => typeof value === "string" && WEIGHT_FILE.test(value));
@@ -60,8 +61,12 @@ export class Recognizer {
       .flatMap((each) => [flat.value(each, "type"), fileOf(flat, each) ?? ""]);
     if (encoders.length) return FAMILIES.find(({ textEncoder }) => encoders.some((x) => textEncoder.test(x)));
 
-    const conditioners = feeders.filter(({ node }) => node.outputs.some(({ type }) => type === "CONDITIONING"));
-    const byNodes = FAMILIES.find(({ nodeType }) => conditioners.some(({ node }) => nodeType.test(node.type)));
+    const conditioners = feeders.filter(({ node }) =>
+      node.outputs.some(({ type }) => type === "CONDITIONING"),
+    );
+    const byNodes = FAMILIES.find(({ nodeType }) =>
+      conditioners.some(({ node }) => nodeType.test(node.type)),
+    );
     return byNodes ?? this.#byName(loader);
   }
 
@@ -69,7 +74,9 @@ export class Recognizer {
   vae(loader) {
     if (this.#isRead(loader)) return this.#byHeader(loader);
     const family = this.modelsServedBy(loader).find(Boolean) ?? this.#byName(loader);
-    const name = String(this.#flat.value(loader, "vae_name") ?? "").split(/[\\/]/).at(-1);
+    const name = String(this.#flat.value(loader, "vae_name") ?? "")
+      .split(/[\\/]/)
+      .at(-1);
     const isBuiltIn = name !== "" && !WEIGHT_FILE.test(name); // Such as "pixel_space".
     return isBuiltIn || family?.otherVAE.test(name) ? undefined : family;
   }

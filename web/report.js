@@ -1,8 +1,9 @@
-/** Tell the user what a command changed and what it left. */
+/** Tell the user what a command changed and what it left, and why wan-sp stopped a run. */
 
 import { app } from "../../scripts/app.js";
 
 const SHOWN_FOR_MS = 12_000;
+const ERROR_SHOWN_FOR_MS = 30_000;
 
 /** Lines of plain text, shown in a toast. ComfyUI renders a toast as text, so nothing is escaped. */
 export class Report {
@@ -43,4 +44,15 @@ function list(heading, lines) {
 export function describe(node, files = []) {
   const known = [...new Set(files.filter(Boolean))];
   return `${node.title || node.type}${known.length ? ` (${known.join(", ")})` : ""}`;
+}
+
+/** Show the message of an error that is wan-sp's own. ComfyUI shows only which node failed, until asked. */
+export function showError({ exception_type: type, exception_message: message }) {
+  if (!type?.startsWith("wan_sp.")) return;
+  app.extensionManager.toast.add({
+    severity: "error",
+    summary: "wan-sp",
+    detail: message.trim(),
+    life: ERROR_SHOWN_FOR_MS,
+  });
 }

@@ -13,6 +13,10 @@ import { OUR_NODES } from "./node_types.js";
 /** The room that a node needs for a few lines of status. */
 export const STATUS_HEIGHT = 100;
 
+const FAILED = "The last run failed.";
+const CANCELLED = "The last run was cancelled.";
+
+const PANEL_GAP = 6;
 const LAYER_STYLE = "position: absolute; inset: 0; overflow: hidden; pointer-events: none";
 const PANEL_STYLE = `position: absolute; transform-origin: 0 0; box-sizing: border-box; padding: 2px 10px 8px;
   border-radius: 8px; background: #232; color: #ddd; font: 12px/1.4 sans-serif; white-space: pre-wrap;
@@ -30,6 +34,9 @@ export function watchStatus() {
   const { canvas } = app;
   canvas.canvas.parentElement.append(layer);
   api.addEventListener("progress_text", ({ detail }) => receive(detail));
+  api.addEventListener("execution_start", () => markOutcome());
+  api.addEventListener("execution_interrupted", () => markOutcome(CANCELLED));
+  api.addEventListener("execution_error", () => markOutcome(FAILED));
   canvas.canvas.addEventListener("litegraph:set-graph", () => requestAnimationFrame(showAgain));
 
   const drawForeground = canvas.onDrawForeground;
@@ -52,6 +59,16 @@ function receive(message) {
   buildPanels();
   // ComfyUI's own listener has put the text on the node already, but the page has not rendered it yet.
   if (asText(message.text) !== message.text) showOnNode(id, message.text);
+}
+
+/** End each status with how the last run ended, in place of any step, such as "Loading...", that it cut short. */
+function markOutcome(outcome) {
+  const isStale = (line) => [FAILED, CANCELLED].includes(line) || line.endsWith("...") || !line.trim();
+  for (const [id, text] of texts) {
+    const lines = [...text.split("\n").filter((line) => !isStale(line)), outcome].filter(Boolean);
+    texts.set(id, lines.join("\n") || " "); // ComfyUI ignores an empty text.
+  }
+  showAgain();
 }
 
 function showAgain() {
@@ -85,21 +102,25 @@ function buildPanels() {
     const node = hosts.pop();
     const host = hosts.find((each) => each?.graph === app.canvas.graph);
     if (!node || !host) continue;
-    if (!panels.has(host)) panels.set(host, Object.assign(element(PANEL_STYLE), { className: "wan-sp-status" }));
+    if (!panels.has(host))
+      panels.set(host, Object.assign(element(PANEL_STYLE), { className: "wan-sp-status" }));
     panels.get(host).append(element(TITLE_STYLE, node.title), element("", text));
   }
   layer.replaceChildren(...panels.values());
   movePanels();
 }
 
+/** Put each panel under its node, or over it if only there is it in view. */
 function movePanels() {
   const { ds, graph } = app.canvas;
   for (const [host, panel] of panels) {
-    const { left, right, bottom } = boundsOf(host);
-    const [x, y] = ds.convertOffsetToCanvas([left, bottom + 6]);
+    const { left, right, top, bottom } = boundsOf(host);
     panel.hidden = host.graph !== graph;
     panel.style.width = `${right - left}px`;
-    panel.style.transform = `translate(${x}px, ${y}px) scale(${ds.scale})`;
+    const [x, under] = ds.convertOffsetToCanvas([left, bottom + PANEL_GAP]);
+    const [, over] = ds.convertOffsetToCanvas([left, top - PANEL_GAP - panel.offsetHeight]);
+    const isCutOff = under + panel.offsetHeight * ds.scale > layer.offsetHeight;
+    panel.style.transform = `translate(${x}px, ${isCutOff && over >= 0 ? over : under}px) scale(${ds.scale})`;
   }
 }
 

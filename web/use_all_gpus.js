@@ -45,7 +45,9 @@ export async function useAllGPUs() {
   if (edits.length) asOneChange(() => edits.forEach((edit) => edit()));
 
   const hasOurs = flat.instances.some(({ node }) => OUR_NODES.includes(node.type));
-  const why = hasOurs ? "it has wan-sp's nodes already" : `it loads no ${FAMILY_NAMES} model that wan-sp can run`;
+  const why = hasOurs
+    ? "it has wan-sp's nodes already"
+    : `it loads no ${FAMILY_NAMES} model that wan-sp can run`;
   report.show("Use All GPUs", `Nothing to convert in this workflow: ${why}.`);
 }
 
@@ -65,7 +67,8 @@ function whyNotModel(loader, flat, recognizer) {
     return isTurnedOff ? "its Use All GPUs node is bypassed or muted" : DONE;
   }
   if (!recognizer.model(loader)) return `it is not a ${FAMILY_NAMES} model`;
-  if (!LOADERS.has(loader.node.type)) return "wan-sp does not know this loader; try Use All GPUs after it by hand";
+  if (!LOADERS.has(loader.node.type))
+    return "wan-sp does not know this loader; try Use All GPUs after it by hand";
   return incompatibleUser(loader, "MODEL", flat);
 }
 

@@ -64,7 +64,8 @@ export function useOneGPU() {
 /** Return the `{type}` of the loader that reads these files without wan-sp, or the `{reason}` for none. */
 function stockLoader(node, files) {
   const isGGUF = files.map((file) => /\.gguf$/i.test(file));
-  if (!isGGUF.includes(true)) return { type: node.type === VAE_LOADER ? STOCK_VAE_LOADER : STOCK_MODEL_LOADER };
+  if (!isGGUF.includes(true))
+    return { type: node.type === VAE_LOADER ? STOCK_VAE_LOADER : STOCK_MODEL_LOADER };
   if (node.type === VAE_LOADER) return { reason: "Load VAE reads no GGUF file" };
   if (isGGUF.includes(false)) return { reason: "no other loader reads both GGUF and safetensors files" };
   if (GGUF_LOADER in LiteGraph.registered_node_types) return { type: GGUF_LOADER };

@@ -1,6 +1,7 @@
 """The official image-to-video template after the click: its video, and its status in the page."""
 
 import re
+import shutil
 import uuid
 
 import pytest
@@ -13,6 +14,13 @@ from support.comfyui.page import official, usual_files
 FIGURES = r"Rank \d: \d+% busy, \d+% waiting"
 MARKUP = "<a href='#'>a</a> <img src=x> &amp; [[b|http://b.invalid]] www.c.invalid __LNK0__"
 ENTER = "const host = nodesOf().find(node => node.subgraph); app.canvas.openSubgraph(host.subgraph, host)"
+SHOW_HOST_AT = """top => {
+    const {pos: [x, y], size} = nodesOf().find(node => node.subgraph), {ds} = app.canvas
+    Object.assign(ds, {scale: 0.5, offset: [800 - x, 2 * top - y]})
+    app.canvas.draw(true)
+    const [[left, above], [, bottom]] = [[x, y - 30], [x, y + size[1]]].map(at => app.canvasPosToClientPos(at))
+    return {left, top: above, bottom}
+}"""
 RECORD = """
     window.shown = []
     api.addEventListener('progress_text', () => shown.push(document.querySelector('.wan-sp-status').innerText))"""
@@ -60,7 +68,7 @@ def test_the_template_gives_the_same_video_before_and_after_the_click(server, te
     assert len(re.findall(FIGURES, server.log[logged:])) == 4, "two experts, on two ranks"
 
 
-def test_the_status_shows_under_the_subgraphs_node_and_on_the_nodes_inside(template):
+def test_the_status_shows_beside_the_subgraphs_node_and_on_the_nodes_inside(template):
     page, tab = template, template.tab
     page.convert("UseAllGPUs")
     page.set_widgets(noise_seed=5)
@@ -71,13 +79,11 @@ def test_the_status_shows_under_the_subgraphs_node_and_on_the_nodes_inside(templ
     tab.locator("video").first.wait_for(state="attached", timeout=300_000)
     assert len(re.findall(FIGURES, panel.inner_text())) == 4
     assert any("2 x CPU" in text and "busy" not in text for text in page.evaluate("shown"))
-    corner = page.evaluate("""() => {
-        const {pos, size} = nodesOf().find(node => node.subgraph)
-        return app.canvasPosToClientPos([pos[0], pos[1] + size[1]])
-    }""")
-    box = panel.bounding_box()
-    assert [box["x"], box["y"]] == pytest.approx(corner, abs=10)
-    page.screenshot("status outside")
+    for top, is_under in ((100, True), (600, False)):  # The second leaves no room under the node.
+        host = page.evaluate(SHOW_HOST_AT, top)
+        box = panel.bounding_box()
+        edge, hosts_edge = (box["y"], host["bottom"]) if is_under else (box["y"] + box["height"], host["top"])
+        assert [box["x"], edge] == pytest.approx([host["left"], hosts_edge], abs=5)
 
     page.edit(ENTER)
     expect(tab.locator(".dom-widget", has_text=re.compile(FIGURES))).to_have_count(2, timeout=30_000)
@@ -104,3 +110,25 @@ def test_status_and_titles_are_shown_as_text(template):
     page.edit(send, f"while in view: {MARKUP}")
     expect(widget).to_have_text(f"while in view: {MARKUP}")
     expect(widget.locator("a, img")).to_have_count(0)
+
+
+def test_a_refusal_is_shown_as_text_and_ends_the_status(server, template):
+    page, tab = template, template.tab
+    page.convert("UseAllGPUs")
+    models, name = server.base / "models/diffusion_models", "<img src=x> &amp;.safetensors"
+    shutil.copy(models / "a vae.safetensors", models / name)
+    page.edit(
+        """const host = nodesOf().find(node => node.subgraph), [node] = nodesOf('WanSPParallelize')
+        host.widgets.find(widget => /low_noise_14B/.test(widget.value)).value = argument
+        app.api.dispatchCustomEvent('progress_text', {nodeId: `${host.id}:${node.id}`, text: 'Loading...'})""",
+        name,
+    )
+    try:
+        page.command("Comfy.QueuePrompt")
+        message = tab.locator(".p-toast-message-error .p-toast-detail")
+        expect(message).to_contain_text(f"{name}' holds a Wan VAE", timeout=120_000)
+    finally:
+        (models / name).unlink()
+    expect(message.locator("*")).to_have_count(0)
+    expect(tab.locator(".wan-sp-status")).to_contain_text("The last run failed.")
+    expect(tab.locator(".wan-sp-status")).not_to_contain_text("Loading")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from support.comfyui.graphs import vision
 from support.comfyui.page import OFFICIAL, saved_frames, usual_files
-from support.comfyui.server import ROOT, Node
+from support.comfyui.server import ROOT
 from support.comfyui.variants import COLOURS, SOUND
 
 WORKFLOWS = sorted(file.stem for file in (ROOT / "workflows").glob("*.json"))
@@ -53,9 +53,8 @@ def with_stand_ins(prompt):
     ],
 )
 def test_the_node_search_finds_our_nodes(page, words, titles):
-    page.open(Node("WanSPSettings"))
-    page.tab.mouse.dblclick(900, 700)
-    page.tab.get_by_role("dialog").get_by_role("combobox").fill(words)
+    page.command("Workspace.SearchBox.Toggle")
+    page.tab.get_by_role("search").get_by_role("combobox").fill(words)
     results = page.tab.get_by_test_id("result-item")
     page.tab.wait_for_timeout(500)  # The search waits for typing to pause.
     first = "\n".join(results.all_text_contents()[:8])

@@ -40,10 +40,10 @@ _HELPERS = """() => {
         const slot = node.inputs.find(input => input.name === name)
         node.graph.addInput(name, slot.type).connect(slot, node)
     }
-    window.inNewTab = async open => {
-        const store = app.extensionManager.workflow, before = store.activeWorkflow
+    window.inOnlyTab = async open => {
+        const store = app.extensionManager.workflow
         await open()
-        if (store.activeWorkflow !== before) await store.closeWorkflow(before)
+        for (const other of store.openWorkflows.filter(x => !store.isActive(x))) await store.closeWorkflow(other)
     }
 }"""
 
@@ -115,9 +115,9 @@ class Page:
     def open(self, workflow, name="test"):
         """Open a saved workflow, or the graph of a `Node`."""
         if isinstance(workflow, Node):
-            self.edit("await inNewTab(() => app.loadApiJson(argument, 'prompt'))", workflow.prompt())
+            self.edit("await inOnlyTab(() => app.loadApiJson(argument, 'prompt'))", workflow.prompt())
             workflow = self.workflow()
-        self.edit("await inNewTab(() => app.loadGraphData(...argument))", [workflow, True, True, name])
+        self.edit("await inOnlyTab(() => app.loadGraphData(...argument))", [workflow, True, True, name])
 
     def edit(self, script, argument=None):
         """Run statements that change the workflow, with the helpers above and `argument` at hand."""
