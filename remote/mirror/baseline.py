@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.remote.mirror.state import ATOMS, Delta, delta_of, is_same, set_attributes
-from wan_sp.remote.mirror.tensors import SMALL_BYTES
+from wan_sp.remote.mirror.tensors import SMALL_BYTES, bytes_of
 from wan_sp.sp_backend.torch_internals import HOOK_DICTS, MEMBER_DICTS
 
 Namespaces = Mapping[Hashable, Any]
@@ -39,7 +39,7 @@ def mark(x: Any, depth: int = _DEPTH) -> Hashable:
         return getattr(x, "__module__", None), x.__name__
     inside: Hashable = None
     if kind is Tensor and x.nbytes <= SMALL_BYTES and not x.is_meta:
-        inside = zlib.crc32(x.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+        inside = zlib.crc32(bytes_of(x.cpu()).numpy())
     elif depth > 0 and isinstance(x, (list, tuple)):
         inside = tuple(mark(each, depth - 1) for each in x)
     elif depth > 0 and isinstance(x, dict):

@@ -35,12 +35,17 @@ class Parcel(NamedTuple):
         return nn.Parameter(x, requires_grad=False) if self.is_parameter else x
 
 
+def bytes_of(x: Tensor) -> Tensor:
+    flat = x.detach().reshape(-1).contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element is contiguous at any stride.
+
+
 def digest(x: Tensor) -> Tensor:
     """Return sums that change when a tensor's bytes do, without waiting for its GPU.
 
     Tensors that were made in inference mode count no writes, and nor do writes through `.data` or numpy.
     """
-    data = x.detach().reshape(-1).contiguous().view(torch.uint8)
+    data = bytes_of(x)
     size = len(data) // (4 * _DIGEST_COLUMNS) * 4 * _DIGEST_COLUMNS
     if not size:
         return data.clone()
