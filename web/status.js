@@ -61,7 +61,7 @@ function receive(message) {
   if (asText(message.text) !== message.text) showOnNode(id, message.text);
 }
 
-/** End each status with how the last run ended, in place of any step, such as "Loading...", that it cut short. */
+/** End each status with how the last run ended, in place of a step that it cut short ("Loading..."). */
 function markOutcome(outcome) {
   const isStale = (line) => [FAILED, CANCELLED].includes(line) || line.endsWith("...") || !line.trim();
   for (const [id, text] of texts) {

@@ -235,7 +235,8 @@ WIRINGS = {
     "straight to a subgraph's output": INTO_SUBGRAPH,
     "promoted through nested subgraphs": f"""{INTO_SUBGRAPH} {PROMOTE}
         const outer = toSubgraph([host]), [inner] = outer.subgraph.nodes
-        for (const name of ['unet_name', 'vae_name']) if (!outer.inputs.some(x => x.name === name)) promote(inner, name)
+        for (const name of ['unet_name', 'vae_name'])
+            if (!outer.inputs.some(x => x.name === name)) promote(inner, name)
         setWidget(outer, 'vae_name', 'another.safetensors')""",
     "a file name from a primitive outside": f"""{INTO_SUBGRAPH} {PROMOTE}
         const primitive = addNode('PrimitiveNode')

@@ -18,12 +18,13 @@ SHOW_HOST_AT = """top => {
     const {pos: [x, y], size} = nodesOf().find(node => node.subgraph), {ds} = app.canvas
     Object.assign(ds, {scale: 0.5, offset: [800 - x, 2 * top - y]})
     app.canvas.draw(true)
-    const [[left, above], [, bottom]] = [[x, y - 30], [x, y + size[1]]].map(at => app.canvasPosToClientPos(at))
+    const [[left, above], [, bottom]] = [y - 30, y + size[1]].map(at => app.canvasPosToClientPos([x, at]))
     return {left, top: above, bottom}
 }"""
 RECORD = """
     window.shown = []
-    api.addEventListener('progress_text', () => shown.push(document.querySelector('.wan-sp-status').innerText))"""
+    const record = () => shown.push(document.querySelector('.wan-sp-status')?.innerText ?? '')
+    app.api.addEventListener('progress_text', record)"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,7 +45,8 @@ def template(page):
     page.set_widgets(width=96, height=64, sp_degree=2)
     page.edit("""
         const host = nodesOf().find(node => node.subgraph)
-        for (const x of host.widgets) x.value = {duration: 0.5, enable_turbo_mode: true}[x.label] ?? x.value""")
+        const short = {duration: 0.5, enable_turbo_mode: true}
+        for (const widget of host.widgets) widget.value = short[widget.label] ?? widget.value""")
     return page
 
 
@@ -72,7 +74,7 @@ def test_the_status_shows_beside_the_subgraphs_node_and_on_the_nodes_inside(temp
     page, tab = template, template.tab
     page.convert("UseAllGPUs")
     page.set_widgets(noise_seed=5)
-    page.edit(f"const {{api}} = app; {RECORD}")
+    page.edit(RECORD)
     page.command("Comfy.QueuePrompt")
 
     panel = tab.locator(".wan-sp-status")
@@ -120,7 +122,8 @@ def test_a_refusal_is_shown_as_text_and_ends_the_status(server, template):
     page.edit(
         """const host = nodesOf().find(node => node.subgraph), [node] = nodesOf('WanSPParallelize')
         host.widgets.find(widget => /low_noise_14B/.test(widget.value)).value = argument
-        app.api.dispatchCustomEvent('progress_text', {nodeId: `${host.id}:${node.id}`, text: 'Loading...'})""",
+        const status = {nodeId: `${host.id}:${node.id}`, text: 'Loading...'}
+        app.api.dispatchCustomEvent('progress_text', status)""",
         name,
     )
     try:

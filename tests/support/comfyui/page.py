@@ -43,7 +43,8 @@ _HELPERS = """() => {
     window.inOnlyTab = async open => {
         const store = app.extensionManager.workflow
         await open()
-        for (const other of store.openWorkflows.filter(x => !store.isActive(x))) await store.closeWorkflow(other)
+        for (const other of [...store.openWorkflows])
+            if (!store.isActive(other)) await store.closeWorkflow(other)
     }
 }"""
 
@@ -60,7 +61,7 @@ def nodes_in(workflow):
 
 @contextlib.contextmanager
 def usual_files(server):
-    """Tiny models under the names that templates use, a picture, a clip and a sound. The models go again after."""
+    """Add a picture, a clip and a sound, and for the block, tiny models under the templates' names."""
     made = [server.base / "models" / f"{name}.safetensors" for name in USUAL_FILES]
     for file, tiny in zip(made, USUAL_FILES.values(), strict=True):
         file.parent.mkdir(exist_ok=True)
@@ -108,7 +109,8 @@ class Page:
     @contextlib.contextmanager
     def of(cls, server):
         found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-        assert (chromium := next(found, None)), "These tests need Chromium or Chrome on the PATH."
+        chromium = next(found, None)
+        assert chromium, "These tests need Chromium or Chrome on the PATH."
         with sync_playwright() as playwright:
             yield cls(server, playwright.chromium.launch(executable_path=chromium))
 
