@@ -1,5 +1,6 @@
 """These tests run in `.comfyui/env`, where wan-sp is not installed: the server has only its clone."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -55,6 +56,25 @@ def page(_browser_page):
     _browser_page.errors.clear()
     yield _browser_page
     assert _browser_page.errors == []
+
+
+@pytest.fixture(scope="module")
+def workers(traces):
+    """`workers(degree)`: a pool that runs the tests' own functions, with no server."""
+    import support.comfyui.in_process  # noqa: F401
+    from support.ranks import Ranks
+    from wan_sp.sp_backend.devices import resolve_devices
+
+    started = []
+
+    @functools.cache
+    def start(degree):
+        started.append(Ranks(resolve_devices(degree, "cpu")))
+        return started[-1]
+
+    yield start
+    for ranks in started:
+        ranks.pool.close()
 
 
 def _remembered(run):
