@@ -2,6 +2,7 @@
 
 In ComfyUI's process:
 extension     the nodes, as ComfyUI shows them
+model_files   tells the page which family a file is of
 settings      the options of the settings node
 model         the MODEL: a patcher over ComfyUI's own layers, which are never loaded here
 interception  routes the calls of those layers

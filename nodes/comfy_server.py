@@ -1,7 +1,7 @@
 """What we use of ComfyUI's server: its page, and the prompt that it is running. A script has no server."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
@@ -37,6 +37,12 @@ def on_each_prompt(change: Callable[[Prompt], None]) -> None:
 
     if server := _server():
         server.add_on_prompt_handler(handler)
+
+
+def on_post(path: str, handler: Callable[[Any], Awaitable[Any]]) -> None:
+    """Have an aiohttp handler answer the page's POST requests to this path."""
+    if server := _server():
+        server.routes.post(path)(handler)
 
 
 def show_text(node: str, text: str) -> None:

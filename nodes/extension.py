@@ -12,11 +12,13 @@ import torch
 from comfy_api.latest import ComfyExtension, io
 
 from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
-from wan_sp.nodes import comfy_compat, comfy_server, prompt_graph
+from wan_sp.nodes import comfy_compat, comfy_server, model_files, prompt_graph
 from wan_sp.nodes.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 
 _CATEGORY = "wan-sp"
+_PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
+_LOADING = ["Load Diffusion Model", "unet", "gguf"]
 _LARGEST_NUMBER = 1024
 _Settings = io.Custom("WAN_SP_SETTINGS")
 
@@ -50,6 +52,7 @@ class WanSPSettings(io.ComfyNode):
         return io.Schema(
             node_id="WanSPSettings",
             display_name="Wan SP Settings",
+            search_aliases=_PARALLEL,
             category=_CATEGORY,
             description="Which GPUs share a Wan video, and how. Connect it to the other Wan SP nodes.",
             inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
@@ -72,6 +75,7 @@ class WanSPParallelize(io.ComfyNode):
         return io.Schema(
             node_id="WanSPParallelize",
             display_name="Use All GPUs",
+            search_aliases=[*_PARALLEL, *_LOADING],
             category=_CATEGORY,
             description="Between a Wan model's loader and its sampler: all of your GPUs sample one video.",
             inputs=[
@@ -95,6 +99,7 @@ class WanSPModelLoader(io.ComfyNode):
         return io.Schema(
             node_id="WanSPModelLoader",
             display_name="Load Wan Model (multi-GPU)",
+            search_aliases=[*_LOADING, *_PARALLEL],
             category=_CATEGORY,
             description="In place of Load Diffusion Model: all of your GPUs sample one Wan video.",
             inputs=[
@@ -130,6 +135,7 @@ class WanSPVAELoader(io.ComfyNode):
         return io.Schema(
             node_id="WanSPVAELoader",
             display_name="Load Wan VAE (multi-GPU)",
+            search_aliases=["Load VAE", *_PARALLEL],
             category=_CATEGORY,
             description="In place of Load VAE: all of your GPUs encode and decode, with no tiles to blend.",
             inputs=[
@@ -166,6 +172,7 @@ class WanSPVAELoader(io.ComfyNode):
 class Extension(ComfyExtension):
     async def on_load(self) -> None:
         comfy_server.on_each_prompt(prompt_graph.share_settings)
+        comfy_server.on_post(model_files.ROUTE, model_files.answer)
 
     async def get_node_list(self) -> list[Any]:
         return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
