@@ -306,12 +306,13 @@ def test_workers_follow_comfyuis_flags_unless_settings_differ_and_end_with_the_s
         assert not watched(Node("ModelComputeDtype", model=OURS.model("high"), dtype="fp32"))[2]
         assert not watched(OURS.model("t2v", "fp8_e4m3fn"))[2]
         assert watched(OURS.model("t2v", "fp8_e4m3fn_fast"))[2]
+        assert users_of_sage() == (workers := server.workers)
+        for mark in sage.glob("used by *"):
+            mark.unlink()
         chosen = {"fp8_matmul": "off", "weight_placement": "shard", "attention_backend": "native"}
         model = Ours(2, compute_dtype="fp16", **chosen).model("high")
-        assert watched(model) == ["torch.float16", "torch.uint8", False, "shard"]
+        assert watched(model) == ["torch.float16", "torch.float8_e4m3fn", False, "shard"]
         assert not users_of_sage()
-        server.run(t2v(Ours(2, compute_dtype="bf16")))
-        assert users_of_sage() == (workers := server.workers)
 
         assert list(server.scratch.glob("wan-sp-*"))
         server.process.kill()

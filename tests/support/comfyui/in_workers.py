@@ -45,8 +45,9 @@ def watch(worker, _):
     def note(layer, args):
         worker.seen = {
             "dtype": str(args[0].dtype),
-            "weight": str(layer.weight.dtype),
-            "fp8 matmul": bool(comfy_weights.fp8_matmul_of(layer, layer.weight)),
+            "weight": str(getattr(layer.weight, "_qdata", layer.weight).dtype),
+            "fp8 matmul": bool(comfy_weights.fp8_matmul_of(layer, layer.weight))
+            and not layer.comfy_force_cast_weights,
             "placement": held.weights.current,
         }
 
