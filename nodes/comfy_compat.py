@@ -110,7 +110,7 @@ def copy_plugin_attributes(patcher: Any, clone: Any) -> None:
 
 def method_inside_wrappers(model: nn.Module) -> str:
     """Name the method that a model's wrappers surround, or "forward" if that does more than call them."""
-    code = getattr(type(model).forward, "__code__", None)
+    code: Any = getattr(type(model).forward, "__code__", None)
     is_stock = code is not None and code.co_filename.startswith(f"{FOLDER}{os.sep}comfy{os.sep}")
     own = getattr(model.forward, "__func__", None) is type(model).forward
     return "_forward" if own and is_stock and "WrapperExecutor" in code.co_names else "forward"

@@ -220,7 +220,7 @@ class Engine:
         unsent = {
             id(x): "ComfyUI's wrappers or callbacks" for x in comfy_compat.for_the_sampler(options, method)
         }
-        answers: list[Any] = []
+        answers, suspects = list[Any](), "A patch"
         for _ in range(_MOST_QUESTIONS):
             call = runner.Call(
                 method, args, kwargs, options, held.layers.deltas(), held.code.deltas(), answers
@@ -241,10 +241,10 @@ class Engine:
                     run.gathers |= {plugins.by_pack(cause): n for cause, n in outcomes[0].gathers.items()}
                     run.notes, run.has_run = outcomes[0].notes, True
                     return _joined([outcome.outputs for outcome in outcomes], plan, device)
-            answers = [*answers, *outgoing.answer(reply)]
+            answers, suspects = [*answers, *outgoing.answer(reply)], reply.suspects
         with plugins.named_by_pack():
             raise UnsupportedError(
-                f"{reply.suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
+                f"{suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
             )
 
     def _restore(self, held: _Held, device: torch.device, layers: Any, code: Any, state: RandomState) -> None:

@@ -191,7 +191,7 @@ def place(worker: Worker, held: RankModel, plan: Plan) -> str:
     worker.set_speeds(plan.speeds)
     group = plan.group_in(worker.mesh)
     held.weights.prepare(group, plan.placement, plan.fp8_matmul, held.activations(*plan.video, group))
-    return held.weights.current
+    return str(held.weights.current)
 
 
 def usage(worker: Worker, held: RankModel) -> Usage:
@@ -245,10 +245,10 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
         incoming.watch()
         plan.random_state.apply(device)
         with suppress(Interrupted), _guarded_override(call.options, incoming, dialogue):
-            layers = {"others": incoming.layers, "patched": held.patched_blocks(call)}
-            method = getattr(held.model, call.method)
+            method, patched = getattr(held.model, call.method), held.patched_blocks(call)
+            run = functools.partial(held.splitter.run, others=incoming.layers, patched=patched)
             with _meter(worker).measuring(worker.mesh):
-                results = [held.splitter.run(group, plan.split, method, *part, **layers) for part in parts]
+                results = [run(group, plan.split, method, *part) for part in parts]
         if dialogue.question:
             return Outcome(reply=incoming.ask(dialogue.question))
         if refusals := [each for _, report in results for each in report.refusals]:

@@ -51,7 +51,9 @@ def code_of(modules: Iterable[str] | None = None) -> Namespaces:
         own = (name for name in sys.modules if name.startswith(MODEL_CODE) and "vae" not in name)
         modules = (*own, *_AROUND_THE_MODEL, *_LIBRARIES)
     found: dict[Hashable, Any] = {}
-    waiting = [((name,), sys.modules[name]) for name in modules if name in sys.modules]
+    waiting: list[tuple[tuple[str, ...], Any]] = [
+        ((name,), sys.modules[name]) for name in modules if name in sys.modules
+    ]
     while waiting:
         path, space = waiting.pop()
         found[path] = space

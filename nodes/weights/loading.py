@@ -168,7 +168,7 @@ def _from_gguf_pack(
     files: Mapping[Path, Collection[str]], read: Any, operations: Any, kind: type, open_file: Opener
 ) -> Any:
     """Load with ComfyUI-GGUF's reader, layers and patcher, which leave the weights mapped."""
-    tensors, metadata = {}, None
+    tensors, metadata = dict[str, Tensor](), None
     for path, keys in files.items():
         open_file(path)  # So that a write to the file is noticed.
         result = read(str(path))

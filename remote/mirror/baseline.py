@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from wan_sp.remote.mirror.state import ATOMS, Delta, delta_of, is_same, set_attributes
@@ -39,7 +38,7 @@ def mark(x: Any, depth: int = _DEPTH) -> Hashable:
         return getattr(x, "__module__", None), x.__name__
     inside: Hashable = None
     if kind is Tensor and x.nbytes <= SMALL_BYTES and not x.is_meta:
-        inside = zlib.crc32(bytes_of(x.cpu()).numpy())
+        inside = zlib.crc32(bytes_of(x.cpu()).numpy().tobytes())
     elif depth > 0 and isinstance(x, (list, tuple)):
         inside = tuple(mark(each, depth - 1) for each in x)
     elif depth > 0 and isinstance(x, dict):

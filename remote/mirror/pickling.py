@@ -207,7 +207,7 @@ class Reader(pickle.Unpickler):
 
     def copies(self) -> dict[int, Any]:
         """Return the objects that were made, by their originals' numbers."""
-        return self.memo.copy()  # type: ignore[attr-defined]
+        return self.memo.copy()
 
 
 def is_plain_tensor(x: object) -> bool:
