@@ -14,13 +14,13 @@ import torch
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, torch.dtype, torch.Size})
 """The types whose values hold no other object, and are compared by value."""
-_IMMUTABLE: tuple[type, ...] = (
+_IMMUTABLE: tuple[Any, ...] = (
     *(*ATOMS, tuple, frozenset, slice, enum.Enum, torch.device, np.generic, np.dtype),
     *(types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
     *(property, staticmethod, classmethod, types.ModuleType, torch.Tensor),
 )
 _SEQUENCES = (list, set, collections.deque, bytearray)
-_NUMPY_GENERATORS: tuple[type, ...] = (np.random.Generator, np.random.BitGenerator)
+_NUMPY_GENERATORS: tuple[Any, ...] = (np.random.Generator, np.random.BitGenerator)
 
 
 class Delta(NamedTuple):
