@@ -25,7 +25,8 @@ from wan_sp.sp_backend.torch_internals import buffer_dict
 Opener = Callable[[Path], MappedStateDict]
 
 _LOADER, _FILES = "wan_sp.loader", "wan_sp.files"  # Attachments of a patcher.
-_RUNS, _RUN_LENGTH = 4, 64  # Of a sample. Each run may cost a read from the disk.
+_END_LENGTH = 128
+"""A sample is both ends of a tensor. Each place that is read maps up to 2 MB, which neighbours share."""
 
 
 @dataclass(frozen=True)
@@ -113,13 +114,19 @@ def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:
 def _sample(slot: Slot) -> bytes:
     samples = []
     for source, dtype in parts_of(slot.source).tensors:
-        values = source.reshape(-1)
-        if len(values) > _RUNS * _RUN_LENGTH:
-            values = values.unfold(0, _RUN_LENGTH, (len(values) - _RUN_LENGTH) // (_RUNS - 1))
         if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
             dtype = comfy_weights.model_dtype(slot.layer, slot.leaf) or dtype
-        samples.append(values.to(dtype).float().cpu().numpy().tobytes())
+        samples.append(_ends(source).to(dtype).float().numpy().tobytes())
     return b"".join(samples)
+
+
+def _ends(x: Tensor) -> Tensor:
+    data, size = bytes_of(x), _END_LENGTH * x.itemsize
+    return torch.cat([data[:size], data[-size:]]).cpu().view(x.dtype)
+
+
+def _raw(x: Tensor) -> Tensor:
+    return bytes_of(x.as_subclass(Tensor))
 
 
 def _is_same(x: Tensor, other: Tensor | None) -> bool:
@@ -185,19 +192,16 @@ def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
 
     There are two if a VACE module was added to a base model.
     """
-
-    def ends(x: Tensor) -> Tensor:
-        data = bytes_of(x.as_subclass(Tensor))
-        return torch.cat([data[:_RUN_LENGTH], data[-_RUN_LENGTH:]]).cpu()
-
     wanted = dict(chain(model.named_parameters(), model.named_buffers()))
-    raw = {key: ends(x) for key, x in wanted.items() if hasattr(x, "tensor_type")}  # The rest may be cast.
+    raw = {
+        key: _ends(_raw(x)) for key, x in wanted.items() if hasattr(x, "tensor_type")
+    }  # The rest may be cast.
     matches = {}
     for path in comfy_weights.gguf_files():
         with suppress(InputError, UnsupportedError):  # Another file may be half downloaded.
             tensors = open_weights(path).tensors
             tensors = {key.removeprefix("model.diffusion_model."): x for key, x in tensors.items()}
-            if all(torch.equal(ends(tensors[key]), x) for key, x in raw.items() if key in tensors):
+            if all(torch.equal(_ends(_raw(tensors[key])), x) for key, x in raw.items() if key in tensors):
                 matches[path.absolute()] = tensors.keys() & wanted.keys()
     files, left = {}, set(wanted)
     for path, keys in sorted(matches.items(), key=lambda item: -len(item[1])):
