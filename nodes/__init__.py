@@ -19,6 +19,7 @@ vae           the VAE
 In the workers:
 worker_start  imports ComfyUI, with the same flags
 runner        the jobs: load ComfyUI's own model, and run it
+block_methods has a block's hooks run around its other methods too
 split/        splits its tokens over the ranks
 
 In both:

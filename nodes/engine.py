@@ -258,6 +258,10 @@ class Engine:
         x, speeds = call.args[0], self.pool.speeds(settings.speeds)
         is_patched = any(watched.reprogrammed(call.layers, call.code))
         is_patched |= any(call.options.get(key) for key in _INSIDE_THE_MODEL)
+        # State that the model keeps among its options, as Animate 2 does its cache, is of the whole batch.
+        is_patched |= any(
+            type(each).__module__.startswith(watched.MODEL_CODE) for each in call.options.values()
+        )
         is_by_video = call.method != "forward" and not is_patched
         video = (1 if is_by_video else len(x), *x.shape[1:]), x.dtype, speeds
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes import comfy_compat, watched
+from wan_sp.nodes.block_methods import hook_other_methods
 from wan_sp.nodes.split import splitter
 from wan_sp.nodes.usage import Meter, Usage
 from wan_sp.nodes.weights.loading import sample_weights
@@ -23,11 +24,14 @@ from wan_sp.remote.mirror.state import RandomState
 from wan_sp.remote.mirror.tensors import Parcel, TensorStore
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.sharded.tensor import gathered
 from wan_sp.sp_backend.torch_internals import HOOK_DICTS, tree_map_only
+
+Function = Callable[..., Any]
 
 OVERRIDE = "optimized_attention_override"
 
@@ -118,14 +122,16 @@ class RankModel(nn.Module):
 
         for block in self.blocks:
             block.register_forward_pre_hook(check_cancelled, prepend=True)
+            hook_other_methods(block)
 
     def activations(self, shape: Sequence[int], dtype: torch.dtype, group: Group) -> int:
         """Estimate the memory that this rank of `group` needs for latents of this shape."""
         patches = (
             math.ceil(size / side) for size, side in zip(shape[2:], self.model.patch_size, strict=True)
         )
-        share = group.speeds[group.rank] / sum(group.speeds)
-        return activation_bytes(self.model, math.ceil(shape[0] * math.prod(patches) * share), dtype)
+        tokens, share = shape[0] * math.prod(patches), group.speeds[group.rank] / sum(group.speeds)
+        embedding = tokens * self.model.dim * (torch.float32.itemsize + dtype.itemsize)  # It is not split.
+        return max(activation_bytes(self.model, math.ceil(tokens * share), dtype), embedding + HEADROOM_BYTES)
 
     def patched_blocks(self, call: Call) -> list[nn.Module]:
         names, is_all = watched.reprogrammed(call.layers, call.code)
@@ -244,9 +250,10 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
         code_changes = mirrored.enter_context(baseline.applied(held.code, call.code, watched.is_code_state))
         incoming.watch()
         plan.random_state.apply(device)
-        with suppress(Interrupted), _guarded_override(call.options, incoming, dialogue):
+        guard = functools.partial(_guarded, options=call.options, incoming=incoming, dialogue=dialogue)
+        with suppress(Interrupted), _with_guarded_override(call.options, guard):
             method, patched = getattr(held.model, call.method), held.patched_blocks(call)
-            run = functools.partial(held.splitter.run, others=incoming.layers, patched=patched)
+            run = functools.partial(held.splitter.run, others=incoming.layers, patched=patched, guard=guard)
             with _meter(worker).measuring(worker.mesh):
                 results = [run(group, plan.split, method, *part) for part in parts]
         if dialogue.question:
@@ -278,24 +285,33 @@ def _one_video(call: Call, row: int) -> tuple[Any, Any]:
     return [own(x) for x in call.args], {name: own(x) for name, x in call.kwargs.items()}
 
 
-def _guarded_override(options: dict[str, Any], incoming: Incoming, dialogue: Dialogue) -> ExitStack:
-    """Note a refusal if the attention override keeps state: it is called for each group of heads."""
-    stack = ExitStack()
-    if (override := options.get(OVERRIDE)) is None:
-        return stack
-    snapshot = incoming.snapshot_of(override, options)
+def _guarded(
+    attention: Function, options: dict[str, Any], incoming: Incoming, dialogue: Dialogue
+) -> Function:
+    """Wrap a node's attention, to note a refusal if it keeps state: it is called for each group of heads."""
+    snapshot = incoming.snapshot_of(attention, options)
 
-    @functools.wraps(override, updated=())
+    @functools.wraps(attention, updated=())
     def guarded(*args: Any, **kwargs: Any) -> Any:
         before, random_state = snapshot(), RandomState.capture(incoming.device)
-        result = override(*args, **kwargs)
+        result = attention(*args, **kwargs)
         if any(before.changes()) or random_state != RandomState.capture(incoming.device):
             dialogue.refusals.append(
-                f"The attention override {describe(override)} keeps state or draws random numbers, but each "
+                f"The attention function {describe(attention)} keeps state or draws random numbers, but each "
                 "GPU calls it for other heads; bypass its node."
             )
         return result
 
-    options[OVERRIDE] = guarded
-    stack.callback(options.__setitem__, OVERRIDE, override)
-    return stack
+    return guarded
+
+
+@contextmanager
+def _with_guarded_override(options: dict[str, Any], guard: Callable[[Function], Function]) -> Iterator[None]:
+    override = options.get(OVERRIDE)
+    if override:
+        options[OVERRIDE] = guard(override)
+    try:
+        yield
+    finally:
+        if override:
+            options[OVERRIDE] = override

@@ -18,7 +18,8 @@ def traces(tmp_path_factory):
     """The workers run under the checker of NCCL's rules, and log to this folder."""
     folder = tmp_path_factory.mktemp("traces")
     os.environ["NCCL_RULES_TRACES"] = str(folder)
-    os.environ["PYTHONPATH"] = str(Path(nccl_rules.__file__).with_name("site"))
+    paths = str(Path(nccl_rules.__file__).with_name("site")), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return folder
 
 

@@ -32,6 +32,7 @@ PACK = "Patch-Pack"
 # The patch, and what its refusal may name in place of the pack's folder.
 PATCHES = {
     "override_that_keeps_state": "blend_with_last",
+    "replaced_attention_that_keeps_state": "count_calls",
     "override_that_mixes_heads": "roll_heads",
     "lock_in_the_model": "under_lock",
     "socket_in_the_model": "ask_socket",

@@ -3,9 +3,11 @@
 import socket
 import threading
 
+import comfy.ldm.wan.model as wan
 import torch
 
 from .kernels import copy_by_pointer
+from .layers import during_forward
 from .registry import after_forward, inside_blocks, network, override_attention, patch, replace_forward
 
 
@@ -19,6 +21,17 @@ def override_that_keeps_state(model, _):
         return output + previous
 
     override_attention(model, blend_with_last)
+
+
+@patch
+def replaced_attention_that_keeps_state(model, _):
+    stock, calls = wan.optimized_attention, []
+
+    def count_calls(q, *rest, **options):
+        calls.append(1)
+        return stock(q * len(calls) ** 0.5, *rest, **options)
+
+    during_forward(model, wan, "optimized_attention", count_calls)
 
 
 @patch
