@@ -1,5 +1,6 @@
 """Measure how each rank spends a sampler's run, and turn that into lines for the user."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -67,7 +68,9 @@ def hints(
     """Yield what has slowed the run, each with its remedy."""
     waits = [usage.waiting for usage in usages]
     for cause, count in gathers.items():
-        yield f"{cause} gathers all the tokens on every GPU, {count} times in a forward; bypass it for speed."
+        is_comfyuis = f"(comfy{os.sep}" in cause
+        effect = "this model gains less from more GPUs" if is_comfyuis else "bypass its node for speed"
+        yield f"{cause} gathers all the tokens on every GPU, {count} times in a forward; {effect}."
     if min(waits) >= _MUCH_WAITING and not gathers:
         remedy = "a smaller model file" if placement == "shard" else "fp8_exchange in Wan SP Settings"
         yield f"The GPUs wait on a slow link; try a wider PCIe slot, or {remedy}."
