@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from wan_sp.remote.mirror.state import ATOMS, Delta, delta_of, is_same, set_attributes

@@ -24,7 +24,8 @@ def is_local_wan(workflow):
 
 
 NAMES = sorted(file.name.removesuffix(".json") for file in OFFICIAL.iterdir() if file.name.endswith(".json"))
-WAN_TEMPLATES = [name for name in NAMES if is_local_wan(official(name))]
+WITH_MISSING_NODES = ["video_wan_animate2", "video_wan_animate2_distilled", "templates_mjm_looped_restyler"]
+WAN_TEMPLATES = [name for name in NAMES if is_local_wan(official(name)) and name not in WITH_MISSING_NODES]
 TYPICAL = {
     "video_wan2_2_14B_i2v",  # A subgraph, with promoted file names and switches.
     "video_wan2_2_14B_s2v",  # A bypassed branch, and models that are wired into subgraphs.
@@ -155,7 +156,7 @@ def prompted(kind):
 
 
 def test_the_wan_templates_are_found():
-    assert len(WAN_TEMPLATES) == 39
+    assert len(WAN_TEMPLATES) == 36
     assert set(WAN_TEMPLATES) > TYPICAL
 
 
@@ -178,7 +179,7 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["image_joyai_image_edit", exhaustive("image_qwen_image"), exhaustive("default")]
+    "name", ["image_joyai_image_edit", exhaustive("image_qwen_image"), exhaustive("sdxl_simple_example")]
 )
 def test_an_official_template_of_another_model_gets_a_message_and_is_left(page, name):
     page.open(official(name))
@@ -186,6 +187,21 @@ def test_an_official_template_of_another_model_gets_a_message_and_is_left(page, 
     assert "Nothing to convert" in message
     assert "not a Wan model" in message
     assert "no wan-sp nodes" in assert_left(page, ONE)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", WITH_MISSING_NODES)
+def test_the_models_of_a_template_with_nodes_that_this_comfyui_lacks_are_converted_too(page, name):
+    """Its VAE may be left: the missing nodes shift promoted values, and the page reads 854 as its file."""
+    page.open(official(name))
+    page.tab.wait_for_timeout(1000)
+    page.errors.clear()  # The page has errors of its own over the missing nodes' wires.
+    prompt, before = page.prompt(), page.workflow()
+    assert any("class_type" not in node for node in prompt.values())
+    page.convert(ALL)
+    assert count(page.workflow(), PARALLELIZE) == count(before, "UNETLoader")
+    page.convert(ONE)
+    assert page.prompt() == prompt
 
 
 # Where the commands are.
