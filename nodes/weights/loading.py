@@ -19,6 +19,7 @@ from wan_sp.nodes.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.weights.parts import Slot, bytes_of, parts_of, slots_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.memory.manager import release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 
 Opener = Callable[[Path], MappedStateDict]
@@ -101,6 +102,7 @@ def keep_mapped(patcher: Any, loader: Loader) -> None:
                 slot.bind(mapped[slot.key])
                 drop_pages(fresh)
     model.to(CPU)
+    release_host_memory()
 
 
 def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:
@@ -166,7 +168,7 @@ def _from_gguf_pack(
     files: Mapping[Path, Collection[str]], read: Any, operations: Any, kind: type, open_file: Opener
 ) -> Any:
     """Load with ComfyUI-GGUF's reader, layers and patcher, which leave the weights mapped."""
-    tensors, metadata = {}, None
+    tensors, metadata = dict[str, Tensor](), None
     for path, keys in files.items():
         open_file(path)  # So that a write to the file is noticed.
         result = read(str(path))
