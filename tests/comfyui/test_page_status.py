@@ -117,11 +117,11 @@ def test_status_and_titles_are_shown_as_text(template):
 def test_a_refusal_is_shown_as_text_and_ends_the_status(server, template):
     page, tab = template, template.tab
     page.convert("UseAllGPUs")
-    models, name = server.base / "models/diffusion_models", "<img src=x> &amp;.safetensors"
-    shutil.copy(models / "a vae.safetensors", models / name)
+    models, name = server.base / "models/vae", "<img src=x> &amp;.safetensors"
+    shutil.copy(models / "a model.safetensors", models / name)
     page.edit(
         """const host = nodesOf().find(node => node.subgraph), [node] = nodesOf('WanSPParallelize')
-        host.widgets.find(widget => /low_noise_14B/.test(widget.value)).value = argument
+        host.widgets.find(widget => widget.name === 'vae_name').value = argument
         const status = {nodeId: `${host.id}:${node.id}`, text: 'Loading...'}
         app.api.dispatchCustomEvent('progress_text', status)""",
         name,
@@ -129,7 +129,7 @@ def test_a_refusal_is_shown_as_text_and_ends_the_status(server, template):
     try:
         page.command("Comfy.QueuePrompt")
         message = tab.locator(".p-toast-message-error .p-toast-detail")
-        expect(message).to_contain_text(f"{name}' holds a Wan VAE", timeout=120_000)
+        expect(message).to_contain_text(f"{name}' holds a Wan transformer", timeout=120_000)
     finally:
         (models / name).unlink()
     expect(message.locator("*")).to_have_count(0)
