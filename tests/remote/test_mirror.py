@@ -248,3 +248,7 @@ def test_a_workers_layers_follow_the_callers_and_are_fresh_again_afterwards():
     assert torch.equal(ours(x), fresh)
     assert not torch.equal(fresh, theirs(x))
     assert (len(own_calls), hasattr(ours[1], "cached")) == (3, False)
+
+
+def test_a_tensor_of_one_element_has_a_digest_whatever_its_stride():
+    assert torch.equal(digest(torch.tensor(2.0).expand(1)), digest(torch.tensor([2.0])))
