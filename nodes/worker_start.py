@@ -4,11 +4,8 @@ ComfyUI reads its flags as it is imported, so this module must be importable wit
 """
 
 import importlib
-import logging
 import pickle
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +14,7 @@ import torch
 from wan_sp.models.loading.fingerprint import Fingerprint, check_unchanged
 from wan_sp.remote.mirror.tensors import Parcel
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.quiet import quiet
 
 
 class Recipe(NamedTuple):
@@ -36,23 +34,11 @@ def load(worker: Worker, recipe: Recipe) -> Any:
     """Load a model from the very files that ComfyUI's process saw, also when it is loaded again."""
     worker.memory.reserved = recipe.reserved_bytes
     check_unchanged(recipe.files, recipe.fingerprint)
-    with _quietly():
+    with quiet():  # ComfyUI's own process has said it all already.
         import_comfyui(recipe.flags, worker.mesh.device)
         model = importlib.import_module("wan_sp.nodes.runner").RankModel(worker, recipe)
     check_unchanged(recipe.files, recipe.fingerprint)
     return model
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Drop what ComfyUI's own process has said already, when it did the same."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def import_comfyui(flags: bytes | None, device: torch.device) -> None:

@@ -1,9 +1,6 @@
 """The ways to do a case's work. Each rank sets one up on a model of its own, which shares its weights."""
 
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +16,7 @@ from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
 from wan_sp.pipelines.cfg_parallel import CfgParallel
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.quiet import quiet
 from wan_sp.tools.benchmark.case import Case
 
 TimedFn = Callable[[], Tensor]
@@ -81,7 +79,7 @@ def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
 def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
     config = ContextParallelConfig(ulysses_degree=mesh.sp.size)
     gpus = max(1, torch.cuda.device_count())
-    with _quiet(), patch_attr(torch.accelerator, "device_count", lambda: gpus):
+    with quiet(), patch_attr(torch.accelerator, "device_count", lambda: gpus):
         model.enable_parallelism(config=config)  # It divides by that number, even on CPUs.
     # Its groups take after the world, which in a pool is gloo. Give it the backend that ours have.
     link = dist.new_group(backend=dist.get_backend(mesh.sp.device_group))
@@ -90,19 +88,7 @@ def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> Time
             raise NotImplementedError("this version of diffusers cannot be given the same link as wan-sp")
         setattr(config, name, DeviceMesh.from_group(link, mesh.device.type))
     forward = _forward(model, case, mesh)
-    return _quiet()(lambda: forward().clone())  # Its last collective is awaited only when the result is used.
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence diffusers' notices about its experimental context parallelism."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+    return quiet()(lambda: forward().clone())  # Its last collective is awaited only when the result is used.
 
 
 def _step(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
