@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.comfyui.graphs import Parallelized, Stock, latent, lora, sample, t2v
+from support.comfyui.graphs import Ours, Parallelized, Stock, latent, lora, sample, t2v
 from support.comfyui.server import Node, Server, install
 from support.processes import PROGRAMS, python
 
@@ -92,9 +92,11 @@ def speed(repeats: int) -> None:
             cancel(server)
 
 
-def peak_growth(server: Server, placement: str) -> int:
-    """How far the summed PSS of the server and its warm workers grows, in two prompts with a LoRA."""
-    ours = Parallelized(2, weight_placement=placement)
+def growth(server: Server, ours: Ours) -> tuple[int, int]:
+    """How far the summed PSS of the server and its warm workers grows, in two prompts with a LoRA.
+
+    The first figure is the peak. The second is the peak of the second prompt, when the model has been loaded.
+    """
     server.run(sample(ours.model("tiny"), cfg=1.0))
     processes = [psutil.Process(pid) for pid in (server.process.pid, *server.workers)]
     samples, done = [], threading.Event()
@@ -105,10 +107,12 @@ def peak_growth(server: Server, placement: str) -> int:
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     time.sleep(0.5)
-    server.run_twice(t2v(ours, lora, cfg=1.0, steps=2))
+    server.run(t2v(ours, lora, cfg=1.0, steps=2))
+    loaded = len(samples)
+    server.run(t2v(ours, lora, cfg=1.0, steps=2, seed=8))
     done.set()
     watcher.join()
-    return max(samples) - samples[0]
+    return max(samples) - samples[0], max(samples[loaded:]) - samples[0]
 
 
 def memory() -> None:
@@ -117,8 +121,12 @@ def memory() -> None:
         size = (base / "models/diffusion_models/t2v.safetensors").stat().st_size
         print(f"\nPeak growth of host memory, for a file of {size / 1e6:.0f} MB")
         for placement in ("shard", "offload"):
-            with Server(base) as server:
-                print(f"  {placement}: {peak_growth(server, placement) / size:.2f}x the file", flush=True)
+            for name, route in (("our loader", Ours), ("the stock loader and our node", Parallelized)):
+                with Server(base) as server:
+                    peak, later = growth(server, route(2, weight_placement=placement))
+                print(
+                    f"  {placement}, {name}: {peak / size:.2f}x, once loaded {later / size:.2f}x", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -263,11 +263,11 @@ class Engine:
             type(each).__module__.startswith(watched.MODEL_CODE) for each in call.options.values()
         )
         is_by_video = call.method != "forward" and not is_patched
-        video = (1 if is_by_video else len(x), *x.shape[1:]), x.dtype, speeds
+        video = (1 if is_by_video else len(x), *x.shape[1:]), x.dtype, speeds, settings.weight_placement
 
         def fits() -> bool:
-            self._make_room((2, *x.shape[1:]), x.dtype, speeds)  # Each rank has twice the tokens.
-            return all(self._submit(runner.fits_cfg_parallel, *video, settings.weight_placement))
+            self._make_room((2, *x.shape[1:]), *video[1:])  # Each rank has twice the tokens.
+            return all(self._submit(runner.fits_cfg_parallel, *video))
 
         is_guided = len(x) % 2 == 0
         is_cfg_parallel = is_guided and is_by_video and run.cfg_policy.allows(None, fits, key=x.shape)

@@ -169,10 +169,10 @@ def fetch(worker: Worker, held: RankModel, key: int) -> Tensor | None:
 
 
 def lacks_memory(
-    worker: Worker, held: RankModel, shape: Sequence[int], dtype: torch.dtype, speeds: Speeds
+    worker: Worker, held: RankModel, shape: Sequence[int], dtype: torch.dtype, speeds: Speeds, placement: str
 ) -> bool:
     worker.set_speeds(speeds)
-    return held.weights.lacks(held.activations(shape, dtype, worker.mesh.sp))
+    return held.weights.lacks(worker.mesh.sp.size, placement, held.activations(shape, dtype, worker.mesh.sp))
 
 
 def fits_cfg_parallel(

@@ -70,7 +70,7 @@ class PlacedWeights:
         fp8 = ((x, comfy_weights.fp8_matmul_of(x.layer, x.source)) for x in self._slots if x.leaf == "weight")
         self._stock_fp8 = [(slot, is_on) for slot, is_on in fp8 if is_on is not None]
         self._fp8_matmul: bool | None = None
-        self._choice, self._wanted = PlacementChoice(), "auto"
+        self._choice = PlacementChoice()
         self._group = Group(memory.device)  # The ranks among which the weights were last placed.
         self._stream: BlockStream | None = None
         self._probe: WriteProbe | None = None
@@ -90,7 +90,7 @@ class PlacedWeights:
     @torch.inference_mode()
     def prepare(self, group: Group, placement: str, fp8_matmul: bool | None, activations: int) -> None:
         """Make the model ready for a forward. It is a collective of `group`."""
-        self._wanted, sizes = placement, self._sizes(group.size)
+        sizes = self._sizes(group.size)
         if self.current == "shard" and self._group.device_group is not group.device_group:
             self.evict()
         if placement == "auto":
@@ -118,9 +118,9 @@ class PlacedWeights:
 
     # Memory.
 
-    def lacks(self, activations: int) -> bool:
+    def lacks(self, ranks: int, placement: str, activations: int) -> bool:
         """Whether more free memory would let it run faster, or at all."""
-        needed = self._sizes(self._group.size)[fastest_of(self._wanted)] + activations
+        needed = self._sizes(ranks)[fastest_of(placement)] + activations
         return needed > self._memory.free_bytes() + self.resident_bytes
 
     def fits_cfg_parallel(self, ranks: int, placement: str, among_all: int, in_cfg_group: int) -> bool:

@@ -378,6 +378,6 @@ def test_auto_offloads_what_does_not_fit_and_eviction_frees_all(path):
     rank.weights.evict()
     assert (rank.weights.resident_bytes, mapped_share(rank.patcher, path("deep"))) == (0, 1)
     rank.memory.free_bytes = lambda: whole - 1
-    assert rank.weights.lacks(0)
+    assert rank.weights.lacks(1, "auto", 0)
     assert torch.equal(rank.run(), expected)
     assert rank.weights.current == "offload"
