@@ -237,7 +237,7 @@ VARIANTS = {
     # Faces are encoded at 512 x 512 in every forward, so there is one face and one forward.
     "Animate with a face": Variant(
         through("WanAnimateToVideo", "animate", steps=1, cfg=1.0, **ANIMATE, **POSED),
-        {"face_video": picture(2)},
+        {"face_video": Node("ProbeColours", seed=2, frames=1)},  # To a random encoder, all noise looks alike.
     ),
     "SCAIL": Variant(through("WanSCAILToVideo", "scail", **SCAIL), POSED),
     "SCAIL-2": Variant(through("WanSCAILToVideo", "scail 2", **SCAIL), POSED | COLOURS),
