@@ -2,6 +2,8 @@
 
 In ComfyUI's process:
 extension     the nodes, as ComfyUI shows them
+first_use     imports the rest when a node first runs
+gpus          names the workers' GPUs
 model_files   tells the page which family a file is of
 settings      the options of the settings node
 model         the MODEL: a patcher over ComfyUI's own layers, which are never loaded here

@@ -1,24 +1,16 @@
 """The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
-import importlib
-import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import torch
 from comfy_api.latest import ComfyExtension, io
 
-from wan_sp.models.optional_libraries import disable_broken_kernels, last_line, optional_culprit
 from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
-from wan_sp.nodes import comfy_compat, comfy_server, model_files, packs, prompt_graph
+from wan_sp.nodes import comfy_compat, comfy_server, first_use, model_files, prompt_graph
 from wan_sp.nodes.settings import Settings
-from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
-from wan_sp.sp_backend.imports import PreferringFinder
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _CATEGORY = "wan-sp"
 _PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
@@ -94,7 +86,7 @@ class WanSPParallelize(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, settings: Settings | None = None) -> Any:
         with _refusing_together():
-            return io.NodeOutput(_module("model").parallelize(model, settings or Settings()))
+            return io.NodeOutput(first_use.module("model").parallelize(model, settings or Settings()))
 
 
 class WanSPModelLoader(io.ComfyNode):
@@ -130,7 +122,9 @@ class WanSPModelLoader(io.ComfyNode):
     def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
         with _refusing_together():
             path = comfy_compat.file_path("diffusion_models", unet_name)
-            return io.NodeOutput(_module("model").load_model(path, weight_dtype, settings or Settings()))
+            return io.NodeOutput(
+                first_use.module("model").load_model(path, weight_dtype, settings or Settings())
+            )
 
 
 class WanSPVAELoader(io.ComfyNode):
@@ -170,7 +164,7 @@ class WanSPVAELoader(io.ComfyNode):
         halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
         with _refusing_together():
             path = comfy_compat.file_path("vae", vae_name)
-            return io.NodeOutput(_module("vae").load_vae(path, split, halo, settings or Settings()))
+            return io.NodeOutput(first_use.module("vae").load_vae(path, split, halo, settings or Settings()))
 
 
 class Extension(ComfyExtension):
@@ -199,34 +193,5 @@ def _refusing_together() -> Iterator[None]:
     try:
         yield
     except (InputError, UnsupportedError) as error:
-        _module("preflight").refuse_with_others(str(error))
+        first_use.module("preflight").refuse_with_others(str(error))
         raise
-
-
-def _is_not_about_comfy_kitchen(record: logging.LogRecord) -> bool:
-    """Filter out diffusers' advice to upgrade comfy-kitchen. The version that ComfyUI pins works for us."""
-    return "comfy_kitchen" not in record.getMessage()
-
-
-def _module(name: str) -> ModuleType:
-    """Import a loader's module at first use, since diffusers takes seconds to import."""
-    if torch.__version__ < "2.10.dev0":  # requirements.txt leaves torch alone, so pip has not checked.
-        raise WanSPError(f"wan-sp needs PyTorch 2.10 or later, not {torch.__version__}; update ComfyUI's.")
-    logging.getLogger("diffusers.utils.import_utils").addFilter(_is_not_about_comfy_kitchen)
-    try:
-        # A pack may have put its folder, with a `gguf.py` say, at the front of the path.
-        with PreferringFinder([str(x) for x in sys.path if not packs.is_in_pack(str(x))]):
-            disable_broken_kernels()
-            return importlib.import_module(f"wan_sp.nodes.{name}")
-    except (ImportError, RuntimeError, OSError) as error:  # diffusers raises the second for the others.
-        cause = last_line(error)
-        if culprit := optional_culprit(error):
-            raise WanSPError(
-                f"{culprit} is installed but broken ({cause}), and diffusers or transformers imports it; "
-                "wan-sp does not need it, so reinstall or uninstall it with ComfyUI's Python, and restart."
-            ) from error
-        requirements = Path(__file__).parents[1] / "requirements.txt"
-        raise WanSPError(
-            f"A library that wan-sp needs is missing or too old ({cause}); "
-            f'run `python -m pip install -r "{requirements}"` with ComfyUI\'s Python, and restart.'
-        ) from error

@@ -1,15 +1,12 @@
 """Say on our nodes, and in the console, what the workers are doing."""
 
 import logging
-import re
-import shutil
-import subprocess
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
 from wan_sp.nodes import comfy_server, prompt_graph
+from wan_sp.nodes.gpus import summary_of, why_alone
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +20,7 @@ class Status:
         is_listed = now is not None and now.node in now.prompt  # One that another node has made is not.
         self._signature = prompt_graph.signatures(now.prompt)(now.node) if now and is_listed else None
         self._devices = summary_of(devices)
-        self._notices = [_why_alone(devices[0])] if len(devices) == 1 else []
+        self._notices = [why_alone(devices[0])] if len(devices) == 1 else []
         if self._notices:
             self.show()
             logger.warning("wan-sp: %s", *self._notices)
@@ -47,36 +44,3 @@ class Status:
         """Show these lines, and log them as one."""
         self.show(*lines)
         logger.info("wan-sp: %s", " | ".join(lines))
-
-
-def _name_of(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "CPU"
-    return re.sub(r"^(NVIDIA )?(GeForce )?", "", torch.cuda.get_device_name(device))
-
-
-def summary_of(devices: Sequence[torch.device]) -> str:
-    """Describe devices as in "2 x RTX 4090"."""
-    return " + ".join(f"{count} x {name}" for name, count in Counter(map(_name_of, devices)).items())
-
-
-def _why_alone(device: torch.device) -> str:
-    """Explain why a node has only this device, and what would give it more."""
-    visible = torch.cuda.device_count()
-    if visible > 1 and device.type == "cuda":
-        return f"Only one GPU ({_name_of(device)}) is in use, of {visible}, as Wan SP Settings asks."
-    fact = f"Only one GPU ({_name_of(device)}) is visible" if visible else "No GPU is visible"
-    if (installed := _installed_gpus()) > max(visible, 1):
-        return (
-            f"{fact}, but this machine has {installed}. Start ComfyUI with --cuda-device all (before "
-            "ComfyUI 0.33: without --cuda-device), and with CUDA_VISIBLE_DEVICES unset."
-        )
-    return f"{fact}, so one device does all the work."
-
-
-def _installed_gpus() -> int:
-    """Count the machine's NVIDIA GPUs, those that are hidden from this process too."""
-    if (program := shutil.which("nvidia-smi")) is None:
-        return 0
-    listing = subprocess.run([program, "-L"], capture_output=True, check=False).stdout
-    return sum(line.startswith(b"GPU ") for line in listing.splitlines())

@@ -8,7 +8,8 @@ import torch
 
 from wan_sp.models.oom import out_of_memory
 from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.status import Status, summary_of
+from wan_sp.nodes.gpus import summary_of
+from wan_sp.nodes.status import Status
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.memory.manager import Evictable
 from wan_sp.sp_backend.pool.future import polling

@@ -1,46 +1,14 @@
 """What the nodes say: their status, their logs, and what they refuse before anything samples."""
 
-import asyncio
-import os
 import re
-import uuid
-from collections import defaultdict
 
-import aiohttp
 import pytest
 
 from support.comfyui.graphs import Ours, Parallelized, Stock, decode, pack, sample, t2v
-from support.comfyui.server import Node, NodeError, Server
+from support.comfyui.server import Node, NodeError
+from support.comfyui.status import texts_of
 
-TEXT = 3
-"""ComfyUI's number for a binary message that holds a node's text."""
 FIGURES = r"Rank \d: (\d+)% busy, (\d+)% waiting, peak \d+\.\d GiB"
-
-
-def texts_of(server, output, first_id=0):
-    """Run a graph as the page does. Return the texts that were shown, by the kind of their node."""
-    prompt = Node("ProbeSave", value=output, name=uuid.uuid4().hex).prompt(first_id)
-    texts, client = defaultdict(list), uuid.uuid4().hex
-
-    async def listen():
-        async with (
-            aiohttp.ClientSession() as session,
-            session.ws_connect(f"{server.url}/ws?clientId={client}") as ws,
-        ):
-            server.post("/prompt", {"prompt": prompt, "client_id": client})
-            async for message in ws:
-                if message.type == aiohttp.WSMsgType.TEXT:
-                    assert message.json()["type"] != "execution_error", message.data
-                    if message.json()["type"] == "execution_success":
-                        return
-                elif int.from_bytes(message.data[:4], "big") == TEXT:
-                    end = 8 + int.from_bytes(message.data[4:8], "big")
-                    texts[prompt[message.data[8:end].decode()]["class_type"]].append(
-                        message.data[end:].decode()
-                    )
-
-    asyncio.run(listen())
-    return texts
 
 
 def test_a_node_shows_the_start_the_loading_what_is_in_use_and_then_how_it_went(server):
@@ -69,19 +37,6 @@ def test_what_slows_a_run_is_named(server):
     report = texts_of(server, graph)["WanSPParallelize"][-1]
     assert re.search(r"twice \(Patch-Pack/layers.py\) gathers all the tokens", report)
     assert "With offload" in report
-
-
-def test_one_device_is_said_and_so_are_hidden_gpus(base, server, tmp_path, monkeypatch):
-    (alone,) = texts_of(server, t2v(Parallelized(), seed=34))["WanSPParallelize"]
-    assert alone == "No GPU is visible, so one device does all the work."
-
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: RTX 4090'\necho 'GPU 1: RTX 4090'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    with Server(base) as hiding:
-        (hidden,) = texts_of(hiding, t2v(Parallelized()))["WanSPParallelize"]
-        assert "this machine has 2. Start ComfyUI with --cuda-device all" in hidden
-        assert hidden in hiding.log
 
 
 def test_a_loader_with_no_settings_uses_the_workflows_workers(server):
