@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
 
-from wan_sp.nodes.prompt_graph import Prompt
+from wan_sp.nodes.prompt_graph import PARALLELIZE, Prompt
 
 
 class Running(NamedTuple):
@@ -14,6 +14,9 @@ class Running(NamedTuple):
     outputs: list[str]
     node: str
     """The id of the node that is executing."""
+    prompt_id: str
+    workflow: dict[str, Any] | None
+    """What ComfyUI's page made the prompt from. Other clients need not send it."""
 
 
 def _server() -> Any:
@@ -22,9 +25,11 @@ def _server() -> Any:
 
 def running() -> Running | None:
     if (context := get_executing_context()) and (server := _server()):
-        for _, prompt_id, prompt, _, outputs, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+        for _, prompt_id, prompt, extra, outputs, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
             if prompt_id == context.prompt_id:
-                return Running(prompt, outputs, context.node_id)
+                workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
+                workflow = workflow if isinstance(workflow, dict) else None
+                return Running(prompt, outputs, context.node_id, prompt_id, workflow)
     return None
 
 
@@ -45,8 +50,14 @@ def on_post(path: str, handler: Callable[[Any], Awaitable[Any]]) -> None:
         server.routes.post(path)(handler)
 
 
-def show_text(node: str, text: str) -> None:
-    """Show text on a node, in the page that queued the prompt."""
+def send_event(name: str, data: dict[str, Any]) -> None:
+    """Send an event to the client that queued the prompt."""
+    server = _server()
+    server.send_sync(name, data, server.client_id)
+
+
+def send_progress_text(node: str, text: str) -> None:
+    """Send a node's text, in ComfyUI's own way, to the client that queued the prompt."""
     server = _server()
     server.send_progress_text(text, node, server.client_id)
 
@@ -55,4 +66,6 @@ def is_lazy(kind: str, name: str) -> bool:
     """Whether this kind of node may leave this input unevaluated, as a switch does."""
     from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.
 
+    if kind == PARALLELIZE:  # It only puts its model off until it has checked the prompt.
+        return False
     return bool((get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2] or {}).get("lazy"))

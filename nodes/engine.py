@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import pickle
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +55,8 @@ _MOST_QUESTIONS = 24
 """How often one forward may start again, each time because it needed something more from this process."""
 _LEAST_SPLIT_SHARE = 0.5
 """With less of its work split, a model gains at most a third from a second GPU, before its exchanges."""
+_PROGRESS_SECONDS = 1.0
+"""The least time between two readings of the ranks' figures during a run."""
 _AMONG_THE_BLOCKS = ("patches", "patches_replace")
 
 
@@ -86,6 +89,8 @@ class _Run:
     """What the first forward has shown of a model of no known family."""
     has_run: bool = False
     has_looked_ahead: bool = False
+    next_progress: float = 0.0
+    """When the ranks' figures are next due, by `time.monotonic`."""
     reader: ReadAhead | None = None
     """Of the next model's file, if that model's nodes have yet to run."""
 
@@ -117,7 +122,9 @@ class Engine:
                 if run.has_run and not run.has_looked_ahead:  # The first forward has shown what it needs.
                     run.has_looked_ahead = True
                     self._look_ahead(run)
-                return self._call(patcher, run, method, args, kwargs)
+                result = self._call(patcher, run, method, args, kwargs)
+                self._show_progress(run)
+                return result
 
     def end_run(self) -> None:
         """Bring back what patches have left in the workers, and free it there."""
@@ -194,6 +201,13 @@ class Engine:
                 patcher.engine._submit(
                     runner.get_head_start, self._handle.key, patcher.settings.weight_placement
                 )
+
+    def _show_progress(self, run: _Run) -> None:
+        """Say how the GPUs have spent the run so far. They are idle between forwards, so none is held up."""
+        if time.monotonic() >= run.next_progress:
+            figures = usage.figures(self.pool.devices, self._submit(runner.usage))
+            run.status.show(run.status.in_use(*run.choices), *figures, "Sampling...")
+            run.next_progress = time.monotonic() + _PROGRESS_SECONDS
 
     def _report(self, run: _Run) -> None:
         """Say how the GPUs have spent the run."""
@@ -333,7 +347,7 @@ class Engine:
             self._make_room(load, *where)
             placement = self._submit(runner.place, plan, local=False)[0]
             run.choices = placement, _attention(settings, call.options), *["CFG parallel"] * is_cfg_parallel
-            run.status.show_in_use(*run.choices)
+            run.status.show(run.status.in_use(*run.choices), *usage.first_step(self.pool.devices))
             if is_guided and not is_by_video and run.cfg_policy.is_forced:
                 logger.info(
                     "wan-sp: the model or a patch may need both passes at once, so all GPUs share each."

@@ -50,7 +50,7 @@ class WanSPSettings(io.ComfyNode):
             display_name="Wan SP Settings",
             search_aliases=_PARALLEL,
             category=_CATEGORY,
-            description="Which GPUs share a video, and how. Connect it to the other Wan SP nodes.",
+            description="Which GPUs share a video, and how. Put it anywhere: it needs no wires.",
             inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
             outputs=[
                 _Settings.Output(display_name="settings", tooltip="For Use All GPUs and the Wan SP loaders.")
@@ -76,12 +76,20 @@ class WanSPParallelize(io.ComfyNode):
             description="Between a model's loader and its sampler: all of your GPUs sample one video.",
             inputs=[
                 io.Model.Input(
-                    "model", tooltip="Wan, LTX, MiniMax H3 or HunyuanVideo, with any LoRAs and patches."
+                    "model",
+                    tooltip="Wan, LTX, MiniMax H3 or HunyuanVideo, with any LoRAs and patches.",
+                    lazy=True,
                 ),
                 _settings_input(),
             ],
             outputs=[io.Model.Output(tooltip="For the samplers, and for more LoRAs and patches.")],
         )
+
+    @classmethod
+    def check_lazy_status(cls, model: Any = None, **_: Any) -> list[str]:
+        """Check the prompt before the loader runs, whose own error for a wrong file would name no remedy."""
+        first_use.module("preflight").refuse_all()
+        return ["model"] if model is None else []
 
     @classmethod
     def execute(cls, model: Any, settings: Settings | None = None) -> Any:
@@ -164,7 +172,9 @@ class WanSPVAELoader(io.ComfyNode):
         halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
         with _refusing_together():
             path = comfy_compat.file_path("vae", vae_name)
-            return io.NodeOutput(first_use.module("vae").load_vae(path, split, halo, settings or Settings()))
+            vae = first_use.module("vae").load_vae(path, split, halo, settings or Settings())
+        first_use.module("preflight").refuse_all()  # Before a picture to encode starts the workers.
+        return io.NodeOutput(vae)
 
 
 class Extension(ComfyExtension):

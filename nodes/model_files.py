@@ -1,12 +1,12 @@
-"""The route by which the page asks which family a model's or a VAE's file is of, from its header."""
+"""Tell from its header what a model's or a VAE's file holds, and answer the page when it asks."""
 
 import asyncio
 import mmap
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from wan_sp.nodes import comfy_compat, families
+from wan_sp.nodes.prompt_graph import ModelFile
 from wan_sp.sp_backend.errors import InputError
 
 ROUTE = "/wan-sp/families"
@@ -51,18 +51,29 @@ def _families_of(files: Iterable[str]) -> dict[str, str | None]:
     found = {}
     for file in listed.intersection(files):
         folder, _, name = file.partition("/")
-        try:
-            shapes = _shapes_in(comfy_compat.file_path(folder, name))
-        except (InputError, OSError, ValueError):  # It is a torch file, or is still being downloaded.
-            continue
-        found[file] = _FOLDERS[folder](shapes)
+        if (shapes := _shapes_in(ModelFile(folder, name))) is not None:
+            found[file] = _FOLDERS[folder](shapes)
     return found
 
 
-def _shapes_in(path: Path) -> _Shapes:
+def wan_latent_channels(file: ModelFile) -> int | None:
+    """Return how many channels the latents of a Wan model or VAE have, or None for any other file."""
+    shapes = _shapes_in(file) or {}
+    if _FOLDERS[file.folder](shapes) != families.WAN.name:
+        return None
+    # The model's last layer gives a patch of 2 by 2 places for each token.
+    name, places = ("conv2.weight", 1) if file.folder == "vae" else ("head.head.weight", 4)
+    return next((x[0] // places for key, x in shapes.items() if f".{key}".endswith(f".{name}")), None)
+
+
+def _shapes_in(file: ModelFile) -> _Shapes | None:
     """Read the tensors' shapes without importing diffusers, which would hold up the click for seconds."""
     from wan_sp.models.loading import headers
 
-    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        parse = headers.gguf_header if data[:4] == b"GGUF" else headers.safetensors_header
-        return {key: entry.shape for key, entry in parse(data).entries.items()}
+    try:
+        path = comfy_compat.file_path(*file)
+        with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            parse = headers.gguf_header if data[:4] == b"GGUF" else headers.safetensors_header
+            return {key: entry.shape for key, entry in parse(data).entries.items()}
+    except (InputError, OSError, ValueError):  # It is a torch file, or is still being downloaded.
+        return None

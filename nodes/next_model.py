@@ -27,8 +27,7 @@ def find() -> tuple[Any, Path | None]:
         return None, None
     if (patcher := _patchers.get(prompt_graph.signatures(now.prompt)(node))) is not None:
         return patcher, None
-    for each in prompt_graph.model_chain(now.prompt, node):
-        if isinstance(name := now.prompt[each]["inputs"].get("unet_name"), str):
-            with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
-                return None, comfy_compat.file_path("diffusion_models", name)
+    if file := prompt_graph.file_behind(now.prompt, node):
+        with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
+            return None, comfy_compat.file_path(*file)
     return None, None

@@ -4,24 +4,28 @@ ComfyUI may run the second expert's nodes only once the first expert has sampled
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 
 from diffusers import AutoencoderKLWan
 
 from wan_sp.models.loading.checkpoint import checked_prefix
-from wan_sp.models.loading.files import open_weights
-from wan_sp.models.loading.lora_files import is_lora
-from wan_sp.nodes import comfy_compat, comfy_server, compiling, prompt_graph
+from wan_sp.models.loading.files import MappedStateDict, open_weights
+from wan_sp.nodes import comfy_compat, comfy_server, compiling, model_files, prompt_graph
 from wan_sp.nodes.families import WAN, family_in
-from wan_sp.nodes.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, Prompt
+from wan_sp.nodes.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile, Prompt
 from wan_sp.nodes.settings import Settings
 from wan_sp.nodes.split.splitter import check_attention
+from wan_sp.nodes.weights import comfy_weights
 from wan_sp.nodes.weights.state_dicts import wan_prefix
-from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
+from wan_sp.sp_backend.quiet import quiet
 
 _SETTINGS_INPUTS = {field.name for field in fields(Settings)}
+_DECODERS = ("VAEDecode", "VAEDecodeTiled")
+_WAN_VAES = {16: "wan_2.1_vae.safetensors", 48: "wan2.2_vae.safetensors"}
+"""The usual file, by the channels of its latents."""
 
 
 def refuse_all(found: Iterable[str] = ()) -> None:
@@ -61,6 +65,10 @@ def _checks(prompt: Prompt, node: str) -> Iterator[tuple[str, Callable[[], objec
         yield node, partial(settings.pool_devices, comfy_compat.model_device())
     elif kind == VAE_LOADER and "vae_name" in (inputs := prompt_graph.plain_inputs(prompt, node)):
         yield node, partial(_check_vae, inputs["vae_name"])
+    elif kind in _DECODERS and (vae := prompt_graph.source_of(prompt[node]["inputs"].get("vae"))) in prompt:
+        if vae and prompt[vae]["class_type"] in (VAE_LOADER, "VAELoader"):
+            models = prompt_graph.models_decoded_by(prompt, node)
+            yield vae, partial(_check_latents, prompt_graph.file_of(prompt, vae), models)
     elif settings := _settings_in_workers(prompt, node):
         if kind in (PARALLELIZE, MODEL_LOADER):
             yield node, partial(check_attention, settings.attention_backend)
@@ -94,12 +102,41 @@ def _check_vae(name: str) -> None:
     checked_prefix(open_weights(comfy_compat.file_path("vae", name)), AutoencoderKLWan)
 
 
+def _check_latents(vae: ModelFile | None, models: Collection[ModelFile | None]) -> None:
+    """Refuse one of Wan's two VAEs where every model that may have made the latents needs the other."""
+    channels = {model_files.wan_latent_channels(model) if model else None for model in models}
+    has = model_files.wan_latent_channels(vae) if vae else None
+    if vae and has in _WAN_VAES and channels == _WAN_VAES.keys() - {has}:
+        (needed,) = (each for each in _WAN_VAES if each != has)
+        names = " or ".join(sorted(repr(model.name) for model in models if model))
+        raise InputError(
+            f"The VAE {vae.name!r} decodes latents of {has} channels, and those of {names} have {needed}; "
+            f"use {_WAN_VAES[needed]}. Of Wan 2.2's models, only the 5B takes the 2.2 VAE."
+        )
+
+
 def _check_model_node(prompt: Prompt, node: str) -> None:
-    kind, inputs = prompt[node]["class_type"], prompt_graph.plain_inputs(prompt, node)
-    if kind in (MODEL_LOADER, "UNETLoader") and "unet_name" in inputs:
-        stored = open_weights(comfy_compat.file_path("diffusion_models", inputs["unet_name"]))
-        # Only the stock loader can tell whether it knows any other file.
-        if kind == MODEL_LOADER or family_in(stored.tensors) is WAN or is_lora(stored.tensors):
-            wan_prefix(stored)
-    for refusal in compiling.refusals(inputs) if kind.startswith("TorchCompileModel") else ():
-        raise UnsupportedError(refusal)
+    kind = prompt[node]["class_type"]
+    if file := prompt_graph.file_of(prompt, node):
+        _check_model_file(kind, file)
+    inputs = prompt_graph.plain_inputs(prompt, node)
+    if kind.startswith("TorchCompileModel") and (refusals := list(compiling.refusals(inputs))):
+        raise UnsupportedError(refusals[0])
+
+
+def _check_model_file(loader: str, file: ModelFile) -> None:
+    """Refuse a file that is damaged, or in which the loader would find no model."""
+    reads_models_alone = loader in (MODEL_LOADER, "UNETLoader")
+    if not reads_models_alone and file.name not in comfy_compat.file_names(file.folder):
+        return  # A loader of another pack may keep its files elsewhere.
+    stored = open_weights(comfy_compat.file_path(*file))
+    if loader == MODEL_LOADER or (reads_models_alone and not _is_another_model(stored)):
+        wan_prefix(stored)
+
+
+def _is_another_model(stored: MappedStateDict) -> bool:
+    """Whether the stock loader finds a model other than Wan in a file. No weight is read."""
+    if family := family_in(stored.tensors):
+        return family is not WAN
+    with quiet(), comfy_weights.loading_on_host(open_weights, None), comfy_weights.assigning_weights():
+        return comfy_weights.load_state_dict(dict(stored.tensors), {}, dict(stored.metadata)) is not None

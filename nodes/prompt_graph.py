@@ -4,13 +4,29 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 Prompt = Mapping[str, dict[str, Any]]
 
 SETTINGS, PARALLELIZE = "WanSPSettings", "WanSPParallelize"
 MODEL_LOADER, VAE_LOADER = "WanSPModelLoader", "WanSPVAELoader"
 USERS_OF_SETTINGS = (PARALLELIZE, MODEL_LOADER, VAE_LOADER)
+
+_FILE_INPUTS = {
+    "unet_name": "diffusion_models",
+    "model_name": "diffusion_models",
+    "ckpt_name": "checkpoints",
+    "vae_name": "vae",
+}
+"""The inputs in which loaders name their files, and the folder of models that holds each."""
+_MODEL_INPUTS = ("model", "guider", "on_true", "on_false")
+_SAME_LATENTS = ("TrimVideoLatent", "LatentCut", "LatentFromBatch")
+"""Nodes that pass on a part of their `samples`."""
+
+
+class ModelFile(NamedTuple):
+    folder: str
+    name: str
 
 
 def source_of(value: object) -> str | None:
@@ -90,3 +106,31 @@ def model_chain(prompt: Prompt, key: str) -> Iterator[str]:
 def plain_inputs(prompt: Prompt, key: str) -> dict[str, Any]:
     """Return the inputs of a node that are known before any node has run."""
     return {name: x for name, x in prompt[key]["inputs"].items() if source_of(x) is None}
+
+
+def file_of(prompt: Prompt, key: str) -> ModelFile | None:
+    """Return the file that a loader reads, if that is known before any node has run."""
+    inputs = plain_inputs(prompt, key)
+    named = (ModelFile(x, inputs[name]) for name, x in _FILE_INPUTS.items() if name in inputs)
+    is_loader = "model" not in prompt[key]["inputs"]
+    return next((file for file in named if is_loader and isinstance(file.name, str)), None)
+
+
+def file_behind(prompt: Prompt, key: str) -> ModelFile | None:
+    """Return the file of a loader, or of the loader that a node's `model` comes from."""
+    return next(filter(None, (file_of(prompt, each) for each in model_chain(prompt, key))), None)
+
+
+def models_decoded_by(prompt: Prompt, decoder: str) -> set[ModelFile | None]:
+    """Return the file of each model that may have made a node's `samples`. One that is not known is None."""
+
+    def sources(key: str, *names: str) -> list[str]:
+        links = map(prompt[key]["inputs"].get, names)
+        return [link[0] for link in links if source_of(link) in prompt]
+
+    def files(key: str) -> set[ModelFile | None]:
+        is_passing = key == decoder or prompt[key]["class_type"] in _SAME_LATENTS
+        earlier = sources(key, "samples") if is_passing else sources(key, *_MODEL_INPUTS)
+        return set().union(*map(files, earlier)) if earlier else {file_of(prompt, key)}
+
+    return files(decoder)

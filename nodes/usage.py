@@ -32,6 +32,7 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._recorder, self._peak = device, Recorder(device), 0
+        self._seconds = self._waiting = 0.0
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
@@ -48,12 +49,21 @@ class Meter:
         self._peak = max(self._peak, now)
 
     def read(self) -> Usage:
+        """Return the usage of all the forwards so far. It waits for the GPU, so call it between them."""
         stats = self._recorder.take().work.get(_SPAN, Stats())
-        return Usage(stats.waiting / stats.seconds if stats.seconds else 0.0, self._peak)
+        self._seconds += stats.seconds
+        self._waiting += stats.waiting
+        return Usage(self._waiting / self._seconds if self._seconds else 0.0, self._peak)
 
 
 def _label(rank: int, device: torch.device) -> str:
     return f"GPU {device.index}" if device.type == "cuda" else f"Rank {rank}"
+
+
+def first_step(devices: Sequence[torch.device]) -> Iterator[str]:
+    """Yield what stands in for `figures` until there are any."""
+    for rank, device in enumerate(devices):
+        yield f"{_label(rank, device)}: running its first step..."
 
 
 def figures(devices: Sequence[torch.device], usages: Sequence[Usage]) -> Iterator[str]:

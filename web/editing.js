@@ -1,11 +1,12 @@
 /**
  * Insert, replace and remove nodes.
  *
- * Links are moved, and not made anew. So they keep their reroutes, and a subgraph's node never sees a
- * promoted widget disconnected, at which it would forget the widget's value.
+ * Only the graph's own methods change links, since frontends differ in where they keep them. A new link is
+ * made before the old one goes. So it takes over the reroutes, and a subgraph's node never sees a promoted
+ * widget disconnected, at which it would forget the widget's value.
  */
 
-import { app } from "../../scripts/app.js";
+import { allGraphs, inputLink } from "./flat_graph.js";
 import { OUR_NODES } from "./node_types.js";
 
 /** The property by which a file name's pattern, such as %VAELoader.vae_name%, finds a node. */
@@ -13,56 +14,44 @@ const SEARCH_NAME = "Node name for S&R";
 /** The properties that name the pack which a node comes from. */
 const PACK_PROPERTIES = ["cnr_id", "aux_id", "ver"];
 
-/** Run `edit` as one step of the undo history. */
-export function asOneChange(edit) {
-  app.extensionManager.workflow.activeWorkflow?.changeTracker?.captureCanvasState?.();
-  app.canvas.emitBeforeChange();
-  try {
-    edit();
-  } finally {
-    // The order is saved with the workflow, so a later update of it would be a step of its own.
-    for (const graph of allGraphs()) graph.updateExecutionOrder();
-    app.canvas.emitAfterChange();
-    app.canvas.setDirty(true, true);
-  }
-}
-
 /** Put a new node between one of `source`'s outputs and all that it feeds, and return it. */
 export function insertAfter(source, slot, type) {
   const node = LiteGraph.createNode(type);
   node.mode = source.mode;
   node.pos = [...source.pos];
   source.graph.add(node);
-  attachOutput(node, 0, detachOutput(source, slot));
+  for (const link of linksFrom(source, slot)) connectOutput(node, 0, link);
   source.connect(slot, node, 0);
   return node;
 }
 
 /** Put a new node in the place of `old`, with its id and looks, and its inputs of the same name. */
 export function replace(old, type) {
-  const { graph } = old;
-  const node = LiteGraph.createNode(type);
-  const isShared = ({ name }) => node.inputs.some((input) => input.name === name);
-  const inputs = old.inputs.filter(isShared).map(({ name, label, link }) => ({ name, label, link }));
-  const values = new Map(old.widgets?.map(({ name, value }) => [name, value]));
   const { id, pos, mode, flags, title, color, bgcolor, shape, properties } = old.serialize();
-
-  for (const input of old.inputs.filter(isShared)) input.link = null;
-  const outputLinks = detachOutput(old, 0);
-  remove(old);
-
-  node.configure({ id, pos, mode, flags, title, color, bgcolor, shape, properties: carriedOver(properties) });
+  const looks = { pos, mode, flags, title, color, bgcolor, shape, properties: carriedOver(properties) };
+  // Two nodes cannot have one id at once, so a third holds the links in between.
+  const node = handOver(handOver(old, type, {}), type, { id, ...looks });
   node.size = [Math.max(old.size[0], node.size[0]), node.size[1]];
+  return node;
+}
+
+/** Give a node's values and links to a new one with these saved fields, remove it, and return the new one. */
+function handOver(old, type, fields) {
+  const node = LiteGraph.createNode(type);
+  node.configure(fields);
+  old.graph.add(node);
   for (const widget of node.widgets ?? [])
-    if (values.has(widget.name)) widget.value = values.get(widget.name);
-  for (const { name, label, link } of inputs) {
-    const slot = node.findInputSlot(name);
-    Object.assign(node.inputs[slot], { link }, label && { label });
-    if (link != null) graph.getLink(link).target_slot = slot;
-  }
-  graph.add(node); // Only now, since the page reads which widgets are wired as a node is added.
-  attachOutput(node, 0, outputLinks);
+    widget.value = (old.widgets?.find(({ name }) => name === widget.name) ?? widget).value;
+  node.inputs.forEach((input, slot) => {
+    const oldSlot = old.findInputSlot(input.name);
+    if (oldSlot < 0) return;
+    if (old.inputs[oldSlot].label) input.label = old.inputs[oldSlot].label;
+    const link = inputLink(old, oldSlot);
+    if (link) connectInput(node, slot, link);
+  });
   node.outputs[0].label = old.outputs[0].label;
+  for (const link of linksFrom(old, 0)) connectOutput(node, 0, link);
+  remove(old);
   return node;
 }
 
@@ -75,22 +64,19 @@ function carriedOver(properties) {
 /** Remove a node, and wire what fed its first input to all that its first output fed. */
 export function dissolve(node) {
   const { graph } = node;
-  const link = graph.getLink(node.inputs[0].link);
-  if (!link) return remove(node);
+  const input = inputLink(node, 0);
+  if (!input) return remove(node);
 
-  const source = graph.getNodeById(link.origin_id);
+  let [source, slot] = [graph.getNodeById(input.origin_id), input.origin_slot];
   const cutsBranch = node.mode === LiteGraph.NEVER && source?.mode !== LiteGraph.NEVER;
-  if (source && !cutsBranch) {
-    attachOutput(source, link.origin_slot, detachOutput(node, 0));
-    return remove(node);
+  if (!source || cutsBranch) {
+    // A reroute can stay muted, and can join a subgraph's input to its output, which a bare link cannot.
+    [source, slot] = [LiteGraph.createNode("Reroute"), 0];
+    Object.assign(source, { mode: cutsBranch ? node.mode : LiteGraph.ALWAYS, pos: [...node.pos] });
+    graph.add(source);
+    connectInput(source, 0, input);
   }
-  // A reroute can stay muted, and can join a subgraph's input to its output, which a bare link cannot.
-  const reroute = LiteGraph.createNode("Reroute");
-  Object.assign(reroute, { mode: cutsBranch ? node.mode : LiteGraph.ALWAYS, pos: [...node.pos] });
-  graph.add(reroute);
-  Object.assign(link, { target_id: reroute.id, target_slot: 0 });
-  [reroute.inputs[0].link, node.inputs[0].link] = [link.id, null];
-  attachOutput(reroute, 0, detachOutput(node, 0));
+  for (const link of linksFrom(node, 0)) connectOutput(source, slot, link);
   remove(node);
 }
 
@@ -102,7 +88,7 @@ export function remove(node) {
 
 function disconnect(node, slot) {
   const { graph } = node;
-  const link = graph.getLink(node.inputs[slot].link);
+  const link = inputLink(node, slot);
   if (!link) return;
   const outer = link.originIsIoNode ? graph.inputs[link.origin_slot] : undefined;
   node.disconnectInput(slot);
@@ -113,19 +99,20 @@ function disconnect(node, slot) {
   graph.removeInput(outer);
 }
 
-function allGraphs() {
-  return [app.rootGraph, ...app.rootGraph.subgraphs.values()];
+function linksFrom(node, slot) {
+  return [...node.graph.links.values()].filter((x) => x.origin_id === node.id && x.origin_slot === slot);
 }
 
-function detachOutput(node, slot) {
-  const links = node.outputs[slot].links ?? [];
-  node.outputs[slot].links = [];
-  return links;
+/** Feed the target of `link` from this output instead. */
+function connectOutput(node, slot, link) {
+  const { graph } = node;
+  if (link.targetIsIoNode) graph.outputs[link.target_slot].connect(node.outputs[slot], node, link.parentId);
+  else node.connect(slot, graph.getNodeById(link.target_id), link.target_slot, link.parentId);
 }
 
-function attachOutput(node, slot, links) {
-  for (const link of links.map((id) => node.graph.getLink(id)).filter(Boolean)) {
-    Object.assign(link, { origin_id: node.id, origin_slot: slot });
-    (node.outputs[slot].links ??= []).push(link.id);
-  }
+/** Feed this input from the origin of `link` too. */
+function connectInput(node, slot, link) {
+  const { graph } = node;
+  if (link.originIsIoNode) graph.inputs[link.origin_slot].connect(node.inputs[slot], node, link.parentId);
+  else graph.getNodeById(link.origin_id).connect(link.origin_slot, node, slot, link.parentId);
 }

@@ -1,9 +1,7 @@
 /** Register wan-sp's commands, menu items and status display with ComfyUI's page. */
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { showError } from "./report.js";
-import { clearStatus, watchStatus } from "./status.js";
+import { watchStatus } from "./status.js";
 import { useAllGPUs } from "./use_all_gpus.js";
 import { useOneGPU } from "./use_one_gpu.js";
 
@@ -23,9 +21,5 @@ app.registerExtension({
       callback: () => void app.extensionManager.command.execute(id),
     })),
   ],
-  setup() {
-    watchStatus();
-    api.addEventListener("execution_error", ({ detail }) => showError(detail));
-  },
-  beforeConfigureGraph: clearStatus,
+  setup: watchStatus,
 });

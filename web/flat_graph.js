@@ -1,5 +1,7 @@
 /** Read a workflow as its prompt would be, but with its bypassed and muted nodes in it. */
 
+import { app } from "../../scripts/app.js";
+
 /** The slot types of nodes that pass on whatever they are given, such as switches. */
 const WILDCARDS = ["*", "", "COMFY_MATCHTYPE_V3"];
 
@@ -53,6 +55,18 @@ export class FlatGraph {
     return (source.widget ?? instance.node.widgets?.find((widget) => widget.name === name))?.value;
   }
 
+  /** Return the wires and values of all the nodes, in the form of a prompt. */
+  toPrompt() {
+    const entry = (instance) => {
+      const inputs = instance.node.inputs.map(({ name, widget }, index) => {
+        const { instance: from, slot } = this.#source(instance, index);
+        return [name, from ? [from.id, slot] : widget && { value: this.value(instance, name) }];
+      });
+      return [instance.id, { class_type: instance.node.type, inputs: Object.fromEntries(inputs) }];
+    };
+    return Object.fromEntries(this.instances.map(entry));
+  }
+
   /** Return what `starts` feed, through wires of these types. The search does not go past an `isEnd`. */
   downstream(starts, types, isEnd = () => false) {
     return this.#search(starts, types, [["from", "to"]], isEnd);
@@ -93,7 +107,7 @@ export class FlatGraph {
 
   /** Follow an input back to `{instance, slot}`, to a promoted or primitive `{widget}`, or to nothing. */
   #source({ node, host }, index, seen = new Set()) {
-    return this.#origin(host, node.graph.getLink(node.inputs[index]?.link), seen);
+    return this.#origin(host, inputLink(node, index), seen);
   }
 
   #origin(host, link, seen) {
@@ -104,7 +118,7 @@ export class FlatGraph {
 
     if (link.originIsIoNode) {
       const input = host.node.inputs[link.origin_slot];
-      if (input?.link != null) return this.#source(host, link.origin_slot, seen);
+      if (inputLink(host.node, link.origin_slot)) return this.#source(host, link.origin_slot, seen);
       return { widget: input && host.node.getWidgetFromSlot(input) };
     }
     return this.#output(this.#byId.get(executionId(host, link.origin_id)), link.origin_slot, seen);
@@ -123,6 +137,16 @@ export class FlatGraph {
     while (outer && outer.node.subgraph !== elsewhere.node.graph) outer = outer.host;
     return this.#output(this.#byId.get(executionId(outer, elsewhere.node.id)), elsewhere.slot, seen);
   }
+}
+
+/** Return the link into an input. A virtual node's own `getInputLink` gives another: what it stands for. */
+export function inputLink(node, slot) {
+  return LiteGraph.LGraphNode.prototype.getInputLink.call(node, slot);
+}
+
+/** Return the open workflow's graph, and all of its subgraphs. */
+export function allGraphs() {
+  return [app.rootGraph, ...app.rootGraph.subgraphs.values()];
 }
 
 function executionId(host, id) {

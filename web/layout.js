@@ -32,13 +32,15 @@ export function boundsOf(item) {
  *
  * @param {LGraphNode} node
  * @param {{left: number, right: number, top: number, bottom: number}} anchor Its loader's bounds.
+ * @param {number} room The height to keep free under it.
  */
-export function place(node, anchor) {
+export function place(node, anchor, room) {
   const { graph } = node;
   node.pos = [anchor.left, anchor.top + LiteGraph.NODE_TITLE_HEIGHT];
   const boxOf = (item) => ({ item, ...boundsOf(item), shift: 0, stretch: 0 });
   const [nodes, groups] = [graph.nodes.map(boxOf), graph.groups.map(boxOf)];
   const placed = nodes.find(({ item }) => item === node);
+  placed.bottom += room;
   for (const box of nodes) box.groups = groups.filter((x) => holdsCentre(x, box === placed ? anchor : box));
   for (const box of groups) box.groups = groups.filter((x) => x !== box && holdsAll(x, box));
 

@@ -1,38 +1,61 @@
-/** Tell the user what a command changed and what it left, and why wan-sp stopped a run. */
+/** Tell the user what a command changed and what it left, or why it failed. */
 
 import { app } from "../../scripts/app.js";
 
 const SHOWN_FOR_MS = 12_000;
-const ERROR_SHOWN_FOR_MS = 30_000;
 
 /** Lines of plain text, shown in a toast. ComfyUI renders a toast as text, so nothing is escaped. */
 export class Report {
   #changed = [];
   #left = [];
+  #notes = new Set();
+  /** What it says in place of the changes, if there are none. */
+  otherwise = "";
 
   changed(subject, how) {
-    this.#changed.push(`${subject}: ${how}`);
+    this.#changed.push({ subject, text: how });
   }
 
+  /** Add what may need the user's attention. If part of the subject was changed, it goes on that line. */
   left(subject, why) {
-    this.#left.push(`${subject}: ${why}`);
+    const changed = this.#changed.find((line) => line.subject === subject);
+    if (changed) changed.text += `, but ${why}`;
+    else this.#left.push({ subject, text: why });
   }
 
-  /** Show it under `title`, with `otherwise` in place of the changes if there were none. */
-  show(title, otherwise) {
+  /** Add a sentence about which the user need do nothing. */
+  note(sentence) {
+    this.#notes.add(sentence);
+  }
+
+  show(title) {
     const [changed, left] = [this.#changed, this.#left];
-    const sections = [changed.length ? list("Changed", changed) : otherwise];
+    const sections = [changed.length ? list("Changed", changed) : this.otherwise];
     if (left.length) sections.push(list("Left as it was", left));
     app.extensionManager.toast.add({
       severity: left.length ? "warn" : changed.length ? "success" : "info",
       summary: title,
-      detail: sections.join("\n\n"),
+      detail: [...sections, ...this.#notes].join("\n\n"),
       life: left.length ? undefined : SHOWN_FOR_MS, // What was left may need reading, so that toast stays.
     });
   }
 }
 
-function list(heading, lines) {
+/** Say that a command could not convert the workflow, and whether that is as it was. */
+export function showFailure(title, cause, isIntact) {
+  const version = window.__COMFYUI_FRONTEND_VERSION__;
+  const state = isIntact
+    ? "Your workflow is as it was. Update wan-sp, or add and remove its nodes by hand."
+    : "It could not restore your workflow. Do not save it: undo, or open its file again.";
+  app.extensionManager.toast.add({
+    severity: "error",
+    summary: title,
+    detail: `wan-sp cannot convert this workflow in ComfyUI's frontend ${version}: ${cause}.\n\n${state}`,
+  });
+}
+
+function list(heading, entries) {
+  const lines = entries.map(({ subject, text }) => `${subject}: ${text}`);
   const counted = [...new Set(lines)].map((line) => {
     const count = lines.filter((other) => other === line).length;
     return `• ${line}${count > 1 ? ` (${count} times)` : ""}`;
@@ -44,15 +67,4 @@ function list(heading, lines) {
 export function describe(node, files = []) {
   const known = [...new Set(files.filter(Boolean))];
   return `${node.title || node.type}${known.length ? ` (${known.join(", ")})` : ""}`;
-}
-
-/** Show the message of an error that is wan-sp's own. ComfyUI shows only which node failed, until asked. */
-export function showError({ exception_type: type, exception_message: message }) {
-  if (!type?.startsWith("wan_sp.")) return;
-  app.extensionManager.toast.add({
-    severity: "error",
-    summary: "wan-sp",
-    detail: message.trim(),
-    life: ERROR_SHOWN_FOR_MS,
-  });
 }

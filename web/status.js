@@ -1,88 +1,62 @@
 /**
- * Show the status that our nodes send as ComfyUI's progress text.
+ * Show the last run's status under our nodes, or under the node of a subgraph around them, and its error.
  *
- * ComfyUI puts that text on a node only if the node's own graph is in view, and reads it as HTML. Here it is
- * escaped, shown again when that graph comes into view, and shown under the node of each subgraph around it.
+ * The panels lie over the canvas and are no part of the workflow. So they fit their text whatever the node's
+ * size and renderer, and are neither saved nor undone.
  */
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { boundsOf } from "./layout.js";
 import { OUR_NODES } from "./node_types.js";
+import { currentRun, watchRuns } from "./runs.js";
 
-/** The room that a node needs for a few lines of status. */
-export const STATUS_HEIGHT = 100;
+/** The room to leave under a node for the status of four GPUs. */
+export const STATUS_HEIGHT = 120;
 
-const FAILED = "The last run failed.";
-const CANCELLED = "The last run was cancelled.";
+const OUTCOMES = { cancelled: "The run was cancelled.", failed: "The run failed." };
+const MIN_WIDTH = 300;
+const GAP = 6;
 
-const PANEL_GAP = 6;
-const LAYER_STYLE = "position: absolute; inset: 0; overflow: hidden; pointer-events: none";
-const PANEL_STYLE = `position: absolute; transform-origin: 0 0; box-sizing: border-box; padding: 2px 10px 8px;
-  border-radius: 8px; background: #232; color: #ddd; font: 12px/1.4 sans-serif; white-space: pre-wrap;
-  overflow-wrap: anywhere`;
-const TITLE_STYLE = "margin-top: 6px; font-weight: bold";
-
-/** @type {Map<string, string>} The last text of each of our nodes, by its execution id. */
-const texts = new Map();
-/** @type {Map<LGraphNode, HTMLElement>} The panel of each subgraph's node that is in view. */
+const layer = element("wan-sp-layer");
+/** @type {Map<LGraphNode, HTMLElement>} The panel of each node that is in view. */
 const panels = new Map();
-const layer = element(LAYER_STYLE);
+/** @type {WeakSet<Run>} Those whose panels the user has closed. */
+const closed = new WeakSet();
+/** What the layer was built for. */
+let shown = [];
 
-/** Start listening for status. */
+/** Start to show the status. */
 export function watchStatus() {
   const { canvas } = app;
+  const href = new URL("status.css", import.meta.url);
+  document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
   canvas.canvas.parentElement.append(layer);
-  api.addEventListener("progress_text", ({ detail }) => receive(detail));
-  api.addEventListener("execution_start", () => markOutcome());
-  api.addEventListener("execution_interrupted", () => markOutcome(CANCELLED));
-  api.addEventListener("execution_error", () => markOutcome(FAILED));
-  canvas.canvas.addEventListener("litegraph:set-graph", () => requestAnimationFrame(showAgain));
+  watchRuns(build);
 
   const drawForeground = canvas.onDrawForeground;
   canvas.onDrawForeground = function (...args) {
     drawForeground?.apply(this, args);
-    movePanels();
+    // Changing tabs, entering a subgraph, undoing and editing all end in a new picture.
+    const now = subjects();
+    if (now.length === shown.length && now.every((each, index) => each === shown[index])) movePanels();
+    else build();
   };
 }
 
-/** Forget all status, since the nodes that sent it are gone. */
-export function clearStatus() {
-  texts.clear();
-  buildPanels();
+function subjects() {
+  return [currentRun(), ...sections().map(({ host }) => host)];
 }
 
-function receive(message) {
-  const id = String(message.nodeId);
-  if (message.isEscaped || !OUR_NODES.includes(nodesAlong(id).at(-1)?.type)) return;
-  texts.set(id, message.text);
-  buildPanels();
-  // ComfyUI's own listener has put the text on the node already, but the page has not rendered it yet.
-  if (asText(message.text) !== message.text) showOnNode(id, message.text);
-}
-
-/** End each status with how the last run ended, in place of a step that it cut short ("Loading..."). */
-function markOutcome(outcome) {
-  const isStale = (line) => [FAILED, CANCELLED].includes(line) || line.endsWith("...") || !line.trim();
-  for (const [id, text] of texts) {
-    const lines = [...text.split("\n").filter((line) => !isStale(line)), outcome].filter(Boolean);
-    texts.set(id, lines.join("\n") || " "); // ComfyUI ignores an empty text.
+/** Return each status that belongs in this view, with the node to show it under, ordered by its file. */
+function sections() {
+  const found = [];
+  for (const [id, status] of currentRun()?.nodes ?? []) {
+    const nodes = nodesAlong(id);
+    const host = nodes.find((node) => node?.graph === app.canvas.graph);
+    if (host && OUR_NODES.includes(nodes.at(-1)?.type))
+      found.push({ ...status, id, host, heading: status.file ?? nodes.at(-1).title });
   }
-  showAgain();
-}
-
-function showAgain() {
-  buildPanels();
-  for (const [nodeId, text] of texts) showOnNode(nodeId, text);
-}
-
-function showOnNode(nodeId, text) {
-  api.dispatchCustomEvent("progress_text", { nodeId, text: asText(text), isEscaped: true });
-}
-
-/** Escape what ComfyUI would turn into a tag, an entity or a link. */
-function asText(text) {
-  return text.replace(/[&<]|\[(?=\[)|:(?=\/\/)|(?<=www)\.|_(?=_LNK)/gi, (x) => `&#${x.charCodeAt(0)};`);
+  return found.sort((a, b) => (`${a.heading} ${a.id}` < `${b.heading} ${b.id}` ? -1 : 1));
 }
 
 /** Return the node for each part of an execution id: the subgraphs' nodes, and then the node itself. */
@@ -95,38 +69,65 @@ function nodesAlong(executionId) {
   });
 }
 
-function buildPanels() {
+function build() {
+  const run = currentRun();
+  shown = subjects();
   panels.clear();
-  for (const [id, text] of texts) {
-    const hosts = nodesAlong(id);
-    const node = hosts.pop();
-    const host = hosts.find((each) => each?.graph === app.canvas.graph);
-    if (!node || !host) continue;
-    if (!panels.has(host))
-      panels.set(host, Object.assign(element(PANEL_STYLE), { className: "wan-sp-status" }));
-    panels.get(host).append(element(TITLE_STYLE, node.title), element("", text));
+  for (const { host, heading, lines } of closed.has(run) ? [] : sections()) {
+    if (!panels.has(host)) panels.set(host, closable("wan-sp-status", () => closed.add(run)));
+    const isUnderWay = (line) => line.endsWith("...");
+    const text = lines.filter((line) => !(run.outcome && isUnderWay(line))).join("\n");
+    panels.get(host).append(element("wan-sp-heading", heading), element("", text));
   }
+  if (run?.outcome in OUTCOMES)
+    for (const panel of panels.values()) panel.append(element("wan-sp-heading", OUTCOMES[run.outcome]));
   layer.replaceChildren(...panels.values());
+
+  if (run?.error) {
+    // ComfyUI shows only which node failed, until asked.
+    const banner = closable("wan-sp-error", () => delete run.error);
+    banner.append(element("wan-sp-heading", "wan-sp"), element("", run.error));
+    layer.append(Object.assign(banner, { role: "alert" }));
+  }
   movePanels();
 }
 
-/** Put each panel under its node, or over it if only there is it in view. */
+/** Put each panel under its node, or over it if only there is it in view, and clear of the others. */
 function movePanels() {
-  const { ds, graph } = app.canvas;
-  for (const [host, panel] of panels) {
-    const { left, right, top, bottom } = boundsOf(host);
-    panel.hidden = host.graph !== graph;
+  const { ds } = app.canvas;
+  const placed = [];
+  const byHeight = [...panels].sort(([a], [b]) => boundsOf(a).bottom - boundsOf(b).bottom);
+  for (const [host, panel] of byHeight) {
+    const bounds = boundsOf(host);
+    const { left } = bounds;
+    const right = Math.max(bounds.right, left + MIN_WIDTH);
     panel.style.width = `${right - left}px`;
-    const [x, under] = ds.convertOffsetToCanvas([left, bottom + PANEL_GAP]);
-    const [, over] = ds.convertOffsetToCanvas([left, top - PANEL_GAP - panel.offsetHeight]);
-    const isCutOff = under + panel.offsetHeight * ds.scale > layer.offsetHeight;
-    panel.style.transform = `translate(${x}px, ${isCutOff && over >= 0 ? over : under}px) scale(${ds.scale})`;
+    const height = panel.offsetHeight + GAP;
+    const [under, over] = [bounds.bottom + GAP, bounds.top - height];
+    const onScreen = (y) => ds.convertOffsetToCanvas([left, y]);
+    const isCutOff = onScreen(under + height)[1] > layer.offsetHeight;
+    let top = isCutOff && onScreen(over)[1] >= 0 ? over : under;
+    for (const other of placed.sort((a, b) => a.top - b.top)) {
+      if (other.left < right && left < other.right && other.top < top + height && top < other.bottom)
+        top = other.bottom;
+    }
+    placed.push({ left, right, top, bottom: top + height });
+    const [x, y] = onScreen(top);
+    panel.style.transform = `translate(${x}px, ${y}px) scale(${ds.scale})`;
   }
 }
 
-function element(style, text = "") {
-  const div = document.createElement("div");
-  div.style.cssText = style;
-  div.textContent = text;
-  return div;
+function closable(className, onClose) {
+  const button = Object.assign(document.createElement("button"), { ariaLabel: "Close" });
+  button.addEventListener("click", () => {
+    onClose();
+    build();
+  });
+  const box = element(className);
+  box.append(button);
+  return box;
+}
+
+function element(className, textContent = "") {
+  return Object.assign(document.createElement("div"), { className, textContent });
 }

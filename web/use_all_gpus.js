@@ -1,7 +1,8 @@
 /** The command that converts the open workflow to run on all GPUs. */
 
 import { app } from "../../scripts/app.js";
-import { asOneChange, insertAfter, replace } from "./editing.js";
+import { convert } from "./conversion.js";
+import { insertAfter, replace } from "./editing.js";
 import { FAMILIES } from "./families.js";
 import { FlatGraph, isSourceOf, outputOf } from "./flat_graph.js";
 import { boundsOf, place } from "./layout.js";
@@ -20,44 +21,44 @@ const OUR_COLORS = { color: "#232", bgcolor: "#353" };
 const DONE = Symbol("done");
 
 /** Put our node after each model loader that it can serve, and our VAE loader in place of each stock one. */
-export async function useAllGPUs() {
-  const workflows = app.extensionManager.workflow;
-  const workflow = workflows.activeWorkflow;
-  const headers = await readHeaders(new FlatGraph(app.rootGraph));
-  if (workflows.activeWorkflow !== workflow) return;
+export function useAllGPUs() {
+  return convert("Use All GPUs", plan, () => readHeaders(new FlatGraph(app.rootGraph)));
+}
 
+/** @returns {Plan} */
+function plan(headers) {
   const flat = new FlatGraph(app.rootGraph);
   const recognizer = new Recognizer(flat, headers);
   const report = new Report();
   const edits = [];
-  for (const { type, whyNot, convert, outcome } of CONVERSIONS) {
+  for (const { type, whyNot, edit, outcome } of CONVERSIONS) {
     const isLoader = (node) => isSourceOf(node, type) && !OUR_NODES.includes(node.type);
     for (const [node, instances] of flat.byNode(isLoader)) {
       const files = instances.map((loader) => fileOf(flat, loader));
-      const reasons = instances.map((loader) => whyNot(loader, flat, recognizer));
+      const reasons = instances.map((loader) => whyNot(loader, flat, recognizer, report));
       const reason = reasons.find((each) => each && each !== DONE);
       if (reason) {
         const isShared = reasons.includes(undefined);
         report.left(describe(node, files), isShared ? `in one use of its subgraph, ${reason}` : reason);
       } else if (reasons.includes(undefined)) {
         report.changed(describe(node, files), outcome);
-        edits.push(() => convert(node));
+        edits.push(() => edit(node));
       }
     }
   }
-  if (edits.length) asOneChange(() => edits.forEach((edit) => edit()));
 
   const hasOurs = flat.instances.some(({ node }) => OUR_NODES.includes(node.type));
   const why = hasOurs
     ? "it has wan-sp's nodes already"
     : `it loads no ${FAMILY_NAMES} model that wan-sp can run`;
-  report.show("Use All GPUs", `Nothing to convert in this workflow: ${why}.`);
+  report.otherwise = `Nothing to convert in this workflow: ${why}.`;
+  return { edits, report };
 }
 
 /** For each kind of loader: the reason to leave one, or undefined, and how to convert it. */
 const CONVERSIONS = [
-  { type: "MODEL", whyNot: whyNotModel, convert: convertModel, outcome: "followed by Use All GPUs" },
-  { type: "VAE", whyNot: whyNotVAE, convert: convertVAE, outcome: "now the multi-GPU loader" },
+  { type: "MODEL", whyNot: whyNotModel, edit: convertModel, outcome: "followed by Use All GPUs" },
+  { type: "VAE", whyNot: whyNotVAE, edit: convertVAE, outcome: "now the multi-GPU loader" },
 ];
 
 function whyNotModel(loader, flat, recognizer) {
@@ -75,10 +76,13 @@ function whyNotModel(loader, flat, recognizer) {
   return incompatibleUser(loader, "MODEL", flat);
 }
 
-function whyNotVAE(loader, flat, recognizer) {
+function whyNotVAE(loader, flat, recognizer, report) {
   const models = recognizer.modelsServedBy(loader);
   const maySplit = models.some((family) => WITH_SPLIT_VAE.includes(family));
-  if (!maySplit && models.some(Boolean)) return `its VAE stays on one GPU, since only ${VAE_NAMES}'s is split`;
+  if (!maySplit && models.some(Boolean)) {
+    report.note(`The VAE stays on one GPU, since only ${VAE_NAMES}'s is split.`);
+    return DONE;
+  }
   if (loader.node.type !== STOCK_VAE_LOADER) {
     return maySplit ? "its VAE stays on one GPU, since only Load VAE can be replaced" : DONE;
   }
@@ -103,9 +107,9 @@ function convertVAE(loader) {
   settle(replace(loader, VAE_LOADER), bounds);
 }
 
-/** Give a new node its loader's width and room for its status, and a place of its own. */
+/** Give a new node its loader's width, and a place of its own with room for its status. */
 function settle(node, bounds) {
   const [width, height] = node.computeSize();
-  node.setSize([Math.max(width, bounds.right - bounds.left), height + STATUS_HEIGHT]);
-  place(node, bounds);
+  node.setSize([Math.max(width, bounds.right - bounds.left), height]);
+  place(node, bounds, STATUS_HEIGHT);
 }

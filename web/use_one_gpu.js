@@ -1,7 +1,8 @@
 /** The command that converts the open workflow to one that opens without wan-sp. */
 
 import { app } from "../../scripts/app.js";
-import { asOneChange, dissolve, remove, replace } from "./editing.js";
+import { convert } from "./conversion.js";
+import { dissolve, remove, replace } from "./editing.js";
 import { FlatGraph } from "./flat_graph.js";
 import {
   GGUF_LOADER,
@@ -15,10 +16,14 @@ import {
 } from "./node_types.js";
 import { fileOf } from "./recognition.js";
 import { describe, Report } from "./report.js";
-import { clearStatus } from "./status.js";
 
 /** Remove our nodes, and put stock loaders in place of ours. */
 export function useOneGPU() {
+  return convert("Use One GPU", plan);
+}
+
+/** @returns {Plan} */
+function plan() {
   const flat = new FlatGraph(app.rootGraph);
   const ofType = (...types) => flat.byNode((node) => types.includes(node.type));
   const report = new Report();
@@ -51,14 +56,9 @@ export function useOneGPU() {
     }
   }
 
-  if (edits.length) {
-    asOneChange(() => {
-      edits.forEach((edit) => edit());
-      if (!needsSettings) removeSettingsOutputs();
-    });
-    clearStatus();
-  }
-  report.show("Use One GPU", needsSettings ? "Nothing was converted." : "This workflow has no wan-sp nodes.");
+  if (edits.length && !needsSettings) edits.push(removeSettingsOutputs);
+  report.otherwise = needsSettings ? "Nothing was converted." : "This workflow has no wan-sp nodes.";
+  return { edits, report };
 }
 
 /** Return the `{type}` of the loader that reads these files without wan-sp, or the `{reason}` for none. */

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support.comfyui.graphs import Ours, Stock, decode, latent, lora, sample, t2v, text, two_experts
 from support.comfyui.page import OFFICIAL, nodes_in, official
 from support.comfyui.server import Node
-from support.matrix import exhaustive
+from support.matrix import exhaustive, matrix
 
 ALL, ONE = "UseAllGPUs", "UseOneGPU"
 PARALLELIZE, OUR_VAE = "WanSPParallelize", "WanSPVAELoader"
@@ -23,20 +24,31 @@ def is_local_wan(workflow):
     return any(x["type"] == "CLIPLoader" and "wan" in x["widgets_values"] for x in nodes)
 
 
+def is_of_another_family(workflow):
+    """LTX, MiniMax H3 or HunyuanVideo, by its local model's file."""
+    nodes = nodes_in(workflow) if isinstance(workflow, dict) and "nodes" in workflow else []
+    files = (x["widgets_values"][0] for x in nodes if x["type"] in ("UNETLoader", "CheckpointLoaderSimple"))
+    return any(re.search(r"(?<![a-z])ltx|minimax.?h3|fasth3|hunyuan.?video", file.lower()) for file in files)
+
+
 NAMES = sorted(file.name.removesuffix(".json") for file in OFFICIAL.iterdir() if file.name.endswith(".json"))
-WITH_MISSING_NODES = ["video_wan_animate2", "video_wan_animate2_distilled", "templates_mjm_looped_restyler"]
-WAN_TEMPLATES = [name for name in NAMES if is_local_wan(official(name)) and name not in WITH_MISSING_NODES]
+WAN_TEMPLATES = [name for name in NAMES if is_local_wan(official(name))]
+OTHER_TEMPLATES = [x for x in NAMES if is_of_another_family(official(x)) and x not in WAN_TEMPLATES]
 TYPICAL = {
     "video_wan2_2_14B_i2v",  # A subgraph, with promoted file names and switches.
     "video_wan2_2_14B_s2v",  # A bypassed branch, and models that are wired into subgraphs.
     "video_wan21_scail2_character_replacement",  # Two subgraphs, each with a SAM3 checkpoint.
     "video_causal_forcing_i2v",  # Neither its model's name nor its nodes' say Wan.
     "video_wan_vace_14B_v2v",  # A loader that feeds no sampler.
+    "video_minimax_h3_i2v",
+    "video_ltx2_3_i2v",
+    "video_hunyuan_video_1.5_720p_i2v",
+    "ltxv_image_to_video",
 }
 
 
 def of_type(prompt, kind):
-    return {key: node for key, node in prompt.items() if node["class_type"] == kind}
+    return {key: node for key, node in prompt.items() if node.get("class_type") == kind}
 
 
 def as_stock(prompt):
@@ -44,7 +56,7 @@ def as_stock(prompt):
     skipped = {key: node["inputs"].get("model") for key, node in of_type(prompt, PARALLELIZE).items()}
     result = {}
     for key, node in prompt.items():
-        kind, inputs = node["class_type"], node["inputs"]
+        kind, inputs = node.get("class_type"), node["inputs"]
         if kind == OUR_VAE:
             kind, inputs = "VAELoader", {"vae_name": inputs["vae_name"]}
         if key not in skipped:
@@ -58,7 +70,7 @@ def as_stock(prompt):
 def unserved(prompt):
     """The stock model loaders whose model reaches any node but ours."""
     loaders = of_type(prompt, "UNETLoader")
-    others = (node for node in prompt.values() if node["class_type"] != PARALLELIZE)
+    others = (node for node in prompt.values() if node.get("class_type") != PARALLELIZE)
     return {
         x[0] for node in others for x in node["inputs"].values() if isinstance(x, list) and x[0] in loaders
     }
@@ -88,7 +100,8 @@ def kept(workflow):
         node["id"]: (
             [node.get(key) for key in ("title", "mode", "color")],
             node["properties"].get("models"),
-            "-" in node["type"] and (node.get("widgets_values"), node["inputs"]),
+            "-" in node["type"]
+            and (node.get("widgets_values"), [x | {"link": x["link"] is not None} for x in node["inputs"]]),
         )
         for node in nodes_in(workflow)
         if node["type"] != PARALLELIZE
@@ -98,10 +111,10 @@ def kept(workflow):
 def round_trip(page):
     """Convert the open workflow and convert it back, checking all that must hold of any workflow.
 
-    Returns the first message and the converted workflow.
+    Returns the first message with its severity, and the converted workflow.
     """
     prompt, before = page.prompt(), page.workflow()
-    message = page.convert(ALL)
+    message = f"{page.convert(ALL)}\n({page.severity()})"
     converted, after = page.prompt(), page.workflow()
     assert as_stock(converted) == as_stock(prompt)
     assert kept(after) == kept(before)
@@ -155,14 +168,32 @@ def prompted(kind):
 # The official templates.
 
 
-def test_the_wan_templates_are_found():
-    assert len(WAN_TEMPLATES) == 36
-    assert set(WAN_TEMPLATES) > TYPICAL
+def open_whole(page, name):
+    """Open a template, and return whether this ComfyUI has all its nodes. If not, check what can be."""
+    page.open(official(name))
+    if page.evaluate("nodesOf().every(node => node.type in LiteGraph.registered_node_types)"):
+        return True
+    page.tab.wait_for_timeout(1000)
+    page.errors.clear()  # The page has errors of its own over the missing nodes' wires.
+    prompt = page.prompt()
+    assert "followed by Use All GPUs" in page.convert(ALL)
+    assert as_stock(page.prompt()) == as_stock(prompt)
+    assert not unserved(page.prompt())
+    page.convert(ONE)
+    assert page.prompt() == prompt
+    return False
+
+
+def test_the_templates_are_found():
+    assert len(WAN_TEMPLATES) >= 39
+    assert len(OTHER_TEMPLATES) >= 30
+    assert {*WAN_TEMPLATES, *OTHER_TEMPLATES} > TYPICAL
 
 
 @pytest.mark.parametrize("name", [x if x in TYPICAL else exhaustive(x) for x in WAN_TEMPLATES])
 def test_an_official_template_is_converted_and_converted_back(page, name):
-    page.open(official(name))
+    if not open_whole(page, name):
+        return
     before = page.workflow()
     _, after = round_trip(page)
 
@@ -178,24 +209,13 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
         assert (node["mode"], groups[node["id"]]) == (loader["mode"], groups[loader["id"]])
 
 
-@pytest.mark.parametrize(
-    ("name", "models"),
-    [
-        ("video_minimax_h3_i2v", 1),
-        ("video_ltx2_3_i2v", 1),
-        ("video_hunyuan_video_1.5_720p_i2v", 2),
-        ("ltxv_image_to_video", 1),
-        exhaustive("video_minimax_h3_r2v", 1),
-        exhaustive("video_minimax_h3_t2v", 1),
-        exhaustive("video_ltx2_i2v", 1),
-        exhaustive("video_ltx2_3_flf2v", 1),
-        exhaustive("video_ltx2_3_id_lora", 1),
-        exhaustive("hunyuan_video_text_to_video", 1),
-    ],
-)
-def test_another_familys_template_is_converted_and_its_vaes_are_said_to_stay(page, name, models):
-    page.open(official(name))
-    assert "only Wan's is split" in assert_converts(page, models, vaes=0)
+@pytest.mark.parametrize("name", [x if x in TYPICAL else exhaustive(x) for x in OTHER_TEMPLATES])
+def test_another_familys_template_is_converted_and_its_vaes_are_said_to_stay(page, name):
+    if not open_whole(page, name):
+        return
+    models = count(page.workflow(), "UNETLoader") + count(page.workflow(), "CheckpointLoaderSimple")
+    message = assert_converts(page, models, vaes=0)
+    assert message.endswith("The VAE stays on one GPU, since only Wan's is split.\n(success)")
     prompt = page.prompt()
     loaders = {*of_type(prompt, "UNETLoader"), *of_type(prompt, "CheckpointLoaderSimple")}
     links = [(node["class_type"], x) for node in prompt.values() for x in node["inputs"].values()]
@@ -217,19 +237,61 @@ def test_an_official_template_of_another_model_gets_a_message_and_is_left(page, 
     assert "no wan-sp nodes" in assert_left(page, ONE)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", WITH_MISSING_NODES)
-def test_the_models_of_a_template_with_nodes_that_this_comfyui_lacks_are_converted_too(page, name):
-    """Its VAE may be left: the missing nodes shift promoted values, and the page reads 854 as its file."""
-    page.open(official(name))
-    page.tab.wait_for_timeout(1000)
-    page.errors.clear()  # The page has errors of its own over the missing nodes' wires.
+# A frontend that does not do as we expect.
+
+FAULTS = {
+    "it makes no links": "nodes.connect = () => null",
+    "it throws halfway": """let left = 2
+        nodes.connect = function (...args) {
+            if (!left--) throw new Error('No such method')
+            return connect.apply(this, args)
+        }""",
+    "it loses a value": """nodes.connect = function (...args) {
+            setWidget(nodesOf('SaveVideo')[0], 'filename_prefix', 'lost')
+            return connect.apply(this, args)
+        }""",
+    "it cuts a bypassed branch": """nodes.connect = function (...args) {
+            nodesOf('PreviewImage')[0].disconnectInput(0)
+            return connect.apply(this, args)
+        }""",
+}
+
+
+@matrix(fault=FAULTS, command=[ALL, ONE])
+def test_a_command_that_goes_wrong_restores_the_workflow_and_says_so(page, fault, command):
+    page.open(official("video_wan2_2_14B_i2v"))
+    if command == ONE:
+        page.convert(ALL)
+    earlier = page.prompt()
+    page.edit("""
+        const preview = Object.assign(addNode('PreviewImage'), {mode: 4})
+        nodesOf('LoadImage')[0].connect(0, preview, 0)
+        setWidget(nodesOf('SaveVideo')[0], 'filename_prefix', 'not saved yet')""")
     prompt, before = page.prompt(), page.workflow()
-    assert any("class_type" not in node for node in prompt.values())
-    page.convert(ALL)
-    assert count(page.workflow(), PARALLELIZE) == count(before, "UNETLoader")
-    page.convert(ONE)
-    assert page.prompt() == prompt
+    page.edit("window.nodes = LiteGraph.LGraphNode.prototype; window.connect = nodes.connect")
+    page.edit(FAULTS[fault])
+    try:
+        message = page.convert(command)
+    finally:
+        page.edit("nodes.connect = connect")
+
+    assert page.severity() == "error"
+    assert re.search(r"frontend 1\.\d+.*Your workflow is as it was", message, re.DOTALL)
+    page.screenshot(f"{fault}, {command}")
+    assert (page.prompt(), kept(page.workflow())) == (prompt, kept(before))
+    assert page.evaluate("nodesOf('PreviewImage')[0].isInputConnected(0)")
+    assert page.evaluate("app.extensionManager.workflow.activeWorkflow.isModified")
+    page.command("Comfy.Undo")
+    assert page.prompt() == earlier, "The user's own last edit is the one to undo."
+
+
+def test_values_that_are_drawn_anew_for_each_prompt_are_not_taken_for_changes(page):
+    page.open(video(positive=prompted("wan")))
+    page.edit("""
+        window.draws = 0
+        nodesOf('CLIPTextEncode')[0].widgets[0].serializeValue = () => `draw ${++draws}`""")
+    assert "followed by Use All GPUs" in page.convert(ALL)
+    assert "draw 1" in json.dumps(page.prompt())
 
 
 # Where the commands are.
@@ -238,7 +300,7 @@ def test_the_models_of_a_template_with_nodes_that_this_comfyui_lacks_are_convert
 def test_the_menu_and_the_canvas_menu_have_both_commands(page):
     page.open(video())
     page.dismiss_messages()
-    page.tab.locator(".comfy-menu-button-wrapper").click()
+    page.tab.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
     page.tab.get_by_role("menuitem", name="Wan SP").hover()
     page.tab.get_by_role("menuitem", name="Use One GPU").wait_for()
     page.tab.get_by_role("menuitem", name="Use All GPUs").click()
@@ -368,7 +430,9 @@ def test_what_it_converts_and_what_it_says_of_the_rest(page, graph, models, vaes
 def test_a_checkpoints_model_is_converted_and_its_vae_is_said_to_stay(page):
     checkpoint = Node("CheckpointLoaderSimple", ckpt_name="all in one.safetensors")
     page.open(decode(checkpoint[2], sample(checkpoint)))
-    assert "its VAE stays on one GPU" in assert_converts(page, vaes=0)
+    message = assert_converts(page, vaes=0)
+    assert "followed by Use All GPUs, but its VAE stays on one GPU" in message
+    assert message.count("all in one") == 1
 
 
 @pytest.fixture
@@ -455,7 +519,8 @@ def test_our_loaders_become_the_stock_ones_and_the_settings_go(page):
 def test_promoted_widgets_that_only_our_nodes_have_go_and_the_others_keep_their_values(page):
     page.open(decode(Ours(2).vae(), t2v(Ours(3))))
     page.edit("""
-        const settings = nodesOf('WanSPModelLoader')[0].getInputNode(0)
+        const [loader] = nodesOf('WanSPModelLoader')
+        const settings = loader.getInputNode(loader.findInputSlot('settings'))
         toSubgraph([settings])
         const host = toSubgraph(nodesOf('WanSPModelLoader', 'WanSPVAELoader'))
         for (const name of ['split', 'vae_name', 'halo_latents']) promote(nodesOf('WanSPVAELoader')[0], name)
@@ -506,4 +571,4 @@ def test_file_names_and_titles_are_shown_as_text(page):
     page.open(sample(STOCK.model(name), positive=text(1)))
     page.edit("nodesOf('UNETLoader')[0].title = argument", title)
     assert f"{title} ({name}.safetensors)" in page.convert(ALL)
-    assert page.tab.locator(".p-toast-detail *").count() == 0
+    assert page.toasts.locator("img, b, a").count() == 0

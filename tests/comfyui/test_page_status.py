@@ -1,5 +1,9 @@
-"""The official image-to-video template after the click: its video, and its status in the page."""
+"""The official image-to-video template after the click: its video, and its status in the page.
 
+Each test of the status leaves a picture in `screenshots`, beside the server.
+"""
+
+import itertools
 import re
 import shutil
 import uuid
@@ -8,11 +12,12 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from support.comfyui.graphs import assert_same
+from support.comfyui.graphs import Parallelized, assert_same, t2v
 from support.comfyui.page import official, usual_files
+from support.comfyui.server import Node
 
 FIGURES = r"Rank \d: \d+% busy, \d+% waiting"
-MARKUP = "<a href='#'>a</a> <img src=x> &amp; [[b|http://b.invalid]] www.c.invalid __LNK0__"
+MARKUP = "<a href='#'>a</a> <img src=x> &amp;"
 ENTER = "const host = nodesOf().find(node => node.subgraph); app.canvas.openSubgraph(host.subgraph, host)"
 SHOW_HOST_AT = """top => {
     const {pos: [x, y], size} = nodesOf().find(node => node.subgraph), {ds} = app.canvas
@@ -21,10 +26,9 @@ SHOW_HOST_AT = """top => {
     const [[left, above], [, bottom]] = [y - 30, y + size[1]].map(at => app.canvasPosToClientPos([x, at]))
     return {left, top: above, bottom}
 }"""
-RECORD = """
-    window.shown = []
-    const record = () => shown.push(document.querySelector('.wan-sp-status')?.innerText ?? '')
-    app.api.addEventListener('progress_text', record)"""
+EXPERTS = [f"wan2.2_i2v_{x}_noise_14B_fp8_scaled.safetensors" for x in ("high", "low")]
+SEEDS = itertools.count(500)
+A_WHILE = 120_000
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -70,17 +74,48 @@ def test_the_template_gives_the_same_video_before_and_after_the_click(server, te
     assert len(re.findall(FIGURES, server.log[logged:])) == 4, "two experts, on two ranks"
 
 
-def test_the_status_shows_beside_the_subgraphs_node_and_on_the_nodes_inside(template):
-    page, tab = template, template.tab
-    page.convert("UseAllGPUs")
-    page.set_widgets(noise_seed=5)
-    page.edit(RECORD)
-    page.command("Comfy.QueuePrompt")
+def queue(page):
+    """Press Run, with a new seed, and return the prompt's id."""
+    seed = next(SEEDS)
+    page.set_widgets(noise_seed=seed, seed=seed)
+    with page.tab.expect_response(lambda reply: reply.url.endswith("/prompt")) as reply:
+        page.command("Comfy.QueuePrompt")
+    return reply.value.json()["prompt_id"]
 
-    panel = tab.locator(".wan-sp-status")
-    tab.locator("video").first.wait_for(state="attached", timeout=300_000)
+
+def finish(page, prompt_id):
+    page.tab.wait_for_function("id => id in ended", arg=prompt_id, timeout=A_WHILE)
+    return page.evaluate("id => ended[id]", prompt_id)
+
+
+def run(page):
+    assert finish(page, queue(page)) == "execution_success"
+
+
+def panels(page):
+    return page.tab.locator(".wan-sp-status")
+
+
+def open_small(page, degree=2, name="small", **inputs):
+    """Open a sampler with our node, which has the size that it gets when it is added by hand."""
+    page.open(Node("ProbeSave", value=t2v(Parallelized(degree), **inputs), name="small"), name)
+    page.edit("""
+        const [node] = nodesOf('WanSPParallelize')
+        node.setSize(node.computeSize())
+        app.canvas.ds.scale = 1
+        app.canvas.centerOnNode(node)""")
+
+
+def test_each_expert_is_named_under_the_subgraphs_node_and_under_its_own_inside(template):
+    page, panel = template, panels(template)
+    page.convert("UseAllGPUs")
+    page.dismiss_messages()
+    run(page)
+
+    expect(panel.locator(".wan-sp-heading")).to_have_text([*EXPERTS, "wan_2.1_vae.safetensors"])
     assert len(re.findall(FIGURES, panel.inner_text())) == 4
-    assert any("2 x CPU" in text and "busy" not in text for text in page.evaluate("shown"))
+    assert "..." not in panel.inner_text()
+    page.screenshot("two experts")
     for top, is_under in ((100, True), (600, False)):  # The second leaves no room under the node.
         host = page.evaluate(SHOW_HOST_AT, top)
         box = panel.bounding_box()
@@ -88,50 +123,127 @@ def test_the_status_shows_beside_the_subgraphs_node_and_on_the_nodes_inside(temp
         assert [box["x"], edge] == pytest.approx([host["left"], hosts_edge], abs=5)
 
     page.edit(ENTER)
-    expect(tab.locator(".dom-widget", has_text=re.compile(FIGURES))).to_have_count(2, timeout=30_000)
-    expect(panel).to_have_count(0)
+    expect(panel).to_have_count(3)
+    page.screenshot("two experts, inside")
     page.edit("app.canvas.setGraph(app.rootGraph)")
-    expect(panel).to_be_visible()
+    expect(panel).to_have_count(1)
     page.convert("UseOneGPU")
     expect(panel).to_have_count(0)
 
 
-def test_status_and_titles_are_shown_as_text(template):
-    page, tab = template, template.tab
-    page.convert("UseAllGPUs")
-    send = """
-        const [node] = nodesOf('WanSPParallelize'), host = nodesOf().find(node => node.subgraph)
-        node.title = argument
-        app.api.dispatchCustomEvent('progress_text', {nodeId: `${host.id}:${node.id}`, text: argument})"""
-    page.edit(send, MARKUP)
-    expect(tab.locator(".wan-sp-status *")).to_have_text([MARKUP, MARKUP])
+def test_only_the_tab_that_ran_shows_the_status_and_an_undo_keeps_it(page):
+    open_small(page, steps=40)
+    first, copy = page.tab.evaluate_handle("app.extensionManager.workflow.activeWorkflow"), page.workflow()
+    prompt_id = queue(page)
+    page.edit("await app.loadGraphData(argument, true, true, 'a copy, with the same ids')", copy)
+    assert finish(page, prompt_id) == "execution_success"
+    page.screenshot("another tab")
+    assert "2 x CPU" not in page.tab.inner_text("body")
+    assert page.evaluate("nodesOf('WanSPParallelize')[0].widgets?.length ?? 0") == 0
 
-    page.edit(ENTER)
-    widget = tab.locator(".dom-widget", has_text="b.invalid")
-    expect(widget).to_have_text(MARKUP, timeout=30_000)
-    page.edit(send, f"while in view: {MARKUP}")
-    expect(widget).to_have_text(f"while in view: {MARKUP}")
-    expect(widget.locator("a, img")).to_have_count(0)
+    page.edit("await app.loadGraphData(argument.activeState, true, true, argument)", first)
+    expect(panels(page)).to_contain_text(re.compile(FIGURES))
+    page.convert("UseOneGPU")
+    expect(panels(page)).to_have_count(0)
+    page.command("Comfy.Undo")
+    expect(panels(page)).to_contain_text(re.compile(FIGURES))
+    page.screenshot("back in the first tab, after an undo")
 
 
-def test_a_refusal_is_shown_as_text_and_ends_the_status(server, template):
-    page, tab = template, template.tab
-    page.convert("UseAllGPUs")
-    models, name = server.base / "models/vae", "<img src=x> &amp;.safetensors"
-    shutil.copy(models / "a model.safetensors", models / name)
-    page.edit(
-        """const host = nodesOf().find(node => node.subgraph), [node] = nodesOf('WanSPParallelize')
-        host.widgets.find(widget => widget.name === 'vae_name').value = argument
-        const status = {nodeId: `${host.id}:${node.id}`, text: 'Loading...'}
-        app.api.dispatchCustomEvent('progress_text', status)""",
-        name,
-    )
+def test_each_gpu_is_shown_during_sampling_and_no_run_leaves_anything_to_the_next(server, page):
+    open_small(page, steps=10_000)
+    prompt_id = queue(page)
     try:
-        page.command("Comfy.QueuePrompt")
-        message = tab.locator(".p-toast-message-error .p-toast-detail")
-        expect(message).to_contain_text(f"{name}' holds a Wan transformer", timeout=120_000)
+        expect(panels(page)).to_contain_text(re.compile(rf"({FIGURES}.*\n){{2}}Sampling"), timeout=A_WHILE)
+        page.screenshot("during sampling")
     finally:
-        (models / name).unlink()
-    expect(message.locator("*")).to_have_count(0)
-    expect(tab.locator(".wan-sp-status")).to_contain_text("The last run failed.")
-    expect(tab.locator(".wan-sp-status")).not_to_contain_text("Loading")
+        server.post("/interrupt", {})
+    assert finish(page, prompt_id) == "execution_interrupted"
+    expect(panels(page)).to_contain_text("The run was cancelled.")
+    expect(panels(page)).not_to_contain_text("Sampling")
+    page.screenshot("cancelled")
+
+    page.set_widgets(steps=2)
+    page.edit("""
+        window.shown = []
+        app.api.addEventListener('execution_start', () =>
+            shown.push(document.querySelector('.wan-sp-layer').innerText), {once: true})""")
+    run(page)
+    assert page.evaluate("shown") == [""]
+    expect(panels(page)).to_contain_text(re.compile(FIGURES))
+    expect(panels(page)).not_to_contain_text("cancelled")
+
+    page.edit("nodesOf('WanSPParallelize')[0].mode = 4")
+    run(page)
+    expect(panels(page)).to_have_count(0)
+    page.screenshot("bypassed, and run again")
+
+
+def test_four_ranks_can_be_read_under_a_node_that_was_added_by_hand_in_either_renderer(page):
+    open_small(page, degree=4)
+    run(page)
+    before = page.workflow()
+    try:
+        for is_vue in (False, True):
+            page.edit("await app.extensionManager.setting.set('Comfy.VueNodes.Enabled', argument)", is_vue)
+            page.screenshot(f"four ranks, Nodes {1 + is_vue}.0")
+            lines = panels(page).inner_text().splitlines()
+            assert sum(bool(re.fullmatch(rf"{FIGURES}, peak \S+ GiB", line)) for line in lines) == 4
+            assert panels(page).evaluate("x => x.scrollHeight <= x.clientHeight && x.offsetWidth >= 300")
+            expect(panels(page)).to_be_in_viewport(ratio=1)
+            if is_vue:
+                node = page.tab.locator(".lg-node", has_text="Use All GPUs").bounding_box()
+                assert 0 <= panels(page).bounding_box()["y"] - node["y"] - node["height"] < 20
+            else:
+                assert page.workflow() == before
+        panels(page).get_by_role("button").click()  # So no node lies over it.
+        expect(panels(page)).to_have_count(0)
+    finally:
+        page.edit("await app.extensionManager.setting.set('Comfy.VueNodes.Enabled', false)")
+
+
+@pytest.mark.parametrize(
+    ("file", "wrong", "words"),
+    [
+        (EXPERTS[0], "cut short", r"cut short.safetensors' is cut short.*download it again"),
+        (EXPERTS[1], "a vae", r"a vae.safetensors' holds a Wan VAE, not a Wan transformer"),
+        ("wan_2.1_vae.safetensors", "wan2.2_vae", r"'wan2.2_vae.safetensors'.*use wan_2.1_vae.safetensors"),
+    ],
+)
+def test_a_wrong_file_is_named_before_any_sampling_until_the_next_run(server, template, file, wrong, words):
+    page, banner = template, template.tab.locator(".wan-sp-error")
+    page.convert("UseAllGPUs")
+    page.dismiss_messages()
+    swap = "for (const x of nodesOf().find(x => x.subgraph).widgets) if (x.value === argument[0])"
+    page.edit(f"{swap} x.value = argument[1]", [file, f"{wrong}.safetensors"])
+    logged = len(server.log)
+
+    assert finish(page, queue(page)) == "execution_error"
+    expect(banner).to_contain_text(re.compile(words))
+    assert not re.search(FIGURES, server.log[logged:])
+    page.screenshot(f"wrong file, {wrong}")
+    ours, comfyuis = (x.bounding_box() for x in (banner, page.tab.get_by_test_id("error-overlay")))
+    assert ours["y"] > comfyuis["y"] + comfyuis["height"]
+
+    page.edit(f"{swap} x.value = argument[1]", [f"{wrong}.safetensors", file])
+    run(page)
+    expect(banner).to_have_count(0)
+    assert re.search(FIGURES, server.log[logged:])
+
+
+def test_file_names_are_shown_as_text_in_the_status_and_in_an_error(server, page):
+    models, name = server.base / "models/diffusion_models", MARKUP.replace("/", "")
+    file = shutil.copy(models / "t2v.safetensors", models / f"{name}.safetensors")
+    try:
+        open_small(page)
+        page.set_widgets(unet_name=file.name)
+        run(page)
+        expect(panels(page).locator(".wan-sp-heading")).to_have_text(file.name)
+        shutil.copy(models / "a lora.safetensors", lora := file.with_stem(f"{name} 2"))
+        page.set_widgets(unet_name=lora.name)
+        finish(page, queue(page))
+        lora.unlink()
+    finally:
+        file.unlink()
+    expect(page.tab.locator(".wan-sp-error")).to_contain_text(f'{name} 2.safetensors" holds a LoRA')
+    expect(page.tab.locator(".wan-sp-layer").locator("a, img")).to_have_count(0)

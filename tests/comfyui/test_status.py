@@ -15,14 +15,17 @@ def test_a_node_shows_the_start_the_loading_what_is_in_use_and_then_how_it_went(
     server.run(t2v(Ours(1)))
     ours, logged = Parallelized(2), len(server.log)
     texts = texts_of(server, decode(ours.vae(), t2v(ours, cfg=1.0, seed=31)))
-    starting, *loading, in_use, report = texts["WanSPParallelize"]
-    assert (starting, loading[0]) == ("Starting a worker on each of 2 x CPU...", "Loading the model...")
+    starting, loading, _, first_step, sampling, *_, report = texts["WanSPParallelize"]
+    assert (starting, loading) == ("Starting a worker on each of 2 x CPU...", "Loading the model...")
+    in_use, *ranks = first_step.splitlines()
+    assert ranks == [f"Rank {rank}: running its first step..." for rank in (0, 1)]
+    assert re.fullmatch(rf"{in_use}\n({FIGURES}\n){{2}}Sampling\.\.\.", sampling)
     assert re.fullmatch(r"2 x CPU, replicate, \w+", in_use)
     assert report.startswith(in_use)
     assert [int(busy) + int(waiting) for busy, waiting in re.findall(FIGURES, report)] == [100, 100]
     assert texts["WanSPVAELoader"] == ["Loading the VAE...", "2 x CPU"]
     log = server.log[logged:]
-    assert f"wan-sp: {report}".replace("\n", " | ") in log
+    assert f"wan-sp: {report}\nt2v.safetensors".replace("\n", " | ") in log
     assert log.count("weight_placement='replicate', the fastest that fits") == 1
     assert "0.00 MB loaded" not in log
 
@@ -62,6 +65,25 @@ def test_the_second_experts_mistakes_are_refused_together_before_the_first_sampl
     for words in ("sageattention", "holds a LoRA", "'cudagraphs'", "not a Wan VAE"):
         assert sum(words in problem for problem in problems) == 1
     assert server.ask_workers("count_attentions") == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "vae", "words"),
+    [
+        ("cut short", "t2v", "wan_2.1_vae", "is cut short"),
+        ("t2v", "a vae", "wan_2.1_vae", "holds a Wan VAE, not a Wan transformer"),
+        ("t2v", "a lora", "wan_2.1_vae", "holds a LoRA, not a Wan transformer; load it with a LoRA node."),
+        ("t2v", "t2v", "wan2.2_vae", "those of 't2v.safetensors' have 16; use wan_2.1_vae.safetensors"),
+        ("5b", "5b", "wan_2.1_vae", "those of '5b.safetensors' have 48; use wan2.2_vae.safetensors"),
+    ],
+)
+def test_a_wrong_file_in_a_stock_loader_is_refused_before_any_sampling(server, first, second, vae, words):
+    ours, logged = Parallelized(2), len(server.log)
+    with pytest.raises(NodeError) as raised:
+        server.run(decode(Stock().vae(vae), two_stages(ours.model(first), ours.model(second))))
+    assert raised.value.kind.startswith("wan_sp.")
+    assert words in raised.value.message
+    assert not re.search(FIGURES, server.log[logged:])
 
 
 def test_a_branch_that_is_switched_off_is_not_refused(server):

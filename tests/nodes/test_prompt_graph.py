@@ -47,3 +47,18 @@ def test_the_next_model_is_that_of_the_nearest_later_sampler(running, expected):
     prompt["other"] = node("Sample", model=["elsewhere", 0])
     needed = prompt_graph.sure_to_run(prompt, ["third", "other"], lambda *_: False)
     assert prompt_graph.next_model(prompt, running, needed) == expected
+
+
+def test_the_models_that_a_decoder_may_serve_are_found_through_guiders_and_switches():
+    prompt = {key: node("UNETLoader", unet_name=key) for key in ("a", "b", "earlier")}
+    prompt["lora"] = node("Lora", model=["b", 0], model_name="not the model's file")
+    prompt["switch"] = node("Switch", on_true=["a", 0], on_false=["lora", 0])
+    prompt["guider"] = node("Guider", model=["switch", 0])
+    prompt["first"] = node("Sample", model=["earlier", 0])
+    prompt["second"] = node("Sample", guider=["guider", 0], latent_image=["first", 0])
+    for kind in ("TrimVideoLatent", "ConvertLatents"):
+        prompt[kind] = node(kind, samples=["second", 0])
+        prompt[f"after {kind}"] = node("VAEDecode", samples=[kind, 0])
+    files = {("diffusion_models", name) for name in "ab"}
+    assert prompt_graph.models_decoded_by(prompt, "after TrimVideoLatent") == files
+    assert prompt_graph.models_decoded_by(prompt, "after ConvertLatents") == {None}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import wave
 from importlib.resources import files
@@ -9,7 +10,7 @@ from importlib.resources import files
 import av
 import numpy as np
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from support.comfyui.graphs import picture
 from support.comfyui.server import Node
@@ -40,6 +41,9 @@ _HELPERS = """() => {
         const slot = node.inputs.find(input => input.name === name)
         node.graph.addInput(name, slot.type).connect(slot, node)
     }
+    window.ended = {}
+    for (const event of ['execution_success', 'execution_error', 'execution_interrupted'])
+        app.api.addEventListener(event, ({detail}) => { ended[detail.prompt_id] = event })
     window.inOnlyTab = async open => {
         const store = app.extensionManager.workflow
         await open()
@@ -102,6 +106,7 @@ class Page:
         )
         self.tab.wait_for_function("app.extensionManager.workflow.activeWorkflow")
         self.tab.on("pageerror", lambda error: self.errors.append(error.stack))
+        self.toasts = self.tab.locator(".p-toast-message, [data-testid=toast]")  # By the frontend's version.
         self.evaluate = self.tab.evaluate
         self.evaluate(_HELPERS)
 
@@ -136,14 +141,24 @@ class Page:
         return self.message()
 
     def message(self):
-        return self.tab.locator(".p-toast-message", has_text="GPU").locator(".p-toast-detail").text_content()
+        return self.toasts.filter(has_text="GPU").inner_text().strip()
+
+    def severity(self):
+        """Of the one message: "success", "info", "warn" or "error"."""
+        kind = self.toasts.evaluate("x => x.dataset.toastKind ?? x.className")
+        return re.search("success|info|warn|error", kind)[0]
 
     def dismiss_messages(self):
-        self.evaluate("app.extensionManager.toast.removeAll()")
-        self.tab.wait_for_function("!document.querySelector('.p-toast-message')")
+        self.edit("const {toast} = app.extensionManager; (toast.dismissAll ?? toast.removeAll)()")
+        expect(self.toasts).to_have_count(0, timeout=30_000)
 
     def prompt(self):
-        return self.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).output))")
+        """The prompt, without what the page adds as it learns it: the nodes' packs, and videos' previews."""
+        prompt = json.loads(self.evaluate("async () => JSON.stringify((await app.graphToPrompt()).output)"))
+        for node in prompt.values():
+            node["_meta"] = {"title": node["_meta"].get("title")}
+            node["inputs"].pop("video-preview", None)
+        return prompt
 
     def workflow(self):
         """The workflow as it would be saved, but for the view and the order of execution."""

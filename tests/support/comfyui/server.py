@@ -60,7 +60,9 @@ class Server:
         self._log = base / f"{port}.log"
         self.scratch = (scratch or base / "scratch") / str(port)
         self.scratch.mkdir()
-        command = [sys.executable, Path(os.environ["COMFYUI_DIR"], "main.py"), "--disable-api-nodes"]
+        comfyui = Path(os.environ["COMFYUI_DIR"])
+        has_offline = '"--offline"' in (comfyui / "comfy/cli_args.py").read_text(encoding="utf-8")
+        command = [sys.executable, comfyui / "main.py", "--offline" if has_offline else "--disable-api-nodes"]
         command += ["--force-fp32", "--disable-dynamic-vram"] * is_exact if IS_ON_GPU else ["--cpu"]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
         command += ["--database-url", "sqlite:///:memory:", *flags]
