@@ -1,8 +1,9 @@
 """Run the demo, the tests or the linters, after setting up all that they need.
 
-python scripts/dev.py demo|test|test-comfyui|benchmark-comfyui|benchmark-families|lint [arguments]
+python scripts/dev.py COMMAND [arguments]
 
-A test command passes its arguments to pytest.
+The commands are demo, lint, test, test-comfyui, test-updates, test-newest, test-gpu, benchmark-comfyui and
+benchmark-families. A test command passes its arguments to pytest.
 `test-gpu` installs nothing. It uses the Python that runs it, with that Python's own torch.
 """
 
@@ -15,7 +16,6 @@ import tempfile
 import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import comfyui_env
@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 TORCH = "torch==2.13.0"
+TWO_AT_A_TIME = "--numprocesses=2", "--dist=loadfile"
 
 
 def run(program: str | Path, *arguments: str | Path, cwd: Path = ROOT) -> None:
@@ -71,32 +72,55 @@ def demo(*arguments: str) -> None:
 
 def test(*arguments: str) -> None:
     set_up()
+    _test("python", *arguments)
+
+
+def _test(python: str | Path, *arguments: str) -> None:
     if arguments:
-        run("python", "-m", "pytest", *arguments)
+        run(python, "-m", "pytest", *arguments)
         return
     # Two at a time, as each often leaves a core idle. The faults run with nothing beside them.
-    run("python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--ignore=tests/faults")
-    run("python", "-m", "pytest", "tests/faults")
+    run(python, "-m", "pytest", *TWO_AT_A_TIME, "--ignore=tests/faults")
+    run(python, "-m", "pytest", "tests/faults")
 
 
 def test_gpu(*arguments: str) -> None:
     with _as_package() as folder:
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        _put_on_path(folder)
         ours = (x for x in sorted(ROOT.glob("tests/**/test_*.py")) if x.parent.name != "comfyui")
         marked = (x for x in ours if "mark.gpu" in x.read_text("utf-8"))  # Others need more libraries.
         run(sys.executable, "-m", "pytest", "-m", "gpu", *marked, *arguments)
 
 
 def test_comfyui(*arguments: str) -> None:
-    os.environ["COMFYUI_DIR"] = str(comfyui_env.set_up())
-    # Started in the root, Python would take our `nodes` for ComfyUI's.
-    pytest = partial(
-        run, comfyui_env.PYTHON, "-m", "pytest", "--confcutdir=.", cwd=ROOT / "tests" / "comfyui"
-    )
-    if arguments:
-        pytest(*arguments)
-    else:  # Two servers, since one and its workers mostly wait for each other.
-        pytest("--numprocesses=2", "--dist=loadfile")
+    _test_comfyui(comfyui_env.set_up(), comfyui_env.PYTHON, *arguments)
+
+
+def test_updates(*arguments: str) -> None:
+    """Test the page, the kernels and the formats with the newest frontend and comfy-kitchen."""
+    comfyui = comfyui_env.set_up()
+    _put_on_path(comfyui_env.newest_frontend_and_kernels())
+    files = (f"test_{name}.py" for name in ("one_click", "page_status", "workflows", "formats", "split"))
+    _test_comfyui(comfyui, comfyui_env.PYTHON, *(arguments or (*TWO_AT_A_TIME, *files)))
+
+
+def test_newest(*arguments: str) -> None:
+    """Run both suites with the newest of all that pip can install. Arguments are for ComfyUI's alone."""
+    comfyui, python = comfyui_env.newest_of_everything()
+    _test_comfyui(comfyui, python, "-k", "not floors", *(arguments or TWO_AT_A_TIME))
+    if not arguments:
+        _test(python)
+
+
+def _test_comfyui(comfyui: Path, python: Path, *arguments: str) -> None:
+    """By default there are two servers, since one and its workers mostly wait for each other."""
+    os.environ["COMFYUI_DIR"] = str(comfyui)
+    folder = ROOT / "tests" / "comfyui"  # Started in the root, Python would take our `nodes` for ComfyUI's.
+    run(python, "-m", "pytest", "--confcutdir=.", *(arguments or TWO_AT_A_TIME), cwd=folder)
+
+
+def _put_on_path(folder: Path) -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 def benchmark_comfyui(*arguments: str) -> None:
@@ -123,7 +147,8 @@ def lint() -> None:
 
 
 if __name__ == "__main__":
-    functions = demo, test, test_gpu, test_comfyui, benchmark_comfyui, benchmark_families, lint
+    tests = test, test_gpu, test_comfyui, test_updates, test_newest
+    functions = demo, *tests, benchmark_comfyui, benchmark_families, lint
     commands = {x.__name__.replace("_", "-"): x for x in functions}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)

@@ -39,10 +39,9 @@ class NotRestored extends Error {}
 
 async function editOrRestore(history, edits, plan) {
   const before = await readPrompts();
-  const saved = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
   history.captureCanvasState();
   // It loads a state as Undo does, but from and into lists of our own, so the user's history stays as it is.
-  const restore = history.updateState.bind(history, [saved], []);
+  const restore = history.updateState.bind(history, [savedState()], []);
   const check = async () => {
     const found = differences(before, await readPrompts());
     if (found.length) throw new Error(`it would change ${abridged(found)}`);
@@ -57,6 +56,7 @@ async function editOrRestore(history, edits, plan) {
     await restore()
       .then(check)
       .catch((cause) => Promise.reject(new NotRestored(error.message, { cause })));
+    history.activeState = savedState(); // Loading tidies a workflow, which is no step to undo.
     throw error;
   } finally {
     // The order is saved with the workflow, so a later update of it would be a step of its own.
@@ -64,6 +64,10 @@ async function editOrRestore(history, edits, plan) {
     history.afterChange();
     app.canvas.setDirty(true, true);
   }
+}
+
+function savedState() {
+  return JSON.parse(JSON.stringify(app.rootGraph.serialize()));
 }
 
 function abridged([first, ...others]) {

@@ -94,8 +94,9 @@ function disconnect(node, slot) {
   node.disconnectInput(slot);
   if (outer?.linkIds.length !== 0) return;
 
-  const nodes = allGraphs().flatMap((each) => each.nodes);
-  for (const host of nodes.filter((each) => each.subgraph === graph)) disconnect(host, link.origin_slot);
+  const hosts = allGraphs().flatMap(({ nodes }) => nodes.filter((each) => each.subgraph === graph));
+  // Not by the link's slot: the page may reorder a subgraph's inputs when one of them loses its widget.
+  for (const host of hosts) disconnect(host, graph.inputs.indexOf(outer));
   graph.removeInput(outer);
 }
 

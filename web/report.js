@@ -16,11 +16,15 @@ export class Report {
     this.#changed.push({ subject, text: how });
   }
 
-  /** Add what may need the user's attention. If part of the subject was changed, it goes on that line. */
-  left(subject, why) {
+  /**
+   * Add what was left as it was. If part of the subject was changed, it goes on that line.
+   *
+   * @param {boolean} [isUsual] Whether it is no cause for a warning, as long as something else was changed.
+   */
+  left(subject, why, isUsual = false) {
     const changed = this.#changed.find((line) => line.subject === subject);
     if (changed) changed.text += `, but ${why}`;
-    else this.#left.push({ subject, text: why });
+    else this.#left.push({ subject, text: why, isUsual });
   }
 
   /** Add a sentence about which the user need do nothing. */
@@ -32,11 +36,12 @@ export class Report {
     const [changed, left] = [this.#changed, this.#left];
     const sections = [changed.length ? list("Changed", changed) : this.otherwise];
     if (left.length) sections.push(list("Left as it was", left));
+    const isWarning = left.some(({ isUsual }) => !(isUsual && changed.length));
     app.extensionManager.toast.add({
-      severity: left.length ? "warn" : changed.length ? "success" : "info",
+      severity: isWarning ? "warn" : changed.length ? "success" : "info",
       summary: title,
       detail: [...sections, ...this.#notes].join("\n\n"),
-      life: left.length ? undefined : SHOWN_FOR_MS, // What was left may need reading, so that toast stays.
+      life: isWarning ? undefined : SHOWN_FOR_MS,
     });
   }
 }

@@ -19,6 +19,8 @@ const OUR_COLORS = { color: "#232", bgcolor: "#353" };
 
 /** Stands in for a reason where a loader needs no change, and no remark. */
 const DONE = Symbol("done");
+/** The reasons to leave a helper, such as a depth or a segmentation model, and its VAE. */
+const [OTHER_MODEL, OTHER_VAE] = [`it is not a ${FAMILY_NAMES} model`, `it serves no ${VAE_NAMES} model`];
 
 /** Put our node after each model loader that it can serve, and our VAE loader in place of each stock one. */
 export function useAllGPUs() {
@@ -38,8 +40,8 @@ function plan(headers) {
       const reasons = instances.map((loader) => whyNot(loader, flat, recognizer, report));
       const reason = reasons.find((each) => each && each !== DONE);
       if (reason) {
-        const isShared = reasons.includes(undefined);
-        report.left(describe(node, files), isShared ? `in one use of its subgraph, ${reason}` : reason);
+        const why = reasons.includes(undefined) ? `in one use of its subgraph, ${reason}` : reason;
+        report.left(describe(node, files), why, [OTHER_MODEL, OTHER_VAE].includes(why));
       } else if (reasons.includes(undefined)) {
         report.changed(describe(node, files), outcome);
         edits.push(() => edit(node));
@@ -70,7 +72,7 @@ function whyNotModel(loader, flat, recognizer) {
     const isTurnedOff = !isOff(loader) && users.filter(isOurs).every(isOff);
     return isTurnedOff ? "its Use All GPUs node is bypassed or muted" : DONE;
   }
-  if (!recognizer.model(loader)) return `it is not a ${FAMILY_NAMES} model`;
+  if (!recognizer.model(loader)) return OTHER_MODEL;
   if (!LOADERS.has(loader.node.type))
     return "wan-sp does not know this loader; try Use All GPUs after it by hand";
   return incompatibleUser(loader, "MODEL", flat);
@@ -86,7 +88,7 @@ function whyNotVAE(loader, flat, recognizer, report) {
   if (loader.node.type !== STOCK_VAE_LOADER) {
     return maySplit ? "its VAE stays on one GPU, since only Load VAE can be replaced" : DONE;
   }
-  if (models.length && !maySplit) return `it serves no ${VAE_NAMES} model`;
+  if (models.length && !maySplit) return OTHER_VAE;
   if (!recognizer.vae(loader)) return `it is not a ${VAE_NAMES} VAE that wan-sp can split`;
   return incompatibleUser(loader, "VAE", flat);
 }

@@ -24,16 +24,16 @@ def is_local_wan(workflow):
     return any(x["type"] == "CLIPLoader" and "wan" in x["widgets_values"] for x in nodes)
 
 
-def is_of_another_family(workflow):
-    """LTX, MiniMax H3 or HunyuanVideo, by its local model's file."""
+def other_families_in(workflow):
+    """How many loaders read LTX, MiniMax H3 or HunyuanVideo, by their files' names."""
     nodes = nodes_in(workflow) if isinstance(workflow, dict) and "nodes" in workflow else []
     files = (x["widgets_values"][0] for x in nodes if x["type"] in ("UNETLoader", "CheckpointLoaderSimple"))
-    return any(re.search(r"(?<![a-z])ltx|minimax.?h3|fasth3|hunyuan.?video", file.lower()) for file in files)
+    return sum(bool(re.search(r"(?<![a-z])ltx|minimax.?h3|fasth3|hunyuan.?video", x.lower())) for x in files)
 
 
 NAMES = sorted(file.name.removesuffix(".json") for file in OFFICIAL.iterdir() if file.name.endswith(".json"))
 WAN_TEMPLATES = [name for name in NAMES if is_local_wan(official(name))]
-OTHER_TEMPLATES = [x for x in NAMES if is_of_another_family(official(x)) and x not in WAN_TEMPLATES]
+OTHER_TEMPLATES = [x for x in NAMES if other_families_in(official(x)) and x not in WAN_TEMPLATES]
 TYPICAL = {
     "video_wan2_2_14B_i2v",  # A subgraph, with promoted file names and switches.
     "video_wan2_2_14B_s2v",  # A bypassed branch, and models that are wired into subgraphs.
@@ -83,6 +83,7 @@ def geometry(workflow):
         boxes = {}
         for node in graph["nodes"]:
             (x, y), (width, height) = node["pos"], node["size"]
+            height *= node["type"] != "LoadVideo"  # It grows whenever its preview has loaded.
             boxes[node["id"]] = x, y - 30, x + width, y + height * (not node["flags"].get("collapsed"))
         for (one, a), (other, b) in itertools.combinations(boxes.items(), 2):
             if min(a[2], b[2]) - max(a[0], b[0]) > 1 and min(a[3], b[3]) - max(a[1], b[1]) > 1:
@@ -178,7 +179,8 @@ def open_whole(page, name):
     prompt = page.prompt()
     assert "followed by Use All GPUs" in page.convert(ALL)
     assert as_stock(page.prompt()) == as_stock(prompt)
-    assert not unserved(page.prompt())
+    models = other_families_in(official(name)) or count(official(name), "UNETLoader")
+    assert count(page.workflow(), PARALLELIZE) == models
     page.convert(ONE)
     assert page.prompt() == prompt
     return False
@@ -213,13 +215,12 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
 def test_another_familys_template_is_converted_and_its_vaes_are_said_to_stay(page, name):
     if not open_whole(page, name):
         return
-    models = count(page.workflow(), "UNETLoader") + count(page.workflow(), "CheckpointLoaderSimple")
-    message = assert_converts(page, models, vaes=0)
+    message = assert_converts(page, other_families_in(official(name)), vaes=0)
     assert message.endswith("The VAE stays on one GPU, since only Wan's is split.\n(success)")
     prompt = page.prompt()
-    loaders = {*of_type(prompt, "UNETLoader"), *of_type(prompt, "CheckpointLoaderSimple")}
+    served = [node["inputs"]["model"] for node in of_type(prompt, PARALLELIZE).values()]
     links = [(node["class_type"], x) for node in prompt.values() for x in node["inputs"].values()]
-    assert {kind for kind, x in links if x in ([key, 0] for key in loaders)} == {PARALLELIZE}
+    assert {kind for kind, x in links if x in served} == {PARALLELIZE}
 
 
 @pytest.mark.parametrize(
@@ -307,8 +308,8 @@ def test_the_menu_and_the_canvas_menu_have_both_commands(page):
     assert "t2v.safetensors" in page.message()
     assert of_type(page.prompt(), PARALLELIZE)
 
-    page.tab.mouse.click(700, 800, button="right")
-    entries = page.tab.locator(".litecontextmenu .litemenu-entry")
+    page.tab.mouse.click(200, 700, button="right")
+    entries = page.tab.locator(".litemenu-entry, [role=menuitem]").filter(visible=True)
     entries.get_by_text("Use All GPUs").wait_for()
     entries.get_by_text("Use One GPU").click()
     page.tab.wait_for_function("!nodesOf('WanSPParallelize').length")
