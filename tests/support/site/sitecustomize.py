@@ -15,16 +15,19 @@ class AfterImport:
     """Calls `then` once a module has been imported, so that processes start as they would without it."""
 
     def __init__(self, name, then):
-        self.name, self.then = name, then
+        self.name, self.then, self.is_searching = name, then, False
 
     def find_spec(self, name, path=None, target=None):
-        if name != self.name:
+        """It stays until the module is executed: torch and ComfyUI look for some before importing them."""
+        if name != self.name or self.is_searching:
             return None
-        sys.meta_path.remove(self)
+        self.is_searching = True
         spec = importlib.util.find_spec(name)
+        self.is_searching = False
         execute = spec.loader.exec_module
 
         def execute_and_call(module):
+            sys.meta_path.remove(self)
             execute(module)
             self.then()
 
