@@ -78,6 +78,11 @@ def _load(file: Path) -> Any:
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=_is_mappable(file))
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):  # torch has refused it unread.
+            raise InputError(
+                f"{name} is in torch's format from before 1.6, which PyTorch {torch.__version__} cannot open "
+                "safely; use a safetensors file, or load it with PyTorch 2.15 or earlier and save it again."
+            ) from error
         if quantizer := next((each for each in _QUANTIZERS if f"{each}." in str(error)), None):
             raise unreadable_quantization(name, quantizer) from error
         raise InputError(

@@ -22,6 +22,7 @@ from wan_sp.models.loading.files import open_weights
 from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.source import Source, find_sources
 from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 
@@ -202,11 +203,17 @@ def test_a_state_dict_among_other_things_in_a_torch_file(tmp_path, wrap):
     assert_holds(tmp_path / "vae.pt", vae)
 
 
-def test_torch_files_that_cannot_be_mapped(tmp_path):
-    state = (vae := models.vae()).state_dict()
-    torch.save(state, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert_holds(tmp_path / "old.pt", vae)
+def test_a_torch_file_from_before_zip_is_read_where_torch_can_do_so_safely(tmp_path):
+    torch.save((vae := models.vae()).state_dict(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    if torch.__version__ < "2.16.dev0":
+        assert_holds(tmp_path / "old.pt", vae)
+    else:
+        with pytest.raises(InputError, match=r"format from before 1\.6.*PyTorch 2\.15 or earlier"):
+            open_weights(tmp_path / "old.pt")
 
+
+def test_a_compressed_torch_file(tmp_path):
+    state = (vae := models.vae()).state_dict()
     torch.save(state, tmp_path / "new.pt")
     with (
         zipfile.ZipFile(tmp_path / "new.pt") as plain,
