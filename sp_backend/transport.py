@@ -64,7 +64,10 @@ def prepare_nccl(gpus: Sequence[str | None], rank: int, transport: str) -> bool:
 
 
 def nccl_options(device: torch.device, timeout: timedelta | None) -> dict[str, Any]:
-    """Return `new_group`'s options for a high-priority NCCL stream, so that exchanges overlap attention."""
+    """Return `new_group`'s options for a high-priority NCCL stream, so that exchanges overlap attention.
+
+    The group is bound to `device`. Otherwise torch, from 2.15, would choose a GPU by the rank's number.
+    """
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     if timeout is not None:
         set_backend_timeout(options, timeout)  # torch warns if it differs from that of `new_group`.

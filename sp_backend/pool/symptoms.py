@@ -3,6 +3,10 @@
 NCCL and torch's CPU allocator raise general exception types, and only their text tells the cause.
 """
 
+import ctypes
+
+import torch
+
 from wan_sp.sp_backend.errors import Symptom, qualified_name
 from wan_sp.sp_backend.link_check import CorruptedError
 
@@ -17,6 +21,25 @@ def types_of(error: BaseException) -> frozenset[str]:
     names = frozenset(map(qualified_name, type(error).__mro__))
     inner = getattr(error, "inner_exception", None)  # torch.compile wraps what its backend raises.
     return names | types_of(inner) if isinstance(inner, BaseException) else names
+
+
+def omitted_nccl_cause(error: BaseException) -> str:
+    """Return NCCL's own account of a failure if torch's exception leaves it out, or else an empty string.
+
+    When a communicator fails to start, torch's NCCL backend from 2.15 names only the kind of error, such as
+    "unhandled system error". That says nothing of shared memory or of peer access.
+    """
+    cause = _last_nccl_error() if "NCCL" in str(error) else ""
+    return "" if cause in str(error) else cause
+
+
+def _last_nccl_error() -> str:
+    """Call `ncclGetLastError`, which torch does not expose, in the NCCL that torch has loaded."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "ncclGetLastError", None)
+    if function is None:
+        return ""
+    function.restype = ctypes.c_char_p
+    return (function(None) or b"").decode(errors="replace").strip()
 
 
 def symptoms_of(error: BaseException, traceback: str) -> frozenset[Symptom]:

@@ -22,7 +22,7 @@ from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer
 from wan_sp.sp_backend.pool.replay_log import Call
 from wan_sp.sp_backend.pool.serialization import pack, unpack
-from wan_sp.sp_backend.pool.symptoms import symptoms_of, types_of
+from wan_sp.sp_backend.pool.symptoms import omitted_nccl_cause, symptoms_of, types_of
 from wan_sp.sp_backend.torch_build import store_path
 from wan_sp.sp_backend.transport_comparison import TransportRates, compare_transports
 
@@ -59,6 +59,8 @@ class Failure(NamedTuple):
     def of(cls, error: Exception) -> "Failure":
         """Describe `error` in a form that the caller can always unpickle."""
         cause, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        if omitted := omitted_nccl_cause(error):
+            cause, trace = f"{cause}\nNCCL's last error: {omitted}", f"{trace}NCCL's last error: {omitted}\n"
         refusal = error if isinstance(error, (InputError, UnsupportedError)) else None
         return cls(cause, trace, refusal, types_of(error), symptoms_of(error, trace))
 

@@ -1,5 +1,6 @@
 """A worker's error reaches the caller with its type and symptoms as data."""
 
+import ctypes
 import os
 import signal
 
@@ -12,6 +13,7 @@ from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.link_check import CorruptedError
+from wan_sp.sp_backend.pool import symptoms
 from wan_sp.sp_backend.pool.nccl_fallbacks import fallback_for
 from wan_sp.sp_backend.pool.process import Process
 from wan_sp.sp_backend.pool.worker import Failure
@@ -76,6 +78,34 @@ def variable_for(monkeypatch):
 )
 def test_nccls_fallback_follows_from_the_workers_classification(variable_for, error, variable):
     assert variable_for(WorkerError("", symptoms=Failure.of(error).symptoms)) == variable
+
+
+FAILED_START = "Failed to initialize NCCL communicator: unhandled system error"
+"""All that torch says from 2.15."""
+
+
+@pytest.mark.parametrize(
+    ("said", "last_error", "variable"),
+    [
+        (FAILED_START, "Error while creating shared memory segment /dev/shm/nccl-a1", "NCCL_SHM_DISABLE"),
+        (FAILED_START, "Cuda failure 'peer access is not supported'", "NCCL_P2P_DISABLE"),
+        ("NCCL error. Last error: no /dev/shm", "no /dev/shm", "NCCL_SHM_DISABLE"),
+        ("The shapes differ.", "no /dev/shm", None),
+    ],
+)
+def test_nccl_is_asked_for_the_cause_of_its_own_errors(variable_for, monkeypatch, said, last_error, variable):
+    monkeypatch.setattr(symptoms, "_last_nccl_error", lambda: last_error)
+    failure = Failure.of(RuntimeError(said))
+    assert variable_for(WorkerError("", symptoms=failure.symptoms)) == variable
+    assert failure.cause.count(last_error) == (variable is not None)
+
+
+def test_the_cause_comes_from_the_nccl_that_torch_has_loaded():
+    expected = f"RuntimeError: {FAILED_START}"
+    if dist.is_nccl_available():
+        assert ctypes.CDLL("libnccl.so.2").ncclCommCount(None, None)  # It fails, with or without a GPU.
+        expected += "\nNCCL's last error: CommCount : comm argument is NULL"
+    assert Failure.of(RuntimeError(FAILED_START)).cause == expected
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
