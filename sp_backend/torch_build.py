@@ -55,11 +55,12 @@ def _has_gloo_transport() -> bool:
 
 @functools.cache
 def avoid_libuv_store() -> None:
-    """On Windows, make `TCPStore` default to its older backend for the rest of this process's life.
+    """Where PyTorch has no libuv store, make `TCPStore` default to its older backend from now on.
 
-    Those builds have no libuv store. torchrun and its ranks ask for one anyway, and ignore `USE_LIBUV`.
+    That is on Windows before 2.16, where torchrun and its ranks ask for libuv anyway, and ignore `USE_LIBUV`.
+    From 2.16 those builds have it, and there is no other backend.
     """
-    if sys.platform == "win32":
+    if sys.platform == "win32" and torch.__version__ < "2.16.dev0":
         dist.TCPStore.__init__ = functools.partialmethod(dist.TCPStore.__init__, use_libuv=False)
 
 

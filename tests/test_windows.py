@@ -68,6 +68,7 @@ def test_run_makes_the_stock_video_with_an_embedded_python(folder, stock, tmp_pa
     program = pythons.embedded(tmp_path / "python")
     done = python(*RUN, "--devices", "cpu", *script, cwd=tmp_path, program=program)
     assert "Traceback" not in done.stderr
+    assert "libuv" not in done.stderr
 
     saved, pipe = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)], stock()
     torch.set_rng_state(saved[0]["state"])

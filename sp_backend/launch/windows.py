@@ -1,4 +1,4 @@
-"""Adapt torchrun to Windows, which has no libuv store and cannot send a signal to one process."""
+"""Adapt torchrun to Windows, which may have no libuv store, and cannot send a signal to one process."""
 
 import argparse
 import contextlib
