@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from wan_sp.models import options
+from wan_sp.nodes import gpus
 from wan_sp.sp_backend.device_speeds import read_speeds
 from wan_sp.sp_backend.devices import check_cfg_parallel, resolve_devices
 from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.hidden_gpus import is_hidden
 
 COMPUTE_DTYPES: dict[str, torch.dtype | None] = {
     "auto": None,
@@ -37,18 +39,26 @@ class Settings:
         return self.device_speeds.strip() or "auto"
 
     def pool_devices(self, comfyuis: torch.device) -> tuple[torch.device, ...]:
-        """Return the checked devices. With none named, they are of the kind that ComfyUI uses."""
+        """Return the checked devices. With none named, they are of the kind that ComfyUI uses.
+
+        Some may be hidden from ComfyUI's process, so give torch and ComfyUI only their `home_device`.
+        """
         if not self.devices.strip() and comfyuis.type not in ("cuda", "cpu"):
             raise UnsupportedError(
                 f"ComfyUI runs on {comfyuis.type!r}, and wan-sp only on CUDA GPUs and CPUs; "
                 "use the stock loader."
             )
-        devices = resolve_devices(self.sp_degree or None, self.devices.strip() or comfyuis.type)
+        named = self.devices.strip() or comfyuis.type
+        devices = resolve_devices(self.sp_degree or None, named, 0 if named == "cpu" else gpus.usable_count())
         read_speeds(self.speeds, len(devices))
         check_cfg_parallel(CFG_PARALLEL[self.cfg_parallel], len(devices))
         return devices
 
 
 def home_device(pool: Sequence[torch.device], comfyuis: torch.device) -> torch.device:
-    """Return the device that ComfyUI is told the model is on. It unloads the model when that runs short."""
-    return pool[0] if comfyuis not in pool and pool[0].type == comfyuis.type else comfyuis
+    """Return the device that ComfyUI is told the model is on. It unloads the model when that runs short.
+
+    ComfyUI puts the model's inputs there, so it is never a GPU that is hidden from ComfyUI's process.
+    """
+    usable = [device for device in pool if device.type == comfyuis.type and not is_hidden(device)]
+    return usable[0] if usable and comfyuis not in pool else comfyuis

@@ -11,6 +11,7 @@ from wan_sp.nodes import comfy_compat
 from wan_sp.nodes.gpus import summary_of
 from wan_sp.nodes.status import Status
 from wan_sp.sp_backend.errors import WanSPError
+from wan_sp.sp_backend.hidden_gpus import is_hidden
 from wan_sp.sp_backend.memory.manager import Evictable
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
@@ -62,6 +63,7 @@ def comfyuis_models(pool: Pool) -> Mapping[torch.device, Sequence[Evictable]]:
     return {
         device: [comfy_compat.LoadedModels(device, lambda patcher: getattr(patcher, "pool", None) is pool)]
         for device in pool.devices
+        if not is_hidden(device)
     }
 
 

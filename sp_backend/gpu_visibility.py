@@ -1,32 +1,35 @@
-"""Show each rank only its own GPU, where PyTorch has no NCCL that would need to see the others.
+"""Show each rank only its own GPU, on Windows and wherever PyTorch has no NCCL that would use the others.
 
 On Windows, copies from the host can fail in a process that has initialized several GPUs. A rank that is
 confined like this knows its GPU as cuda:0, while options and messages keep the numbers of its parent.
+The GPU may be one that the parent does not see: `hidden_gpus` numbers those.
 """
 
 import os
+import sys
 
 import torch
 
 from wan_sp.sp_backend.devices import Devices, resolve_devices
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.hidden_gpus import VISIBILITY_VARIABLE, gpu_of
 from wan_sp.sp_backend.torch_build import is_nccl_built
 
 OWN_GPU_VARIABLE = "WAN_SP_OWN_GPU"
 """Set in a confined rank: its parent's number for its GPU, a slash, and how many GPUs the parent sees."""
 
 _ONLY_GPU = torch.device("cuda", 0)
-_HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # HIP reads the first that is set.
+_HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", VISIBILITY_VARIABLE)  # HIP reads the first that is set.
 
 
 def confining_variables(device: torch.device) -> dict[str, str]:
     """Return the variables that confine a new process to `device`, or none if it is not to be confined."""
-    if device.type != "cuda" or is_nccl_built():
+    if device.type != "cuda" or (is_nccl_built() and sys.platform != "win32"):
         return {}
     own = {OWN_GPU_VARIABLE: f"{device.index}/{torch.cuda.device_count()}"}
     if not torch.version.hip:
         # Not by number: a plugin may have changed the list or the order since CUDA read them here.
-        return own | {"CUDA_VISIBLE_DEVICES": f"GPU-{torch.cuda.get_device_properties(device).uuid}"}
+        return own | {VISIBILITY_VARIABLE: f"GPU-{gpu_of(device).uuid}"}
     listed = next(filter(None, map(os.environ.get, _HIP_VARIABLES)), None)
     number = listed.split(",")[device.index].strip() if listed else str(device.index)
     return own | dict.fromkeys(_HIP_VARIABLES, number)

@@ -33,6 +33,12 @@ def test_comfyui_is_told_of_a_gpu_that_the_model_is_on(settings, pool, home):
     assert str(home_device(devices, FIRST_GPU)) == home
 
 
+@pytest.mark.parametrize("pool", ["cuda:1", "cuda:2 cuda:1", "cuda:1 cuda:0"])
+def test_comfyui_is_never_told_of_a_gpu_that_is_hidden_from_it(monkeypatch, pool):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert home_device([torch.device(name) for name in pool.split()], FIRST_GPU) == FIRST_GPU
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [

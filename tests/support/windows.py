@@ -1,7 +1,8 @@
 """Make a Linux process behave as one on Windows does, as far as wan-sp and torchrun can tell.
 
-`sitecustomize` installs it where SIMULATE holds "windows". More words there add "gpus", three that do
-nothing, or take "distributed" out of torch. The standard library and other libraries still see Linux.
+`sitecustomize` installs it where SIMULATE holds "windows". The standard library and other libraries still
+see Linux. More words there: "gpus" adds those of `inert_gpus.py`, "no-distributed" takes that out of torch,
+and "comfyui" has ComfyUI hide GPUs as it starts, and its workers compute on the CPU in place of theirs.
 """
 
 import codecs
@@ -10,10 +11,14 @@ import errno
 import glob
 import mmap
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import types
+from pathlib import Path
+
+inert_gpus = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("inert_gpus.py"))))
 
 TOLD = (
     "wan_sp",
@@ -35,7 +40,7 @@ def _is_told():
     """Whether the code that has called our caller is to see Windows."""
     scope = sys._getframe(2).f_globals
     return scope.get("__name__", "").startswith(TOLD) or scope.get("__file__", "").endswith(
-        ("pool/boot.py", "cli/rank.py")
+        ("pool/boot.py", "cli/rank.py", "sp_backend/list_gpus.py")
     )
 
 
@@ -131,7 +136,8 @@ def _keep_files_in_use(event, args):
                 raise PermissionError(errno.EACCES, "The file is being used by another process", path)
 
 
-def _limit_stores():
+def _limit_distributed():
+    """There is no NCCL, no libuv store before 2.16, and a file store opens files by their ANSI names."""
     dist = sys.modules["torch.distributed"]
     if not dist.is_available():
         return
@@ -147,7 +153,9 @@ def _limit_stores():
         os.stat(path.rpartition("/")[0])  # noqa: PTH116 - torch would try again for minutes
         file_store(self, path, *args)
 
-    dist.TCPStore.__init__, dist.FileStore.__init__ = without_libuv, by_ansi_name
+    dist.is_nccl_available, dist.FileStore.__init__ = lambda: False, by_ansi_name
+    if sys.modules["torch"].__version__ < "2.16.dev0":
+        dist.TCPStore.__init__ = without_libuv
 
 
 def _name_pipes():
@@ -175,23 +183,24 @@ def _hide_dtensor():
     del sys.modules["torch.distributed.tensor"]
 
 
-def _add_gpus():
-    cuda = sys.modules["torch"].cuda
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2").replace("GPU-card", "").split(",")
+def _start_comfyui_as_on_windows(after_import):
+    """Have ComfyUI's main.py, and no other part of it, decide as it does on Windows with three GPUs."""
+    main = Path(os.environ["COMFYUI_DIR"], "main.py")
+    if sys.orig_argv[1:2] != [str(main)]:
+        return
+    type(os).name = property(lambda _: "nt" if sys._getframe(1).f_code.co_filename == str(main) else "posix")
 
-    def properties(device):
-        return types.SimpleNamespace(uuid=f"card{visible[device.index]}")
+    def list_adapters():
+        sys.modules["cuda_malloc"].get_gpu_names = lambda: list(inert_gpus.NAMES.values())
 
-    def set_device(device):
-        cuda.card = properties(device).uuid
+    def hide_gpus():
+        args = sys.modules["comfy.cli_args"].args
+        if args.cuda_device is None and args.default_device is None:
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
 
-    def nothing(*args, **options):
-        pass
-
-    cuda.is_available, cuda.device_count = lambda: True, lambda: len(visible)
-    cuda.get_device_properties, cuda.set_device = properties, set_device
-    cuda.synchronize = nothing
-    cuda.Event = type("Event", (), dict.fromkeys(("__init__", "record", "synchronize"), nothing))
+    after_import("cuda_malloc", list_adapters)
+    if "--cuda-device all" not in main.read_text():  # Before 0.33 it hides none, so that is done for it.
+        after_import("comfy.cli_args", hide_gpus)
 
 
 def install(words, after_import):
@@ -199,14 +208,20 @@ def install(words, after_import):
     for module, names in POSIX_ONLY.items():
         _hide(module, names)
     signal.CTRL_C_EVENT, subprocess.CREATE_NEW_PROCESS_GROUP = CTRL_C_EVENT, NEW_PROCESS_GROUP
+    sys.modules["nt"] = types.ModuleType("nt")
+    sys.modules["nt"].environ = dict(os.environ)  # There, `os.environ` is a copy of it.
     subprocess.Popen, mmap.mmap = _Popen, Mapping
     codecs.register(lambda name: codecs.lookup("cp1252") if name == "mbcs" else None)
     if "SIMULATED_DISK" in os.environ:
         sys.addaudithook(_keep_files_in_use)
     after_import("multiprocessing.connection", _name_pipes)
-    after_import("torch.distributed", _limit_stores)
+    after_import("torch.distributed", _limit_distributed)
     if "no-distributed" in words:
         after_import("torch._C", _remove_distributed)
         after_import("torch", _hide_dtensor)
     if "gpus" in words:
-        after_import("torch", _add_gpus)
+        after_import("torch", inert_gpus.add_to_torch)
+        inert_gpus.add_driver()
+    if "comfyui" in words:
+        _start_comfyui_as_on_windows(after_import)
+        after_import("wan_sp.sp_backend.pool.serialization", inert_gpus.compute_on_the_cpu)
