@@ -1,6 +1,7 @@
 """Rules for comfy-kitchen's operators that treat each token alone."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from wan_sp.sp_backend.sharded.rules import from_shares, token_wise
@@ -54,8 +55,13 @@ def _modulated_norm(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 @rule_for("comfy_kitchen::int8_linear")
 def _int8_linear(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """It scales each token by its own largest value."""
-    x, *rest = args
-    if not is_split(x) or x.axis == x.ndim - 1 or any(getattr(each, "ndim", 0) > 2 for each in rest):
+    """It scales each token by its own largest value. Newer releases also add a scaled residual."""
+    x, names = args[0], [each.name for each in operator_arguments(op)]
+    whole = dict(zip(names[1:], args[1:], strict=False), **kwargs)
+    by_token = {name: whole.pop(name) for name in ("residual", "residual_scale") if name in whole}
+    if not is_split(x) or x.axis == x.ndim - 1 or any(getattr(y, "ndim", 0) > 2 for y in whole.values()):
         return NotImplemented
-    return token_wise(lambda share: op(share, *map(gathered, rest), **kwargs), x, (x,), {})
+    if any(getattr(each, "ndim", 0) not in (0, 1, x.ndim) for each in by_token.values()):
+        return NotImplemented
+    whole = {name: gathered(each) for name, each in whole.items()}
+    return token_wise(partial(op, **whole), x, (x,), by_token)

@@ -1,5 +1,8 @@
 """The splitter on real ranks, with ComfyUI's model classes and no server. The oracle is the stock forward."""
 
+import functools
+import importlib
+import inspect
 import sys
 import types
 from unittest import mock
@@ -288,6 +291,59 @@ def as_in_newer_comfyui(mesh, is_sparse):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_what_newer_comfyui_does_on_gpus_needs_no_gather(workers, is_sparse):
     assert workers(3).run(as_in_newer_comfyui, is_sparse) == [[{}, {}]] * 3
+
+
+def fuse_norms_in_hunyuan(mesh, text_tokens):
+    """Newer blocks call the fused norm on the text too, which is split, and may leave a rank no token."""
+    import comfy_kitchen
+
+    from support.comfyui import family_models
+    from support.comfyui.split import distance, randomized, splitter, wan
+
+    model = randomized(family_models.build(*family_models.hunyuan(2), operations=wan.comfy.ops.manual_cast))
+    for block in model.double_blocks:
+        scale, shift = torch.randn(2, 2, 1, 256, generator=torch.Generator().manual_seed(2))
+        for norm in (block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2):
+            norm.forward = functools.partial(comfy_kitchen.adaln, scale=scale, shift=shift, eps=norm.eps)
+    generator = torch.Generator().manual_seed(1)
+    x, text = (torch.randn(2, *size, generator=generator) for size in ((65, 3, 5, 7), (text_tokens, 32)))
+    args = x, torch.tensor([300.0, 600.0]), text
+    with torch.inference_mode():
+        output, report = splitter.Splitter(model).run(mesh.sp, splitter.SplitOptions(), model, args, {})
+        assert distance(output, model(*args)) < TOLERANCE
+    return report.gathers
+
+
+@pytest.mark.parametrize("text_tokens", [1, 2, 7])
+def test_fused_norms_on_a_text_that_joins_the_video_need_no_gather(workers, text_tokens):
+    assert workers(3).run(fuse_norms_in_hunyuan, text_tokens) == [{}] * 3
+
+
+def add_a_residual_in_int8(mesh, batch):
+    """There are as many tokens as the weight has rows, so only its name tells it from the residual."""
+    from support.comfyui.split import distance
+    from wan_sp.sp_backend.sharded.sharding import Sharding
+    from wan_sp.sp_backend.sharded.tensor import gathered, is_split, shard
+
+    generator, sharding = torch.Generator().manual_seed(0), Sharding.by_frame(32, 32, mesh.sp)
+    x, residual = torch.randn(2, *batch, 32, 32, generator=generator)
+    weight = torch.randint(-127, 128, (32, 32), generator=generator, dtype=torch.int8)
+    gate = torch.randn(32, generator=generator)
+
+    def linear(x, residual):
+        arguments = weight, torch.tensor(0.01), None, 0  # The last stands for fp32.
+        return torch.ops.comfy_kitchen.int8_linear(x, *arguments, residual=residual, residual_scale=gate)
+
+    output = linear(*(shard(each, len(batch), sharding) for each in (x, residual)))
+    assert is_split(output)
+    assert distance(gathered(output), linear(x, residual)) < TOLERANCE
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_an_int8_linear_that_adds_a_residual_needs_no_gather(workers, batch):
+    if "residual" not in inspect.signature(importlib.import_module("comfy_kitchen").int8_linear).parameters:
+        pytest.skip("This comfy-kitchen's int8_linear takes no residual.")
+    workers(3).run(add_a_residual_in_int8, batch)
 
 
 def compile_blocks(mesh, kind, patches):

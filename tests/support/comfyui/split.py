@@ -45,7 +45,11 @@ def build(kind, device="cpu", dtype=torch.float32, **size):
     config = TINY | config | size
     if kind == "vace":
         config.setdefault("vace_layers", config["num_layers"])
-    model = cls(**config, operations=comfy.ops.manual_cast, device=device, dtype=dtype).requires_grad_(False)
+    return randomized(cls(**config, operations=comfy.ops.manual_cast, device=device, dtype=dtype))
+
+
+def randomized(model):
+    model.requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for name, x in model.named_parameters():
         if not x.is_meta:
