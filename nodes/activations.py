@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wan_sp.nodes.families import WAN, blocks_of, family_of, linear_layers, widths_of
+from wan_sp.nodes.families import blocks_of, family_of, linear_layers, widths_of
 from wan_sp.sp_backend.attention.choice import AttentionSize, may_send_input
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
@@ -32,7 +32,7 @@ class Activations:
         self._family, (self._width, self._hidden) = family_of(model), widths_of(model)
         self._split_widths = self._family.split_widths + 3 * hasattr(model, "vace_blocks")
         self._largest = max(x.in_features * x.out_features for x in linear_layers(blocks_of(model)[0]))
-        self._heads = model.num_heads if self._family is WAN else 0  # Only Wan takes the input exchange.
+        self._heads = getattr(model, self._family.heads) if self._family.heads else 0
 
     def bytes_for(self, load: Load, group: Group) -> int:
         """Return this rank's peak: in a block, which may cast or merge its largest weight, or before them."""

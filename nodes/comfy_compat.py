@@ -1,35 +1,31 @@
-"""What we use of ComfyUI's internals, which change often. `split` and `weights` each have one such module."""
+"""What we use of ComfyUI's internals, which change often. The other `comfy_*` modules have the rest.
+
+This one loads with the plugin, where a failure would hide every node. So it imports only ComfyUI's core, and
+looks up any other name in the function that uses it.
+"""
 
 import importlib
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import comfy.ldm.modules.attention
 import comfy.model_management as management
-import comfy.model_patcher
-import comfy.model_prefetch
-import comfy.nested_tensor
-import comfy.ops
-import comfy.patcher_extension
-import comfy.sample
-import comfy.sd
 import folder_paths
 import torch
 from comfy.cli_args import args
-from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
+from wan_sp.nodes import comfy_names
 from wan_sp.sp_backend.errors import InputError
 
-ModelPatcher: Any = comfy.model_patcher.ModelPatcher
-APPLY_MODEL: str = comfy.patcher_extension.WrappersMP.APPLY_MODEL
-PREPARE_SAMPLING: str = comfy.patcher_extension.WrappersMP.PREPARE_SAMPLING
 FOLDER: str = os.path.dirname(folder_paths.__file__)  # noqa: PTH120 - as the modules' own paths spell it
-STAYING = {ModelPatcher: ("model", "load_device", "offload_device"), comfy.sd.VAE: (), comfy.sd.CLIP: ()}
-"""The objects that load models, and so stay in ComfyUI's process, and what patches read of them."""
+COMPILE_KEYS = {
+    "comfy_api.torch_helpers.torch_compile.COMPILE_KEY": "torch.compile",
+    "comfy_api.torch_helpers.torch_compile.TORCH_COMPILE_KWARGS": "torch_compile_kwargs",
+}
+"""Each with its last known value, since a model without a compile node must run if it is gone."""
+PREFETCHER = "comfy.model_prefetch.make_prefetch_queue"
 DYNAMIC_VRAM_ATTRIBUTES = ("_v", "_v_signature", "_v_weight", "_v_bias", "_pins", "_pin_state", "_prefetch")
 
 
@@ -57,6 +53,8 @@ def plugin_folders() -> list[str]:
 
 
 def prompt_id() -> str | None:
+    from comfy_execution.utils import get_executing_context
+
     context = get_executing_context()
     return context.prompt_id if context else None
 
@@ -94,12 +92,6 @@ def unloaded(patcher: Any) -> nn.Module:
     return patcher.model.diffusion_model
 
 
-def announce_loading(patcher: Any, device: torch.device) -> None:
-    """Run the callbacks by which nodes change a model once it is loaded."""
-    for callback in patcher.get_all_callbacks(comfy.patcher_extension.CallbacksMP.ON_LOAD):
-        callback(patcher, device, 0, False, True)
-
-
 def copy_plugin_attributes(patcher: Any, clone: Any) -> None:
     """Give a clone the attributes that a subclass has added, such as ours and ComfyUI-GGUF's."""
     vars(clone).update({name: x for name, x in vars(patcher).items() if name not in vars(clone)})
@@ -122,21 +114,25 @@ def method_inside_wrappers(model: nn.Module) -> str:
 
 def for_the_sampler(options: Mapping[str, Any], method: str) -> list[Any]:
     """Return the wrappers and callbacks in `transformer_options` that this method never calls."""
+    from comfy.patcher_extension import WrappersMP
+
     wrappers = options.get("wrappers", {})
-    inside = comfy.patcher_extension.WrappersMP.DIFFUSION_MODEL if method == "forward" else None
+    inside = WrappersMP.DIFFUSION_MODEL if method == "forward" else None
     return [*(x for kind, x in wrappers.items() if kind != inside), *options.get("callbacks", {}).values()]
 
 
 def become_worker() -> None:
     """Stop ComfyUI from moving models and prefetching blocks: in a worker, we place them."""
-    management.load_models_gpu = comfy.model_prefetch.make_prefetch_queue = lambda *args, **kwargs: None
+    management.load_models_gpu = do_nothing = lambda *args, **kwargs: None
+    if comfy_names.find(PREFETCHER):
+        module, _, name = PREFETCHER.rpartition(".")
+        setattr(comfy_names.find(module), name, do_nothing)
 
 
 def compile_keys() -> tuple[str, str]:
     """Return the keys under which TorchCompileModel stores its wrapper and its arguments."""
-    from comfy_api.torch_helpers import torch_compile  # Loading the plugin imports nothing new.
-
-    return torch_compile.COMPILE_KEY, torch_compile.TORCH_COMPILE_KWARGS
+    wrapper, arguments = (comfy_names.find(name, known) for name, known in COMPILE_KEYS.items())
+    return wrapper, arguments
 
 
 # ComfyUI's own choices.
@@ -151,7 +147,9 @@ def vae_device() -> torch.device:
 
 
 def attention_name() -> str:
-    return comfy.ldm.modules.attention.optimized_attention.__name__.removeprefix("attention_")
+    from comfy.ldm.modules.attention import optimized_attention
+
+    return optimized_attention.__name__.removeprefix("attention_")
 
 
 def flags() -> dict[str, Any]:
@@ -160,43 +158,6 @@ def flags() -> dict[str, Any]:
 
 def reserved_bytes() -> int:
     return int((args.reserve_vram or 0) * 2**30)
-
-
-# A VAE without weights.
-
-
-class _Header(dict[str, Tensor]):
-    """A state dict that answers lookups, so that ComfyUI can detect the model, but has nothing to load."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._tensors
-
-    def __missing__(self, key: str) -> Tensor:
-        return self._tensors[key]
-
-
-def empty_vae(tensors: Mapping[str, Tensor]) -> Any | None:
-    """Build ComfyUI's VAE object with its layers on the meta device, or None if it is unknown."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "Missing VAE keys" not in record.getMessage()
-
-    logging.root.addFilter(is_news)
-    try:
-        with torch.device("meta"):
-            vae = comfy.sd.VAE(sd=_Header(tensors))
-    finally:
-        logging.root.removeFilter(is_news)
-    return vae if vae.first_stage_model is not None else None
-
-
-def fill_vae(vae: Any, model: nn.Module, patcher: Any) -> None:
-    vae.first_stage_model, vae.patcher, vae.size = model, patcher, patcher.size
-    vae.device = torch.device("cpu")  # Clips reach the workers from there, so need not visit a GPU.
-    vae.memory_used_encode = vae.memory_used_decode = lambda *_: 1
 
 
 # Memory.
@@ -226,6 +187,8 @@ class LoadedModels:
 
 def shapes_of(network: str, config: Mapping[str, Any]) -> dict[str, torch.Size]:
     """Return the shapes of the weights of a class under `comfy.ldm`."""
+    import comfy.ops
+
     module, _, name = f"comfy.ldm.{network}".rpartition(".")
     kind = getattr(importlib.import_module(module), name)
     model = kind(**config, operations=comfy.ops.manual_cast, device="meta")
@@ -233,6 +196,8 @@ def shapes_of(network: str, config: Mapping[str, Any]) -> dict[str, torch.Size]:
 
 
 def load_stock(path: Path, lora: dict[str, Tensor]) -> Any:
+    import comfy.sd
+
     patcher = comfy.sd.load_diffusion_model(str(path))
     return comfy.sd.load_lora_for_models(patcher, None, lora, 1.0, 0.0)[0] if lora else patcher
 
@@ -242,6 +207,8 @@ def sample_one_step(
     patcher: Any, noises: Sequence[Tensor], texts: Tensor, extras: Mapping[str, Any], cfg: float
 ) -> Tensor:
     """Return the values of the video, and then of any sound. `texts` has the positive and the negative."""
+    import comfy.nested_tensor
+    import comfy.sample
 
     def latent(parts: Sequence[Tensor]) -> Any:
         return comfy.nested_tensor.NestedTensor(parts) if len(parts) > 1 else parts[0]

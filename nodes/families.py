@@ -48,6 +48,8 @@ class Family(NamedTuple):
     """A block's layers that run once its self-attention is over. Then the next block's weights set out."""
     independent: Literal["videos", "passes", "nothing"] = "nothing"
     """What may leave a batch and give the same result: any video, or a guidance pass of only one."""
+    heads: str = ""
+    """The model's attribute that has its number of heads, if its attention may take the input exchange."""
     before_sampling: Sequence[str] = ()
     """The layers that ComfyUI's own process runs on the prompt, and that need no room in the workers."""
     text_input: tuple[str, str] | None = None
@@ -67,6 +69,7 @@ WAN = Family(
     blocks=_wan_blocks,
     after_exchange=["cross_attn"],
     independent="videos",
+    heads="num_heads",
     text_input=("text_embedding.0", "the UMT5-XXL text encoder, with the type 'wan'"),
 )
 _LTXV = Family(
@@ -79,16 +82,17 @@ _LTXV = Family(
     split_widths=18,  # With a timestep for each token.
     whole_widths=3,  # The rotary table.
 )
+LTX2 = _LTXV._replace(
+    code="comfy.ldm.lightricks.av_model",
+    before_sampling=["video_embeddings_connector", "audio_embeddings_connector"],
+    text_input=None,
+    split_widths=12,
+    whole_widths=5,
+)
 FAMILIES = (
     WAN,
     _LTXV,
-    _LTXV._replace(
-        code="comfy.ldm.lightricks.av_model",
-        before_sampling=["video_embeddings_connector", "audio_embeddings_connector"],
-        text_input=None,
-        split_widths=12,
-        whole_widths=5,
-    ),
+    LTX2,
     Family(
         "MiniMax H3",
         "comfy.ldm.minimax.model",

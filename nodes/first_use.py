@@ -9,7 +9,8 @@ from types import ModuleType
 import torch
 
 from wan_sp.models.optional_libraries import disable_broken_kernels, last_line, optional_culprit
-from wan_sp.nodes import packs
+from wan_sp.nodes import comfy_names, packs
+from wan_sp.nodes.used_names import used_by
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.imports import PreferringFinder
 
@@ -23,6 +24,8 @@ def module(name: str) -> ModuleType:
     """Import a loader's module at first use, since diffusers takes seconds to import."""
     if torch.__version__ < "2.10.dev0":  # requirements.txt leaves torch alone, so pip has not checked.
         raise WanSPError(f"wan-sp needs PyTorch 2.10 or later, not {torch.__version__}; update ComfyUI's.")
+    gone = comfy_names.missing(used_by(name))  # The import would fail, as if a library were missing.
+    comfy_names.require(gone, "this node", "use the stock loader without it")
     logging.getLogger("diffusers.utils.import_utils").addFilter(_is_not_about_comfy_kitchen)
     try:
         # A pack may have put its folder, with a `gguf.py` say, at the front of the path.

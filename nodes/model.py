@@ -10,14 +10,14 @@ import torch
 
 from wan_sp.models.patching import patch_attr
 from wan_sp.models.transformer.compile import options_of
-from wan_sp.nodes import comfy_compat, families, next_model, watched, workers
+from wan_sp.nodes import comfy_compat, comfy_patcher, families, model_needs, next_model, watched, workers
 from wan_sp.nodes.engine import Engine
 from wan_sp.nodes.interception import Interception
 from wan_sp.nodes.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.split.splitter import check_attention
 from wan_sp.nodes.status import Status
 from wan_sp.nodes.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
-from wan_sp.nodes.weights.patches import for_saving
+from wan_sp.nodes.weights.patches import for_saving, patches_of
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import unwrap_compiled
@@ -27,6 +27,7 @@ _STATE = "_wan_sp"
 
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
     """Load a model for the workers, which start at its first forward."""
+    model_needs.check_code("load_model")
     devices = settings.pool_devices(comfy_compat.model_device())
     return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))
 
@@ -37,6 +38,7 @@ def parallelize(patcher: Any, settings: Settings) -> Any:
     status = Status(devices)
     if len(devices) == 1:
         return patcher
+    model_needs.check_code("parallelize")
     model = getattr(patcher.model, "diffusion_model", None)
     if model is None or not families.may_be_split(model):
         raise UnsupportedError(
@@ -50,6 +52,8 @@ def _adopt(
     patcher: Any, settings: Settings, devices: Sequence[torch.device], status: Status
 ) -> "ParallelPatcher":
     check_attention(settings.attention_backend)
+    model_needs.check_kernel(settings.attention_backend)
+    model_needs.check_model(patcher)
     if _STATE not in vars(patcher.model):
         setattr(patcher.model, _STATE, _ModelState(patcher))
     state: _ModelState = getattr(patcher.model, _STATE)
@@ -57,8 +61,9 @@ def _adopt(
     ours.load_device = home_device(devices, comfy_compat.model_device())
     ours.settings, ours.status, ours.lease = settings, status, state.lease(devices)
     ours.stock = patcher.stock if isinstance(patcher, ParallelPatcher) else patcher
-    ours.remove_wrappers_with_key(comfy_compat.APPLY_MODEL, comfy_compat.compile_keys()[0])
-    ours.add_wrapper_with_key(comfy_compat.PREPARE_SAMPLING, _STATE, _needing_no_memory)
+    ours.remove_wrappers_with_key(comfy_patcher.APPLY_MODEL, comfy_compat.compile_keys()[0])
+    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, _needing_no_memory)
+    ours.add_wrapper_with_key(comfy_patcher.APPLY_MODEL, _STATE, comfy_patcher.without_allocation_graph)
     for name, replacement in patcher.object_patches.items():
         del ours.object_patches[name]
         ours.add_object_patch(name, replacement)
@@ -120,10 +125,11 @@ def _release(state: "weakref.ref[_ModelState]", key: tuple[torch.device, ...]) -
         threading.Event().wait(workers.IDLE_SECONDS)
 
 
-class ParallelPatcher(comfy_compat.ModelPatcher):
+class ParallelPatcher(comfy_patcher.ModelPatcher):
     """Nodes patch it as they do any other. Loading it applies all but its weight patches.
 
     It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole.
+    Each public method overrides one of ComfyUI's, whose name is checked at first use.
     """
 
     settings: Settings
@@ -200,7 +206,7 @@ class ParallelPatcher(comfy_compat.ModelPatcher):
         super().patch_model(load_weights=False)
         getattr(self.model, _STATE).interception.patcher = self
         self.object_patches_backup[f"{_STATE}.interception.patcher"] = None
-        comfy_compat.announce_loading(self, device_to or self.load_device)
+        comfy_patcher.announce_loading(self, device_to or self.load_device)
         self.apply_hooks(self.forced_hooks, force_apply=True)
         return self.model
 
@@ -240,6 +246,7 @@ class ParallelPatcher(comfy_compat.ModelPatcher):
 
     def pre_run(self) -> None:
         self.engine.end_run()  # A node may have called the model outside a sampler.
+        model_needs.check_patches(bool(self.hook_patches), bool(self.patches and patches_of(self).paged))
         super().pre_run()
 
     def cleanup(self) -> None:

@@ -13,9 +13,10 @@ from wan_sp.models.source import Source
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.nodes import comfy_compat, workers
+from wan_sp.nodes import comfy_compat, comfy_names, comfy_vae, workers
 from wan_sp.nodes.settings import Settings, home_device
 from wan_sp.nodes.status import Status
+from wan_sp.nodes.used_names import used_by
 from wan_sp.remote import model_runner
 from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.devices import CPU
@@ -27,11 +28,13 @@ _LAYERS = ("encoder", "decoder", "conv1", "conv2")
 
 def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
     """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
+    _check_names()
     options = SplitOptions(split, halo_latents)
     devices = settings.pool_devices(comfy_compat.vae_device())
     source = Source(AutoencoderKLWan, path)
     checkpoint = source.read()
-    vae = comfy_compat.empty_vae(checkpoint.stored.tensors)
+    vae = comfy_vae.empty_vae(checkpoint.stored)
+    _check_names(vae=vae)
     if vae is None or vae.latent_channels != checkpoint.config["z_dim"]:
         raise InputError(
             f"ComfyUI does not know {path.name!r} as a Wan VAE; "
@@ -40,8 +43,14 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
     checkpoint.warn_of_unused()
     model = Autoencoder(source, options, devices, settings.speeds)
     patcher = _Patcher(model, home_device(devices, comfy_compat.vae_device()), CPU, size=1)
-    comfy_compat.fill_vae(vae, model, patcher)
+    comfy_vae.fill_vae(vae, model, patcher)
     return vae
+
+
+def _check_names(**objects: Any) -> None:
+    """Raise if ComfyUI, or its VAE object, lacks a private name that this module needs."""
+    names = used_by("vae.load_vae") - {"comfy.model_patcher.ModelPatcher.deepclone_multigpu"}  # We refuse it.
+    comfy_names.require(comfy_names.missing(names, **objects), "its VAE", "use the stock VAE loader")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -121,7 +130,7 @@ class Autoencoder(nn.Module):
         return proxy
 
 
-class _Patcher(comfy_compat.ModelPatcher):
+class _Patcher(comfy_vae.ModelPatcher):
     """It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole."""
 
     @property

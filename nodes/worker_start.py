@@ -48,4 +48,4 @@ def import_comfyui(flags: bytes | None, device: torch.device) -> None:
     vars(args).update(pickle.loads(flags) if flags else {}, **own)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    importlib.import_module("wan_sp.nodes.comfy_compat")
+    importlib.import_module("comfy.sd")  # It imports every model.

@@ -3,6 +3,7 @@
 splitter        the interface: runs one forward, and reports what slowed it
 session         the state of that forward
 comfy_bindings  the names in ComfyUI that a worker rebinds; the only module that imports it
+rebindings      the table of the layers' functions among them, by the models that use each
 layers          linear layers and the like, which split long inputs and give their kernels plain tensors
 attention       sends an attention call to Ulysses, or keeps it local
 probes          finds out what a node's own attention depends on

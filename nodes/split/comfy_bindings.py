@@ -2,28 +2,26 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import comfy.ldm.lightricks.av_model
 import comfy.ldm.modules.attention as comfy_attention
-import comfy.ldm.wan.model
 import comfy.ops
-import comfy.quant_ops
 from torch import Tensor, nn
 
+from wan_sp.nodes import comfy_names
 from wan_sp.nodes.families import linear_layers
 from wan_sp.nodes.split import kitchen_rules, layers  # noqa: F401 - the first registers its operators
 from wan_sp.nodes.split.attention import split_aware
+from wan_sp.nodes.split.rebindings import KERNELS, REBINDINGS
 
 Function = Callable[..., Any]
 
 _DEFAULT_NAMES = ("optimized_attention", "optimized_attention_masked")
-_KERNELS = {"native": "attention_pytorch", "sage": "attention_sage", "flash": "attention_flash"}
-_KERNELS |= {"xformers": "attention_xformers"}
-_DENSE = {*_KERNELS.values(), "attention_basic", "attention_sub_quad", "attention_split", "attention3_sage"}
+_DENSE = {*KERNELS.values(), "attention_basic", "attention_sub_quad", "attention_split", "attention3_sage"}
 _DENSE |= {"attention_comfy_kitchen_int8"}
 """The kernels for which neither a token's place nor a head's matters. Any other is probed, as a node's is."""
 
@@ -45,26 +43,26 @@ def install() -> None:
         for kernel in {default, *named}
     }
     _stock.update({wrapper: kernel for kernel, wrapper in wrappers.items()})
-    for module, name, wrap in (
-        (comfy.ldm.wan.model, "repeat_e", layers.repeat_on_shares),
-        (comfy.ops, "linear_input_act", layers.fused_linear_on_shares),
-    ):
-        if function := getattr(module, name, None):
-            wrappers[function] = wrap(function)
+    # ComfyUI's process has refused any model that needs one that is gone.
+    for rebinding in (x for x in REBINDINGS if not comfy_names.missing([x.name, *x.reads])):
+        path, _, name = rebinding.name.rpartition(".")
+        function = inspect.getattr_static(owner := comfy_names.find(path), name)
+        if inspect.ismodule(owner):
+            wrappers[function] = rebinding.wrap(function)
+        elif isinstance(function, classmethod):
+            setattr(owner, name, classmethod(rebinding.wrap(function.__func__)))
+        else:
+            setattr(owner, name, rebinding.wrap(function))
 
     modules = [
         vars(module) for name, module in sys.modules.items() if name.startswith(("comfy.", "comfy_extras."))
     ]
     _holders.extend(scope for scope in modules if any(name in scope for name in _DEFAULT_NAMES))
     by_id = {id(function): wrapper for function, wrapper in wrappers.items()}
-    for scope in (*modules, comfy_attention.REGISTERED_ATTENTION_FUNCTIONS):
+    for scope in (*modules, getattr(comfy_attention, "REGISTERED_ATTENTION_FUNCTIONS", {})):
         scope.update({name: by_id[id(x)] for name, x in scope.items() if id(x) in by_id})
 
     _wrap_forward(comfy.ops.disable_weight_init.Linear)
-    compressed = comfy.ldm.lightricks.av_model.CompressedTimestep
-    compressed.expand_for_computation = layers.expansion_on_shares(compressed.expand_for_computation)
-    nvfp4 = comfy.quant_ops.TensorCoreNVFP4Layout
-    nvfp4.quantize = classmethod(layers.nvfp4_with_shared_scale(nvfp4.quantize.__func__))
 
 
 def wrap_linear_classes(modules: Iterable[nn.Module], only_comfyuis: bool) -> None:
@@ -108,7 +106,7 @@ def _kernel_named(name: str) -> Function:
     if name == "xformers":  # ComfyUI imports it only if it is the default.
         importlib.import_module("xformers.ops")
         comfy_attention.xformers = sys.modules["xformers"]
-    return _stock_named(_KERNELS[name])
+    return _stock_named(KERNELS[name])
 
 
 def _stock_named(name: str) -> Function:
@@ -118,7 +116,7 @@ def _stock_named(name: str) -> Function:
 def _flash_attention_3(q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
     """FlashAttention 3, which ComfyUI lacks, with the signature of its kernels. It takes no mask."""
     if args or kwargs.get("mask") is not None:
-        return _stock_named(_KERNELS["native"])(q, k, v, heads, *args, **kwargs)
+        return _stock_named(KERNELS["native"])(q, k, v, heads, *args, **kwargs)
     size = q.shape[-1] // heads
     q, k, v = (
         x.transpose(1, 2) if kwargs.get("skip_reshape") else x.unflatten(2, (-1, size)) for x in (q, k, v)
