@@ -17,7 +17,7 @@ _ONE_GPU = "use the stock loader without Use All GPUs"
 _IN_WORKERS = ("runner.RankModel", "split.comfy_bindings.install", "split.comfy_bindings.wrap_linear_classes")
 """What workers import by name, so that no other code is seen to use it."""
 _FOR_HOOKS = ("weights.comfy_weights.with_hooks",)
-_FOR_PAGED_LORAS = ("weights.comfy_weights.merged_as_paged", "weights.comfy_weights.is_resized")
+_FOR_PAGED_LORAS = ("weights.comfy_weights.merged_as_paged",)
 _FOR_A_CHOSEN_KERNEL = ("split.comfy_bindings._kernel_named",)
 _SELDOM_CALLED = {
     "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",

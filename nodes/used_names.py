@@ -28,6 +28,8 @@ def used_by(*definitions: str, without: tuple[str, ...] = ()) -> frozenset[str]:
     A definition is a top-level function or class of this package, as in "vae.load_vae". A module
     alone, as in "vae", stands for the code that runs when it is imported.
     """
+    for name in (_PACKAGE + each for each in (*definitions, *without)):
+        assert _file_of(name) or name == ".".join(_definition_of(name)), f"There is no {name}."
     waiting = [_PACKAGE + name for name in definitions]
     seen, found, added = {_definition_of(_PACKAGE + name) for name in without}, set[str](), set[str]()
     while waiting:
