@@ -4,8 +4,6 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from comfy_execution.utils import get_executing_context
-
 from wan_sp.nodes.prompt_graph import PARALLELIZE, Prompt
 
 
@@ -24,6 +22,8 @@ def _server() -> Any:
 
 
 def running() -> Running | None:
+    from comfy_execution.utils import get_executing_context  # The plugin must load even if it has moved.
+
     if (context := get_executing_context()) and (server := _server()):
         for _, prompt_id, prompt, extra, outputs, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
             if prompt_id == context.prompt_id:

@@ -33,10 +33,10 @@ def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPa
 
 
 def parallelize(patcher: Any, settings: Settings) -> Any:
-    """Return a MODEL that runs on all the devices, or `patcher` itself if there is only one."""
+    """Return a MODEL that runs on all the devices, or `patcher` itself if that is only ComfyUI's own."""
     devices = settings.pool_devices(comfy_compat.model_device())
     status = Status(devices)
-    if len(devices) == 1:
+    if devices == (comfy_compat.model_device(),):
         return patcher
     model_needs.check_code("parallelize")
     model = getattr(patcher.model, "diffusion_model", None)

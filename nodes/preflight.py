@@ -17,7 +17,6 @@ from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile, Prompt
 from wan_sp.nodes.settings import Settings
 from wan_sp.nodes.split.splitter import check_attention
-from wan_sp.nodes.weights import comfy_weights
 from wan_sp.nodes.weights.state_dicts import wan_prefix
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.quiet import quiet
@@ -90,11 +89,12 @@ def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
     for each in prompt_graph.model_chain(prompt, node):
         if (kind := prompt[each]["class_type"]) in (PARALLELIZE, MODEL_LOADER):
             settings = _settings(prompt, prompt_graph.source_of(prompt[each]["inputs"].get("settings")))
+            own = comfy_compat.model_device()
             try:
-                ranks = len(settings.pool_devices(comfy_compat.model_device())) if settings else 0
+                stays_here = settings and settings.pool_devices(own) == (own,) and kind == PARALLELIZE
             except WanSPError:  # It is reported for the settings node.
                 return None
-            return settings if ranks >= (2 if kind == PARALLELIZE else 1) else None
+            return None if stays_here else settings
     return None
 
 
@@ -136,6 +136,8 @@ def _check_model_file(loader: str, file: ModelFile) -> None:
 
 def _is_another_model(stored: MappedStateDict) -> bool:
     """Whether the stock loader finds a model other than Wan in a file. No weight is read."""
+    from wan_sp.nodes.weights import comfy_weights  # The VAE's loader does without the names that it needs.
+
     if family := family_in(stored.tensors):
         return family is not WAN
     with quiet(), comfy_weights.loading_on_host(open_weights, None), comfy_weights.assigning_weights():
