@@ -1,4 +1,4 @@
-"""Route the calls of a model's layers while one of our patchers is the loaded one.
+"""Route a model's forward and the reads of its weights while one of our patchers is the loaded one.
 
 A stock sampler may use the same layers before or afterwards. So the routing is undone as an object patch is,
 by whichever patcher ComfyUI loads next.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,83 +17,57 @@ from torch import Tensor, nn
 from wan_sp.models.patching import patch_attr, wrap_call
 from wan_sp.nodes import comfy_compat, plugins
 from wan_sp.nodes.arguments import latents_among
-from wan_sp.nodes.families import blocks_of, family_of, is_linear
-from wan_sp.nodes.weights.patches import as_if_loaded
+from wan_sp.nodes.families import blocks_of, family_of
+from wan_sp.nodes.weights.merge_on_read import MergeOnRead
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
-from wan_sp.sp_backend.torch_internals import parameter_dict, tree_leaves
 
 _ABSENT = object()
 
 
 class Interception:
-    """Sends the model's forward to the workers, and keeps a layer that a node calls by itself right."""
+    """Sends the model's forward to the workers, and gives whatever reads a weight here the merged one."""
 
     def __init__(self, layers: dict[Hashable, nn.Module]) -> None:
         self._layers = layers
+        self._weights = MergeOnRead(layers)
         self._routes = ExitStack()
-        self._in_use: set[nn.Module] = set()  # The layers that have their patched weights now.
 
     @property
     def patcher(self) -> None:
-        """Reads as None, which is what ComfyUI restores."""
+        """Write-only: unpatching sets None, which gives the layers back as they were."""
 
     @patcher.setter
     def patcher(self, patcher: Any) -> None:
         self._routes.close()
         if patcher is None:
             return
-        model, loaded = self._layers[""], weakref.ref(patcher)  # ComfyUI watches for the patcher's end.
+        # ComfyUI watches for the patcher's end, and then takes its parent for the loaded one.
+        model, loaded = self._layers[""], weakref.ref(patcher, lambda _: self._routes.close())
+        self._routes.enter_context(self._weights.loaded(patcher))
+        self._routes.enter_context(wrap_call(model, partial(self._in_workers, loaded)))
         blocks = set(blocks_of(model))
         for name, layer in self._layers.items():
-            route = _in_workers if layer is model else _refused if layer in blocks else self._with_weights
-            if route != self._with_weights or _read_by(str(name), layer):
-                self._routes.enter_context(
-                    wrap_call(layer, partial(_routed, route, loaded, layer, str(name)))
-                )
+            if layer in blocks:
+                self._routes.enter_context(wrap_call(layer, partial(_refuse_block, name)))
 
-    def _with_weights(
-        self, patcher: Any, layer: nn.Module, name: str, call: Callable[[], Any], inputs: Any
+    def _in_workers(
+        self, loaded: "weakref.ref[Any]", call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Call a layer here, with the weights that it would have in a loaded model, on its input's device."""
-        tensors = (x for x in tree_leaves(inputs) if isinstance(x, Tensor))
-        device = next((x.device for x in tensors), patcher.offload_device)
-        with ExitStack() as stack:
-            for path, each in _read_by(name, layer):
-                if each not in self._in_use:
-                    stack.enter_context(as_if_loaded(patcher, path, each, device))
-                    self._in_use.add(each)
-                    stack.callback(self._in_use.remove, each)
-            return call()
+        """Call the model here as far as its hooks and wrappers go, and the rest in the workers."""
+        model, patcher = self._layers[""], loaded()
+        assert patcher is not None
+        method = comfy_compat.method_inside_wrappers(model)
+        own = vars(model).get(method, _ABSENT)
 
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            args = (kwargs.pop("x"), *args) if "x" in kwargs else args
+            _check_inputs(model, args, kwargs)
+            self._weights.release()
+            with _as_it_was(model, method, own):
+                return patcher.engine.forward(patcher, method, args, kwargs)
 
-def _read_by(name: str, layer: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Return the layers whose weights a layer's own code may read. A fused kernel skips a child's call."""
-    children = [(f"{name}.{leaf}", x) for leaf, x in layer.named_children() if is_linear(x)]
-    return [(name, layer), *children] if parameter_dict(layer) else children
-
-
-def _routed(
-    route: Callable[..., Any], loaded: Any, layer: nn.Module, name: str, /, *args: Any, **kwargs: Any
-) -> Any:
-    call, *inputs = args
-    if (patcher := loaded()) is None:
-        return call(*inputs, **kwargs)
-    return route(patcher, layer, name, partial(call, *inputs, **kwargs), (inputs, kwargs))
-
-
-def _in_workers(patcher: Any, model: nn.Module, name: str, call: Callable[[], Any], inputs: Any) -> Any:
-    """Call the model here as far as its hooks and wrappers go, and the rest in the workers."""
-    method = comfy_compat.method_inside_wrappers(model)
-    own = vars(model).get(method, _ABSENT)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        args = (kwargs.pop("x"), *args) if "x" in kwargs else args
-        _check_inputs(model, args, kwargs)
-        with _as_it_was(model, method, own):
-            return patcher.engine.forward(patcher, method, args, kwargs)
-
-    with patch_attr(model, method, forward):
-        return call()
+        with patch_attr(model, method, forward):
+            return call(*args, **kwargs)
 
 
 @contextmanager
@@ -125,7 +99,7 @@ def _check_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
             )
 
 
-def _refused(patcher: Any, block: nn.Module, name: str, call: Callable[[], Any], inputs: Any) -> Any:
+def _refuse_block(name: Hashable, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise UnsupportedError(
         plugins.by_pack(
             f"{plugins.calling_plugin()} runs the model's {name} in ComfyUI's own process, "

@@ -86,8 +86,9 @@ class _ModelState:
     """What all our patchers of one model share. It lives and ends with ComfyUI's model."""
 
     def __init__(self, patcher: Any) -> None:
-        self._loader: Loader = loader_of(patcher)
+        # A stock sampler may have merged LoRAs into the weights, by which a GGUF model's file is found.
         self._layers = watched.layers_of(comfy_compat.unloaded(patcher))
+        self._loader: Loader = loader_of(patcher)
         keep_mapped(patcher, self._loader)
         self.interception = Interception(self._layers)
         self._engines: dict[tuple[torch.device, ...], Engine] = {}

@@ -1,26 +1,20 @@
 """The weights of ComfyUI's own model: mapped from their file, merged with patches, and placed on the ranks.
 
 comfy_weights  what this package uses of ComfyUI's internals
+attributes     what loading and placing set on a layer
 loading        load a model with its weights in the file's mapping, again in each worker
 state_dicts    read any Wan file as the state dict that ComfyUI expects
 lazy_weight    a weight that is cast or dequantized only when it is read
 parts          the plain tensors inside a weight of any format
 patches        what a patcher changes in the weights, and merging it
+merged_weight  a parameter that is merged only when it is read
+merge_on_read  give the model in ComfyUI's process such parameters
 streaming      bind each block's weights for the length of its forward
 landing        merge and bind replicated blocks as they arrive, in the first forward
 fp8_matmul     which layers multiply in fp8
 placement      replicate, shard or offload the weights
 """
 
-_PER_TENSOR = ("function", "lowvram_function", "comfy_model_dtype")
+from wan_sp.nodes.weights.attributes import DYNAMIC_VRAM_ATTRIBUTES, MANAGED_ATTRIBUTES
 
-MANAGED_ATTRIBUTES = frozenset(
-    (
-        "_parameters",
-        *("comfy_cast_weights", "prev_comfy_cast_weights", "comfy_force_cast_weights"),
-        *("comfy_patched_weights", "comfy_need_lazy_init_bias", "seed_key"),
-        *("_v", "_v_block", "_v_signature", "_v_weight", "_v_bias", "_pins", "_pin_state", "_prefetch"),
-        *(f"{leaf}_{name}" for leaf in ("weight", "bias") for name in _PER_TENSOR),
-    )
-)
-"""The attributes of layers that loading and placing set. Each process has its own, so none is mirrored."""
+__all__ = ["DYNAMIC_VRAM_ATTRIBUTES", "MANAGED_ATTRIBUTES"]

@@ -1,8 +1,9 @@
 """What loading, merging and placing weights use of ComfyUI's internals."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,6 +115,11 @@ def model_dtype(layer: nn.Module, leaf: str) -> torch.dtype | None:
     return getattr(layer, f"{leaf}_comfy_model_dtype", None)
 
 
+def readable_formats() -> Collection[str]:
+    """Name the quantizations that this ComfyUI reads, as files' notes name them."""
+    return comfy.quant_ops.QUANT_ALGOS.keys()
+
+
 def gguf_files() -> list[Path]:
     folders = map(Path, folder_paths.get_folder_paths("diffusion_models"))
     found = ((x, folder_paths.recursive_search(str(x), [".git"])[0]) for x in folders)
@@ -128,10 +134,31 @@ def is_loaded_by_itself(layer: nn.Module) -> bool:
     return all(next(child.parameters(), None) is None for child in layer.children())
 
 
+def merged_shape(key: str, patches: Sequence[Any], weight: Tensor) -> torch.Size:
+    """Return the shape that a weight has with these patches, which may pad it."""
+    return torch.Size(comfy.lora.calculate_shape(patches, weight, key))
+
+
 def merge(patcher: Any, key: str, patches: Sequence[Any], device: torch.device) -> None:
     """Replace a weight of the patcher's model with a patched copy, by the patcher's own method."""
     with patch_attr(patcher, "patches", {key: patches}), patch_attr(patcher, "backup", {key: None}):
         patcher.patch_weight_to_device(key, device)
+
+
+class _Backup(NamedTuple):
+    weight: Tensor
+    inplace_update: bool = False
+
+
+def back_up(patcher: Any, key: str, weight: Tensor) -> Callable[[], object]:
+    """Put an unpatched weight where the model's patchers look for it. Return what takes it out again."""
+    patcher.backup[key] = _Backup(weight)
+    return partial(patcher.backup.pop, key, None)
+
+
+def mark_as_merged(layer: nn.Module) -> None:
+    """Tell ComfyUI that a layer's weights have their patches, so that saving does not apply them again."""
+    vars(layer)["comfy_patched_weights"] = True
 
 
 def with_hooks(patcher: Any, key: str, patches: Sequence[Any], unpatched: Tensor) -> Tensor:
@@ -168,11 +195,19 @@ def set_casting(layer: nn.Module, is_cast: bool, is_forced: bool) -> None:
         vars(layer).update(comfy_cast_weights=always or is_cast, comfy_force_cast_weights=is_forced)
 
 
-def set_wrappers(layer: nn.Module, leaf: str, wrappers: Sequence[Any], device: torch.device) -> None:
+def set_wrappers(layer: nn.Module, leaf: str, wrappers: Sequence[Any]) -> None:
     """Set the functions that a layer applies to its weight or bias at each call."""
     if hasattr(layer, f"{leaf}_function"):
         vars(layer)[f"{leaf}_function"] = list(wrappers)
-        comfy.model_patcher.move_weight_functions(layer, device)
+
+
+def move_wrappers(layer: nn.Module, device: torch.device) -> None:
+    comfy.model_patcher.move_weight_functions(layer, device)
+
+
+def convert_layer(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Do a layer's part of `Module.to` by its class's method, which the quantized layers override."""
+    type(layer)._apply(layer, *args, **kwargs)
 
 
 def fp8_matmul_of(layer: Any, weight: Tensor) -> bool | None:
@@ -203,11 +238,6 @@ def find_paged_layers(model: nn.Module) -> frozenset[str]:
     layers = model.named_modules(prefix=PREFIX)
     casting = ((name, x) for name, x in layers if hasattr(x, "comfy_cast_weights") and is_loaded_by_itself(x))
     return frozenset(name for name, x in casting if management.module_size(x) > _MOST_PRELOADED_BYTES)
-
-
-def is_resized(key: str, patches: Sequence[Any], weight: Tensor) -> bool:
-    """Whether these patches change a weight's shape. Its layer is then not paged."""
-    return comfy.lora.calculate_shape(patches, weight, key) != weight.shape
 
 
 def merged_as_paged(

@@ -20,7 +20,45 @@ from wan_sp.sp_backend.torch_internals import (
 _aten = torch.ops.aten
 
 
-class LazyWeight(Tensor):
+def edited_in_place(key: str | None = None) -> UnsupportedError:
+    weight = f"the weight {key!r}" if key else "a weight"
+    return UnsupportedError(
+        f"A node edits {weight} in place, but the workers read it from the file; bypass that node, and load "
+        "the model again."
+    )
+
+
+class DeferredTensor(Tensor):
+    """A read-only tensor with no memory of its own. Each operator is given `dense()` in its place."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def dense(self) -> Tensor:
+        """Return its values."""
+        raise NotImplementedError
+
+    def alias(self) -> "DeferredTensor":
+        """Return another that stands for the same values."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        if func.overloadpacket is _aten.to:  # Under inference mode it arrives whole, even with nothing to do.
+            return func.decompose(*args, **options)
+        if func is HAS_COMPATIBLE_TYPE:
+            return type(args[0]) is type(args[1])
+        if func in (_aten.detach.default, _aten.alias.default):
+            return args[0].alias()
+        if is_mutating(func) and isinstance(options.get("out", args[0]), cls):
+            raise edited_in_place()
+        args, options = tree_map_only(cls, cls.dense, (args, options))
+        return func(*args, **options)
+
+
+class LazyWeight(DeferredTensor):
     """It has the shape and the dtype that the model wants, and takes no memory of its own.
 
     Args:
@@ -30,8 +68,6 @@ class LazyWeight(Tensor):
     stored: Tensor
     scale: Tensor | None
     stored_as: Format | None
-
-    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, stored: Tensor, dtype: torch.dtype, stored_as: Format | None = None) -> "LazyWeight":
         shape = stored_as.shape(stored) if stored_as else stored.shape
@@ -48,6 +84,9 @@ class LazyWeight(Tensor):
             return self.stored.to(self.dtype, copy=True)
         return self.stored_as.dequantize(self.stored, self.dtype, self.stored_as.scales)
 
+    def alias(self) -> "LazyWeight":
+        return LazyWeight(self.stored, self.dtype, self.stored_as)
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = ["stored"] if self.scale is None else ["stored", "scale"]
         return names, (self.dtype, self.stored_as and replace(self.stored_as, scales=Scales()))
@@ -57,24 +96,6 @@ class LazyWeight(Tensor):
         dtype, stored_as = context
         scales = Scales(inner.get("scale"))
         return LazyWeight(inner["stored"], dtype, stored_as and replace(stored_as, scales=scales))
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        options = kwargs or {}
-        if func.overloadpacket is _aten.to:  # Under inference mode it arrives whole, even with nothing to do.
-            return func.decompose(*args, **options)
-        if func is HAS_COMPATIBLE_TYPE:
-            return type(args[0]) is type(args[1])
-        if func in (_aten.detach.default, _aten.alias.default):
-            return cls(args[0].stored, args[0].dtype, args[0].stored_as)
-        if is_mutating(func) and isinstance(options.get("out", args[0]), cls):
-            raise UnsupportedError(
-                "A node edits a weight in place, but the workers read it from the file; bypass that node."
-            )
-        args, options = tree_map_only(cls, cls.dense, (args, options))
-        return func(*args, **options)
 
 
 def is_encoded(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Load ComfyUI's model with its weights left in the file's mapping, which all the processes share."""
 
 import sys
+import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ Opener = Callable[[Path], MappedStateDict]
 _LOADER, _FILES, _PAGED = "wan_sp.loader", "wan_sp.files", "wan_sp.paged"  # Attachments of a patcher.
 _END_LENGTH = 128
 """A sample is both ends of a tensor. Each place that is read maps up to 2 MB, which neighbours share."""
+_paged_by_model = weakref.WeakKeyDictionary[nn.Module, frozenset[str]]()
+"""Found when a model is first taken over, and is not loaded. Loading casts layers, changing their sizes."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def load_file(path: Path, weight_dtype: str) -> Any:
 
 
 def loader_of(patcher: Any) -> Loader:
-    """Return what loads this patcher's model again."""
+    """Return what loads this patcher's model again. No patcher may have that model loaded."""
     dtypes = Dtypes.of(patcher)
     if loader := patcher.get_attachment(_LOADER):
         return replace(loader, dtypes=dtypes)
@@ -103,7 +106,10 @@ def take_over(patcher: Any, kind: type) -> Any:
     """Clone a patcher as an instance of `kind`, which does not use dynamic VRAM."""
     clone = patcher.clone()
     if clone.is_dynamic():
-        clone.set_attachments(_PAGED, comfy_weights.find_paged_layers(clone.model.diffusion_model))
+        model = clone.model.diffusion_model
+        if model not in _paged_by_model:
+            _paged_by_model[model] = comfy_weights.find_paged_layers(model)
+        clone.set_attachments(_PAGED, _paged_by_model[model])
         comfy_weights.leave_dynamic_vram(clone)
     clone.__class__ = kind
     return clone

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.weights.merged_weight import MergedWeight
 from wan_sp.sp_backend.memory.prefetch import Weight
 from wan_sp.sp_backend.torch_internals import parameter_dict
 
@@ -83,7 +84,7 @@ class Slot(NamedTuple):
 def slots_of(layers: Iterable[tuple[Any, nn.Module]]) -> list[Slot]:
     """Return the parameters of these named layers."""
     return [
-        Slot(f"{name}.{leaf}".lstrip("."), layer, leaf, x)
+        Slot(f"{name}.{leaf}".lstrip("."), layer, leaf, x.source if type(x) is MergedWeight else x)
         for name, layer in layers
         for leaf, x in parameter_dict(layer).items()
         if x is not None

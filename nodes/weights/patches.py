@@ -1,7 +1,6 @@
 """What a patcher changes in its model's weights, and merging that as stock ComfyUI does."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.weights import MANAGED_ATTRIBUTES, comfy_weights
+from wan_sp.nodes.weights import comfy_weights
 from wan_sp.nodes.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.weights.loading import held_dtype, paged_layers
+from wan_sp.nodes.weights.merged_weight import MergedWeight
 from wan_sp.nodes.weights.parts import Slot, parts_of, slots_of
 from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -41,7 +41,15 @@ class WeightPatches:
 
     def may_change(self, key: str) -> bool:
         """Whether `merge` may return another weight than it is given, unless that is a lazy one."""
-        return key in self.patches or key in self.hooks or self.quantized_dtype is not None
+        return self.is_patched(key) or self.quantized_dtype is not None
+
+    def is_patched(self, key: str) -> bool:
+        return key in self.patches or key in self.hooks
+
+    def shape_of(self, slot: Slot) -> torch.Size:
+        """Return the shape of the weight that `merge` returns."""
+        patches = self.patches.get(slot.key, ()) if comfy_weights.is_loaded_by_itself(slot.layer) else ()
+        return comfy_weights.merged_shape(slot.key, patches, slot.source)
 
     def adapter_bytes(self, keys: Collection[str]) -> int:
         """Return the bytes that `with_adapters_on` moves."""
@@ -71,7 +79,7 @@ class WeightPatches:
         try:
             slot.bind(weight)
             is_paged = slot.layer_name in self.paged
-            if patches and is_paged and not comfy_weights.is_resized(slot.key, patches, weight):
+            if patches and is_paged and self.shape_of(slot) == weight.shape:  # A resized one is not paged.
                 dtype = self.dtype_for(patcher)
                 slot.bind(comfy_weights.merged_as_paged(slot.key, patches, slot.layer, weight, dtype))
             elif patches and comfy_weights.is_loaded_by_itself(slot.layer):
@@ -87,12 +95,12 @@ class WeightPatches:
         """Return the dtype that a patcher's model computes in, with these patches."""
         return self.compute_dtype or patcher.model.get_dtype_inference()
 
-    def set_up(self, layer: nn.Module, slots: Sequence[Slot], device: torch.device) -> None:
+    def set_up(self, layer: nn.Module, slots: Sequence[Slot]) -> None:
         """Have a layer cast and wrap its weights as it calls them. `slots` are its own."""
         is_cast = self.force_cast or bool(self.compute_dtype) or any(x.source.itemsize == 1 for x in slots)
         comfy_weights.set_casting(layer, is_cast, self.force_cast)
         for slot in slots:
-            comfy_weights.set_wrappers(layer, slot.leaf, self.wrappers.get(slot.key, ()), device)
+            comfy_weights.set_wrappers(layer, slot.leaf, self.wrappers.get(slot.key, ()))
 
     @property
     def quantized_dtype(self) -> torch.dtype | None:
@@ -152,35 +160,26 @@ def _check_layers(patcher: Any) -> None:
 # In ComfyUI's process, where the model is never loaded.
 
 
-@contextmanager
-def as_if_loaded(patcher: Any, name: str, layer: nn.Module, device: torch.device) -> Iterator[None]:
-    """Give one layer of a `ParallelPatcher`'s model the weights that it has in the workers, on `device`."""
-    patches, slots = patches_of(patcher), slots_of([(f"{comfy_weights.PREFIX}.{name}", layer)])
-    before = {key: x for key, x in vars(layer).items() if key in MANAGED_ATTRIBUTES}
-    try:
-        for slot in slots:
-            slot.bind(patches.merge(patcher.stock, slot, _copy_of(patcher, slot, device)))
-        patches.set_up(layer, slots, device)
-        yield
-    finally:
-        for key in MANAGED_ATTRIBUTES & vars(layer).keys() - before.keys():
-            del vars(layer)[key]
-        vars(layer).update(before)
-        for slot in slots:
-            slot.bind(slot.source)
+def loaded_weight(patcher: Any, slot: Slot) -> Tensor:
+    """Return a new copy of one weight of a `ParallelPatcher`, as the workers have it, on its load device."""
+    x = parts_of(slot.source).copy_to(patcher.load_device)
+    if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
+        x = x.to(held_dtype(slot, paged_layers(patcher)))
+    return patches_of(patcher).merge(patcher.stock, slot, x)
 
 
-def _copy_of(patcher: Any, slot: Slot, device: torch.device) -> Tensor:
-    x = parts_of(slot.source).copy_to(device)
-    # Under dynamic VRAM it has the file's dtype.
-    return x.to(held_dtype(slot, paged_layers(patcher))) if type(slot.source) is nn.Parameter else x
+def loaded_dtype(patcher: Any, patches: WeightPatches, slot: Slot) -> torch.dtype:
+    """Return the dtype of `loaded_weight`, given the patcher's patches."""
+    if type(slot.source) is nn.Parameter:
+        return held_dtype(slot, paged_layers(patcher))
+    is_quantized = isinstance(slot.source, comfy_weights.QuantizedTensor)
+    return (is_quantized and patches.quantized_dtype) or slot.source.dtype
 
 
 def for_saving(patcher: Any, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Return the state dict that a `ParallelPatcher` saves, with the values of its lazy weights in it."""
-    patches, saved = patches_of(patcher), dict(tensors)
+    saved = {key: x.cpu() if type(x) is MergedWeight else x for key, x in tensors.items()}
     for slot in slots_of(patcher.model.named_modules()):
         if isinstance(saved.get(key := slot.key.removeprefix(prefix)), LazyWeight):
-            weight = _copy_of(patcher, slot, patcher.load_device)
-            saved[key] = patches.merge(patcher.stock, slot, weight).cpu()
+            saved[key] = loaded_weight(patcher, slot).cpu()
     return saved

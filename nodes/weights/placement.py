@@ -317,7 +317,8 @@ class PlacedWeights:
 
     def _set_up_layers(self, device: torch.device) -> None:
         for name, layer in self._model.named_modules(prefix=comfy_weights.PREFIX):
-            self._patches.set_up(layer, slots_of([(name, layer)]), device)
+            self._patches.set_up(layer, slots_of([(name, layer)]))
+            comfy_weights.move_wrappers(layer, device)
             buffers = buffer_dict(layer)
             buffers.update({leaf: x.to(device) for leaf, x in buffers.items() if x is not None})
 

@@ -23,10 +23,9 @@ from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.transformer.placement_choice import faster_streaming
 from wan_sp.nodes import comfy_compat, comfy_server, next_model, watched
 from wan_sp.nodes.families import blocks_of
-from wan_sp.nodes.interception import Interception
 from wan_sp.nodes.weights.loading import keep_mapped, load_file, loader_of, sample_weights
 from wan_sp.nodes.weights.parts import parts_of
-from wan_sp.nodes.weights.patches import as_if_loaded, for_saving, patches_of, version_of
+from wan_sp.nodes.weights.patches import patches_of, version_of
 from wan_sp.nodes.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
@@ -309,46 +308,6 @@ def test_fp8_matmul_overrides_comfyuis_choice_both_ways(path, monkeypatch, name,
     assert torch.equal(rank.run(fp8_matmul=False), exact)
     assert torch.equal(rank.run(), rough)
     assert 0 < (asked_for - exact).norm() < 1.5 * (rough - exact).norm()
-
-
-@pytest.mark.parametrize(
-    ("name", "plain", "adapter", "dtype"),
-    [("t2v", "t2v", "distilled", FP8), ("q8.gguf", "q8 dequantized", "distilled q8", None)],
-)
-def test_comfyuis_process_calls_and_saves_lazy_weights_as_stock_has_them(
-    path, lora, name, plain, adapter, dtype
-):
-    ours = lora(load_file(path(name), "fp8_e4m3fn" if dtype else "default"), adapter)
-    ours.stock, stock = ours, lora(stock_loader(path(plain), dtype=dtype), adapter)
-    layer, x = ours.model.diffusion_model.text_embedding[0], torch.randn(2, 4096)
-    before = dict(vars(layer)), layer.weight
-    with as_if_loaded(ours, "text_embedding.0", layer, CPU):
-        assert torch.equal(
-            layer(x), in_stock(stock, run=lambda p: p.model.diffusion_model.text_embedding[0](x))
-        )
-    assert vars(layer).keys() == before[0].keys()
-    assert layer.weight is before[1]
-
-    arguments, key = (ours.model.diffusion_model, "diffusion_model."), "blocks.0.ffn.0.weight"
-    saved = for_saving(ours, ours.model_state_dict_for_saving(*arguments), arguments[1])
-    expected = stock.patch_weight_to_device(arguments[1] + key, CPU, return_weight=True)
-    assert torch.equal(saved[key].float(), expected.float())
-
-
-@pytest.mark.parametrize("file", ["h3 int8", "h3", "ltx23 int8"])
-def test_comfyuis_process_prepares_the_prompt_with_the_lora(path, lora, file):
-    """H3 multiplies by some int8 weights without calling their layers."""
-
-    def prepared(patcher):
-        options = {} if "h3" in file else {"unprocessed": True}
-        return patcher.model.diffusion_model.preprocess_text_embeds(text, **options)
-
-    text, plain = torch.randn(1, 7, 32 if "h3" in file else 192), stock_loader(path(file))
-    patcher = lora(plain, file.split()[0])
-    expected, patcher.stock = in_stock(patcher, run=prepared), patcher
-    assert not torch.equal(in_stock(plain, run=prepared), expected)
-    Interception(watched.layers_of(patcher.model.diffusion_model)).patcher = patcher
-    assert torch.equal(prepared(patcher), expected)
 
 
 # Placing.

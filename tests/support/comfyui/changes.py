@@ -64,6 +64,10 @@ FORMATS = {
     "a merge": (lambda loaders: sample(merged(loaders, loaders)), t2v),
     "a merge with a stock model": (lambda loaders: sample(merged(loaders, Stock())), t2v),
     "a weight wrapper": (with_patch("weight_wrapper"), t2v),
+    "a LoRA whose weights a wrapper reads": (
+        from_file("t2v", lambda model: pack(lora(model), "weights_read_by_a_wrapper")),
+        from_file("t2v", lora),
+    ),
     "weight_dtype fp8 with a LoRA": (from_file("t2v", lora, "fp8_e4m3fn"), from_file("t2v", lora)),
     "scaled fp8 with a LoRA": (from_file("t2v fp8", lora), FP8),
     "scaled fp8 with a bypass LoRA": (from_file("t2v fp8", bypass), FP8),

@@ -14,7 +14,7 @@ from comfy.patcher_extension import PatcherInjection
 from torch.utils._pytree import tree_map
 
 from . import kernels
-from .registry import around_forward, inside_blocks, network, patch, replace_forward
+from .registry import after_forward, around_forward, inside_blocks, network, patch, replace_forward
 
 FRAMES = 3
 
@@ -220,6 +220,18 @@ def unused_lock(model, _):
 def weight_wrapper(model, _):
     for layer in ("blocks.1.ffn.0", "head.head"):
         model.add_weight_wrapper(f"diffusion_model.{layer}.weight", lambda weight: weight * 0.5)
+
+
+@patch
+def weights_read_by_a_wrapper(model, _):
+    """On the sampler's side, and without calling their layers, as a fused kernel reads them."""
+    layers = network(model)
+
+    def scale(output):
+        matrix, bias = layers.blocks[1].ffn[2].weight, layers.state_dict()["head.head.bias"]
+        return output * (1 + matrix[:16].sum(1).to(output) + 4 * bias[:16].to(output)).view(-1, 1, 1, 1)
+
+    after_forward(model, scale)
 
 
 @patch

@@ -1,0 +1,39 @@
+"""Name the attributes that loading and placing set on a layer. Each process has its own, so none is sent."""
+
+import re
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from types import CodeType
+
+_DYNAMIC_VRAM_MODULES = ("comfy.ops", "comfy.model_patcher", "comfy.model_prefetch", "comfy.pinned_memory")
+_DYNAMIC_VRAM_NAME = re.compile(r"_v|_v_\w+|_pin\w*|_prefetch\w*|_comfy_graph")
+_PER_TENSOR = ("function", "lowvram_function", "comfy_model_dtype")
+
+
+def dynamic_vram_attributes(modules: Iterable[str]) -> tuple[str, ...]:
+    """Return the attributes in the code of these modules that are named as dynamic VRAM names its state.
+
+    ComfyUI adds some in most releases. The pattern alone would also take in a plugin's, such as `_v_scale`.
+    """
+    specs = filter(None, (find_spec(name) for name in modules if find_spec(name.partition(".")[0])))
+    names = (name for x in specs for name in _names_in(x.loader.get_code(x.name)))  # type: ignore[union-attr]
+    return tuple(sorted(set(filter(_DYNAMIC_VRAM_NAME.fullmatch, names))))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+DYNAMIC_VRAM_ATTRIBUTES = dynamic_vram_attributes(_DYNAMIC_VRAM_MODULES)
+MANAGED_ATTRIBUTES = frozenset(
+    (
+        *("_parameters", "_apply", "state_dict"),
+        *("comfy_cast_weights", "prev_comfy_cast_weights", "comfy_force_cast_weights"),
+        *("comfy_patched_weights", "comfy_need_lazy_init_bias", "seed_key"),
+        *DYNAMIC_VRAM_ATTRIBUTES,
+        *(f"{leaf}_{name}" for leaf in ("weight", "bias") for name in _PER_TENSOR),
+    )
+)
