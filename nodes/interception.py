@@ -41,14 +41,14 @@ class Interception:
         self._routes.close()
         if patcher is None:
             return
-        # ComfyUI watches for the patcher's end, and then takes its parent for the loaded one.
-        model, loaded = self._layers[""], weakref.ref(patcher, lambda _: self._routes.close())
-        self._routes.enter_context(self._weights.loaded(patcher))
-        self._routes.enter_context(wrap_call(model, partial(self._in_workers, loaded)))
-        blocks = set(blocks_of(model))
+        model, routes = self._layers[""], ExitStack()
+        loaded = weakref.ref(patcher, lambda _: routes.close())  # ComfyUI watches for the patcher's end.
+        self._routes, blocks = routes, set(blocks_of(model))
+        routes.enter_context(self._weights.loaded(patcher))
+        routes.enter_context(wrap_call(model, partial(self._in_workers, loaded)))
         for name, layer in self._layers.items():
             if layer in blocks:
-                self._routes.enter_context(wrap_call(layer, partial(_refuse_block, name)))
+                routes.enter_context(wrap_call(layer, partial(_refuse_block, name)))
 
     def _in_workers(
         self, loaded: "weakref.ref[Any]", call: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -18,7 +18,7 @@ from wan_sp.sp_backend.errors import InputError, UnsupportedError
 _PLAIN = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _BY_BLOCK = ("mxfp8", "nvfp4")
 _SCALES, _INPUT_SCALES = ("weight_scale", "scale_weight"), ("input_scale", "scale_input")
-_MARK = "scaled_fp8"
+_MARK, _NOTE = "scaled_fp8", ".comfy_quant"
 _CONVROT_SIZES = (4, 16, 64, 256, 1024, 4096)
 
 
@@ -42,13 +42,20 @@ def split_formats(stored: MappedStateDict, prefix: str = "") -> tuple[dict[str, 
             formats[key] = GGUF(ggml_type, original_shape=shape)
         elif leaf == "weight" and data.ndim:
             notes = described.get(layer) or described.get(layer.removeprefix("model.diffusion_model."), {})
-            notes = _checked_notes(stored, layer, tensors.pop(f"{layer}.comfy_quant", notes))
+            notes = _checked_notes(stored, layer, tensors.pop(layer + _NOTE, notes))
             marked = _Layer(stored, tensors, layer, notes)
             if stored_as := marked.format(not (exact_only or notes.get("full_precision_matrix_mult"))):
                 tensors[key], formats[key] = data.view(torch.uint8), stored_as
             elif marked.scale is not None and marked.scale.float().ne(1).any():
                 tensors[key] = data * (marked.weight_scale() if marked.scale.ndim else marked.scale)
     return tensors, formats
+
+
+def named_formats(stored: MappedStateDict) -> set[str]:
+    """Return the formats that a file's quantization notes name, in its header or beside its layers."""
+    notes = {key.removesuffix(_NOTE): x for key, x in stored.tensors.items() if key.endswith(_NOTE)}
+    notes |= stored.json_metadata("_quantization_metadata", "layers")
+    return {str(_checked_notes(stored, layer, x).get("format")) for layer, x in notes.items()}
 
 
 class _Layer:

@@ -1,7 +1,7 @@
 """What loading, merging and placing weights use of ComfyUI's internals."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -113,11 +113,6 @@ def _defer_casts(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> N
 def model_dtype(layer: nn.Module, leaf: str) -> torch.dtype | None:
     """Return the dtype that a layer was built to hold a tensor in, or None if the file decides."""
     return getattr(layer, f"{leaf}_comfy_model_dtype", None)
-
-
-def readable_formats() -> Collection[str]:
-    """Name the quantizations that this ComfyUI reads, as files' notes name them."""
-    return comfy.quant_ops.QUANT_ALGOS.keys()
 
 
 def gguf_files() -> list[Path]:

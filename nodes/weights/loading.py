@@ -185,7 +185,7 @@ def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opene
         with comfy_weights.assigning_weights():
             patcher = comfy_weights.load_state_dict(tensors, options, metadata)
     except KeyError as error:
-        raise state_dicts.not_whole(stored, f"its {error} is missing") from error
+        raise state_dicts.not_found(stored, error) from error
     except (ValueError, TypeError, AssertionError, RuntimeError) as error:
         why = " ".join(str(error).split())[:160]
         raise state_dicts.not_whole(stored, f"its tensors do not fit its config ({why})") from error

@@ -33,9 +33,9 @@ class MergeOnRead:
     """
 
     def __init__(self, layers: Mapping[Hashable, nn.Module]) -> None:
-        self._layers = {
-            x: f"{comfy_weights.PREFIX}.{name}".rstrip(".") for name, x in reversed(layers.items())
-        }
+        self._layers: dict[nn.Module, str] = {}
+        for name, layer in layers.items():  # A layer that is shared goes by its first name, as in a patcher.
+            self._layers.setdefault(layer, f"{comfy_weights.PREFIX}.{name}".rstrip("."))
         self._kept: dict[Hashable, tuple[Slot, WriteProbe]] = {}  # The least recently read comes first.
         self._edited: str | None = None
 

@@ -50,14 +50,14 @@ class MergedWeight(DeferredTensor):
         return MergedWeight(self.source, self.read, self.shape, self.dtype, self.device)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         kind = type(self.source)
         return MergedWeight if kind in (Tensor, nn.Parameter) or issubclass(kind, DeferredTensor) else kind
 
     def __getattr__(self, name: str) -> Any:
         if self.__class__ is MergedWeight:
             raise AttributeError(name)
-        value = getattr(self.source, name)
+        value = getattr(self.source, name, None)
         return value if isinstance(value, _PLAIN_VALUES) else getattr(self.read(), name)
 
     @property

@@ -11,10 +11,10 @@ from wan_sp.models.loading import configs, diagnosis
 from wan_sp.models.loading.checkpoint import checked_prefix
 from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.loading.key_mapping import transformer_name
-from wan_sp.models.loading.quantization import split_formats
+from wan_sp.models.loading.quantization import named_formats, split_formats
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.weights.lazy_weight import LazyWeight
-from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 
 _NOTES, _MARK = "_quantization_metadata", "scaled_fp8"
 _ALWAYS_USED = ("blocks.", "vace_", "patch_embedding.", "text_embedding.", "time_", "head.")
@@ -79,6 +79,16 @@ def check_fit(stored: MappedStateDict, missing: Collection[str], unused: Collect
         )
     for key in (key for key in missing if key.startswith(_ALWAYS_USED)):
         raise not_whole(stored, f"its {key!r} is missing")
+
+
+def not_found(stored: MappedStateDict, error: KeyError) -> WanSPError:
+    """Explain a failed lookup in ComfyUI's loader: of a tensor, or of a format that it does not know."""
+    if formats := named_formats(stored).intersection(error.args):
+        return UnsupportedError(
+            f"{stored.name} is quantized with {formats.pop()}, which this version of ComfyUI does not read; "
+            "update ComfyUI, or use an fp8, int8 or GGUF file."
+        )
+    return not_whole(stored, f"its {error} is missing")
 
 
 def not_whole(stored: MappedStateDict, why: str) -> InputError:

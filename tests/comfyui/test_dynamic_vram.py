@@ -17,9 +17,12 @@ import comfy.ops
 import comfy.sd
 import comfy_aimdo.host_buffer
 
-from wan_sp.nodes.watched import layers_of
+from wan_sp.nodes.model import parallelize
+from wan_sp.nodes.settings import Settings
+from wan_sp.nodes.watched import is_layer_state, layers_of
+from wan_sp.nodes.weights.attributes import dynamic_vram_attributes
 from wan_sp.nodes.weights.comfy_weights import WEIGHT_DTYPES
-from wan_sp.nodes.weights.loading import load_file, loader_of, sample_weights, take_over
+from wan_sp.nodes.weights.loading import load_file, loader_of, paged_layers, sample_weights, take_over
 from wan_sp.nodes.weights.patches import patches_of
 from wan_sp.nodes.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
@@ -129,3 +132,29 @@ def test_a_cast_to_fp8_multiplies_in_fp8_only_where_stock_does(base, monkeypatch
     theirs, own = (x.model.diffusion_model.blocks[0].ffn[0] for x in (stock, ours))
     assert (theirs.weight.dtype == torch.float8_e4m3fn) == is_on  # What its forward asks.
     assert isinstance(own, comfy.ops.fp8_ops.Linear) == is_on
+
+
+def test_nothing_that_loading_leaves_on_a_layer_is_sent_to_the_workers(base):
+    patcher = with_lora(base, stock_loader(base / "models/diffusion_models/t2v.safetensors"))
+    layers = layers_of(patcher.model.diffusion_model).values()
+    before = {name for layer in layers for name in vars(layer)}
+    resident_weights(patcher)
+    left = {name for layer in layers for name in vars(layer)} - before
+    assert {"_pin_state", "_v_weight"} <= left
+    assert [name for name in left if is_layer_state("", name, None)] == []
+    assert is_layer_state("", "_v_scale", None)  # A plugin's, which only looks like one.
+
+
+def test_an_attribute_that_a_later_comfyui_adds_is_found(tmp_path, monkeypatch):
+    (tmp_path / "later_ops.py").write_text("def cast(layer):\n    layer._v_relayout = layer._values\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert dynamic_vram_attributes(["later_ops", "no_such.module"]) == ("_v_relayout",)
+
+
+def test_the_paged_layers_are_the_same_while_a_patcher_is_loaded(base, monkeypatch):
+    """A cast to fp8 makes the smaller matrices too small to be paged."""
+    monkeypatch.setattr(Dynamic, "partially_unload", lambda *_: 0)  # It is only for a GPU.
+    stock = stock_loader(base / "models/diffusion_models/t2v.safetensors", "fp8_e4m3fn")
+    first = parallelize(with_lora(base, stock), Settings(sp_degree=2))
+    first.patch_model(CPU)
+    assert paged_layers(parallelize(stock, Settings(sp_degree=2))) == paged_layers(first)

@@ -22,6 +22,7 @@ from support.comfyui.graphs import (
     pack,
     sample,
     t2v,
+    text,
 )
 from support.comfyui.server import IS_ON_GPU, Node, NodeError, Server
 from support.matrix import matrix
@@ -119,6 +120,18 @@ def test_int8_with_a_lora_gives_the_stock_result_where_kernels_round_alike(float
     expected = float64_server.run_twice(graph(Stock()))
     ours = moved_last(graph(Parallelized(degree, cfg_parallel="off")))
     assert_same(float64_server.run_twice(ours), expected)
+
+
+@pytest.mark.parametrize("form", ["convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"])
+def test_fewer_bits_with_a_lora_give_the_stock_result_where_kernels_round_alike(float64_server, form):
+    def one_step(loaders, change=lambda model: lora(model, "distilled wide")):
+        return sample(change(loaders.model(form)), positive=text(1, tokens=8), steps=1, cfg=1.0)
+
+    if not (float64_server.base / f"models/diffusion_models/{form}.safetensors").exists():
+        pytest.skip(f"this ComfyUI does not read {form}")
+    expected = float64_server.run(one_step(Stock()))
+    assert differ(float64_server.run(one_step(Stock(), lambda model: model)), expected)
+    assert_same(float64_server.run(one_step(Parallelized(3, weight_placement="shard"))), expected)
 
 
 CHANGES = {

@@ -8,14 +8,24 @@ from safetensors.torch import load_file
 import support.comfyui.in_process  # noqa: F401
 
 # isort: split
+import comfy.lora
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.sd
+import comfy.utils
 
 from wan_sp.nodes import watched
+from wan_sp.nodes.model import parallelize
+from wan_sp.nodes.settings import Settings
 from wan_sp.nodes.weights import comfy_weights
 from wan_sp.nodes.weights.loading import loader_of, sample_weights
+from wan_sp.nodes.weights.patches import patches_of
+from wan_sp.nodes.weights.placement import PlacedWeights
+from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory.manager import DeviceMemory
 
 
 class Marked(torch.Tensor):
@@ -27,9 +37,26 @@ class Operations(comfy.ops.manual_cast):
         def _load_from_state_dict(self, tensors, prefix, *_):
             self._parameters.update({leaf: tensors[prefix + leaf] for leaf in ("weight", "bias")})
 
+        def forward(self, x):
+            weight = self.weight.as_subclass(torch.Tensor).clone()
+            weight = comfy.lora.calculate_weight(getattr(self.weight, "patches", []), weight, "")
+            return torch.nn.functional.linear(x, weight, self.bias.as_subclass(torch.Tensor))
+
 
 class GGUFModelPatcher(comfy.model_patcher.ModelPatcher):
-    pass
+    """It leaves a matrix's patches on the tensor, for each call to apply, and merges the others."""
+
+    def patch_weight_to_device(self, key, *args, **kwargs):
+        weight = comfy.utils.get_attr(self.model, key)
+        if isinstance(weight, Marked) and weight.ndim == 2:
+            weight.patches = self.patches.get(key, [])
+        else:
+            super().patch_weight_to_device(key, *args, **kwargs)
+
+    def unpatch_model(self, device_to=None, unpatch_weights=True):
+        for weight in self.model.parameters() if unpatch_weights else ():
+            vars(weight).pop("patches", None)
+        super().unpatch_model(device_to, unpatch_weights)
 
 
 def gguf_sd_loader(path):
@@ -79,3 +106,38 @@ def test_it_is_refused_if_only_the_other_experts_file_is_there(files):
     files["low"].unlink()
     with pytest.raises(UnsupportedError, match="No GGUF file"):
         loader_of(patcher)
+
+
+@torch.inference_mode()
+def test_it_goes_from_stock_with_a_lora_to_the_workers_and_back(base, files):
+    """The LoRA changes biases too, which stock has merged by the time that the file is looked for."""
+
+    def forward(patcher):
+        return patcher.model.diffusion_model(x, torch.tensor([500.0]), text)
+
+    def in_stock(patcher):
+        comfy.model_management.load_models_gpu([patcher])
+        return forward(patcher)
+
+    def in_a_worker(patcher):
+        comfy.model_management.load_models_gpu([patcher])
+        weights = PlacedWeights(own := patcher.engine._loader.load(), DeviceMemory(CPU))
+        samples = (sample_weights(watched.layers_of(x.model.diffusion_model)) for x in (patcher, own))
+        assert next(samples) == next(samples)
+        weights.set_patches(patches_of(patcher))
+        weights.prepare(Group(CPU), "replicate", None, 0)
+        return forward(own)
+
+    x, text = torch.randn(1, 16, 2, 4, 6), torch.randn(1, 8, 4096)
+    plain, adapter = load(files["high"]), load_file(base / "models/loras/distilled q8.safetensors")
+    distilled = comfy.sd.load_lora_for_models(plain, None, adapter, 1.0, 0)[0]
+    without, expected = in_stock(plain), in_stock(distilled)
+    assert not torch.allclose(without, expected, atol=0.01)
+    embedded = plain.model.diffusion_model.text_embedding(text)
+
+    torch.testing.assert_close(in_a_worker(ours := parallelize(distilled, Settings(sp_degree=2))), expected)
+    assert torch.equal(ours.model.diffusion_model.text_embedding(text), embedded)
+    assert torch.equal(in_stock(distilled), expected)
+    torch.testing.assert_close(in_a_worker(parallelize(plain, Settings(sp_degree=2))), without)
+    assert torch.equal(in_stock(plain), without)
+    comfy.model_management.unload_all_models()

@@ -1,5 +1,6 @@
 """Loading, merging and placing on one rank, in this process, against stock ComfyUI."""
 
+import inspect
 import os
 import shutil
 
@@ -16,17 +17,20 @@ import support.comfyui.in_process  # noqa: F401
 import comfy.hooks
 import comfy.model_management
 import comfy.sd
+import comfy_kitchen.tensor
 
 from support import uploads
 from support.matrix import matrix
+from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.transformer.placement_choice import faster_streaming
 from wan_sp.nodes import comfy_compat, comfy_server, next_model, watched
 from wan_sp.nodes.families import blocks_of
 from wan_sp.nodes.weights.loading import keep_mapped, load_file, loader_of, sample_weights
-from wan_sp.nodes.weights.parts import parts_of
+from wan_sp.nodes.weights.parts import bytes_of, parts_of
 from wan_sp.nodes.weights.patches import patches_of, version_of
 from wan_sp.nodes.weights.placement import PlacedWeights
+from wan_sp.nodes.weights.state_dicts import wan_prefix
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
@@ -214,6 +218,16 @@ def test_a_weight_that_is_missing_or_misshapen_is_named(path, tmp_path, name, ke
         load_file(derive(path(name), tmp_path / "broken.safetensors", change), "default")
 
 
+def test_our_loader_names_a_format_that_this_comfyui_does_not_read(path, tmp_path):
+    note = torch.tensor(list(b'{"format": "w3a8_int8"}'), dtype=torch.uint8)
+    file = derive(
+        path("int8 convrot"), tmp_path / "new.safetensors", lambda x: x | {"blocks.1.ffn.0.comfy_quant": note}
+    )
+    assert wan_prefix(open_weights(file)) == ""  # The check before a prompt leaves it to the loaders.
+    with pytest.raises(UnsupportedError, match=r"quantized with w3a8_int8.*update ComfyUI"):
+        load_file(file, "default")
+
+
 def test_offloading_notices_a_file_that_is_written_to(path, tmp_path):
     file = shutil.copy(path("t2v"), tmp_path / "copy.safetensors")
     rank = Rank(load_file(file, "default"), "offload")
@@ -236,6 +250,53 @@ def test_each_change_of_loras_gives_the_stock_weights(path, lora, placement, nam
         for _ in range(2):  # The first may load the weights as it goes.
             torch.testing.assert_close(rank.run(), expected)
             assert not rank.was_written
+
+
+@matrix(placement=PLACEMENTS, name=["convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"])
+def test_fewer_bits_take_a_lora_as_in_stock(path, lora, placement, name):
+    if not path(name).exists():
+        pytest.skip(f"this ComfyUI does not read {name}")
+    expected = in_stock(lora(stock_loader(path(name)), "distilled wide"))
+    rank = Rank(lora(load_file(path(name), "default"), "distilled wide"), placement)
+    assert not torch.allclose(in_stock(stock_loader(path(name))), expected, atol=0.01)
+    assert torch.equal(rank.run(), expected)
+
+
+def in_six_bits(layout, x):
+    if "bits" not in inspect.signature(layout.quantize).parameters:
+        pytest.skip("this comfy-kitchen has no 6-bit weights")
+    return layout.quantize(x, bits=6)
+
+
+def in_awq(layout, x):
+    """It needs calibration, so the codes and the scales are drawn instead."""
+    (rows, width), codes = x.shape, torch.randint(-128, 128, (len(x), x.shape[1] // 2), dtype=torch.int8)
+    scale, zeros = torch.rand(2, width // 64, rows)
+    return codes, layout.Params(scale=scale, zeros=zeros, orig_dtype=x.dtype, orig_shape=tuple(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("TensorCoreConvRotW4A4Layout", lambda layout, x: layout.quantize(x)),
+        ("AsymW4A8Int8Layout", lambda layout, x: layout.quantize(x)),
+        ("AsymW4A8Int8Layout", in_six_bits),
+        ("TensorCoreAWQW4A16Layout", in_awq),
+    ],
+    ids=["w4a4", "w4a8", "w6a8", "awq"],
+)
+def test_each_of_kitchens_layouts_is_whole_after_it_is_taken_apart(name, quantize):
+    if not hasattr(comfy_kitchen.tensor, name):
+        pytest.skip(f"this comfy-kitchen has no {name}")
+    data, params = quantize(getattr(comfy_kitchen.tensor, name), torch.randn(64, 256))
+    layer, weight = torch.nn.Module(), comfy_kitchen.tensor.QuantizedTensor(data, name, params)
+    layer.weight, expected = torch.nn.Parameter(weight, requires_grad=False), weight.dequantize()
+    parts, sample = parts_of(layer.weight), sample_weights({"": layer})
+    copy = parts.copy_to(CPU)
+    for part in parts.tensors:
+        bytes_of(part.source).zero_()
+    assert torch.equal(copy.dequantize(), expected)
+    assert sample_weights({"": layer}) != sample
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

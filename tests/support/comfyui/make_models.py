@@ -75,21 +75,18 @@ def save_fp8(name, tensors, is_older):
     save_model(name, {prefix + key: x for key, x in stored.items()})
 
 
-def low_bit(tensors, form, **rotation):
+def low_bit(tensors, form, **options):
     """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs.
 
     It multiplies int8 in int8 even so.
     """
     stored = dict(tensors)
     layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
-    note = json.dumps({"format": form, "full_precision_matrix_mult": True, **rotation}).encode()
+    note = json.dumps({"format": form, "full_precision_matrix_mult": True, **options}).encode()
     for key, x in tensors.items():
         if x.ndim == 2 and re.search(r"blocks\.(?!.*adaln_proj).*weight$", key):
-            layer, options = (
-                key.removesuffix(".weight"),
-                {**rotation, "per_channel": True} if rotation else {},
-            )
-            quantized = comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options)
+            layer, by_row = key.removesuffix(".weight"), {"per_channel": True} if "convrot" in options else {}
+            quantized = comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options, **by_row)
             stored |= quantized.state_dict(key)
             stored[f"{layer}.comfy_quant"] = torch.tensor(list(note), dtype=torch.uint8)
             if form == "mxfp8":
@@ -225,6 +222,15 @@ def variants():
     save("model_patches", "uni3c", random_weights(camera))
 
 
+def newer_formats():
+    """Those of the formats below eight bits that this ComfyUI reads. They need a wider model."""
+    wide = transformer(dim=256, num_layers=2)
+    save("loras", "distilled wide", lora(wide))
+    for form, options in (("convrot_w4a4", {}), ("asym_w4a8_int8", {}), ("w6a8_int8", {"bits": 6})):
+        if form in comfy.quant_ops.QUANT_ALGOS:
+            save_model(form, low_bit(wide, form, **options))
+
+
 def families(models):
     """The other families. Only LTX's loader needs the header."""
     for name, (path, config) in models.items():
@@ -251,3 +257,4 @@ else:
     for_tests()
     variants()
     families(family_models.TINY)
+    newer_formats()
