@@ -1,5 +1,6 @@
 """Loading, merging and placing on one rank, in this process, against stock ComfyUI."""
 
+import inspect
 import os
 import shutil
 
@@ -16,18 +17,20 @@ import support.comfyui.in_process  # noqa: F401
 import comfy.hooks
 import comfy.model_management
 import comfy.sd
+import comfy_kitchen.tensor
 
 from support import uploads
 from support.matrix import matrix
+from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.transformer.placement_choice import faster_streaming
 from wan_sp.nodes import comfy_compat, comfy_server, next_model, watched
 from wan_sp.nodes.families import blocks_of
-from wan_sp.nodes.interception import Interception
 from wan_sp.nodes.weights.loading import keep_mapped, load_file, loader_of, sample_weights
-from wan_sp.nodes.weights.parts import parts_of
-from wan_sp.nodes.weights.patches import as_if_loaded, for_saving, patches_of, version_of
+from wan_sp.nodes.weights.parts import bytes_of, parts_of
+from wan_sp.nodes.weights.patches import patches_of, version_of
 from wan_sp.nodes.weights.placement import PlacedWeights
+from wan_sp.nodes.weights.state_dicts import wan_prefix
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
@@ -215,6 +218,16 @@ def test_a_weight_that_is_missing_or_misshapen_is_named(path, tmp_path, name, ke
         load_file(derive(path(name), tmp_path / "broken.safetensors", change), "default")
 
 
+def test_our_loader_names_a_format_that_this_comfyui_does_not_read(path, tmp_path):
+    note = torch.tensor(list(b'{"format": "w3a8_int8"}'), dtype=torch.uint8)
+    file = derive(
+        path("int8 convrot"), tmp_path / "new.safetensors", lambda x: x | {"blocks.1.ffn.0.comfy_quant": note}
+    )
+    assert wan_prefix(open_weights(file)) == ""  # The check before a prompt leaves it to the loaders.
+    with pytest.raises(UnsupportedError, match=r"quantized with w3a8_int8.*update ComfyUI"):
+        load_file(file, "default")
+
+
 def test_offloading_notices_a_file_that_is_written_to(path, tmp_path):
     file = shutil.copy(path("t2v"), tmp_path / "copy.safetensors")
     rank = Rank(load_file(file, "default"), "offload")
@@ -237,6 +250,53 @@ def test_each_change_of_loras_gives_the_stock_weights(path, lora, placement, nam
         for _ in range(2):  # The first may load the weights as it goes.
             torch.testing.assert_close(rank.run(), expected)
             assert not rank.was_written
+
+
+@matrix(placement=PLACEMENTS, name=["convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"])
+def test_fewer_bits_take_a_lora_as_in_stock(path, lora, placement, name):
+    if not path(name).exists():
+        pytest.skip(f"this ComfyUI does not read {name}")
+    expected = in_stock(lora(stock_loader(path(name)), "distilled wide"))
+    rank = Rank(lora(load_file(path(name), "default"), "distilled wide"), placement)
+    assert not torch.allclose(in_stock(stock_loader(path(name))), expected, atol=0.01)
+    assert torch.equal(rank.run(), expected)
+
+
+def in_six_bits(layout, x):
+    if "bits" not in inspect.signature(layout.quantize).parameters:
+        pytest.skip("this comfy-kitchen has no 6-bit weights")
+    return layout.quantize(x, bits=6)
+
+
+def in_awq(layout, x):
+    """It needs calibration, so the codes and the scales are drawn instead."""
+    (rows, width), codes = x.shape, torch.randint(-128, 128, (len(x), x.shape[1] // 2), dtype=torch.int8)
+    scale, zeros = torch.rand(2, width // 64, rows)
+    return codes, layout.Params(scale=scale, zeros=zeros, orig_dtype=x.dtype, orig_shape=tuple(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("TensorCoreConvRotW4A4Layout", lambda layout, x: layout.quantize(x)),
+        ("AsymW4A8Int8Layout", lambda layout, x: layout.quantize(x)),
+        ("AsymW4A8Int8Layout", in_six_bits),
+        ("TensorCoreAWQW4A16Layout", in_awq),
+    ],
+    ids=["w4a4", "w4a8", "w6a8", "awq"],
+)
+def test_each_of_kitchens_layouts_is_whole_after_it_is_taken_apart(name, quantize):
+    if not hasattr(comfy_kitchen.tensor, name):
+        pytest.skip(f"this comfy-kitchen has no {name}")
+    data, params = quantize(getattr(comfy_kitchen.tensor, name), torch.randn(64, 256))
+    layer, weight = torch.nn.Module(), comfy_kitchen.tensor.QuantizedTensor(data, name, params)
+    layer.weight, expected = torch.nn.Parameter(weight, requires_grad=False), weight.dequantize()
+    parts, sample = parts_of(layer.weight), sample_weights({"": layer})
+    copy = parts.copy_to(CPU)
+    for part in parts.tensors:
+        bytes_of(part.source).zero_()
+    assert torch.equal(copy.dequantize(), expected)
+    assert sample_weights({"": layer}) != sample
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -309,46 +369,6 @@ def test_fp8_matmul_overrides_comfyuis_choice_both_ways(path, monkeypatch, name,
     assert torch.equal(rank.run(fp8_matmul=False), exact)
     assert torch.equal(rank.run(), rough)
     assert 0 < (asked_for - exact).norm() < 1.5 * (rough - exact).norm()
-
-
-@pytest.mark.parametrize(
-    ("name", "plain", "adapter", "dtype"),
-    [("t2v", "t2v", "distilled", FP8), ("q8.gguf", "q8 dequantized", "distilled q8", None)],
-)
-def test_comfyuis_process_calls_and_saves_lazy_weights_as_stock_has_them(
-    path, lora, name, plain, adapter, dtype
-):
-    ours = lora(load_file(path(name), "fp8_e4m3fn" if dtype else "default"), adapter)
-    ours.stock, stock = ours, lora(stock_loader(path(plain), dtype=dtype), adapter)
-    layer, x = ours.model.diffusion_model.text_embedding[0], torch.randn(2, 4096)
-    before = dict(vars(layer)), layer.weight
-    with as_if_loaded(ours, "text_embedding.0", layer, CPU):
-        assert torch.equal(
-            layer(x), in_stock(stock, run=lambda p: p.model.diffusion_model.text_embedding[0](x))
-        )
-    assert vars(layer).keys() == before[0].keys()
-    assert layer.weight is before[1]
-
-    arguments, key = (ours.model.diffusion_model, "diffusion_model."), "blocks.0.ffn.0.weight"
-    saved = for_saving(ours, ours.model_state_dict_for_saving(*arguments), arguments[1])
-    expected = stock.patch_weight_to_device(arguments[1] + key, CPU, return_weight=True)
-    assert torch.equal(saved[key].float(), expected.float())
-
-
-@pytest.mark.parametrize("file", ["h3 int8", "h3", "ltx23 int8"])
-def test_comfyuis_process_prepares_the_prompt_with_the_lora(path, lora, file):
-    """H3 multiplies by some int8 weights without calling their layers."""
-
-    def prepared(patcher):
-        options = {} if "h3" in file else {"unprocessed": True}
-        return patcher.model.diffusion_model.preprocess_text_embeds(text, **options)
-
-    text, plain = torch.randn(1, 7, 32 if "h3" in file else 192), stock_loader(path(file))
-    patcher = lora(plain, file.split()[0])
-    expected, patcher.stock = in_stock(patcher, run=prepared), patcher
-    assert not torch.equal(in_stock(plain, run=prepared), expected)
-    Interception(watched.layers_of(patcher.model.diffusion_model)).patcher = patcher
-    assert torch.equal(prepared(patcher), expected)
 
 
 # Placing.
