@@ -26,7 +26,6 @@ COMPILE_KEYS = {
 }
 """Each with its last known value, since a model without a compile node must run if it is gone."""
 PREFETCHER = "comfy.model_prefetch.make_prefetch_queue"
-DYNAMIC_VRAM_ATTRIBUTES = ("_v", "_v_signature", "_v_weight", "_v_bias", "_pins", "_pin_state", "_prefetch")
 
 
 # Files.

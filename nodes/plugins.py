@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from wan_sp.nodes import comfy_compat, comfy_patcher
 from wan_sp.nodes.packs import is_in_pack
+from wan_sp.nodes.weights import DYNAMIC_VRAM_ATTRIBUTES
 from wan_sp.remote.mirror.pickling import Policy
 from wan_sp.remote.mirror.stand_ins import culprit
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -15,7 +16,7 @@ from wan_sp.sp_backend.errors import UnsupportedError
 
 def policy() -> Policy:
     """Return what a forward copies to the workers, and what it leaves here."""
-    return Policy(_is_plugins, comfy_patcher.STAYING, comfy_compat.DYNAMIC_VRAM_ATTRIBUTES)
+    return Policy(_is_plugins, comfy_patcher.STAYING, DYNAMIC_VRAM_ATTRIBUTES)
 
 
 def calling_plugin() -> str:

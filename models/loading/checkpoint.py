@@ -165,7 +165,7 @@ def checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
         return prefix
     found, remedy = "another architecture", "check which file you gave"
     if is_lora(stored.tensors):
-        found, remedy = "a LoRA", "load it with load_lora_weights, --lora or a LoRA node"
+        found, remedy = "a LoRA", "load it as a LoRA, on top of the model that it was made for"
     elif other := next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None):
         found = f"a Wan {other}"
     elif part := diagnosis.part_in(stored.tensors):

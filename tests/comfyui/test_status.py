@@ -72,7 +72,7 @@ def test_the_second_experts_mistakes_are_refused_together_before_the_first_sampl
     [
         ("cut short", "t2v", "wan_2.1_vae", "is cut short"),
         ("t2v", "a vae", "wan_2.1_vae", "holds a Wan VAE, not a Wan transformer"),
-        ("t2v", "a lora", "wan_2.1_vae", "holds a LoRA, not a Wan transformer; load it with a LoRA node."),
+        ("t2v", "a lora", "wan_2.1_vae", "holds a LoRA, not a Wan transformer; load it as a LoRA, on top of"),
         ("t2v", "t2v", "wan2.2_vae", "those of 't2v.safetensors' have 16; use wan_2.1_vae.safetensors"),
         ("5b", "5b", "wan_2.1_vae", "those of '5b.safetensors' have 48; use wan2.2_vae.safetensors"),
     ],
