@@ -68,4 +68,5 @@ def is_lazy(kind: str, name: str) -> bool:
 
     if kind == PARALLELIZE:  # It only puts its model off until it has checked the prompt.
         return False
-    return bool((get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2] or {}).get("lazy"))
+    options = get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2]
+    return options is None or bool(options.get("lazy"))  # A dynamic input is not listed, and may be lazy.

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import PureWindowsPath
 
 import torch
 
@@ -47,8 +46,8 @@ class Status:
             comfy_server.send_progress_text(node, "\n".join(lines))
             return
         run = {"prompt_id": now.prompt_id, "workflow_id": now.workflow.get("id")}
-        file = self._file and PureWindowsPath(self._file.name).name  # It takes either kind of slash.
-        comfy_server.send_event(_EVENT, {**run, "node": node, "file": file, "lines": lines})
+        status = {"file": self._file and self._file.name, "lines": lines, "notices": self._notices}
+        comfy_server.send_event(_EVENT, {**run, "node": node, **status})
 
     def show_in_use(self, *choices: str) -> None:
         self.show(self.in_use(*choices))

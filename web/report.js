@@ -12,19 +12,19 @@ export class Report {
   /** What it says in place of the changes, if there are none. */
   otherwise = "";
 
-  changed(subject, how) {
-    this.#changed.push({ subject, text: how });
+  changed(node, files, how) {
+    this.#changed.push({ node, subject: describe(node, files), text: how });
   }
 
   /**
-   * Add what was left as it was. If part of the subject was changed, it goes on that line.
+   * Add what was left as it was. If part of the node was changed, it goes on that line.
    *
    * @param {boolean} [isUsual] Whether it is no cause for a warning, as long as something else was changed.
    */
-  left(subject, why, isUsual = false) {
-    const changed = this.#changed.find((line) => line.subject === subject);
+  left(node, files, why, isUsual = false) {
+    const changed = this.#changed.find((line) => line.node === node);
     if (changed) changed.text += `, but ${why}`;
-    else this.#left.push({ subject, text: why, isUsual });
+    else this.#left.push({ subject: describe(node, files), text: why, isUsual });
   }
 
   /** Add a sentence about which the user need do nothing. */

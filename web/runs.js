@@ -7,10 +7,18 @@ import { app } from "../../scripts/app.js";
 const STATUS_EVENT = "wan-sp.status";
 
 /**
+ * @typedef {object} Status
+ * @property {string | null} file The file of the node's model or VAE.
+ * @property {string[]} lines
+ * @property {string[]} notices Those of the lines that hold as long as the node's output does.
+ */
+
+/**
  * @typedef {object} Run
  * @property {ComfyWorkflow} [tab] The tab that queued it, unless the page was loaded after that.
  * @property {string} [workflowId] The id that its workflow is saved with. Copies of a workflow share it.
- * @property {Map<string, {file: string, lines: string[]}>} nodes By their execution ids.
+ * @property {Map<string, Status>} nodes By their execution ids.
+ * @property {Map<string, Status>} [earlierNodes] Those of its tab's run before.
  * @property {boolean} [hasStarted]
  * @property {"finished" | "cancelled" | "failed"} [outcome]
  * @property {string} [error] Why it failed, if the error is wan-sp's own.
@@ -39,6 +47,12 @@ export function watchRuns(onChange) {
     run.workflowId = workflowId;
     run.nodes.set(node, status);
   });
+  // A node that passes its model on to one GPU says so only when it runs.
+  on("execution_cached", (run, { nodes }) => {
+    for (const [id, status] of run.earlierNodes ?? []) {
+      if (nodes.includes(id) && status.notices.length) run.nodes.set(id, { ...status, lines: status.notices });
+    }
+  });
   on("execution_success", (run) => (run.outcome = "finished"));
   on("execution_interrupted", (run) => (run.outcome = "cancelled"));
   on("execution_error", (run, { exception_type: type, exception_message: message }) => {
@@ -64,10 +78,15 @@ function runOf(promptId) {
 /** Return the run of a prompt that has started. It replaces the earlier ones of its tab. */
 function started(promptId, queueingTab) {
   const run = runOf(promptId);
-  if (!run.hasStarted) run.tab ??= queueingTab; // Its start may overtake the answer to its request.
-  for (const [id, { hasStarted, tab }] of runs) {
-    if (id === promptId || (hasStarted && tab && tab === run.tab)) runs.delete(id);
+  if (run.hasStarted) return run;
+  run.tab ??= queueingTab; // Its start may overtake the answer to its request.
+  for (const [id, { hasStarted, tab, nodes }] of runs) {
+    if (hasStarted && tab && tab === run.tab) {
+      run.earlierNodes = nodes;
+      runs.delete(id);
+    }
   }
+  runs.delete(promptId); // So that it comes last.
   runs.set(promptId, Object.assign(run, { hasStarted: true }));
   return run;
 }

@@ -41,9 +41,9 @@ function plan(headers) {
       const reason = reasons.find((each) => each && each !== DONE);
       if (reason) {
         const why = reasons.includes(undefined) ? `in one use of its subgraph, ${reason}` : reason;
-        report.left(describe(node, files), why, [OTHER_MODEL, OTHER_VAE].includes(why));
+        report.left(node, files, why, [OTHER_MODEL, OTHER_VAE].includes(why));
       } else if (reasons.includes(undefined)) {
-        report.changed(describe(node, files), outcome);
+        report.changed(node, files, outcome);
         edits.push(() => edit(node));
       }
     }

@@ -15,7 +15,7 @@ import {
   VAE_LOADER,
 } from "./node_types.js";
 import { fileOf } from "./recognition.js";
-import { describe, Report } from "./report.js";
+import { Report } from "./report.js";
 
 /** Remove our nodes, and put stock loaders in place of ours. */
 export function useOneGPU() {
@@ -30,7 +30,7 @@ function plan() {
   const edits = [];
 
   for (const node of ofType(PARALLELIZE).keys()) {
-    report.changed(describe(node), "removed");
+    report.changed(node, [], "removed");
     edits.push(() => dissolve(node));
   }
 
@@ -39,19 +39,19 @@ function plan() {
     const files = instances.map((loader) => fileOf(flat, loader));
     const { type, reason } = stockLoader(node, files);
     if (type) {
-      report.changed(describe(node, files), `now ${LiteGraph.registered_node_types[type].title}`);
+      report.changed(node, files, `now ${LiteGraph.registered_node_types[type].title}`);
       edits.push(() => replace(node, type));
     } else {
-      report.left(describe(node, files), `${reason}, so the workflow still needs wan-sp`);
+      report.left(node, files, `${reason}, so the workflow still needs wan-sp`);
       needsSettings = true;
     }
   }
 
   for (const node of ofType(SETTINGS).keys()) {
     if (needsSettings) {
-      report.left(describe(node), "it serves the loader that is left");
+      report.left(node, [], "it serves the loader that is left");
     } else {
-      report.changed(describe(node), "removed");
+      report.changed(node, [], "removed");
       edits.push(() => remove(node));
     }
   }

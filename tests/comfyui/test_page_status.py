@@ -179,6 +179,13 @@ def test_each_gpu_is_shown_during_sampling_and_no_run_leaves_anything_to_the_nex
     page.screenshot("bypassed, and run again")
 
 
+def test_a_single_device_is_said_in_every_run(page):
+    open_small(page, degree=1)
+    for _ in range(2):
+        run(page)
+        expect(panels(page)).to_contain_text("one device does all the work")
+
+
 def test_four_ranks_can_be_read_under_a_node_that_was_added_by_hand_in_either_renderer(page):
     open_small(page, degree=4)
     run(page)
