@@ -202,6 +202,7 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
                 f"A model in wan-sp's workers cannot be moved to {self.load_device}; "
                 "set devices in Wan SP Settings."
             )
+        getattr(self.model, _STATE).interception.patcher = None  # Its backups are not a stock sampler's.
         comfy_compat.undo_loading(self.stock)
         self.unpatch_model()
         super().patch_model(load_weights=False)
