@@ -9,19 +9,25 @@ from typing import Any, NamedTuple
 import av
 import av.filter
 import numpy as np
-from PIL import Image, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageSequence
 
 from wan_sp.media.containers import open_container
-from wan_sp.media.images import as_shown, reading_image
+from wan_sp.media.images import IMAGE_SUFFIXES, as_shown, is_image, open_image, reading_image
 from wan_sp.sp_backend.errors import InputError
 
-_IMAGES = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_ANIMATIONS = ("GIF", "PNG", "WEBP")
+_ANIMATIONS = ("AVIF", "GIF", "PNG", "WEBP")
 # Only containers that hold their own data, since a playlist would have FFmpeg open whatever it names.
 # Those for sound are here so that they can be told from damaged files.
 _CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,nut,dv,ivf,yuv4mpegpipe,h264,hevc,wav,mp3,flac,aac"
 )
+_LOCAL_ONLY = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+_VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".flv", ".wmv", ".ogv", ".mxf", ".y4m"),
+)
+_GLANCE = {"formatprobesize": "8192", "probesize": "262144"}
+"""In bytes. FFmpeg would otherwise search megabytes of each cached tensor that lies beside a clip."""
 _DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop it.
 
 # By their numbers in H.273.
@@ -61,23 +67,35 @@ def decode(file: Path) -> Iterator[Shown]:
     if not file.is_file():
         raise InputError(f"{str(file)!r} does not exist, or is not a file; give the path of a local file.")
     with reading_image(file):
-        try:
-            stored = Image.open(file, formats=_IMAGES)
-        except UnidentifiedImageError:
-            pass
-        else:
+        if (stored := open_image(file)) is not None:
             with stored:
                 yield from _decode_image(stored)
             return
     try:
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
-        with open_container(file, container_options=options) as container:
+        with open_container(file, container_options=_LOCAL_ONLY) as container:
             yield from _decode_video(container, file)
     except av.FFmpegError as error:
         raise unreadable(file) from error
 
 
+def is_image_or_video(file: Path) -> bool:
+    """Whether its suffix or its content says that a file is one. `decode` then reads it, or says why not."""
+    if file.suffix.lower() in _VIDEO_SUFFIXES or is_image(file):
+        return True
+    if not file.is_file():
+        return False
+    try:
+        with open_container(file, container_options=_LOCAL_ONLY | _GLANCE) as container:
+            return _video_stream(container) is not None
+    except av.FFmpegError:
+        return False
+
+
 def unreadable(file: Path) -> InputError:
+    if file.suffix.lower() in IMAGE_SUFFIXES:
+        return InputError(
+            f"{str(file)!r} is damaged, or in a format that we do not read; give a PNG or JPEG."
+        )
     return InputError(
         f"{str(file)!r} is damaged, or is not a video; give a whole mp4, mov, mkv or webm file."
     )
@@ -95,10 +113,14 @@ def _decode_image(stored: Image.Image) -> Iterator[Shown]:
         start += duration
 
 
-def _decode_video(container: Any, file: Path) -> Iterator[Shown]:
+def _video_stream(container: Any) -> Any:
+    """Return the first video stream that is not cover art, or None."""
     cover = av.stream.Disposition.attached_pic
-    stream = next((x for x in container.streams.video if not x.disposition & cover), None)
-    if stream is None:
+    return next((x for x in container.streams.video if not x.disposition & cover), None)
+
+
+def _decode_video(container: Any, file: Path) -> Iterator[Shown]:
+    if (stream := _video_stream(container)) is None:
         raise InputError(f"{str(file)!r} holds no video, only sound or other data; give a video file.")
     if (decoder := stream.codec_context) is None:
         raise unreadable(file)

@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from wan_sp.media.images import as_mask, read_image
 from wan_sp.sp_backend.errors import InputError
@@ -38,6 +38,27 @@ def test_it_is_turned_upright(read, orientation, suffix):
     exif = Image.Exif()
     exif[0x0112] = orientation
     assert np.array_equal(read(STORED_AS[orientation], suffix, exif=exif, lossless=True), CLEAN)
+
+
+def test_a_turned_jpeg_with_a_tag_of_the_wrong_type_is_turned_upright(read):
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert np.array_equal(read(STORED_AS[6], "jpg", exif=exif), np.rot90(read(STORED_AS[6], "jpg"), -1))
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+@pytest.mark.parametrize("exif", [b"no TIFF header", b"II*\0", b"MM\0*\xff\xff\xff\xff"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_damaged_exif_data_is_passed_over(read, suffix, exif):
+    assert np.array_equal(read(CLEAN, suffix, exif=b"Exif\0\0" + exif), read(CLEAN, suffix))
+
+
+@pytest.mark.parametrize("key", ["exif", "Raw profile type exif"])
+def test_a_pngs_text_that_only_claims_to_be_exif_is_passed_over(read, key):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt(key, "\nexif\n4\nnone")
+    assert np.array_equal(read(CLEAN, pnginfo=notes), CLEAN)
 
 
 def test_other_kinds_of_pixel_give_the_same_colours(read):

@@ -2,6 +2,7 @@ import gc
 import socket
 import wave
 from fractions import Fraction
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 
 from wan_sp.media import video_decode
+from wan_sp.media.images import as_mask, read_image
 from wan_sp.media.video_read import read_frames, video_shape
 from wan_sp.sp_backend.errors import InputError
 
@@ -139,12 +141,39 @@ def test_joined_recordings_play_on(film):
     assert numbers(file, 16) == [*range(6)] * 2
 
 
-@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp", "avif"])
 def test_an_animated_picture_is_a_video(tmp_path, suffix):
     first, *rest = map(Image.fromarray, numbered(3))
     file = tmp_path / f"a.{suffix}"
     first.save(file, save_all=True, append_images=rest, duration=[100, 300, 200], lossless=True)
     assert numbers(file, 10) == [0, 1, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("suffix", ["avif", "jp2", "qoi", "tga"])
+def test_a_still_in_any_format_gives_what_its_png_gives(tmp_path, suffix):
+    paint = np.dstack([np.full_like(NOISE[0], 255), NOISE[1, ..., 0] // 128 * 255])
+    Image.fromarray(paint).save(still := tmp_path / f"mask.{suffix}", quality=100)
+    Image.fromarray(paint).save(png := tmp_path / "mask.png")
+    found, expected = (
+        np.stack(list(islice(read_frames(file, 16, (21, 15), partial(as_mask, file=file)), 40)))
+        for file in (still, png)
+    )
+    assert np.array_equal(found, expected)
+    assert np.array_equal(found, [paint[..., 3]] * 40)
+    with pytest.raises(InputError, match="is a still image"):
+        video_shape(still)
+
+
+def test_a_picture_that_we_do_not_read_is_not_taken_for_a_video_or_for_its_thumbnail(tmp_path):
+    Image.fromarray(NOISE[0]).save(avif := tmp_path / "a.avif")
+    (tmp_path / "a.heic").write_bytes(avif.read_bytes().replace(b"avif", b"heic"))
+    (tmp_path / "a.jxl").write_bytes(b"\xff\x0a" + bytes(64))
+    avif.write_bytes(avif.read_bytes()[:-100])
+    Image.fromarray(NOISE[0]).save(tmp_path / "a.DNG", "TIFF")
+    for file in tmp_path.iterdir():
+        for reader in (read_image, video_shape):
+            with pytest.raises(InputError, match="give a PNG or JPEG"):
+                reader(file)
 
 
 def test_only_what_is_used_is_decoded_and_converted(film, monkeypatch):

@@ -1,11 +1,14 @@
 """Configs and data sets, as people, spreadsheets and Windows save them."""
 
+import wave
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.training.config import TrainingConfig, read_config
+from wan_sp.training.data import text as text_files
 from wan_sp.training.data.captions import Clip, list_clips
 from wan_sp.training.data.clips import ClipSpec, inspect_clip, read_clip
 
@@ -123,6 +126,66 @@ def test_a_listing_gives_way_to_a_full_set_of_caption_files_and_either_way_says_
     written(tmp_path / "clips/B.txt", SECOND)
     with pytest.warns(UserWarning, match=r"metadata\.csv' is not used"):
         assert list_clips(tmp_path) == (clips, [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_picture_and_video_in_a_folder_is_a_clip_and_nothing_else_is(tmp_path, film):
+    draws = np.random.default_rng(0)
+    frames = draws.integers(0, 256, (5, 16, 16, 3), np.uint8)
+    formats = {"a.avif": "AVIF", "b.JFIF": "JPEG", "c.jpg_large": "JPEG", "d": "PNG", "e.tga": "TGA"}
+    for name, kind in formats.items():
+        Image.fromarray(frames[0]).save(tmp_path / name, kind)
+    film(frames).rename(tmp_path / "f.qt")
+    film(frames, "g.mpg", "mpeg2video", "yuv420p", rate=25).rename(tmp_path / "g.vob")
+    files = sorted(tmp_path.iterdir())
+    for file in files:
+        written(file.with_suffix(".txt"), file.stem)
+    np.savez(tmp_path / "a.npz", draws.normal(size=2**16))
+    for name, content in {
+        "a.json": "{}",
+        "README.md": "BMX",
+        "a.pt": draws.bytes(2**18),
+        "empty": "",
+    }.items():
+        written(tmp_path / name, content)
+    with wave.open(str(tmp_path / "a.wav"), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(1600))
+    assert list_clips(tmp_path) == ([Clip(file, {0: file.stem}) for file in files], [])
+    assert [inspect_clip(file, ClipSpec(16, 16, 13, 16)).frames for file in files[:6]] == [1] * 5 + [5]
+
+
+def test_a_picture_that_cannot_be_read_is_named_rather_than_left_out(tmp_path):
+    for name in ("a.heic", "b"):
+        written(tmp_path / name, b"\0\0\0\x18ftypheic" + bytes(64))
+    written(tmp_path / "a.txt", "a heron")
+    (clip,), (problem,) = list_clips(tmp_path)
+    assert "b' has no caption" in problem
+    with pytest.raises(InputError, match=r"a\.heic' cannot be read .* give a PNG or JPEG"):
+        inspect_clip(clip.file, ClipSpec(16, 16, 13, 16))
+
+
+def test_an_avif_in_a_table_gives_what_its_png_gives(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 4), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.avif")
+    with Image.open(tmp_path / "a.avif") as decoded:
+        decoded.save(tmp_path / "a.png")
+    found, _ = list_clips(written(tmp_path / "a.csv", "image,caption\na.avif,a\na.png,a\n"))
+    avif, png = (read_clip(clip.file, ClipSpec(16, 16, 13, 16)) for clip in found)
+    assert len(avif) == 1
+    assert np.array_equal(avif, png)
+
+
+def test_names_in_another_letter_case_are_found_in_linear_time(tmp_path, monkeypatch):
+    (tmp_path / "clips").mkdir()
+    files = [written(tmp_path / f"clips/clip{number}.mp4", "") for number in range(200)]
+    table = "video,caption\n" + "".join(f"Clips/{file.name.upper()},a\n" for file in files)
+    fold, calls = text_files.folded, []
+    monkeypatch.setattr(text_files, "folded", lambda name: calls.append(name) or fold(name))
+    found, problems = list_clips(written(tmp_path / "a.csv", table))
+    assert not problems
+    assert all(clip.file.samefile(file) for clip, file in zip(found, files, strict=True))
+    assert len(calls) < 4 * len(files)
 
 
 def test_lists_that_do_not_pair_up_are_refused(tmp_path, clips):

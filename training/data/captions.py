@@ -1,5 +1,6 @@
 """A data set's clips and their captions, from a folder, a table or a pair of lists."""
 
+import functools
 import os
 import warnings
 from collections import defaultdict
@@ -7,12 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from wan_sp.media.video_decode import is_image_or_video
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.training.data import lists, tables
-from wan_sp.training.data.text import folded, locate, read_text
+from wan_sp.training.data.text import folded, locate, names_by_folded, read_text
 
-_VIDEOS = ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .mxf .y4m .gif"
-_MEDIA = {*_VIDEOS.split(), ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
 _METADATA = ("metadata.csv", "metadata.jsonl")
 
 
@@ -125,7 +125,7 @@ def _walk(data: Path, ours: set[Path]) -> _Walk:
             if file.suffix.lower() == ".txt":
                 texts[folded(file.stem)].append(file)
         used = set()
-        for file in (file for file in files if file.suffix.lower() in _MEDIA):
+        for file in (x for x in files if x.suffix.lower() != ".txt" and is_image_or_video(x)):
             walk.media.append(file)
             found = texts[folded(file.stem)] or texts[folded(file.name)]
             found = [each for each in found if each.stem == file.stem] or found
@@ -152,8 +152,9 @@ def _in_rows(rows: Iterable[tables.CaptionRow], table: Path, problems: list[str]
     With a `from_frame` column, a video's rows are one clip; otherwise each row is.
     """
     timed: dict[Path, dict[int, str]] = defaultdict(dict)
+    names_in = functools.cache(names_by_folded)
     for row in rows:
-        where, file = f"Line {row.line} of {str(table)!r}", locate(row.video, table.parent)
+        where, file = f"Line {row.line} of {str(table)!r}", locate(row.video, table.parent, names_in)
         start = (row.from_frame or "0").replace(",", ".").removesuffix(".0")
         if not (row.video and row.caption):
             problems.append(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ftfy
@@ -38,10 +38,20 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def locate(written: str, folder: Path) -> Path | None:
+def names_by_folded(folder: Path) -> dict[str, list[str]]:
+    """List a folder's names, keyed by their folded form."""
+    names: dict[str, list[str]] = {}
+    for entry in folder.iterdir():
+        names.setdefault(folded(entry.name), []).append(entry.name)
+    return names
+
+
+def locate(
+    written: str, folder: Path, names_in: Callable[[Path], dict[str, list[str]]] = names_by_folded
+) -> Path | None:
     """Resolve a path written in a file in `folder`, as it stands or as Windows would.
 
-    None if it is missing.
+    None if it is missing. For many paths, pass a cached `names_in`, so that each folder is listed once.
     """
     with contextlib.suppress(OSError):  # It may be too long for a path.
         if (path := as_path(written, folder)).exists():
@@ -49,7 +59,7 @@ def locate(written: str, folder: Path) -> Path | None:
         path = folder
         for part in as_path(written.replace("\\", "/"), Path()).parts:
             if path.is_dir() and not (path / part).exists():
-                alike = [x.name for x in path.iterdir() if folded(x.name) == folded(part)]
+                alike = names_in(path).get(folded(part), [])
                 part = alike[0] if len(alike) == 1 else part
             path /= part
         if path.exists():
