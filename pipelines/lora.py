@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from wan_sp.models.loading.folders import EXPERTS, experts_of
-from wan_sp.models.loading.lora_files import LoraFile, are_equal
+from wan_sp.models.loading.lora_files import NOISE_OF_EXPERT, LoraFile, are_equal
 from wan_sp.models.loading.lora_sources import LoraSource, read_lora
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.lora_methods import (
@@ -38,12 +38,15 @@ class PipelineLoraMethods:
     ) -> None:
         """Load a Wan LoRA in any naming scheme, also onto quantized or streamed weights.
 
-        It goes to the expert that `load_into_transformer_2` chooses. Without that, keys under
-        `transformer_2.` go to the second expert, and all others to the first.
+        It goes to the expert that `load_into_transformer_2` chooses. Without that, a LoRA from our trainer
+        goes to the expert that it was trained for. Of any other, keys under `transformer_2.` go to the second
+        expert, and the rest to the first.
         """
         source, experts = pretrained_model_name_or_path_or_dict, self._lora_methods()
         choice = kwargs.pop("load_into_transformer_2", None)
-        expert, file = EXPERTS[bool(choice)], read_lora(source, kwargs)
+        file = read_lora(source, kwargs)
+        choice = self._choose_expert(file, choice)
+        expert = EXPERTS[bool(choice)]
         if expert in experts and experts[expert].is_for_peft(file):
             stock = super().load_lora_weights  # type: ignore[misc]
             return stock(source, adapter_name, hotswap, load_into_transformer_2=bool(choice), **kwargs)
@@ -130,6 +133,26 @@ class PipelineLoraMethods:
     def set_lora_device(self, adapter_names: list[str], device: object) -> None:
         """Move peft's adapters. Ours wait in host memory, and are on the device only while active."""
         super().set_lora_device(among(adapter_names, self._lora_names()), device)  # type: ignore[misc]
+
+    def _choose_expert(self, file: LoraFile, choice: bool | None) -> bool | None:
+        """Fill in or check `load_into_transformer_2`, for a LoRA that records its expert."""
+        if not file.trained_for:
+            return choice
+        experts, noise = experts_of(self), NOISE_OF_EXPERT[file.trained_for]
+        if EXPERTS[1] not in experts and getattr(self, "config", {}).get("boundary_ratio") is None:
+            warn(
+                f"{file.title} was trained for a {noise}-noise expert; this model has one transformer, "
+                "so it is applied at every noise level."
+            )
+            return choice
+        if choice is not None:
+            file.check_expert(EXPERTS[bool(choice)], "leave load_into_transformer_2 out")
+        if file.trained_for not in experts:
+            raise InputError(
+                f"{file.title} was trained for the {noise}-noise expert, which this pipeline lacks; "
+                f"load it into a pipeline that has a {file.trained_for}."
+            )
+        return file.trained_for == EXPERTS[1]
 
     def _lora_methods(self, components: Names = EXPERTS) -> dict[str, LoraMethods]:
         """Return the LoRA methods of those of these experts that the pipeline has."""

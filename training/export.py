@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.loading.key_mapping import transformer_name
+from wan_sp.models.loading.lora_files import EXPERT_METADATA
 from wan_sp.pipelines.causal import recipes
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.training.run_spec import RunSpec
@@ -29,6 +30,7 @@ def _lora(trainer: Trainer, spec: RunSpec, folder: Path) -> Path:
         tensors[key] = (full_tensor(parameter) * scale).cpu()
     if trainer.mesh.is_leader:
         metadata = {"format": "pt"} | ({recipes.METADATA: spec.recipe.as_json()} if spec.recipe else {})
+        metadata |= {EXPERT_METADATA: config.expert} if config.expert else {}
         with atomic_save(folder, {}) as draft:
             save_file(tensors, draft / file.name, metadata)
     return file

@@ -5,18 +5,38 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from wan_sp.models.loading.lora_files import LoraDelta
+from wan_sp.models.loading.folders import EXPERTS, components_in, read_index
+from wan_sp.models.loading.lora_files import NOISE_OF_EXPERT, LoraDelta, LoraFile
 from wan_sp.models.loading.lora_sources import read_lora
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.training.config import TrainingConfig
 
 ADAPTED = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0|add_[kv]_proj)|ffn\.net\.(0\.proj|2))"
 """Every linear layer of the blocks."""
+
+
+def with_expert_of_lora(config: TrainingConfig) -> TrainingConfig:
+    """Fill in `expert` with the one that `init_lora` is for, or refuse a config that names the other."""
+    if not config.init_lora or not (own := (file := _open(config.init_lora)).only_expert):
+        return config
+    if EXPERTS[1] not in components_in(read_index(config.model, dict.fromkeys(EXPERTS))):
+        return config
+    if config.expert:
+        file.check_expert(EXPERTS[config.expert == "low"], "remove expert, or choose another init_lora")
+    return replace(config, expert=config.expert or NOISE_OF_EXPERT[own])
+
+
+def _open(path: Path) -> LoraFile:
+    if not path.exists() and not path.suffix:  # It would be taken for a hub id.
+        raise InputError(f"init_lora {str(path)!r} does not exist; paths start from the config's folder.")
+    return read_lora(path, {})
 
 
 class InitialLora(NamedTuple):
@@ -32,9 +52,7 @@ class InitialLora(NamedTuple):
     @classmethod
     def read(cls, path: Path, shapes: Mapping[str, torch.Size], expert: str) -> "InitialLora":
         """Read a LoRA for an expert whose parameters have these `shapes`, or refuse to continue it."""
-        if not path.exists() and not path.suffix:  # It would be taken for a hub id.
-            raise InputError(f"init_lora {str(path)!r} does not exist; paths start from the config's folder.")
-        file = read_lora(path, {})
+        file = _open(path)
         if file.experts == ["transformer_2"] != [expert]:
             raise InputError(
                 f"{file.title} is for a low-noise expert; set expert = 'low', or choose another init_lora."

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import nn
 
+from wan_sp.models.loading.lora_files import is_adapter_key
 from wan_sp.sp_backend.errors import UnsupportedError
 
 # Each table maps a part of a key that only such files have, as a regular expression, to a name.
@@ -73,7 +74,9 @@ def flat_patch_embedding(title: str, shape: Sequence[int]) -> UnsupportedError:
 
 def why_needed(model: nn.Module, name: str) -> str | None:
     """Return why a tensor that `model` has no place for cannot be ignored, or None if it can."""
-    if _HARMLESS.search(name):
+    if _HARMLESS.search(name) or is_adapter_key(
+        name
+    ):  # Some tools leave a LoRA in the file after merging it.
         return None
     owner, rest = model, name.split(".")
     while rest and (child := dict(owner.named_children()).get(rest[0])) is not None:
@@ -82,7 +85,7 @@ def why_needed(model: nn.Module, name: str) -> str | None:
     if isinstance(owner, nn.ModuleList) and part.isdecimal():
         return "more blocks than its config says"
     if next(owner.children(), None) is None or part in dict(owner.named_parameters(recurse=False)):
-        return "tensors that change a layer in a way that we do not know"  # A scale, say, or a LoRA.
+        return "tensors that change a layer in a way that we do not know"  # A scale, say.
     if _OPTIONAL.search(name) or vars(owner).get(part, ...) is None:
         return "layers that its config leaves out"
     return None

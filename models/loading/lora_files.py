@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wan_sp.models.loading.folders import EXPERTS
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+
+EXPERT_METADATA = "wan_sp.expert"
+"""The entry of a safetensors header that names the expert for which a LoRA was trained: "high" or "low"."""
+NOISE_OF_EXPERT = dict(zip(EXPERTS, ("high", "low"), strict=True))
 
 _HOLDERS = "base_model|model|module|_orig_mod|pipe|dit|vace|unet|diffusion_model|transformer"
 """What trainers call the model, and the objects that hold it. Keys start with any chain of these."""
@@ -22,6 +27,11 @@ _KEY = re.compile(
     r"|(?P<diff>diff)|(?P<diff_b>diff_b)|(?P<diff_m>diff_m))"
 )
 _WRAPPERS = re.compile(r"\._(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\b")
+_BLOCK = re.compile(r"((?:vace_)?blocks)[._](\d+)(?:[._]|$)")
+_OPTIONAL_PARTS = re.compile(
+    r"[kv]_img|img_emb|add_[kv]_proj|norm_added_k|image_embedder|vace_(blocks|patch)|lora_te|text_encoder"
+)
+"""The image's attention, VACE's layers and the text encoder. The rest of a LoRA works without them."""
 _LEAVES = {"up": "", "bias": ".bias", "diff": "", "diff_b": ".bias", "diff_m": ".modulation"}
 """The part of a layer that each kind of key changes."""
 _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
@@ -63,6 +73,11 @@ def is_lora(keys: Iterable[str]) -> bool:
     return any(_KEY.fullmatch(key) for key in keys)
 
 
+def is_adapter_key(key: str) -> bool:
+    """Whether a key is that of a LoRA, or of a related adapter such as a DoRA."""
+    return is_lora([key]) or any(mark in key for mark in _OTHER_KINDS)
+
+
 def are_equal(first: LoraDeltas, second: LoraDeltas) -> bool:
     def parts(deltas: LoraDeltas) -> list[Tensor]:
         return [
@@ -80,6 +95,13 @@ class LoraFile(NamedTuple):
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any]
     """peft's `LoraConfig`, if it was saved. diffusers puts a component's name before each key."""
+    trained_for: str | None = None
+    """The expert that its header names."""
+
+    @property
+    def only_expert(self) -> str | None:
+        """The one expert that it is for, by its header or its keys. None if it may be for either."""
+        return self.trained_for or (EXPERTS[1] if self.experts == [EXPERTS[1]] else None)
 
     @property
     def experts(self) -> list[str]:
@@ -90,21 +112,43 @@ class LoraFile(NamedTuple):
     def is_in_diffusers_naming(self) -> bool:
         return all(key.startswith("transformer.") and ".lora_" in key for key in self.tensors)
 
+    def check_expert(self, expert: str, remedy: str) -> None:
+        """Refuse it for one of a model's two experts, if it was trained for the other."""
+        if self.trained_for and self.trained_for != expert:
+            raise InputError(
+                f"{self.title} was trained for the {NOISE_OF_EXPERT[self.trained_for]}-noise expert, "
+                f"not the {NOISE_OF_EXPERT[expert]}-noise one; {remedy}."
+            )
+
+    def check_depth(self, names: Iterable[str]) -> None:
+        """Refuse it if it changes more blocks than a model with these layer or parameter `names` has."""
+        ours = _depths(names)
+        theirs = _depths(found["layer"] for key in self.tensors if (found := _KEY.fullmatch(key)))
+        for stack, depth in ours.items():
+            if theirs.get(stack, 0) > depth:
+                raise self._misfit(
+                    f"is for a deeper model, with at least {theirs[stack]} {stack} where this one has {depth}"
+                )
+
     def under(self, prefix: str | None) -> "LoraFile":
         """Return the part that is under an expert's name or another prefix, or all if it has no such part."""
         config = {key: x for key, x in self.config.items() if "." not in key} | _without(prefix, self.config)
         if prefix in self.experts:
-            return LoraFile(
-                self.title, {k: x for k, x in self.tensors.items() if _expert_of(k) == prefix}, config
-            )
+            own = {key: x for key, x in self.tensors.items() if _expert_of(key) == prefix}
+            return self._replace(tensors=own, config=config)
         tensors = _without(prefix, self.tensors) or self.tensors
-        return LoraFile(
-            self.title, tensors, config or {k.rpartition(".")[2]: x for k, x in self.config.items()}
+        return self._replace(
+            tensors=tensors, config=config or {k.rpartition(".")[2]: x for k, x in self.config.items()}
         )
 
     def match(self, shapes: Mapping[str, torch.Size]) -> tuple[LoraDeltas, list[str]]:
-        """Return a copy of its deltas to parameters of these `shapes`, and the keys that match none."""
+        """Return a copy of its deltas to parameters of these `shapes`, and the keys that match none.
+
+        A LoRA for another kind of Wan model of this size is taken: its blocks fit, though its patch
+        embedding may not. One for another depth, width or architecture is refused.
+        """
         self._check_kind()
+        self.check_depth(shapes)
         targets = _spellings(shapes)
         changes: LoraDeltas = defaultdict(list)
         used, misfits = set(), 0
@@ -115,14 +159,23 @@ class LoraFile(NamedTuple):
                 if (delta := self._delta(layer, keys, role)).fits(shapes[name]):
                     changes[name].append(delta)
                     used |= {keys[x] for x in keys.keys() & {role, *(("down", "alpha") * (role == "up"))}}
+                elif _BLOCK.match(name):
+                    raise self._misfit(f"is for a model of another size, as {keys[role]!r} shows")
                 else:
                     misfits += 1
         if len(changes) <= misfits:
             why = "are for a model of another size" if misfits else "name no layer of this model"
-            raise InputError(
-                f"{self.title} matches nothing: its weights {why}; use a LoRA made for this Wan model."
+            raise self._misfit(f"matches nothing: its weights {why}")
+        unused = sorted(self.tensors.keys() - used)
+        if len(strays := [key for key in unused if not _OPTIONAL_PARTS.search(key)]) > len(used):
+            raise self._misfit(
+                f"is for another model: {len(strays)} of its {len(self.tensors)} keys have no target in this "
+                f"one, such as {strays[0]!r}"
             )
-        return dict(changes), sorted(self.tensors.keys() - used)
+        return dict(changes), unused
+
+    def _misfit(self, why: str) -> InputError:
+        return InputError(f"{self.title} {why}; use a LoRA made for this Wan model.")
 
     def _check_kind(self) -> None:
         kinds = [kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self.tensors)]
@@ -190,6 +243,14 @@ class LoraFile(NamedTuple):
 
 def _expert_of(key: str) -> str:
     return "transformer_2" if _SECOND.match(key) else "transformer"
+
+
+def _depths(names: Iterable[str]) -> dict[str, int]:
+    """Return how many `blocks`, and how many `vace_blocks`, a model must have to hold these layers."""
+    depths: dict[str, int] = {}
+    for found in filter(None, map(_BLOCK.match, names)):
+        depths[found[1]] = max(depths.get(found[1], 0), int(found[2]) + 1)
+    return depths
 
 
 def _without(prefix: str | None, table: Mapping[str, Any]) -> dict[str, Any]:

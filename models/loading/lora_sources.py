@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.folders import HUB_OPTIONS, read_json
-from wan_sp.models.loading.lora_files import LoraDeltas, LoraFile
+from wan_sp.models.loading.lora_files import EXPERT_METADATA, NOISE_OF_EXPERT, LoraDeltas, LoraFile
 from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.patching import fetch_lora_file
 from wan_sp.sp_backend.atomic import atomic_save
@@ -47,7 +47,9 @@ def read_lora(source: LoraSource, options: Mapping[str, Any]) -> LoraFile:
         config = stored.json_metadata(_HEADER_KEY)
     elif path.stem == _PEFT_WEIGHTS:
         config = _peft_config(source, path, options) or config
-    return LoraFile(stored.name, stored.tensors | alphas, config)
+    noise = stored.metadata.get(EXPERT_METADATA)
+    trained_for = next((expert for expert, each in NOISE_OF_EXPERT.items() if each == noise), None)
+    return LoraFile(stored.name, stored.tensors | alphas, config, trained_for)
 
 
 def find_lora(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:

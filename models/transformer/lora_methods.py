@@ -208,6 +208,7 @@ class LoraMethods(ABC):
         # A stock pipeline that shares the model: its other LoRA methods look for peft's layers.
         pipeline = kwargs.get("_pipeline")
         if name not in self.ledger.loras and (self.is_for_peft(file) or (pipeline and self.suits_peft)):
+            file.under(prefix).check_depth(dict(self.model.named_modules()))
             if name is None and self.ledger.loras:  # diffusers would count only peft's.
                 kwargs["adapter_name"] = self.ledger.default_name(self.peft_names)
             self._stock("load_lora_adapter", source, prefix, hotswap, **kwargs)

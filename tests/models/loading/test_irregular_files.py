@@ -56,6 +56,30 @@ def test_unused_tensors_get_one_warning(single_file, load_only, forward, tmp_pat
     assert f"'{prefix}blocks.0.to_gate_compress.weight'" in message
 
 
+@pytest.mark.parametrize("form", ["fp32", "comfy fp8"])
+def test_a_lora_that_is_left_over_from_a_merge_is_ignored(single_file, tmp_path, form):
+    path, stock = single_file(form)
+    prefix = "model.diffusion_model." if form == "comfy fp8" else ""
+    leftovers = [
+        *(f"blocks.0.self_attn.q.{x}" for x in ("lora_A.weight", "lora_B.weight", "dora_scale")),
+        *(f"blocks.1.ffn.0.{x}" for x in ("lora_down.weight", "lora_up.weight", "alpha", "diff_b")),
+        *(f"head.head.lora_{x}.default.weight" for x in "AB"),
+    ]
+    save_file(load_file(path) | {prefix + key: torch.ones(4, 4) for key in leftovers}, tmp_path / "wan")
+    torch.testing.assert_close(read(tmp_path / "wan"), stock.state_dict())
+    assert len(read_model(WanTransformer3DModel, tmp_path / "wan").unused) == len(leftovers)
+
+
+def test_a_folder_with_a_leftover_lora_runs_as_in_stock(folder, load_only, forward, tmp_path):
+    file = shutil.copytree(folder() / "transformer", tmp_path / "wan") / "diffusion_pytorch_model.safetensors"
+    shapes = {"lora_A": (4, 48), "lora_B": (48, 4)}
+    pair = {f"blocks.0.attn1.to_q.{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    save_file(load_file(folder() / "transformer" / file.name) | pair, file, {"format": "pt"})
+    with pytest.warns(UserWarning, match="no use for 2 of"):
+        ours = load_only(file.parent, 1).transformer
+    assert_same(forward(ours), forward(WanTransformer3DModel.from_pretrained(file.parent)))
+
+
 def warnings_of_a_rank(mesh, folder):
     """Return how many warnings a rank gives as a worker of a pool, and as a script under torchrun."""
     with warnings.catch_warnings(record=True) as caught:

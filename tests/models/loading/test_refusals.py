@@ -51,7 +51,6 @@ def refused(path, message, model_cls=WanTransformer3DModel):
         f"{LAYER}.qweight": "quantized with GPTQ or AWQ",
         f"{LAYER}.quantized_weight_values": "quantized with FourOverSix",
         f"{LAYER}.weight_scale_inv": "change a layer .* such as .*weight_scale_inv",
-        f"{LAYER}.lora_A.weight": "change a layer",
         "blocks.0.modulation.scale": "change a layer",
         "blocks.0.norm1.weight": "change a layer",
         "img_emb.proj.1.weight": "layers that its config leaves out",
