@@ -106,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--transformer-2", type=Path, metavar="FILE", help="the low-noise expert")
     add("--vae", type=Path, metavar="FILE")
     lora: Any = {"type": file_and_strength, "action": "append", "default": [], "metavar": "FILE[:STRENGTH]"}
-    add("--lora", **lora, help="for every expert; may be repeated, as may the next two")
+    add("--lora", **lora, help="for the expert that it names, or both; may be repeated, as may the next two")
     add("--high-noise-lora", **lora)
     add("--low-noise-lora", **lora)
 

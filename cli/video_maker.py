@@ -43,7 +43,9 @@ class VideoMaker:
         args.dtype = args.dtype or ("float32" if self._devices[0].type == "cpu" else "bfloat16")
         self._files = given_files(vars(args))
         defaults, index = ModelDefaults.read(args.model, self._files), read_index(args.model, self._files)
-        loras = [generate.Lora(file, x, expert) for file, x in args.lora for expert in defaults.experts]
+        loras = [
+            generate.Lora(f, x, each) for f, x in args.lora for each in generate.experts_for(f, defaults)
+        ]
         loras += [generate.Lora(file, x, "transformer") for file, x in args.high_noise_lora]
         loras += [generate.Lora(file, x, "transformer_2") for file, x in args.low_noise_lora]
         generate.check_loras(loras, defaults)

@@ -73,6 +73,12 @@ class Lora(NamedTuple):
     expert: str
 
 
+def experts_for(lora: Path, defaults: ModelDefaults) -> Sequence[str]:
+    """Return the experts that `--lora` goes to: the one that the file is for, or else all."""
+    own = read_lora(lora, {}).only_expert
+    return [own] if own and own in defaults.experts else defaults.experts
+
+
 def check_loras(loras: Sequence[Lora], defaults: ModelDefaults) -> None:
     """Check that the LoRAs fit the model, before it is loaded."""
     shapes = {
@@ -81,7 +87,10 @@ def check_loras(loras: Sequence[Lora], defaults: ModelDefaults) -> None:
     for file, _, expert in loras:
         if expert not in defaults.experts:
             raise InputError(f"This model has one expert, so {str(file)!r} has no target; use --lora.")
-        read_lora(file, {}).under(expert).match(shapes)
+        lora = read_lora(file, {})
+        if "transformer_2" in defaults.experts:
+            lora.check_expert(expert, "give it with --lora, which finds its expert")
+        lora.under(expert).match(shapes)
 
 
 def apply_loras(pipe: Any, loras: Sequence[Lora]) -> None:

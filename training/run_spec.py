@@ -22,7 +22,7 @@ from wan_sp.training.config import TrainingConfig
 from wan_sp.training.data.buckets import Size, bucket_sizes, nearest_size
 from wan_sp.training.data.captions import Clip, list_clips
 from wan_sp.training.data.clips import ClipSpec
-from wan_sp.training.initial_lora import InitialLora
+from wan_sp.training.initial_lora import InitialLora, with_expert_of_lora
 from wan_sp.training.loss import Objective
 
 _RATES = {"lora": 1e-4, "full": 1e-5}
@@ -53,6 +53,7 @@ class RunSpec:
 
     @classmethod
     def of(cls, config: TrainingConfig) -> "RunSpec":
+        config = with_expert_of_lora(config)
         expert = EXPERTS[config.expert == "low"]
         files = {expert: config.transformer} if config.transformer else {}
         defaults = ModelDefaults.read(config.model, files)

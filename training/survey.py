@@ -61,6 +61,8 @@ def survey(spec: RunSpec, mesh: Mesh) -> list[SurveyedClip]:
     for file, digest in on_all_ranks(content_digest, unread, "Reading").items():
         slots[file][1] = digest
     digests = mesh.all_gather_object({file: x for file, (_, x) in slots.items() if x and mesh.is_leader})[0]
+    # A cache of format 2 may hold an AVIF as a frozen clip, under its plain digest.
+    digests |= {file: f"{x} picture" for file, x in digests.items() if file.suffix.lower() == ".avif"}
     unseen = [file for file, digest in digests.items() if key(digest) not in index.clips]
     inspect = partial(inspect_clip, clip_spec=spec.clip_spec)
     for file, info in on_all_ranks(inspect, unseen, "Checking").items():
