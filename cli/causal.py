@@ -13,9 +13,12 @@ if TYPE_CHECKING:
 
 _SIZES = ("block_frames", "window_frames", "sink_frames")
 FLAGS = ("prompt_at", "recipe", *_SIZES)
+_WITHOUT_FLAGS = ("shift", "is_distilled", "recaches")
+"""The rest of a recipe, which a video's record holds as `recipe_sampling`."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(recipe_sampling=None)
     add = parser.add_argument_group("long video (default: as the checkpoint was trained)").add_argument
     add("--causal", action="store_true", help="make it block by block, at any length, in bounded memory")
     add(
@@ -57,6 +60,7 @@ def read_stream(args: argparse.Namespace, defaults: "ModelDefaults") -> tuple[in
     recipe = recipe.changed(**sizes, num_inference_steps=args.steps, guidance_scale=args.guidance)
     args.steps, args.guidance = recipe.num_inference_steps, recipe.guidance_scale
     vars(args).update({name: getattr(recipe, name) for name in _SIZES})
+    args.recipe_sampling = {name: x for name, x in vars(recipe).items() if name in _WITHOUT_FLAGS}
     if (recipe.shift or recipe.is_distilled) and (args.shift or args.solver):
         raise InputError(
             "This checkpoint's recipe has its own solver and shift; leave --solver and --shift out, "

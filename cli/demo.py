@@ -6,13 +6,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+from wan_sp.cli import outputs
 from wan_sp.cli.arguments import whole_number
 from wan_sp.cli.console import quiet_imports, say
-from wan_sp.cli.record import as_comment
+from wan_sp.cli.record import write_sidecar
 from wan_sp.media.video_write import check_writable, write_video
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.tempdir import ScratchDir
 
+_DEFAULT_FILE = Path("wan-sp-demo.mp4")
 _TOLERANCE = 1e-4
 _PROMPTS = "a red|green|blue|yellow ball|square moves left|right|up|down"
 _CLIP = {"height": 64, "width": 64, "num_frames": 17, "num_inference_steps": 20, "guidance_scale": 2.0}
@@ -29,11 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="a red ball moves right", metavar="TEXT", help=_PROMPTS)
     add("--seed", type=whole_number(0), default=0, metavar="K", help="default: %(default)s")
     add("--devices", default="cpu", metavar="LIST", help="the two ranks' devices (default: %(default)s)")
-    add("--output", type=Path, default=Path("wan-sp-demo.mp4"), metavar="FILE", help="default: %(default)s")
+    add(
+        "--output",
+        type=Path,
+        default=_DEFAULT_FILE,
+        metavar="FILE",
+        help="default: %(default)s, numbered if that is taken",
+    )
 
 
 def main(args: argparse.Namespace) -> None:
-    check_writable(args.output)
+    is_named = args.output is not _DEFAULT_FILE
+    check_writable(file := args.output if is_named else outputs.free_name(args.output))
+    outputs.check_sidecar(file)
     prompt = " ".join(args.prompt.lower().rstrip(". ").split())
     if not re.fullmatch(" ".join(f"({words})" for words in _PROMPTS.split()), prompt):
         raise InputError(f"The toy does not understand {args.prompt!r}; write a prompt like: {_PROMPTS}.")
@@ -62,9 +72,10 @@ def main(args: argparse.Namespace) -> None:
     ):
         video = clip(toy)
         _compare(video, clip(WanPipeline.from_pretrained(tiny_models.TOY)))
-        comment = as_comment({"prompt": prompt, "seed": args.seed, "model": {"name": "toy"}, **_RECORD})
-        write_video(args.output, as_pixels(video).repeat(_ZOOM, 1).repeat(_ZOOM, 2), _FPS, comment)
-        say(f"Wrote {args.output}")
+        frames = as_pixels(video).repeat(_ZOOM, 1).repeat(_ZOOM, 2)
+        file = outputs.write_single(args.output, lambda x: write_video(x, frames, _FPS), replace=is_named)
+        write_sidecar(file, {"prompt": prompt, "seed": args.seed, "model": {"name": "toy"}, **_RECORD})
+        say(f"Wrote {file}")
 
         say("\nThe toy is too small to time, so a larger model with random weights is timed in its place.")
         torch.manual_seed(0)

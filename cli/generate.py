@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import importlib.util
+import os
 import secrets
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ import wan_sp
 from wan_sp.cli import causal, outputs
 from wan_sp.cli.arguments import add_flags, file_and_strength, number, positive_number, whole_number
 from wan_sp.cli.console import quiet_imports, say
+from wan_sp.cli.record import write_sidecar
 from wan_sp.media.video_write import check_writable
 from wan_sp.models.options import ATTENTION_BACKEND, OPTIONS
 from wan_sp.sp_backend.errors import InputError, WanSPError
@@ -39,8 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=outputs.DEFAULT_FILE,
         metavar="PATH",
-        help="an .mp4, or a .png for one frame (default: %(default)s); "
+        help="an .mp4, or a .png for one frame (default: %(default)s, numbered if that is taken); "
         f"with --prompts or --count, a folder (default: {outputs.DEFAULT_FOLDER})",
+    )
+    add(
+        "--embed-settings",
+        action="store_true",
+        help="put the prompt and settings into the file itself (default: into NAME.mp4.json beside it)",
     )
     add(
         "--profile",
@@ -122,10 +130,10 @@ def main(args: argparse.Namespace) -> None:
     prompts = _prompts(args)
     is_folder = outputs.check_output(args, len(prompts) * (args.count or 1))
     suffix = ".png" if outputs.check_picture(args, is_folder) else ".mp4"
-    if args.profile is True:
-        args.profile = args.output / "run.trace.json" if is_folder else args.output.with_suffix(".trace.json")
-    if not (is_folder and args.profile and args.profile.parent == args.output):  # That is yet to be made.
-        _check_trace(args.profile)
+    if args.profile is True and not is_folder and args.output is not outputs.DEFAULT_FILE:
+        args.profile = outputs.trace_of(args.output)
+    if isinstance(args.profile, Path) and not (is_folder and args.profile.parent == args.output):
+        _check_trace(args.profile)  # A folder of videos is yet to be made.
 
     with quiet_imports():
         from wan_sp.cli.sampling import attention_kernel
@@ -152,34 +160,45 @@ def _prompts(args: argparse.Namespace) -> list[str]:
 
 def _make_one(args: argparse.Namespace, maker: "VideoMaker", prompt: str) -> None:
     seed = secrets.randbelow(2**31) if args.seed is None else args.seed
-    video = outputs.Video(args.output, {"prompt": prompt, "seed": seed, **maker.settings})
     say(maker.describe(range(seed, seed + 1)))
+    video, is_named = maker.video(args.output, prompt, seed), args.output is not outputs.DEFAULT_FILE
     with maker.load([video]) as pipe, wan_sp.profile(pipe) if args.profile else nullcontext() as profile:
-        maker.make(pipe, video)
-    say(f"Wrote {args.output}")
+        file = outputs.write_single(video.file, partial(maker.make, pipe, video), replace=is_named)
+    say(f"Wrote {file}")
+    if sidecar := video.sidecar():
+        write_sidecar(file, sidecar)
     if profile:
-        _report(profile, maker.stages, args.profile)
+        _report(profile, maker.stages, outputs.trace_of(file) if args.profile is True else args.profile)
 
 
 def _fill_folder(args: argparse.Namespace, maker: "VideoMaker", prompts: list[str], suffix: str) -> None:
     from wan_sp.cli import batch
 
-    count = args.count or 1
-    seed = batch.first_seed(args.output, count) if args.seed is None else args.seed
-    seeds, total = range(seed, seed + count), len(prompts) * count
-    videos = batch.unfinished(args.output, prompts, seeds, maker.settings, suffix)
+    folder, count = args.output, args.count or 1
+    if not os.path.lexists(folder):  # So that a wrong path shows before a model is fetched.
+        batch.make_folder(folder)
+    first = batch.first_seed(folder, count) if args.seed is None else args.seed
+    seeds, total = range(first, first + count), len(prompts) * count
+    wanted = [
+        maker.video(folder / batch.file_name(line, seed, suffix), prompt, seed, first)
+        for line, prompt in enumerate(prompts, 1)
+        for seed in seeds
+    ]
+    videos = batch.unfinished(folder, wanted)
     if not videos:
-        say(f"All {total} videos are in {args.output} already. For more, raise --count or change --seed.")
+        say(f"All {total} videos are in {folder} already. For more, raise --count or change --seed.")
         return
-    batch.make_folder(args.output)
-    _check_trace(args.profile)
+    batch.make_folder(folder)
+    if isinstance(args.profile, Path):
+        _check_trace(args.profile)
     say(maker.describe(seeds))
     if len(videos) < total:
-        say(f"Skipping the {total - len(videos)} of {total} videos that are in {args.output} already.")
+        say(f"Skipping the {total - len(videos)} of {total} videos that are in {folder} already.")
     with maker.load(videos) as pipe, wan_sp.profile(pipe) if args.profile else nullcontext() as profile:
         failed = maker.make_each(pipe, videos)
     if profile:
-        _report(profile, maker.stages, args.profile)
+        default = outputs.trace_of(outputs.free_name(folder / "run"))
+        _report(profile, maker.stages, default if args.profile is True else args.profile)
     if failed:
         raise WanSPError(
             f"{len(failed)} of {len(videos)} videos failed, the first of them {failed[0].file.name}; "
@@ -187,9 +206,8 @@ def _fill_folder(args: argparse.Namespace, maker: "VideoMaker", prompts: list[st
         )
 
 
-def _check_trace(trace: Path | None) -> None:
-    if trace:
-        check_writable(trace, "trace", "a JSON", ".json")
+def _check_trace(trace: Path) -> None:
+    check_writable(trace, "trace", "a JSON", ".json")
 
 
 def _report(profile: Any, stages: Log, trace: Path) -> None:

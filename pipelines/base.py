@@ -27,6 +27,7 @@ from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.pipelines.executors import Executor, open_executor, proxy_class
 from wan_sp.pipelines.lora import PipelineLoraMethods
 from wan_sp.pipelines.options import OPTION_NAMES, Options, check_names, with_stock_dtype_name
+from wan_sp.pipelines.text_length import warn_if_cut
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
@@ -147,6 +148,12 @@ class ParallelPipeline(PipelineLoraMethods, DiffusionPipeline):
 
     def _encoders(self) -> list[nn.Module]:
         return [model for name in ENCODERS if (model := vars(self).get(name)) is not None]
+
+    def _get_t5_prompt_embeds(self, prompt: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with lock_all([self.tokenizer]):  # It holds the length to cut to, and pipelines may share it.
+            embeds = super()._get_t5_prompt_embeds(prompt, *args, **kwargs)
+            warn_if_cut(self.tokenizer, prompt, embeds.shape[1])
+        return embeds
 
     def _open_executor(self) -> Executor:
         if self._executor is None:

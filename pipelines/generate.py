@@ -1,7 +1,7 @@
 """The stages of `wan-sp generate`: encode the prompt, load the models, denoise, and decode."""
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from wan_sp.models.vae.parallelize import stream_decode
 from wan_sp.pipelines import wan
 from wan_sp.pipelines.causal.pipeline import WanSPCausalPipeline
 from wan_sp.pipelines.options import Options
+from wan_sp.pipelines.text_length import warn_if_cut
 from wan_sp.sp_backend.errors import InputError, WanSPError
 
 TEXT_TOKENS = 512
@@ -42,12 +43,13 @@ def download(model: str, files: Mapping[str, Path]) -> str:
 
 @torch.no_grad()
 def encode_prompts(
-    model: str, prompts: Iterable[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
+    model: str, prompts: Collection[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
 ) -> Iterator[Tensor]:
     """Yield each prompt's embedding, then free the text encoder before the transformer is loaded."""
     with quiet_loading():
         text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))
+    warn_if_cut(tokenizer, prompts, tokens)
     pipe = WanPipeline(tokenizer, text_encoder, vae=None, scheduler=None).to(device)
     for prompt in prompts:
         yield pipe.encode_prompt(prompt, do_classifier_free_guidance=False, max_sequence_length=tokens)[0]

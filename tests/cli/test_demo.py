@@ -18,11 +18,12 @@ def _short(ranks, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
-def test_it_draws_the_prompt_compares_with_stock_and_says_that_it_is_a_toy(tmp_path, capsys):
+def test_it_draws_the_prompt_compares_with_stock_and_says_that_it_is_a_toy(tmp_path, monkeypatch, capsys):
     scene = shapes.HELD_OUT[3]
-    assert (
-        main(["demo", "--prompt", f"{scene.caption.title()}.", "--output", str(tmp_path / "demo.mp4")]) == 0
-    )
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wan-sp-demo.mp4").write_text("earlier")
+    assert main(["demo", "--prompt", f"{scene.caption.title()}."]) == 0
+    assert (tmp_path / "wan-sp-demo.mp4").read_text() == "earlier"
     printed = capsys.readouterr().out
     assert "This is a toy" in printed
     assert "random weights" in printed
@@ -30,7 +31,7 @@ def test_it_draws_the_prompt_compares_with_stock_and_says_that_it_is_a_toy(tmp_p
         True
     ] * 2
     assert re.search(r"Speed-up: \d+\.\d\dx", printed)
-    with av.open(tmp_path / "demo.mp4") as container:
+    with av.open(tmp_path / "wan-sp-demo-2.mp4") as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     assert shapes.judge(frames[:, 2::4, 2::4]) == (scene.colour, scene.direction)
 

@@ -1,6 +1,8 @@
 import json
 import shutil
+import threading
 from functools import partial
+from pathlib import Path
 
 import av
 import numpy as np
@@ -19,6 +21,7 @@ from wan_sp import WanSPCausalPipeline
 from wan_sp.cli import video_maker
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import ModelDefaults
+from wan_sp.models.loading import digests
 from wan_sp.models.patching import active_attention_backend
 from wan_sp.pipelines import generate as generation
 
@@ -37,7 +40,7 @@ def read_video(file):
 def test_a_folder_goes_in_and_an_mp4_comes_out(folder, tmp_path):
     output = tmp_path / "clip: é $1.mp4"
     done = python("-m", "wan_sp", *command(folder(), output, "--sp-degree", 2), cwd=tmp_path)
-    assert list(tmp_path.iterdir()) == [output]
+    assert sorted(tmp_path.iterdir()) == [output, tmp_path / f"{output.name}.json"]
     assert read_video(output).shape == (9, 48, 80, 3)
     with av.open(output) as container:
         stream = container.streams.video[0]
@@ -110,7 +113,7 @@ def test_sampling_flags_give_stocks_video(
 
 
 def test_a_png_is_stocks_one_frame_with_its_record(folder, video, tmp_path):
-    words = command(folder(), tmp_path / "still.PNG")
+    words = command(folder(), tmp_path / "still.PNG", "--embed-settings")
     del words[words.index("--frames") : words.index("--steps")]
     assert main(words) == 0
     with Image.open(tmp_path / "still.PNG") as image:
@@ -118,6 +121,54 @@ def test_a_png_is_stocks_one_frame_with_its_record(folder, video, tmp_path):
     expected = video(num_frames=1)[0, 0].permute(1, 2, 0) * 255
     models.assert_same(torch.tensor(pixels).float(), expected, 0.5 + 255 * models.TOLERANCE)
     assert (record["prompt"], record["seed"], record["frames"]) == ("a heron takes off", 7, 1)
+
+
+def test_without_an_output_nothing_is_replaced_even_by_a_run_at_the_same_time(folder, tmp_path, monkeypatch):
+    def write_while_another_run_ends(*arguments):
+        write_video(*arguments)
+        Path("out-3.mp4").write_text("theirs")
+
+    monkeypatch.chdir(tmp_path)
+    words, write_video = command(folder(), "none", "--profile"), video_maker.write_video
+    del words[words.index("--output") : words.index("--height")]
+    assert main(words) == 0
+    first = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert main(words) == 0
+    monkeypatch.setattr(video_maker, "write_video", write_while_another_run_ends)
+    assert main(words) == 0
+    made = {stem + end for stem in ("out", "out-2", "out-4") for end in (".mp4", ".mp4.json", ".trace.json")}
+    assert {file.name for file in tmp_path.iterdir()} == {*made, "out-3.mp4"}
+    assert {file: file.read_bytes() for file in first} == first
+    assert Path("out-3.mp4").read_text() == "theirs"
+
+
+def test_the_record_is_beside_the_video_unless_it_is_embedded(folder, tmp_path, capsys):
+    output, sidecar = tmp_path / "a.mp4", tmp_path / "a.mp4.json"
+    sidecar.write_text('{"tags": []}')
+    assert main(command(folder(), output)) == 2
+    assert "would be lost" in capsys.readouterr().err
+    sidecar.unlink()
+    assert main(command(folder(), output)) == 0
+    record = json.loads(sidecar.read_bytes())
+    assert (record["prompt"], record["seed"]) == ("a heron takes off", 7)
+    assert b"heron" not in output.read_bytes()
+    assert main(command(folder(), output, "--embed-settings", "--steps", 1)) == 0
+    with av.open(output) as container:
+        assert json.loads(container.metadata["comment"]) == {**record, "steps": 1}
+    assert not sidecar.exists()
+
+
+def test_a_single_video_does_not_wait_for_its_weights_to_be_hashed(folder, tmp_path, monkeypatch):
+    def slow_digest(file):
+        in_time.append(written.wait(60))
+        written.set()
+        return "0"
+
+    written, in_time = threading.Event(), []
+    monkeypatch.setattr(digests, "content_digest", slow_digest)
+    monkeypatch.setattr(video_maker, "write_video", lambda *_: written.set())
+    assert main(command(folder(), tmp_path / "a.mp4")) == 0
+    assert set(in_time) == {True}
 
 
 def test_an_input_is_not_overwritten_and_an_image_model_keeps_its_text_length(folder, tmp_path, capsys):

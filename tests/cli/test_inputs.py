@@ -40,7 +40,9 @@ def run(film, folder, tmp_path, monkeypatch):
         for name, picture in (("first", FIRST), ("last", LAST), ("mask", MASKS[1]), ("black", BLACK)):
             picture.save(f"{name}.png")
         words = ["generate", "--model", str(folder(kind)), "--prompt", "a heron takes off"]
-        return main([*words, *f"--height 48 --steps 2 --seed 7 --devices cpu {flags}".split()]), *written
+        return main(
+            [*words, *f"--height 48 --steps 2 --seed 7 --devices cpu --output out.mp4 {flags}".split()]
+        ), *written
 
     monkeypatch.chdir(tmp_path)
     return run
