@@ -49,8 +49,8 @@ def measure(folder: Path, videos: int) -> list[tuple[float, float]]:
         own.append(time.perf_counter() - start)
         return timed(frames, own)
 
-    def timed_encode(*arguments: Any) -> Iterator[Any]:
-        for text in encode_prompts(*arguments):  # The negative prompt comes first.
+    def timed_encode(*arguments: Any, **options: Any) -> Iterator[Any]:
+        for text in encode_prompts(*arguments, **options):  # The negative prompt comes first.
             encoded.append(time.perf_counter())
             yield text
 

@@ -84,7 +84,9 @@ class VideoMaker:
             with stage("encode the prompt", self.stages):
                 own = [video.prompt for video in videos]
                 prompts = dict.fromkeys([args.negative_prompt, *own, *causal.later_prompts(args).values()])
-                texts = generate.encode_prompts(folder, prompts, self._devices[0], dtype, args.text_tokens)
+                texts = generate.encode_prompts(
+                    folder, prompts, self._devices[0], dtype, args.text_tokens, warn=True
+                )
                 self._texts = dict(zip(prompts, map(_without_padding, texts), strict=True))
             with stage("load the models", self.stages):
                 pipe = generate.load_pipeline(folder, self._files, self._task, self._options, dtype)

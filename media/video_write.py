@@ -55,6 +55,6 @@ def write_video(file: Path, frames: Iterable[np.ndarray], fps: int, comment: str
             container.mux(stream.encode())
     except (OSError, av.FFmpegError) as error:
         raise WanSPError(
-            f"The video could not be written to {str(file)!r} ({error.strerror}); "
+            f"The video {file.name!r} could not be written ({error.strerror}); "
             "check that the disk has room, or choose another output."
         ) from error

@@ -43,13 +43,23 @@ def download(model: str, files: Mapping[str, Path]) -> str:
 
 @torch.no_grad()
 def encode_prompts(
-    model: str, prompts: Collection[str], device: torch.device, dtype: torch.dtype, tokens: int = TEXT_TOKENS
+    model: str,
+    prompts: Collection[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    tokens: int = TEXT_TOKENS,
+    *,
+    warn: bool = False,
 ) -> Iterator[Tensor]:
-    """Yield each prompt's embedding, then free the text encoder before the transformer is loaded."""
+    """Yield each prompt's embedding, then free the text encoder before the transformer is loaded.
+
+    With `warn`, prompts that are cut to `tokens` get a warning.
+    """
     with quiet_loading():
         text_encoder = UMT5EncoderModel.from_pretrained(Path(model, "text_encoder"), dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(Path(model, "tokenizer"))
-    warn_if_cut(tokenizer, prompts, tokens)
+    if warn:
+        warn_if_cut(tokenizer, prompts, tokens)
     pipe = WanPipeline(tokenizer, text_encoder, vae=None, scheduler=None).to(device)
     for prompt in prompts:
         yield pipe.encode_prompt(prompt, do_classifier_free_guidance=False, max_sequence_length=tokens)[0]

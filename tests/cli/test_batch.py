@@ -168,7 +168,7 @@ def test_a_file_holds_no_prompt_and_resumes_without_its_record(run, capsys, fram
 def is_made_again(run, monkeypatch):
     """`is_made_again(flags)`: whether a run finds its picture missing. The first one makes it."""
 
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     def is_made_again(flags):
