@@ -56,6 +56,7 @@ def traces(tmp_path_factory):
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield folder
 
 

@@ -9,6 +9,7 @@ configs       infer a model's config from its tensors' shapes
 quantization  read how a file's weights are quantized
 diagnosis     name what a file holds that we do not run
 fingerprint   tell whether a model's files are still the same
+digests       hash files, and describe weights by their content
 checkpoint    check a file from its header, and build its model
 lora_sources  find a LoRA's file and its config
 lora_files    read a LoRA in any naming scheme
