@@ -1,6 +1,7 @@
 """Fine-tune Wan as a TOML file says, with each clip shared among the ranks."""
 
 import argparse
+import sys
 import warnings
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def main(args: argparse.Namespace) -> int:
         from wan_sp.sp_backend.mesh import Mesh, init_mesh, launched_world_size
         from wan_sp.training import loop
         from wan_sp.training.config import read_config
+        from wan_sp.training.failures import RunStopped
         from wan_sp.training.run_spec import RunSpec
 
     launched = launched_world_size()
@@ -66,7 +68,13 @@ def main(args: argparse.Namespace) -> int:
     with init_mesh(degree, devices=args.devices) as mesh:
         if not args.checked:
             loop.check(spec, mesh, mesh.dp.size)
-        result = loop.train(spec, mesh, say)
+        try:
+            result = loop.train(spec, mesh, say)
+        except RunStopped as stopped:
+            if mesh.is_leader:
+                print(f"wan-sp: {stopped}", file=sys.stderr)
+            mesh.all_gather_object(None)  # torchrun ends all ranks as soon as one has failed.
+            return stopped.status
         if mesh.is_leader:
             say(f"Wrote {result}")
     return 0

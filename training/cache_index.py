@@ -1,6 +1,6 @@
-"""The latent cache's `index.json`: what is known of files, so that each is hashed and decoded only once.
+"""The latent cache's `index.json`: what is known of clips, so that each is hashed and decoded only once.
 
-digests   by a hash of a file's path: its size and dates, and the SHA-256 of its content
+digests   by a hash of a clip's path: its size and dates, and the SHA-256 of its content
 clips     by that SHA-256, the rate and the frames read: the clip's `ClipInfo`
 adopted   by the name of an entry of format 1: the name that it stands for now
 
@@ -21,19 +21,6 @@ FORMAT = 2
 """Of the cache as a whole."""
 
 _TABLES = ("digests", "clips", "adopted")
-_CHUNK_BYTES = 2**22
-
-
-def content_digest(file: Path) -> str:
-    """Return the SHA-256 of a file."""
-    digest = hashlib.sha256()
-    try:
-        with file.open("rb") as stream:
-            while chunk := stream.read(_CHUNK_BYTES):
-                digest.update(chunk)
-    except OSError as error:
-        raise InputError(f"{str(file)!r} cannot be read ({error.strerror}); check the file.") from error
-    return digest.hexdigest()
 
 
 class CacheIndex:
@@ -57,12 +44,6 @@ class CacheIndex:
             digests[key] = [stamp, ""]
         return digests[key]
 
-    def digest(self, file: Path) -> str:
-        """Return the SHA-256 of a file, which is read only if it is new here or has been touched."""
-        slot = self.digest_slot(file)
-        slot[1] = slot[1] or content_digest(file)
-        return slot[1]
-
     def save(self) -> None:
         """Write what is new, and keep what other runs have added meanwhile."""
         stored = self._read()
@@ -74,8 +55,17 @@ class CacheIndex:
                     draft.write_text(json.dumps({"format": FORMAT, **merged}))
 
     def _read(self) -> dict[str, dict[str, Any]]:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        empty: dict[str, dict[str, Any]] = {name: {} for name in _TABLES}
+        try:
             stored = json.loads(self._file.read_bytes())
+        except (OSError, ValueError):
+            return empty
+        if not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
+            raise InputError(
+                f"{str(self._file)!r} is not the index of a cache, and would be replaced; "
+                "move it away, or choose another cache."
+            )
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             if stored["format"] == FORMAT:
                 return {name: dict(stored[name]) for name in _TABLES}
-        return {name: {} for name in _TABLES}
+        return empty

@@ -1,7 +1,8 @@
 """Save and load checkpoints, atomically. A run resumes from one on any number of ranks.
 
-checkpoints/step-000100/state.json   the format, the step, the place in the data, and the settings
+checkpoints/step-000100/state.json   the format, the step, the place in the data, the settings and inputs
                         tensors/     torch's distributed checkpoint of what is trained, and of AdamW
+loras/step-000100.safetensors        the LoRA of a checkpoint that was pruned
 """
 
 import json
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.training.checkpoint_reader import SafeReader
+from wan_sp.training.failures import failing_together
 from wan_sp.training.trainer import Trainer
 
 FORMAT = 1
@@ -39,11 +41,13 @@ class CheckpointState(NamedTuple):
     position: int
     """How many examples have been used."""
     settings: dict[str, Any]
+    inputs: dict[str, Any] | None = None
+    """The digests of the clips and weights. The first two releases recorded none."""
 
 
 class Checkpoints:
     def __init__(self, output: Path) -> None:
-        self._folder = output / "checkpoints"
+        self._folder, self._loras = output / "checkpoints", output / "loras"
 
     def latest(self, settings: dict[str, Any]) -> CheckpointState:
         """Return the state from which a run with these settings resumes."""
@@ -53,7 +57,9 @@ class Checkpoints:
             stored = json.loads((found[-1] / "state.json").read_bytes())
             if stored["format"] != FORMAT:
                 raise UnsupportedError(f"{str(found[-1])!r} is of format {stored['format']}; upgrade wan-sp.")
-            state = CheckpointState(*(stored[name] for name in CheckpointState._fields))
+            state = CheckpointState(
+                stored["step"], stored["position"], stored["settings"], stored.get("inputs")
+            )
             state = state._replace(settings=_IF_ABSENT | state.settings)
             SafeReader(found[-1] / "tensors")  # So that a bad index is refused before the long work.
         except (OSError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:
@@ -80,24 +86,45 @@ class Checkpoints:
     def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
         """Save a checkpoint. Every rank calls this, and `add`, which may write more into its folder."""
         mesh, draft = trainer.mesh, self._folder / _UNFINISHED
-        with _failing_as(self._not_saved):
-            if mesh.is_leader:
+        try:
+            with failing_together(mesh), _failing_as(self._not_saved):
+                if mesh.is_leader:
+                    shutil.rmtree(draft, ignore_errors=True)
+                    draft.mkdir(parents=True)
+            with failing_together(mesh), _failing_as(self._not_saved):
+                tensors = _tensors(trainer, state.step)
+                dcp.save(tensors, checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
+                add(draft)
+                if mesh.is_leader:
+                    self._commit(draft, state)
+                    self._prune(trainer.config.keep_checkpoints)
+        except WanSPError:
+            if mesh.is_leader:  # It may be what fills the disk.
                 shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir(parents=True)
-            mesh.all_gather_object(None)
-            dcp.save(_tensors(trainer, state.step), checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
-            add(draft)
-            if mesh.is_leader:
-                (draft / "state.json").write_text(json.dumps({"format": FORMAT, **state._asdict()}, indent=2))
-                _sync(*draft.iterdir(), draft)
-                draft.rename(self._path(state.step))
-                _sync(self._folder)
-                for old in self._all()[: -trainer.config.keep_checkpoints]:
-                    if old.is_symlink():  # Such as to another run's checkpoint, which is not ours to remove.
-                        old.unlink()
-                    else:
-                        shutil.rmtree(old.rename(draft))
-        mesh.all_gather_object(None)
+            raise
+
+    def loras_after(self, step: int) -> list[Path]:
+        """List the kept LoRAs that a run from `step` on might replace."""
+        found = ((x, _NAME.fullmatch(x.stem)) for x in self._loras.glob("step-*.safetensors"))
+        return [file for file, name in found if name and int(name[1]) > step]
+
+    def _commit(self, draft: Path, state: CheckpointState) -> None:
+        (draft / "state.json").write_text(json.dumps({"format": FORMAT, **state._asdict()}, indent=2))
+        _sync(*draft.iterdir(), draft)
+        draft.rename(self._path(state.step))
+        _sync(self._folder)
+
+    def _prune(self, keep: int) -> None:
+        """Remove all but the last `keep` checkpoints. Their LoRAs stay."""
+        for old in self._all()[:-keep]:
+            if old.is_symlink():  # Such as to another run's checkpoint, which is not ours to remove.
+                old.unlink()
+                continue
+            if (lora := old / "lora.safetensors").exists():
+                self._loras.mkdir(exist_ok=True)
+                shutil.move(lora, self._loras / f"{old.name}.safetensors")
+                _sync(self._loras)
+            shutil.rmtree(old.rename(self._folder / _UNFINISHED))
 
     def _all(self) -> list[Path]:
         steps = {int(found[1]): x for x in self._folder.glob("step-*") if (found := _NAME.fullmatch(x.name))}

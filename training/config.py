@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections.abc import Collection, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from wan_sp.models.options import SPLITS
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.fsdp import SHARDINGS
 from wan_sp.training.data.text import as_path, locate, read_text
+from wan_sp.training.foreign_keys import REMEDIES
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -86,13 +88,13 @@ class TrainingConfig:
 def read_config(file: Path) -> TrainingConfig:
     """Read and check a TOML file. Relative paths in it start from its folder."""
     known, values = {each.name: each for each in fields(TrainingConfig)}, {}
-    for key, value in _parse(file).items():
-        name = re.sub(r"[\s-]+", "_", key.strip().lower())
-        if name not in known:
-            is_table = isinstance(value, dict)
-            otherwise = "remove that line, as there are no tables." if is_table else "see docs/training.md."
-            remedy = otherwise if is_table else suggest(name, known, otherwise)
-            raise InputError(f"The key {key!r} in {str(file)!r} is not known; {remedy}")
+    parsed = _parse(file)
+    if unknown := list(_unknown_keys(parsed, known, f" in {str(file)!r}")):
+        if len(unknown) > 1:
+            unknown = [f"{str(file)!r} cannot be used as it is:", *_unknown_keys(parsed, known, "")]
+        raise InputError("\n  ".join(unknown))
+    for key, value in parsed.items():
+        name = _normalized(key)
         if name in values:
             raise InputError(f"The key {name!r} is given twice in {str(file)!r}; keep one.")
         try:
@@ -114,6 +116,22 @@ def read_config(file: Path) -> TrainingConfig:
             f"{name} in {str(file)!r} has no effect without {idle[name]}; add that, or remove it."
         )
     return config
+
+
+def _normalized(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+
+def _unknown_keys(parsed: dict[str, Any], known: Collection[str], where: str) -> Iterator[str]:
+    """Yield a sentence for each table, and for each key that is not ours, those in tables too."""
+    for key, value in parsed.items():
+        name = _normalized(key)
+        if tables := [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, dict)]:
+            yield f"The table {key!r}{where} is not known; remove that line, as there are no tables."
+            yield from _unknown_keys({k: x for table in tables for k, x in table.items()}, known, where)
+        elif name not in known:
+            remedy = REMEDIES.get(name) or suggest(name, known, "see docs/training.md.")
+            yield f"The key {key!r}{where} is not known; {remedy}"
 
 
 def _parse(file: Path) -> dict[str, Any]:

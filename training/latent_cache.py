@@ -24,12 +24,15 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import CLIPImageProcessor, CLIPVisionModel
 
+from wan_sp.models.loading.digests import remembered_digest
 from wan_sp.pipelines.generate import encode_prompts, quiet_loading
 from wan_sp.sp_backend.atomic import atomic_save
+from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.training.cache_index import FORMAT, CacheIndex
 from wan_sp.training.data.clips import read_clip
 from wan_sp.training.data.encode import ClipEncoder, as_video
+from wan_sp.training.failures import failing_together
 from wan_sp.training.run_spec import RunSpec, cache_folder
 from wan_sp.training.survey import SurveyedClip
 
@@ -68,13 +71,13 @@ class LatentCache:
         lacking = (caption for caption, entry in self._texts.items() if not _is_whole(entry))
         missing = (list(lacking), self.missing_clips()) if mesh.is_leader else ([], [])
         texts, files = mesh.all_gather_object(missing)[0]
-        if own := texts[mesh.dp.rank :: mesh.dp.size]:
-            self._encode_texts(own, mesh, dtype)
-        if own_files := files[mesh.dp.rank :: mesh.dp.size]:
-            self._encode_clips(own_files, mesh)
+        with failing_together(mesh):
+            if own := texts[mesh.dp.rank :: mesh.dp.size]:
+                self._encode_texts(own, mesh, dtype)
+            if own_files := files[mesh.dp.rank :: mesh.dp.size]:
+                self._encode_clips(own_files, mesh)
         gc.collect()
         torch.cuda.empty_cache()
-        mesh.all_gather_object(None)
 
     def _encode_texts(self, captions: list[str], mesh: Mesh, dtype: torch.dtype) -> None:
         texts: Iterable[Tensor | None] = [None] * len(captions)
@@ -83,9 +86,10 @@ class LatentCache:
                 str(self._spec.folder), captions, mesh.device, dtype, self._spec.config.text_tokens
             )
         for caption, text in zip(_shown(captions, "caption", mesh), texts, strict=True):
-            if text is not None:
-                self._store(self._texts[caption], text=text[0, : int(text.any(2).nonzero().max()) + 1])
-            mesh.sp.barrier()  # Or the others would wait for all of them at once, and time out.
+            # Its barrier keeps the others from waiting for all captions at once, and timing out.
+            with failing_together(Mesh(mesh.sp, Group(mesh.device))):
+                if text is not None:
+                    self._store(self._texts[caption], text=text[0, : int(text.any(2).nonzero().max()) + 1])
 
     def _encode_clips(self, files: list[Path], mesh: Mesh) -> None:
         spec = self._spec
@@ -95,13 +99,15 @@ class LatentCache:
             return
         image_encoder = _ImageEncoder(spec.folder, mesh.device) if spec.sees_image else None
         for file in _shown(files, "clip", mesh):
-            frames = read_clip(file, self._clip_specs[file])
+            with encoder.between_clips():
+                frames = read_clip(file, self._clip_specs[file])
             entry = {"latents": encoder.encode(as_video(frames))}
             if spec.has_condition:
                 entry["condition"] = _with_mask(encoder.encode(as_video(frames[:1], len(frames))))
             if image_encoder:
                 entry["image"] = image_encoder.encode(frames[0])
-            self._store(self._clips[file], **entry)
+            with encoder.between_clips():
+                self._store(self._clips[file], **entry)
         encoder.stop_peers()
 
     def _store(self, entry: Path, **tensors: Tensor) -> None:
@@ -141,10 +147,7 @@ def _entry_names(spec: RunSpec, clips: Sequence[SurveyedClip]) -> tuple[dict[str
 
     def digests(*parts: str) -> list[list[tuple[str, str]]]:
         files = (sorted((spec.folder / part).glob("[!.]*")) for part in parts)
-        shown = (
-            tqdm(each, desc="Hashing the encoders", unit="file", delay=1.0, leave=False) for each in files
-        )
-        return [[(x.name, index.digest(x)) for x in each if x.suffix in _MODEL_FILES] for each in shown]
+        return [[(x.name, remembered_digest(x)) for x in each if x.suffix in _MODEL_FILES] for each in files]
 
     def name(made_from: list[Any], in_format_1: list[Any]) -> str:
         new, old = _name(FORMAT, made_from), _name(1, in_format_1)

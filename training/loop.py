@@ -2,26 +2,34 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import filelock
-from torch.utils.tensorboard import SummaryWriter
+from safetensors import SafetensorError
 from tqdm import tqdm
 
 from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.launch.stopping import StopRequest
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.tempdir import ScratchDir
-from wan_sp.training.checkpoint import Checkpoints, CheckpointState
+from wan_sp.training.checkpoint import Checkpoints
 from wan_sp.training.config import TrainingConfig
 from wan_sp.training.dataset import Dataset
+from wan_sp.training.event_log import EventLog
 from wan_sp.training.export import export
+from wan_sp.training.failures import RunStopped, failing_together
 from wan_sp.training.latent_cache import LatentCache
+from wan_sp.training.loss import Example
+from wan_sp.training.output_folder import begin_export, record_export
 from wan_sp.training.plan import Plan
+from wan_sp.training.provenance import warn_of_changes
 from wan_sp.training.run_spec import RunSpec, cache_folder
+from wan_sp.training.survey import warn_of_long_texts
 from wan_sp.training.trainer import Trainer, compute_dtype
 from wan_sp.training.validation import first_frame, write_samples
 
@@ -42,58 +50,120 @@ def check(spec: RunSpec, mesh: Mesh, replicas: int) -> None:
 def train(spec: RunSpec, mesh: Mesh, say: Callable[[str], object] = lambda _: None) -> Path:
     """Train from the last checkpoint, and return the path of the export. Every rank calls this.
 
-    The leader first has `say` tell what is trained on.
+    The leader first has `say` tell what is trained on. Raises `RunStopped`, after a checkpoint, on Ctrl-C.
     """
-    with ExitStack() as stack:
-        stack.enter_context(out_of_memory(_REMEDIES))
-        stack.enter_context(_own_folders(spec.config.output, cache_folder(spec.config), mesh))
+    with out_of_memory(_REMEDIES), _own_folders(spec.config.output, cache_folder(spec.config), mesh):
         plan = Plan.of(spec, mesh, mesh.dp.size)
-        spec, config, state, image = plan.spec, plan.spec.config, plan.state, first_frame(spec)
-        if mesh.is_leader:
-            say("\n".join(plan.summary))
-            _warn_of_changes(state, plan.settings)
-        cache, checkpoints = LatentCache(spec, plan.clips, mesh), Checkpoints(config.output)
-        cache.fill(compute_dtype(config, mesh.device))
-        dataset = Dataset(plan, cache)
-        trainer = Trainer(spec.sources[spec.expert].read(), config, mesh, initial_lora=spec.initial_lora)
-        if state.step:
-            checkpoints.load(trainer, state)
+        spec, state = plan.spec, plan.state
+        with failing_together(mesh):
+            if mesh.is_leader:
+                say("\n".join(plan.summary))
+                if state.step == spec.config.steps:
+                    say(f"The run has finished already, at step {state.step}, so nothing is trained")
+                elif state.step:
+                    warn_of_changes(state, plan.state_at(state.step))
+                warn_of_long_texts(spec, plan.clips)
+                record_export(spec)
+        run = _Run(plan, mesh)
+        with StopRequest(mesh.is_leader) as request:
+            run.take_steps(request)
+            return run.export()
 
-        board = None
-        if mesh.is_leader:  # What a killed run logged after its last checkpoint is dropped.
-            board = stack.enter_context(SummaryWriter(config.output / "logs", purge_step=state.step + 1))
-        shown = {"initial": state.step, "total": config.steps, "disable": not mesh.is_leader}
-        bar = stack.enter_context(tqdm(desc="Training", unit="step", **shown))
-        position = state.position
-        for step in range(state.step + 1, config.steps + 1):
-            start, rate = time.perf_counter(), learning_rate(config, step)
-            loss = trainer.backward(spec.objective, dataset.batches_of_step(position, mesh.dp))
-            norm = trainer.update(rate)
-            position += plan.per_step
-            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            bar.update()
-            if board:
-                seconds = time.perf_counter() - start
-                for name, x in {
-                    "loss": loss,
-                    "grad_norm": norm,
-                    "learning_rate": rate,
-                    "seconds": seconds,
-                }.items():
-                    board.add_scalar(name, x, step)
-            if step % config.checkpoint_every == 0 or step == config.steps:
-                if board:
-                    board.flush()
-                checkpoints.save(
-                    trainer,
-                    CheckpointState(step, position, plan.settings),
-                    lambda folder: export(trainer, spec, folder) if config.method == "lora" else None,
-                )
-            if config.sample_prompts and (step % config.sample_every == 0 or step == config.steps):
-                write_samples(trainer, spec, cache, image, step)
-        result = export(trainer, spec, config.output)
-        mesh.all_gather_object(None)
+
+class _Run:
+    """The model and data of a run, at the step from which it starts."""
+
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        spec, config = plan.spec, plan.spec.config
+        self._plan, self._spec, self._config, self._mesh = plan, spec, config, mesh
+        cache = LatentCache(spec, plan.clips, mesh)
+        cache.fill(compute_dtype(config, mesh.device))
+        self._dataset, self._image = Dataset(plan, cache), first_frame(spec)
+        self._embeddings = {x: cache.text(x) for x in ("", *config.sample_prompts)}
+        base = spec.sources[spec.expert].read()
+        self._trainer = Trainer(base, config, mesh, initial_lora=spec.initial_lora)
+        self._checkpoints = Checkpoints(config.output)
+        self._step = self._saved_step = plan.state.step
+        if self._step:
+            self._checkpoints.load(self._trainer, plan.state)
+
+    def take_steps(self, request: StopRequest) -> None:
+        config, mesh, trainer = self._config, self._mesh, self._trainer
+        if self._step and self._is_due(config.sample_every):
+            self._sample(request, only_missing=True)
+        log = EventLog(config.output / "logs", self._step + 1) if mesh.is_leader else None
+        shown = {"initial": self._step, "total": config.steps, "disable": not mesh.is_leader}
+        with tqdm(desc="Training", unit="step", **shown) as bar:
+            while self._step < config.steps:
+                start, rate = time.perf_counter(), learning_rate(config, self._step + 1)
+                loss = trainer.backward(self._spec.objective, self._next_batches(request))
+                norm = trainer.update(rate)
+                self._step += 1
+                bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+                bar.update()
+                if log:
+                    seconds = time.perf_counter() - start
+                    log.add(self._step, loss=loss, grad_norm=norm, learning_rate=rate, seconds=seconds)
+                has_samples = bool(config.sample_prompts) and self._is_due(config.sample_every)
+                # A checkpoint comes before the first sample, so that samples without one are another run's.
+                if self._is_due(config.checkpoint_every) or (has_samples and not self._saved_step):
+                    self._save()
+                if has_samples:
+                    self._sample(request, only_missing=False)
+
+    def export(self) -> Path:
+        mesh, spec = self._mesh, self._spec
+        with failing_together(mesh):
+            if mesh.is_leader:
+                begin_export(spec)
+        with failing_together(mesh):
+            result = export(self._trainer, spec, self._config.output)
+            if mesh.is_leader:
+                record_export(spec)
         return result
+
+    def _is_due(self, every: int) -> bool:
+        return self._step % every == 0 or self._step == self._config.steps
+
+    def _next_batches(self, request: StopRequest) -> list[list[Example]]:
+        try:
+            batches = self._dataset.batches_of_step(self._plan.state_at(self._step).position, self._mesh.dp)
+        except (OSError, SafetensorError):
+            batches = []
+        self._check_stop(request, has_lost_cache=not batches)
+        return batches
+
+    def _sample(self, request: StopRequest, only_missing: bool) -> None:
+        check_stop = partial(self._check_stop, request)
+        check_stop()
+        write_samples(
+            self._trainer, self._spec, self._embeddings, self._image, self._step, only_missing, check_stop
+        )
+
+    def _save(self) -> None:
+        trainer, spec = self._trainer, self._spec
+        self._checkpoints.save(
+            trainer,
+            self._plan.state_at(self._step),
+            lambda folder: export(trainer, spec, folder) if self._config.method == "lora" else None,
+        )
+        self._saved_step = self._step
+
+    def _check_stop(self, request: StopRequest, has_lost_cache: bool = False) -> None:
+        """Save a checkpoint and raise on every rank, if any got a signal or cannot read its examples."""
+        own = request.signal_number, has_lost_cache
+        numbers, lost = zip(*self._mesh.all_gather_object(own), strict=True)
+        if any(numbers):
+            self._stop("Training was interrupted", "run the same command to go on", 128 + max(numbers))
+        if any(lost):
+            cause = f"The cache {str(cache_folder(self._config))!r} was deleted or damaged during training"
+            self._stop(cause, "run the same command, which encodes the data again and goes on", 1)
+
+    def _stop(self, cause: str, remedy: str, status: int) -> NoReturn:
+        if self._step > self._saved_step:
+            self._save()
+        kept = f"step {self._step} is saved" if self._step else "no step had been taken"
+        raise RunStopped(f"{cause}, and {kept}; {remedy}.", status)
 
 
 def learning_rate(config: TrainingConfig, step: int) -> float:
@@ -114,14 +184,12 @@ def _own_folders(output: Path, cache: Path, mesh: Mesh) -> Iterator[None]:
             for folder in (output, cache) if mesh.is_leader else ():
                 folder.mkdir(parents=True, exist_ok=True)
                 marks.append(held.enter_context(ScratchDir(folder)).name)
-            if mesh.is_leader:
-                held.enter_context(filelock.FileLock(output / ".lock", timeout=_LOCK_SECONDS))
+                if folder is output:
+                    held.enter_context(filelock.FileLock(output / ".lock", timeout=_LOCK_SECONDS))
         except filelock.Timeout:
             problem = f"Another run is writing to {str(output)!r}; end that, or choose another output."
         except OSError as error:
-            problem = (
-                f"{error.filename!r} cannot be written ({error.strerror}); choose another output or cache."
-            )
+            problem = f"{str(folder)!r} cannot be written ({error.strerror}); choose another output or cache."
         problem, marks = mesh.all_gather_object((problem, marks))[0]
         if problem:
             raise InputError(problem)
@@ -131,13 +199,3 @@ def _own_folders(output: Path, cache: Path, mesh: Mesh) -> Iterator[None]:
                     f"The hosts do not share {str(folder)!r}; put it on a disk that all of them see."
                 )
         yield
-
-
-def _warn_of_changes(state: CheckpointState, settings: dict[str, object]) -> None:
-    changed = [name for name, x in settings.items() if state.settings.get(name, x) != x]
-    if state.step and changed:
-        warnings.warn(
-            f"The run goes on from step {state.step} with another {' and '.join(changed)} than before, "
-            "so its curve may part from what it would have been.",
-            stacklevel=1,
-        )

@@ -3,14 +3,17 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from tqdm import tqdm
 
 from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.limits import check_latents
 from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.models.loading.digests import Description, describe_weights
 from wan_sp.models.loading.folders import EXPERTS, read_index, read_json
 from wan_sp.models.registry import TASKS
 from wan_sp.models.source import Source, find_sources
@@ -97,13 +100,6 @@ class RunSpec:
             find_sources(folder, index, files, model_classes),
             bool(defaults.transformer.get("image_dim")),
         )
-        if (config.output / expert).resolve() in (
-            sources[expert].path.resolve(),
-            (folder / expert).resolve(),
-        ):
-            raise InputError(
-                "The output is the folder of the model that is trained; choose another, to keep that."
-            )
         return cls(
             config,
             folder,
@@ -133,6 +129,20 @@ class RunSpec:
         frames = -(-latent_frames(self.clip_spec.frames) // block) * block
         sink = block if frames > 2 * block else 0
         return Recipe(block, frames - sink, sink)
+
+    @cached_property
+    def weights(self) -> dict[str, Description]:
+        """The names and digests of the base transformer, and of the models that encode the data."""
+        encoders = ["vae", "text_encoder", "tokenizer", *["image_encoder"] * self.sees_image]
+        paths = {self.expert: self.sources[self.expert].path} | {x: self.folder / x for x in encoders}
+        shown = tqdm(paths.items(), desc="Hashing the model", unit="part", delay=1.0, leave=False)
+        described = {part: describe_weights(path) for part, path in shown}
+        own = Path(self.config.model).name
+        # A folder of the model is named after the model, so that another model is no replaced file.
+        return {
+            part: x | {"name": f"{own}/{part}"} if paths[part] == self.folder / part else x
+            for part, x in described.items()
+        }
 
     @property
     def settings(self) -> dict[str, Any]:

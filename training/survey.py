@@ -1,5 +1,6 @@
 """Read every clip before a run starts: find the faults, choose each clip's size, and say what is lost."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,12 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from tqdm import tqdm
+from transformers import AutoTokenizer
 
+from wan_sp.models.loading.digests import content_digest
 from wan_sp.models.video_size import video_frames, whole_latent_frames
+from wan_sp.pipelines.generate import quiet_loading
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.training.cache_index import CacheIndex, content_digest
+from wan_sp.training.cache_index import CacheIndex
 from wan_sp.training.data.buckets import Size, cropped_share
 from wan_sp.training.data.clips import ClipInfo, ClipSpec, inspect_clip
 from wan_sp.training.data.text import refuse_if_any
@@ -113,6 +118,24 @@ def summary(spec: RunSpec, clips: Sequence[SurveyedClip], ranks: str) -> list[st
             f"  Under 5 frames leave nothing to learn beyond the given one, as in {str(skipped[0])!r}"
         )
     return lines
+
+
+def warn_of_long_texts(spec: RunSpec, clips: Sequence[SurveyedClip]) -> None:
+    """Warn of the captions and sample prompts whose ends the text encoder will not see."""
+    with quiet_loading():
+        tokenizer = AutoTokenizer.from_pretrained(spec.folder / "tokenizer")
+    limit = spec.config.text_tokens
+    captions = [(f"that of {str(x.file)!r}", text) for x in clips for text in x.captions.values()]
+    prompts = [(f"number {number}", text) for number, text in enumerate(spec.config.sample_prompts, 1)]
+    for noun, texts in (("caption", captions), ("sample prompt", prompts)):
+        lengths = ((len(tokenizer(prompt_clean(x), verbose=False).input_ids), name) for name, x in texts)
+        if too_long := [(length, name) for length, name in lengths if length > limit]:
+            length, name = max(too_long)
+            warnings.warn(
+                f"The end of {_count(len(too_long), noun)} is cut off at text_tokens = {limit}, and the "
+                f"longest, {name}, has {length} tokens; shorten the text, or put what matters first.",
+                stacklevel=1,
+            )
 
 
 def _shared_out(work: Callable[[Path], Any], files: list[Path], title: str, mesh: Mesh) -> dict[Path, Any]:

@@ -41,6 +41,11 @@ def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_narrow else torch.float32
 
 
+def _copy_output(model: nn.Module, args: object, output: Any) -> tuple[Tensor] | None:
+    """Give FSDP an output that is no view. It hooks that for the backward, and a view may lose its hook."""
+    return (output[0].clone(),) if isinstance(output, tuple) and output[0].requires_grad else None
+
+
 class Trainer:
     """The model and its optimizer.
 
@@ -74,6 +79,8 @@ class Trainer:
 
         # A block at a time, so that no rank ever holds the whole model.
         shards = sharding_mesh(mesh, config.sharding, per_host)
+        if shards is not None:
+            self.model.register_forward_hook(_copy_output)  # Before FSDP adds its own.
         # Casting the inputs would round the timesteps and the rotary table.
         policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         for prefix, part in (

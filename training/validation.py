@@ -1,7 +1,10 @@
 """Sample clips from the model as it is now. Every rank takes part, since all hold some of the weights."""
 
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +22,10 @@ from wan_sp.models.video_size import latent_frames
 from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.pipelines.generate import decode, quiet_loading
+from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.training.data.clips import inspect_clip, read_clip
-from wan_sp.training.latent_cache import LatentCache
+from wan_sp.training.output_folder import sample_path
 from wan_sp.training.run_spec import RunSpec
 from wan_sp.training.trainer import Trainer, seeded
 
@@ -37,23 +41,49 @@ def first_frame(spec: RunSpec) -> Image.Image | None:
 
 @torch.no_grad()
 def write_samples(
-    trainer: Trainer, spec: RunSpec, cache: LatentCache, image: Image.Image | None, step: int
+    trainer: Trainer,
+    spec: RunSpec,
+    embeddings: Mapping[str, Tensor],
+    image: Image.Image | None,
+    step: int,
+    only_missing: bool,
+    check_stop: Callable[[], None],
 ) -> None:
-    """Write a clip for each sample prompt. Each has the same noise at every step, so that they compare."""
+    """Write a clip for each sample prompt. Each has the same noise at every step, so that they compare.
+
+    `embeddings` has the prompts and the empty one. `check_stop` is called after each step or block, on
+    all ranks, and raises to end the sampling.
+    """
+    config, mesh = spec.config, trainer.mesh
+    files = {index: sample_path(spec, step, index) for index in range(len(config.sample_prompts))}
+    wanted = [index for index, file in files.items() if not (only_missing and file.exists())]
+    if not (wanted := mesh.all_gather_object(wanted)[0]):
+        return
     if image:
         spec = replace(spec, clip_spec=spec.clip_spec._replace(height=image.height, width=image.width))
-    config, mesh, pipe = spec.config, trainer.mesh, _pipeline(trainer, spec)
+    pipe = _pipeline(trainer, spec)
     denoise = partial(_by_blocks, spec.recipe) if spec.recipe else _at_once
-    for index, prompt in enumerate(config.sample_prompts):
-        texts = torch.stack([cache.text(prompt), cache.text("")]).to(mesh.device)
+    for index in wanted:
+        texts = torch.stack([embeddings[config.sample_prompts[index]], embeddings[""]]).to(mesh.device)
         with trainer.autocast():
-            latents = denoise(pipe, spec, texts, image, seeded(config.seed, "sample", index))
+            latents = denoise(pipe, spec, texts, image, seeded(config.seed, "sample", index), check_stop)
         frames = list(decode(pipe.vae, latents.float()))
         if mesh.is_leader:
-            (config.output / "samples").mkdir(exist_ok=True)
-            write_video(
-                config.output / "samples" / f"step-{step:06d}-{index}.mp4", frames, spec.clip_spec.fps
-            )
+            _write(files[index], frames, spec.clip_spec.fps)
+
+
+def _write(file: Path, frames: list[Any], fps: int) -> None:
+    """Write a sample, or warn. It is not worth the steps since the last checkpoint."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_video(file, frames, fps)
+    except (OSError, WanSPError) as error:
+        cause = getattr(error.__cause__ or error, "strerror", error)
+        warnings.warn(
+            f"The sample {str(file)!r} could not be written ({cause}), so training goes on without it; "
+            "check that the disk has room for the next checkpoint.",
+            stacklevel=1,
+        )
 
 
 def _pipeline(trainer: Trainer, spec: RunSpec) -> Any:
@@ -75,8 +105,17 @@ def _pipeline(trainer: Trainer, spec: RunSpec) -> Any:
 
 
 def _at_once(
-    pipe: Any, spec: RunSpec, texts: Tensor, image: Image.Image | None, generator: torch.Generator
+    pipe: Any,
+    spec: RunSpec,
+    texts: Tensor,
+    image: Image.Image | None,
+    generator: torch.Generator,
+    check_stop: Callable[[], None],
 ) -> Tensor:
+    def after_step(*_: object) -> dict[str, Tensor]:
+        check_stop()
+        return {}
+
     return pipe(
         **({"image": image} if image else {}),
         prompt_embeds=texts[:1],
@@ -88,6 +127,7 @@ def _at_once(
         guidance_scale=spec.config.sample_guidance,
         generator=generator,
         output_type="latent",
+        callback_on_step_end=after_step,
     ).frames
 
 
@@ -98,6 +138,7 @@ def _by_blocks(
     texts: Tensor,
     image: Image.Image | None,
     generator: torch.Generator,
+    check_stop: Callable[[], None],
 ) -> Tensor:
     config, clip_spec, vae, stride = spec.config, spec.clip_spec, pipe.vae, pipe.vae_scale_factor_spatial
     recipe = replace(recipe, num_inference_steps=config.sample_steps, guidance_scale=config.sample_guidance)
@@ -108,6 +149,7 @@ def _by_blocks(
         first = normalize(vae, vae.encode(pixels).latent_dist.mode())
 
     def noise() -> Tensor:
+        check_stop()
         return torch.randn(shape, generator=generator, device="cpu").to(vae.device)
 
     passes = {0: texts[: 1 + recipe.is_guided]}

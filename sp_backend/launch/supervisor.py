@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.health.heartbeat import Heartbeat, StackSampler, waits_for_peers
 from wan_sp.sp_backend.health.watchdog import TICK_SECONDS, Watchdog, cause_of_death, read_timeout
+from wan_sp.sp_backend.launch.stopping import relay_stop_requests
 
 _STORE_SECONDS = 5
 _EXITING = Heartbeat(moved=True, waits=False, where="exiting")
@@ -58,7 +59,7 @@ def first_cause(
             how = f"raised {error}"
         except (OSError, ValueError):
             how = f"{cause_of_death(failure.exitcode)}."
-            is_secondary = failure.exitcode == -signal.SIGTERM or failure.pid in ended
+            is_secondary = failure.exitcode in (-signal.SIGTERM, 128 + signal.SIGTERM) or failure.pid in ended
         status = failure.exitcode if failure.exitcode in range(1, 256) else 1
         reasons.append(ExitReason(f"rank {rank} {how}", status, is_secondary))
     return min(reasons, key=lambda reason: reason.is_secondary)
@@ -93,6 +94,7 @@ class Supervisor:
     """Within a `with` block, kills the ranks that are children of this process if they are stuck.
 
     A script may sleep for reasons of its own, so here a deadlock is every rank waiting for another.
+    Ranks that save their work on Ctrl-C are given the time for it.
     """
 
     def __init__(self) -> None:
@@ -101,11 +103,13 @@ class Supervisor:
         self._reset()
 
     def __enter__(self) -> "Supervisor":
-        self._stop = _in_background(self._watch)
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(relay_stop_requests(kill_ranks))
+        self._undo.callback(_in_background(self._watch))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._stop()
+        self._undo.close()
 
     def _reset(self) -> None:
         self._watchdog = Watchdog()

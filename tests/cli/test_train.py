@@ -21,33 +21,26 @@ from support import files, models
 from support.matrix import exhaustive
 from support.permissions import mode, umask
 from support.processes import PROGRAMS, eventually, python
-from support.training import curve, opened, reference_loss, write_clips, write_config, write_mixed_clips
+from support.training import (
+    assert_same_run,
+    curve,
+    on_ranks,
+    opened,
+    reference_loss,
+    train,
+    write_clips,
+    write_config,
+    write_mixed_clips,
+)
 from wan_sp import __file__ as package
 from wan_sp.cli.main import main
 from wan_sp.pipelines.causal.recipes import Recipe, recipe_of
-from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.training import checkpoint, loop
-from wan_sp.training.config import read_config
-from wan_sp.training.run_spec import RunSpec
 
 
 @pytest.fixture(autouse=True)
 def clips(tmp_path):
     return write_clips(tmp_path / "clips")
-
-
-def train(config, *flags):
-    return main(["train", str(config), "--devices", "cpu", *map(str, flags)])
-
-
-def on_ranks(mesh, config, replicas=1):
-    layout = torch.arange(mesh.sp.size).view(replicas, -1).tolist()
-    loop.train(RunSpec.of(read_config(config)), build_mesh(layout, mesh.device, is_supervised=True))
-
-
-def assert_same_run(output, expected):
-    assert [step for step, _ in curve(output)] == [step for step, _ in curve(expected)]
-    assert dict(curve(output)) == pytest.approx(dict(curve(expected)), rel=1e-4)
 
 
 def next_loss(config, model):
@@ -186,9 +179,7 @@ def test_killed_within_a_save_and_between_two_it_goes_on_along_the_same_curve(fo
     assert_same_run(tmp_path / "run", tmp_path / "straight")
 
 
-def test_the_docs_run_on_mixed_clips_is_interrupted_and_resumes_at_another_degree(
-    tmp_path, clips, capsys, referee
-):
+def test_the_docs_run_on_mixed_clips_is_interrupted_and_resumes_at_another_degree(tmp_path, clips, capsys):
     page = (Path(package).parent / "docs/training.md").read_text("utf-8").partition("## Try it")[2]
     text, shell = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("toml", "sh"))
     copy_toy, first, second = (shlex.split(x, comments=True)[1:] for x in shell.splitlines())
@@ -200,12 +191,17 @@ def test_the_docs_run_on_mixed_clips_is_interrupted_and_resumes_at_another_degre
     (tmp_path / "straight.toml").write_text(text.replace('"run"', '"straight"'))
 
     saved, command = tmp_path / "run/checkpoints", [sys.executable, "-m", "wan_sp", *first]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as launcher:
         assert eventually(lambda: launcher.poll() is not None or any(saved.glob("step-*")), 240)
         launcher.send_signal(signal.SIGINT)
-        assert "48x80: 2 clips" in launcher.communicate()[0]
-    referee.forgive()  # The ranks may have been interrupted in an exchange.
-    assert any(saved.glob("step-*"))
+        printed, said = launcher.communicate()
+    assert "48x80: 2 clips" in printed
+    assert launcher.returncode == 130
+    last = curve(tmp_path / "run")[-1][0]
+    assert said.count(f"Training was interrupted, and step {last} is saved") == 1
+    assert "Traceback" not in said
+    assert (saved / f"step-{last:06d}/state.json").exists()
     assert not (tmp_path / "run/lora.safetensors").exists()
 
     assert [main(["train", str(tmp_path / x), *second[2:]]) for x in ("toy.toml", "straight.toml")] == [0, 0]
@@ -345,6 +341,10 @@ def test_all_faults_of_the_data_are_named_before_anything_starts(folder, tmp_pat
     ("kind", "settings", "words"),
     [
         ("t2v", {"num_epochs": 3}, "did you mean 'epochs'"),
+        ("t2v", {"network_dim": 8}, "did you mean 'lora_rank'"),
+        ("t2v", {"lr": 0.1}, "did you mean 'learning_rate'"),
+        ("t2v", {"max_train_epochs": 3}, "did you mean 'epochs'"),
+        ("t2v", {"resolution": [480, 832]}, "set 'height' and 'width'"),
         ("t2v", {"learning_rate": 0}, "can learn nothing: learning_rate is 0"),
         ("5b", {"task": "i2v", "frames": 1, "height": 32, "width": 96}, "can learn nothing: with task"),
         ("t2v", {"task": "i2v", "causal": True, "fps": 4}, "clips of under 5 frames at 4 a second"),
@@ -366,6 +366,28 @@ def test_all_faults_of_the_data_are_named_before_anything_starts(folder, tmp_pat
 def test_a_config_that_does_not_suit_its_model_is_refused(folder, tmp_path, capsys, kind, settings, words):
     assert train(write_config(tmp_path, folder(kind), **settings))
     assert words in capsys.readouterr().err
+
+
+def test_another_trainers_file_has_all_its_keys_pointed_to_ours_at_once(tmp_path, capsys):
+    text = "output_dir = 'a'\n[model]\nckpt_path = 'b'\n[[datasets]]\nnum_repeats = 2\nbatch_size = 1\n"
+    (tmp_path / "a.toml").write_text(text)
+    assert train(tmp_path / "a.toml") == 2
+    expected = ["mean 'output'", "table 'model'", "mean 'model'", "table 'datasets'", "raise 'epochs'"]
+    for line, words in zip(capsys.readouterr().err.splitlines()[1:], expected, strict=True):
+        assert words in line
+
+
+def test_text_beyond_the_text_length_is_said_even_if_it_is_cached(folder, stock, tmp_path, clips, capsys):
+    long = "a heron " * 20
+    (clips / "b.txt").write_text(long)
+    tokens = len(stock().tokenizer(long.strip()).input_ids)
+    assert train(write_config(tmp_path, folder(), "fits", steps=1, text_tokens=tokens)) == 0
+    assert "cut off" not in capsys.readouterr().err
+    for steps in (1, 2):
+        assert train(write_config(tmp_path, folder(), steps=steps, text_tokens=tokens - 1)) == 0
+        assert re.search(
+            rf"end of 1 caption is cut off .*b\.mov', has {tokens} tokens", capsys.readouterr().err
+        )
 
 
 def test_a_checkpoint_that_cannot_be_used_is_named_and_kept(folder, tmp_path, capsys, monkeypatch):

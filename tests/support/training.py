@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from PIL import Image
@@ -12,9 +13,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.films import write_film
 from support.models import randn
+from wan_sp.cli.main import main
 from wan_sp.sp_backend.devices import CPU
-from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.tools import tiny_models
+from wan_sp.training import loop
 from wan_sp.training.config import read_config
 from wan_sp.training.dataset import Dataset
 from wan_sp.training.latent_cache import LatentCache
@@ -57,6 +60,15 @@ def write_config(folder, model, name="run", **settings):
     return folder / f"{name}.toml"
 
 
+def train(config, *flags):
+    return main(["train", str(config), "--devices", "cpu", *map(str, flags)])
+
+
+def on_ranks(mesh, config, replicas=1):
+    layout = torch.arange(mesh.sp.size).view(replicas, -1).tolist()
+    loop.train(RunSpec.of(read_config(config)), build_mesh(layout, mesh.device, is_supervised=True))
+
+
 def opened(config, mesh=None, replicas=1):
     """The plan, cache and examples of a run. Nothing is encoded."""
     mesh = mesh or Mesh.solo(CPU)
@@ -76,6 +88,11 @@ def curve(output):
         Path(folder, files[0].name).write_bytes(b"".join(file.read_bytes() for file in files))
         events = EventAccumulator(folder).Reload()
     return [(event.step, event.value) for event in events.Scalars("loss")]
+
+
+def assert_same_run(output, expected):
+    assert [step for step, _ in curve(output)] == [step for step, _ in curve(expected)]
+    assert dict(curve(output)) == pytest.approx(dict(curve(expected)), rel=1e-4)
 
 
 def example(frames, seed=0, size=(6, 10), blocks=1, changes=(), channels=16):

@@ -16,8 +16,8 @@ from support.training import CAPTIONS, opened, pixels, write_clips, write_config
 from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.training import cache_index, survey
 from wan_sp.training import latent_cache as caching
+from wan_sp.training import survey
 from wan_sp.training.data.buckets import Size, bucket_sizes, grouped_order, nearest_size
 from wan_sp.training.data.encode import ClipEncoder, as_video
 
@@ -119,8 +119,7 @@ def test_a_copied_project_keeps_its_cache_until_its_model_changes(folder, tmp_pa
         monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("no content has changed"))
     filled(new / "run.toml")
     with monkeypatch.context() as patch:
-        for module in (survey, cache_index):
-            patch.setattr(module, "content_digest", lambda _: pytest.fail("no file was touched"))
+        patch.setattr(survey, "content_digest", lambda _: pytest.fail("no file was touched"))
         filled(new / "run.toml")
     (new / "run/cache/index.json").write_text("{")
     monkeypatch.undo()

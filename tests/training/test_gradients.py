@@ -1,5 +1,6 @@
 """The loss and every gradient, against stock diffusers in one process."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,9 @@ def one_backward(mesh, folder, objective, by_replica, settings):
     layout = [range(first, first + size) for first in range(0, mesh.sp.size, size)]
     own = build_mesh(layout, CPU, is_supervised=True) if len(by_replica) > 1 else mesh
     trainer = trainer_of(own, folder, **settings)
-    loss = trainer.backward(objective, by_replica[own.dp.rank])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "FSDP2-wrapped module")  # It says that gradients may be wrong.
+        loss = trainer.backward(objective, by_replica[own.dp.rank])
     held = sum(getattr(x, "_local_tensor", x).numel() for x in trainer.trained.values())
     return loss, {name: full_tensor(x.grad) for name, x in trainer.trained.items()}, held
 

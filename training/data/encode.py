@@ -1,6 +1,7 @@
 """Encode a clip that only the leader of a group has read. Each peer is sent only its own shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Stream, Task
 from wan_sp.sp_backend.collectives import all_to_all
+from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
 
 _WHITE = 255
@@ -64,6 +66,15 @@ class ClipEncoder:
 
     def stop_peers(self) -> None:
         self.group.broadcast_object(None)
+
+    @contextmanager
+    def between_clips(self) -> Iterator[None]:
+        """Release the peers if the leader fails in this block, such as at reading or storing a clip."""
+        try:
+            yield
+        except WanSPError:
+            self.stop_peers()
+            raise
 
     # As the ranks of a `Stream`.
 
