@@ -184,3 +184,13 @@ def test_a_second_signal_ends_a_step_that_never_returns(config, tmp_path, launch
         assert process.wait(120) == 130
     assert not any(is_alive(rank.pid) for rank in ranks)
     assert names(tmp_path / "run/checkpoints") == ["step-000002"]
+
+
+@pytest.mark.exhaustive
+def test_a_rank_whose_peer_has_died_does_not_wait_to_save(config, tmp_path):
+    words = "-m", "wan_sp", "run", "--sp-degree", 2, "--devices", "cpu", PROGRAMS / "stuck_in_a_step.py"
+    with started(*words, config(), cwd=tmp_path, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1000") as (launcher, log):
+        assert eventually(lambda: launcher.poll() is not None or Path(tmp_path, "stuck").exists(), 240)
+        next(x for x in psutil.Process(launcher.pid).children() if x.environ()["RANK"] == "1").kill()
+        assert launcher.wait(120) == 1
+    assert "rank 1 was killed" in log.read_text().splitlines()[-1]

@@ -190,7 +190,9 @@ def test_a_picture_that_would_be_given_whole_is_skipped_except_in_a_run_that_beg
     shutil.unpack_archive(RELEASES[0] / "training.zip", tmp_path / "old")
     state = shutil.move(tmp_path / "old/run/checkpoints", tmp_path / "run") + "/step-000002/state.json"
     rank = read_json(Path(state))["settings"]["lora_rank"]
-    plan, *_ = opened(write_config(tmp_path, folder("5b"), task="i2v", height=32, width=96, lora_rank=rank))
+    plan, *_ = opened(
+        write_config(tmp_path, folder("5b"), task="i2v", height=32, width=96, lora_rank=rank, steps=3)
+    )
     assert (len(plan.clips), plan.settings["skips_single_frames"]) == (6, False)
 
 
