@@ -16,8 +16,8 @@ from support.training import CAPTIONS, opened, pixels, write_clips, write_config
 from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.training import cache_index, survey
 from wan_sp.training import latent_cache as caching
+from wan_sp.training import survey
 from wan_sp.training.data.buckets import Size, bucket_sizes, grouped_order, nearest_size
 from wan_sp.training.data.encode import ClipEncoder, as_video
 
@@ -119,8 +119,7 @@ def test_a_copied_project_keeps_its_cache_until_its_model_changes(folder, tmp_pa
         monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("no content has changed"))
     filled(new / "run.toml")
     with monkeypatch.context() as patch:
-        for module in (survey, cache_index):
-            patch.setattr(module, "content_digest", lambda _: pytest.fail("no file was touched"))
+        patch.setattr(survey, "content_digest", lambda _: pytest.fail("no file was touched"))
         filled(new / "run.toml")
     (new / "run/cache/index.json").write_text("{")
     monkeypatch.undo()
@@ -191,7 +190,9 @@ def test_a_picture_that_would_be_given_whole_is_skipped_except_in_a_run_that_beg
     shutil.unpack_archive(RELEASES[0] / "training.zip", tmp_path / "old")
     state = shutil.move(tmp_path / "old/run/checkpoints", tmp_path / "run") + "/step-000002/state.json"
     rank = read_json(Path(state))["settings"]["lora_rank"]
-    plan, *_ = opened(write_config(tmp_path, folder("5b"), task="i2v", height=32, width=96, lora_rank=rank))
+    plan, *_ = opened(
+        write_config(tmp_path, folder("5b"), task="i2v", height=32, width=96, lora_rank=rank, steps=3)
+    )
     assert (len(plan.clips), plan.settings["skips_single_frames"]) == (6, False)
 
 
