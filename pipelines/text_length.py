@@ -9,10 +9,15 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 _SHOWN_CHARACTERS = 40
 
 
+def token_count(tokenizer: Any, text: str) -> int:
+    """Return how many tokens a text has before the pipelines cut it."""
+    return len(tokenizer(prompt_clean(text), verbose=False).input_ids)
+
+
 def warn_if_cut(tokenizer: Any, prompts: str | Iterable[str], max_tokens: int) -> None:
     """Give one warning for all the prompts that have more than `max_tokens` tokens."""
-    texts = dict.fromkeys(map(prompt_clean, [prompts] if isinstance(prompts, str) else prompts))
-    lengths = {text: len(tokenizer(text, verbose=False).input_ids) for text in texts}
+    texts = [prompts] if isinstance(prompts, str) else prompts
+    lengths = {text: token_count(tokenizer, text) for text in dict.fromkeys(texts)}
     cut = [text for text, length in lengths.items() if length > max_tokens]
     if not cut:
         return

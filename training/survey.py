@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from wan_sp.models.loading.digests import content_digest
 from wan_sp.models.video_size import video_frames, whole_latent_frames
 from wan_sp.pipelines.generate import quiet_loading
+from wan_sp.pipelines.text_length import token_count
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.training.cache_index import CacheIndex
@@ -130,7 +130,7 @@ def warn_of_long_texts(spec: RunSpec, clips: Sequence[SurveyedClip]) -> None:
     captions = [(f"that of {str(x.file)!r}", text) for x in clips for text in x.captions.values()]
     prompts = [(f"number {number}", text) for number, text in enumerate(spec.config.sample_prompts, 1)]
     for noun, texts in (("caption", captions), ("sample prompt", prompts)):
-        lengths = ((len(tokenizer(prompt_clean(x), verbose=False).input_ids), name) for name, x in texts)
+        lengths = ((token_count(tokenizer, x), name) for name, x in texts)
         if too_long := [(length, name) for length, name in lengths if length > limit]:
             length, name = max(too_long)
             warnings.warn(

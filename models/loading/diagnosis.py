@@ -74,9 +74,8 @@ def flat_patch_embedding(title: str, shape: Sequence[int]) -> UnsupportedError:
 
 def why_needed(model: nn.Module, name: str) -> str | None:
     """Return why a tensor that `model` has no place for cannot be ignored, or None if it can."""
-    if _HARMLESS.search(name) or is_adapter_key(
-        name
-    ):  # Some tools leave a LoRA in the file after merging it.
+    # Some tools leave a LoRA in the file after merging it.
+    if _HARMLESS.search(name) or is_adapter_key(name):
         return None
     owner, rest = model, name.split(".")
     while rest and (child := dict(owner.named_children()).get(rest[0])) is not None:
