@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -92,12 +93,13 @@ def _report(cause: str) -> None:
 
 
 def _run_on_one_host(args: argparse.Namespace, scratch: Path, ended: Collection[int]) -> "ExitReason":
-    from wan_sp.sp_backend.launch.rendezvous import LOOPBACK, serve_on_loopback
+    from wan_sp.sp_backend.launch.addresses import LOOPBACK
+    from wan_sp.sp_backend.launch.rendezvous import serve_store
     from wan_sp.sp_backend.mesh import loopback_variables
 
     named = args.rdzv_endpoint.rpartition(":")[2]
     port = int(named) if named.isdecimal() else args.master_port or 0
-    store = serve_on_loopback(0 if args.standalone else port)  # It serves while it is held.
+    store = serve_store(LOOPBACK, 0 if args.standalone else port)  # It serves while it is held.
     args.master_addr, args.local_addr, args.master_port = LOOPBACK, LOOPBACK, store.port
     args.standalone, args.rdzv_backend, args.rdzv_endpoint, args.node_rank = False, "static", "", 0
     os.environ.update(loopback_variables())
@@ -109,9 +111,10 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path, ended: Collec
     from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
     from torch.distributed.run import get_rdzv_endpoint, parse_min_max_nnodes
 
+    from wan_sp.sp_backend.launch.addresses import endpoint, interface_variables
     from wan_sp.sp_backend.launch.host_monitor import HostMonitor
-    from wan_sp.sp_backend.launch.rendezvous import interface_variables, join_rendezvous
-    from wan_sp.sp_backend.torch_internals import parse_rendezvous_config
+    from wan_sp.sp_backend.launch.rendezvous import join_rendezvous, serve_store
+    from wan_sp.sp_backend.torch_internals import open_elastic_stores_with, parse_rendezvous_config
 
     fewest, most = parse_min_max_nnodes(args.nnodes)
     is_static = args.rdzv_backend == "static"
@@ -134,16 +137,25 @@ def _run_on_several_hosts(args: argparse.Namespace, scratch: Path, ended: Collec
 
     if fewest > 1:
         _report(f"Waiting for {fewest} hosts to meet at {first}, port {port}.")
-    rendezvous = join_rendezvous(first, port, is_first, fewest, args.rdzv_id, seconds)
-    args.rdzv_endpoint, args.local_addr = f"{first}:{port}", args.local_addr or rendezvous.address
+    rendezvous = join_rendezvous(
+        first, port, is_first, fewest, args.rdzv_id, seconds, args.local_addr, _report
+    )
+    args.rdzv_endpoint = endpoint(rendezvous.store_address, port)
+    args.local_addr = args.local_addr or rendezvous.address
     for name, value in (
         interface_variables(args.local_addr) or interface_variables(rendezvous.address)
     ).items():
         os.environ.setdefault(name, value)
-    if not is_static:  # torchrun would go by this host's name.
-        args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf.strip(), f"is_host={rendezvous.is_first}"]))
     if fewest != most or args.max_restarts:  # Hosts may come and go.
+        if not is_static:
+            is_host = f"is_host={rendezvous.is_first}"  # torchrun would go by this host's name.
+            args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf.strip(), is_host]))
+            open_elastic_stores_with(partial(serve_store, args.local_addr))
         return _launch(args, scratch, ended)
+    if not is_static:  # The hosts have their numbers. torchrun's c10d rendezvous would unpickle.
+        if rendezvous.number > most:
+            raise InputError(f"The run at {first} has its {most} hosts already; raise --nnodes on all.")
+        args.rdzv_backend, args.node_rank = "static", rendezvous.number - 1
 
     def abort(failure: str) -> None:
         _report(failure)

@@ -19,7 +19,7 @@ from wan_sp.sp_backend.gpu_visibility import device_of_rank
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.health.watchdog import process_group_timeout
-from wan_sp.sp_backend.launch.rendezvous import LOOPBACK, interface_variables
+from wan_sp.sp_backend.launch.addresses import LOOPBACK, interface_variables
 from wan_sp.sp_backend.launch.world import IF_LEFT_OVER, enter_world, read_variable
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.recording.recorder import Recorder
@@ -265,12 +265,14 @@ def _host_backend() -> str:
 
 
 def _gather_rank_infos(own: _RankInfo) -> list[_RankInfo]:
-    infos = [own] * dist.get_world_size()
-    if _host_backend() == "gloo":
-        process_group = dist.new_group(backend="gloo")  # An adopted world may have only NCCL.
-        dist.all_gather_object(infos, own, process_group)
-        dist.barrier(process_group)
-        dist.destroy_process_group(process_group)
+    size = dist.get_world_size()
+    if _host_backend() == "fake":
+        return [own] * size
+    process_group = dist.new_group(backend="gloo")  # An adopted world may have only NCCL.
+    world = Group(torch.device("cpu"), tuple(range(size)), dist.get_rank(), cpu_group=process_group)
+    infos = world.all_gather_object(own)
+    world.barrier()
+    dist.destroy_process_group(process_group)
     return infos
 
 

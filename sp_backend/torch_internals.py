@@ -250,6 +250,20 @@ CHECKPOINT_INDEX_NAMES = (
 """The private names that the pickled index of a distributed checkpoint refers to, with their modules."""
 
 
+def checkpoint_storage_info(fields: Mapping[str, Any]) -> Any:
+    """Return the record of where a shard lies in a distributed checkpoint's files, from its `vars`."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # Slow to import.
+
+    return _StorageInfo(**fields)
+
+
+def open_elastic_stores_with(serve: Callable[[int], Any]) -> None:
+    """Have torchrun's elastic rendezvous open the ranks' store by `serve(port)`, from now on."""
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler as Handler
+
+    Handler._create_tcp_store_server = lambda self, address, port: serve(port)  # type: ignore[assignment, method-assign]
+
+
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     """Set the timeout in a process group's backend options."""
     options._timeout = timeout

@@ -9,12 +9,15 @@ import os
 import sys
 import threading
 from concurrent.futures import Future, wait
+from contextlib import suppress
 
 import torch.distributed as dist
 
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE
 from wan_sp.sp_backend.health.watchdog import process_group_timeout
+from wan_sp.sp_backend.launch.addresses import chosen_address, endpoint, own_address_for
+from wan_sp.sp_backend.launch.rendezvous import serve_store
 from wan_sp.sp_backend.torch_build import avoid_libuv_store, check_gloo
 
 __waits_for_peers__ = True  # See `heartbeat.waits_for_peers`.
@@ -52,7 +55,7 @@ def enter_world(size: int) -> None:
 
     def join() -> None:
         try:
-            _init_process_group()
+            _init_process_group(rank, size, port)
             joined.set_result(None)
         except Exception as error:  # noqa: BLE001 - the waiting thread raises it
             joined.set_exception(error)
@@ -71,10 +74,20 @@ def enter_world(size: int) -> None:
     atexit.register(_leave_world)
 
 
-def _init_process_group() -> None:
+def _init_process_group(rank: int, size: int, port: int) -> None:
     timeout = process_group_timeout() if LAUNCHER_VARIABLE in os.environ else None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":  # Each host counts its own attempts.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # No launcher serves, so rank 0 does.
+        host = os.environ["MASTER_ADDR"]
+        here = None
+        with suppress(OSError):  # A name that is not known yet is another machine's, and torch waits for it.
+            here = own_address_for(host)
+        if rank == 0 and not (here := here or chosen_address()):
+            raise ValueError("MASTER_ADDR is not an address of rank 0's machine")
+        server = serve_store(here, port, "set another MASTER_PORT") if here and rank == 0 else None
+        dist.init_process_group("gloo", f"tcp://{endpoint(here or host, port)}", timeout, size, rank)
+        del server  # The process group now holds it.
+    elif attempt == "0" or os.environ.get("GROUP_WORLD_SIZE") != "1":  # Each host counts its own attempts.
         dist.init_process_group("gloo", timeout=timeout)
     else:  # torchrun's store still holds the addresses of the ranks that these replace.
         store, rank, size = next(dist.rendezvous("env://"))

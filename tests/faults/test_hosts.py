@@ -112,6 +112,32 @@ def test_ranks_on_two_hosts_make_the_stock_video(network, folder, stock, tmp_pat
         assert_same(result["frames"], expected)
 
 
+def listening_on(network, host):
+    """The addresses on which anything listens in a host's namespace."""
+    table = subprocess.run([*network.enter(host), "ss", "-Hltun"], check=True, **PIPES).stdout
+    return {line.split()[4].rpartition(":")[0] for line in table.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("rendezvous", "first", "flags"),
+    [("static", NAMES[0], []), ("c10d", ADDRESSES[0], []), ("c10d", NAMES[0], ["--max-restarts", 1])],
+    ids=["static", "c10d", "elastic"],
+)
+def test_hosts_listen_on_the_chosen_interface_alone_and_unpickle_nothing(
+    network, tmp_path, rendezvous, first, flags
+):
+    script = [*flags, PROGRAMS / "ranks_in_trouble.py", "rest", 600]
+    launchers = [
+        network.run(x, rendezvous, *script, first=first, UNPICKLED=str(tmp_path / "log")) for x in (0, 1)
+    ]
+    for launcher in launchers:
+        next(x for x in launcher.stdout if x.startswith("pid "))
+    assert [listening_on(network, host) for host in (0, 1)] == [{address} for address in ADDRESSES]
+    modules = set((tmp_path / "log").read_text().split()) if (tmp_path / "log").exists() else set()
+    torchruns_own = "torch.distributed.elastic.rendezvous.dynamic_rendezvous"
+    assert modules - {"datetime"} == ({torchruns_own} if flags else set())
+
+
 def test_an_interface_that_the_user_named_is_kept(network, tmp_path):
     script = ["--no-python", "printenv", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
     launchers = [

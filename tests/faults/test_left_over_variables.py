@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import wan_sp
 from support.matrix import exhaustive
+from support.processes import listening
 from wan_sp.cli.main import main
 from wan_sp.sp_backend.errors import InputError
 
@@ -37,6 +39,8 @@ def notice_of(process):
 def test_the_wait_is_explained_and_ctrl_c_ends_it(variables, rank):
     with start(variables, rank) as process:
         notice = notice_of(process)
+        (python,) = psutil.Process(process.pid).children()
+        assert listening([python.pid]) == ({"127.0.0.1"} if rank == 0 else set())
         process.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in process.communicate()[1]
     for words in (f"127.0.0.1:{variables['MASTER_PORT']}", f"RANK={rank} of WORLD_SIZE=2", "unset them"):

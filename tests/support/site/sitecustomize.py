@@ -63,6 +63,15 @@ if "no-fp8-matmul" in simulated:
 
     sys.meta_path.insert(0, AfterImport("comfy.model_management", without_fp8_matmul))
 
+if "UNPICKLED" in os.environ:  # A file that gets the module of each class that this process unpickles.
+
+    def note_unpickling(event, arguments):
+        if event == "pickle.find_class":
+            with Path(os.environ["UNPICKLED"]).open("a") as log:
+                print(arguments[0], file=log)
+
+    sys.addaudithook(note_unpickling)
+
 if "NCCL_RULES_TRACES" in os.environ:
     sys.meta_path.insert(0, AfterImport("torch", install_checker))
     # A collection that walks the libraries' objects is slow, and a worker makes one for each closed model.
