@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from diffusers import DiffusionPipeline
+from PIL import Image
 from torch import Tensor
 
 from wan_sp.models.patching import CALLBACK_SETTINGS
@@ -84,14 +85,20 @@ def _synchronized_callback(callback: Callable[..., Any] | None, group: Group) ->
         for rank, failure in zip(group.ranks, group.all_gather_object(""), strict=True):
             if failure:
                 raise WanSPError(f"The callback of rank {rank} raised {failure}")
-        changed, steering = _broadcast(
-            (changed, {name: getattr(pipe, name) for name in CALLBACK_SETTINGS}), group
-        )
+        steering = {name: getattr(pipe, name) for name in CALLBACK_SETTINGS}
+        changed, steering = _broadcast((_tensors_in(changed), steering), group)
         vars(pipe).update(steering)
         _broadcast_random_state(group)
         return changed
 
     return on_step_end
+
+
+def _tensors_in(changed: Any) -> Any:
+    """Return what a pipeline reads of a callback's result. Other entries may be any of a script's objects."""
+    if not isinstance(changed, dict):
+        return changed
+    return {name: x for name, x in changed.items() if x is None or isinstance(x, Tensor)}
 
 
 def _broadcast_random_state(group: Group) -> None:
@@ -112,6 +119,30 @@ class _Portable(NamedTuple):
     is_generator: bool
 
 
+class _Picture(NamedTuple):
+    """A PIL image's pixels. No image format is involved, so none is decoded from a peer's bytes."""
+
+    mode: str
+    size: tuple[int, int]
+    pixels: bytes
+    palette: tuple[list[int] | None, str] | None
+    info: dict[str, Any]
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "_Picture":
+        pixels = image.tobytes()  # It loads the palette too.
+        palette = image.palette and (image.getpalette(None), image.palette.mode)
+        info = {name: x for name, x in image.info.items() if name == "transparency"}
+        return cls(image.mode, image.size, pixels, palette, info)
+
+    def image(self) -> Image.Image:
+        image = Image.frombytes(self.mode, self.size, self.pixels)
+        if self.palette and image.mode in ("P", "PA"):
+            image.putpalette(self.palette[0] or [], self.palette[1])
+        image.info = self.info
+        return image
+
+
 def _broadcast(value: Any, group: Group) -> Any:
     """Broadcast the leader's value. Its GPU tensors and generators arrive on this rank's GPU."""
 
@@ -119,16 +150,18 @@ def _broadcast(value: Any, group: Group) -> Any:
         if isinstance(x, torch.Generator):
             return _Portable(x.get_state(), x.device.type == "cpu", is_generator=True)
         if isinstance(x, Tensor):
-            return _Portable(x.detach().to("cpu", copy=True), x.device.type == "cpu", is_generator=False)
-        return x
+            return _Portable(x, x.device.type == "cpu", is_generator=False)
+        return _Picture.of(x) if isinstance(x, Image.Image) else x
 
     def attach(x: Any) -> Any:
         if not isinstance(x, _Portable):
-            return x
+            return x.image() if isinstance(x, _Picture) else x
         device = torch.device("cpu") if x.on_cpu else group.device
         return torch.Generator(device).set_state(x.data) if x.is_generator else x.data.to(device)
 
     if group.size == 1:
         return value
     shared = group.broadcast_object(tree_map(detach, value) if group.is_leader else None)
-    return value if group.is_leader else tree_map(attach, shared, is_leaf=lambda x: isinstance(x, _Portable))
+    if group.is_leader:
+        return value
+    return tree_map(attach, shared, is_leaf=lambda x: isinstance(x, (_Portable, _Picture)))

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch
 
+from wan_sp.sp_backend import wire
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import CAUSE_KEY, Group
 
@@ -21,10 +22,14 @@ _PATIENCE_SECONDS = 3.0
 
 @torch.compiler.disable
 def check_same(call: str, settings: Mapping[str, object], group: Group) -> None:
-    """Raise on every rank, unless all are making `call` with equal `settings`."""
+    """Raise on every rank, unless all are making `call` with equal `settings`.
+
+    A setting that is not data, such as a user's own object, is compared by its `repr`.
+    """
     if not _is_unsupervised(group):
         return
-    first, *others = group.all_gather_object({"the call": call, **settings})
+    own = wire.encode({"the call": call, **settings}, as_text_if_unknown=True)
+    first, *others = map(wire.decode, group.all_gather_object(own))
     for rank, theirs in zip(group.ranks[1:], others, strict=True):
         for name in {**first, **theirs}:
             if theirs.get(name) != first.get(name):

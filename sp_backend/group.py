@@ -6,7 +6,6 @@ where a rank may wait for long.
 """
 
 import contextlib
-import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend import wire
+from wan_sp.sp_backend.errors import UnsupportedError, WorkerError
 from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.sp_backend.recording.log import ALL_TO_ALL, BROADCAST, CONTROL, SWAP
 from wan_sp.sp_backend.recording.recorder import CollectiveRecord, Recorder
@@ -30,6 +30,10 @@ T = TypeVar("T")
 
 CAUSE_KEY = "wan_sp/cause"
 """The key, in the store of `cpu_group`, under which a rank that aborts the group says why."""
+
+
+class _NotPicklableError(UnsupportedError, TypeError):
+    """A `TypeError` too, as pickle's own refusal is."""
 
 
 @dataclass
@@ -139,6 +143,13 @@ class Group:
         """Return the group itself: a copy of a parallelized model works with the same ranks."""
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self.cpu_group is not None:
+            raise _NotPicklableError(
+                "A model that runs on several ranks cannot be pickled; use state_dict() or save_pretrained."
+            )
+        return vars(self)
+
     @contextlib.contextmanager
     def _communicating(self, peers: Iterable[int] | None = None) -> Iterator[None]:
         """Wrap every use of a process group, to count it and to report a lost connection's cause."""
@@ -238,34 +249,42 @@ class Group:
                 )
         return transfer
 
-    # On `cpu_group`. Values are anything that pickles.
+    # On `cpu_group`. Values are data, of the kinds that `wire.py` lists.
 
-    def _control_call(self, sent: object = None) -> contextlib.AbstractContextManager[None]:
-        """Wrap a call on `cpu_group` in which this rank sends `sent` to each other one."""
+    def _control_call(self, sent: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Wrap a call on `cpu_group` in which this rank sends `sent` bytes to each other one."""
         recorder = self.state.recorder
         return self._communicating() if recorder is None else self._recorded_control_call(recorder, sent)
 
     @contextlib.contextmanager
-    def _recorded_control_call(self, recorder: Recorder, sent: object) -> Iterator[None]:
-        size = 0 if sent is None else sent.nbytes if isinstance(sent, Tensor) else len(pickle.dumps(sent))
-        with recorder.blocked_in(CONTROL, size * (self.size - 1)), self._communicating():
+    def _recorded_control_call(self, recorder: Recorder, sent: int) -> Iterator[None]:
+        with recorder.blocked_in(CONTROL, sent * (self.size - 1)), self._communicating():
             yield
 
     def broadcast_object(self, value: T) -> T:
         """Return the leader's value on every rank."""
-        box = [value]
-        if self.size > 1:
-            with self._control_call(value if self.is_leader else None):
-                dist.broadcast_object_list(box, self.ranks[0], self.cpu_group)
-        return box[0]
+        if self.size == 1:
+            return value
+        message = wire.encode(value) if self.is_leader else bytearray()
+        size = torch.tensor([len(message)], device="cpu")
+        with self._control_call(len(message)):
+            dist.broadcast(size, self.ranks[0], self.cpu_group)
+            message = message or bytearray(int(size))
+            dist.broadcast(_as_tensor(message), self.ranks[0], self.cpu_group)
+        return value if self.is_leader else wire.decode(message)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            with self._control_call(value):
-                dist.all_gather_object(values, value, self.cpu_group)
-        return values
+        if self.size == 1:
+            return [value]
+        own = wire.encode(value)
+        sizes = [torch.tensor([len(own)], device="cpu") for _ in self.ranks]
+        with self._control_call(len(own)):
+            dist.all_gather(sizes, sizes[self.rank].clone(), self.cpu_group)
+            longest = max(map(int, sizes))  # gloo gathers only equal sizes.
+            messages = [bytearray(longest) for _ in self.ranks]
+            dist.all_gather(list(map(_as_tensor, messages)), _as_tensor(own.ljust(longest)), self.cpu_group)
+        return list(map(wire.decode, messages))
 
     def any(self, flag: bool) -> bool:
         """Whether some rank's flag is set."""
@@ -280,7 +299,7 @@ class Group:
         if self.size == 1:
             return list(map(int, flags))
         counts = torch.tensor(list(map(int, flags)), device="cpu")
-        with self._control_call(counts):
+        with self._control_call(counts.nbytes):
             dist.all_reduce(counts, group=self.cpu_group)
         return counts.tolist()
 
@@ -288,3 +307,8 @@ class Group:
         if self.size > 1:
             with self._control_call():
                 dist.barrier(self.cpu_group)
+
+
+def _as_tensor(message: bytearray) -> Tensor:
+    """Return a tensor that shares the message's memory."""
+    return torch.frombuffer(message, dtype=torch.uint8)

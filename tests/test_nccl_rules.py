@@ -20,6 +20,8 @@ def break_a_rule(mesh, how):
             dist.isend(x, peer, group)
         elif how == "on a data group":
             dist.broadcast_object_list([None], 0, group)
+        elif how == "a pickle":
+            dist.all_gather_object([None, None], 7, mesh.sp.cpu_group)
         elif how == "changed while":
             transfer = mesh.sp.start_all_to_all(x, [2, 2], torch.empty_like(x), [2, 2])
             x += 1
@@ -30,7 +32,7 @@ def break_a_rule(mesh, how):
 
 
 @pytest.mark.parametrize(
-    "how", ["not contiguous", "no tags", "outside a batch", "on a data group", "changed while"]
+    "how", ["not contiguous", "no tags", "outside a batch", "on a data group", "a pickle", "changed while"]
 )
 def test_a_broken_rule_is_raised_and_logged(ranks, referee, how):
     for found in (ranks(2).run(break_a_rule, how), referee.violations()):

@@ -4,8 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import astuple, dataclass, field
+from typing import Any, NamedTuple
 
 ALL_TO_ALL, SWAP, BROADCAST, CONTROL = KINDS = ("all-to-all", "neighbour swap", "broadcast", "control")
 
@@ -58,6 +58,17 @@ class Log:
         """How many entries count in the totals, but have left the timelines."""
         count = sum(stats.count for stats in (*self.work.values(), *self.collectives.values()))
         return count - len(self.work_timeline) - len(self.collective_timeline)
+
+    def as_data(self) -> list[Any]:
+        """Return it in a form that can be sent to other ranks, for `from_data`."""
+        totals = [{name: astuple(x) for name, x in each.items()} for each in (self.work, self.collectives)]
+        return [totals, [list(map(list, each)) for each in (self.work_timeline, self.collective_timeline)]]
+
+    @classmethod
+    def from_data(cls, data: list[Any]) -> "Log":
+        work, collectives = ({name: Stats(*x) for name, x in each.items()} for each in data[0])
+        work_timeline, collective_timeline = (deque(map(Entry._make, each), KEPT) for each in data[1])
+        return cls(work, collectives, work_timeline, collective_timeline)
 
     def add_work(self, entry: Entry) -> None:
         _count(self.work, entry)

@@ -53,13 +53,13 @@ class Rings:
         def agreed(step: Callable[[], Any]) -> list[Any]:
             """Return every rank's result of a step, or raise on all if it failed on any."""
             try:
-                own = step()
+                own = step(), ""
             except OSError as error:
-                own = error
-            results = all_gather(own)
-            if failure := next((each for each in results if isinstance(each, OSError)), None):
-                raise NoSharedMemoryError(failure.strerror or str(failure))
-            return results
+                own = None, error.strerror or str(error) or type(error).__name__
+            results, failures = zip(*all_gather(own), strict=True)
+            if failure := next(filter(None, failures), None):
+                raise NoSharedMemoryError(failure)
+            return list(results)
 
         if len(set(all_gather(socket.gethostname()))) > 1:
             raise SeveralHostsError("the ranks are on several hosts")

@@ -1,5 +1,8 @@
 """The pipelines where every rank runs the script, as under torchrun."""
 
+import threading
+
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ import wan_sp
 from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, request
+from wan_sp.pipelines.spmd import broadcast_result
 
 
 def open_pipeline(kind, folder, **options):
@@ -60,6 +64,51 @@ def test_the_leaders_prompt_noise_and_callback_decide(ranks, folder, stock):
     expected = pipe(**request(prompt="take 0", generator=None, callback_on_step_end=noisy_steps)).frames
     for ours in ranks(3).run(each_with_its_own_ideas, folder()):
         assert_same(ours, expected)
+
+
+def unusual_arguments():
+    """Pictures, numpy's numbers, and objects of the script's own that stock ignores."""
+
+    def callback(pipe, step, timestep, tensors):
+        pipe._guidance_scale = np.float32(2)
+        return {"latents": tensors["latents"] / 2, "a note": threading.Lock()}
+
+    changes = {"guidance_scale": np.float64(3), "num_frames": 5}
+    return request("flf2v", **changes, callback_on_step_end=callback)
+
+
+def generate_unusually(mesh, folder):
+    with open_pipeline("flf2v", folder) as pipe:
+        return pipe(**unusual_arguments()).frames
+
+
+@pytest.mark.exhaustive
+def test_arguments_that_are_not_plain_data_give_the_stock_video(ranks, folder, stock):
+    expected = stock("flf2v")(**unusual_arguments()).frames
+    for ours in ranks(2).run(generate_unusually, folder("flf2v")):
+        assert_same(ours, expected)
+
+
+def pictures():
+    plain = models.picture()
+    clear = plain.convert("RGBA").quantize(5)
+    keyed = plain.quantize(5)
+    keyed.info["transparency"] = 2
+    return [
+        clear,
+        keyed,
+        *(plain.convert(mode) for mode in ("1", "L", "LA", "RGB", "RGBA", "CMYK", "I", "F")),
+    ]
+
+
+def share_pictures(mesh):
+    return [(x.mode, np.asarray(x.convert("RGBA"))) for x in broadcast_result(pictures, mesh.sp)]
+
+
+def test_pictures_of_every_mode_reach_the_other_ranks(ranks):
+    for (mode, pixels), sent in zip(ranks(2).run(share_pictures)[1], pictures(), strict=True):
+        assert mode == sent.mode
+        assert np.array_equal(pixels, np.asarray(sent.convert("RGBA")))
 
 
 def two_replicas(mesh, folder):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pickle
 import sys
 import time
 from types import SimpleNamespace
@@ -53,7 +52,7 @@ def counts(report):
 
 def expected_counts(degree, times=1):
     def of(me):
-        told = len(pickle.dumps("a heron")) * (me == 0) + len(pickle.dumps(me)) + 8
+        told = len('"a heron"\n') * (me == 0) + len(f"{me}\n") + 8
         once = {
             "all-to-all": (1, 4 * sum(10 * me + peer for peer in range(degree) if peer != me)),
             "neighbour swap": (1, 2 * 7 * (me < degree - 1)),
@@ -117,7 +116,7 @@ def calls_into_profiling(mesh):
             for file, function in files
         )
 
-    instruments = (time.perf_counter, time.time, time.monotonic, pickle.dumps)
+    instruments = (time.perf_counter, time.time, time.monotonic)
     before = count()
     with wan_sp.profile(mesh):
         during = count()

@@ -1,9 +1,10 @@
 """Holds gloo to NCCL's rules, so that what would fail only on GPUs fails here.
 
-In each rank, `install` wraps torch.distributed. On a data group it requires contiguous tensors, no
-pickles, batched point-to-point calls without tags, a first call that all ranks join, and a wait on
+In each rank, `install` wraps torch.distributed. On a data group it requires contiguous tensors,
+batched point-to-point calls without tags, a first call that all ranks join, and a wait on
 every handle. Like a CUDA stream, it gives no result before the wait: buffers hold NaN until then.
-Each rank also logs its calls, and a `Referee` compares the logs for order and size.
+No group may carry a pickle. Each rank also logs its calls, and a `Referee` compares the logs for order
+and size.
 """
 
 import json
@@ -16,7 +17,6 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 UNCHECKED = (
-    "all_gather",
     "all_gather_into_tensor",
     "all_to_all",
     "reduce",
@@ -24,7 +24,7 @@ UNCHECKED = (
     "scatter",
 )
 # Where each takes its group.
-CONTROL = {"broadcast_object_list": 2, "all_gather_object": 2, "all_reduce": 2, "barrier": 0}
+CONTROL = {"all_gather": 2, "all_reduce": 2, "barrier": 0}
 
 
 class RuleError(AssertionError):
@@ -160,6 +160,8 @@ def install(folder):
         def check(real, *args, **kwargs):
             if name == "batch_isend_irecv" or on_data(args, kwargs):
                 return getattr(checker, name)(real, *args, **kwargs)
+            if name == "broadcast":
+                checker.record(name, kwargs.get("group", [*args, None][2]))
             return real(*args, **kwargs)
 
         return check
@@ -175,10 +177,14 @@ def install(folder):
 
     for name in ("all_to_all_single", "broadcast", "batch_isend_irecv"):
         wrap(name, checked(name))
-    for name in (*UNCHECKED, "send", "recv", *CONTROL):
+    for name in (*UNCHECKED, "send", "recv", "broadcast_object_list", *CONTROL):
         wrap(name, forbidden(name))
     for name in ("isend", "irecv"):
         wrap_unbatched(checker, name)
+    # Each of torch's object collectives goes through both, whoever calls it.
+    for name in ("_object_to_tensor", "_tensor_to_object"):
+        assert hasattr(dist.distributed_c10d, name)
+        setattr(dist.distributed_c10d, name, lambda *_: checker.require(False, "a pickle between ranks"))
 
 
 def wrap_unbatched(checker, name):

@@ -79,8 +79,12 @@ def _obstacle(case: Case, ranks: int, is_staged: bool) -> str | None:
 def _their_forward(model: WanTransformer3DModel, case: Case, mesh: Mesh) -> TimedFn:
     config = ContextParallelConfig(ulysses_degree=mesh.sp.size)
     gpus = max(1, torch.cuda.device_count())
-    with quiet(), patch_attr(torch.accelerator, "device_count", lambda: gpus):
-        model.enable_parallelism(config=config)  # It divides by that number, even on CPUs.
+    with (
+        quiet(),
+        patch_attr(torch.accelerator, "device_count", lambda: gpus),  # It divides by that, even on CPUs.
+        patch_attr(dist, "broadcast_object_list", lambda *_, **__: None),  # It would unpickle a seed.
+    ):
+        model.enable_parallelism(config=config)
     # Its groups take after the world, which in a pool is gloo. Give it the backend that ours have.
     link = dist.new_group(backend=dist.get_backend(mesh.sp.device_group))
     for name in CONTEXT_PARALLEL_MESHES:

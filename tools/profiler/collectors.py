@@ -58,7 +58,8 @@ class MeshCollector:
         self._mesh.record_with(None)  # Reading is no part of the profile.
         try:
             check_same("reading the profile", {}, group)
-            answers = group.all_gather_object((log, socket.gethostname(), time.time() - time.perf_counter()))
+            own = log.as_data(), socket.gethostname(), time.time() - time.perf_counter()
+            answers = [(Log.from_data(x), host, epoch) for x, host, epoch in group.all_gather_object(own)]
         finally:
             self._mesh.record_with(self.recorder)
         _, here, our_epoch = answers[group.rank]
