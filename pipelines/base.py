@@ -1,5 +1,6 @@
 """The base class that makes a stock Wan pipeline run on several ranks, around its own `__call__`."""
 
+import copy
 import functools
 import inspect
 import json
@@ -158,6 +159,15 @@ class ParallelPipeline(PipelineLoraMethods, DiffusionPipeline):
         executor, self._executor = self._executor, None
         if executor:
             executor.close(self._parallel_models())
+
+    def __deepcopy__(self: P, memo: dict[int, Any]) -> P:
+        """Return a pipeline with models of its own, on the same ranks. Models in workers are refused."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        executor = memo[id(self._executor)] = self._open_executor().for_deep_copy()
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        for encoder in twin._encoders():
+            executor.register_encoder(encoder)
+        return twin
 
     def __enter__(self: P) -> P:
         return self

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
@@ -30,7 +30,7 @@ from wan_sp.remote.transformer import BaseTransformerProxy, proxy_for
 from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.devices import Device
-from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.memory.manager import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
 from wan_sp.sp_backend.pool.pool import Pool
@@ -81,6 +81,16 @@ class Executor(ABC):
     def ranks(self) -> Mesh | Pool:
         """Return the mesh or the pool on which the large models run."""
 
+    @abstractmethod
+    def for_deep_copy(self) -> "Executor":
+        """Return the executor for a deep copy of the pipeline, on the same ranks."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            "A wan-sp pipeline cannot be pickled, since it holds its ranks and its open files; "
+            "use save_pretrained, or load it in the process that needs it."
+        )
+
     def register_encoder(self, encoder: nn.Module) -> None:
         evictable = EvictableEncoder(encoder, self.device, weakref.WeakMethod(self.free_memory))
         self.memory.evictables.add(evictable)
@@ -124,6 +134,14 @@ class SpmdExecutor(Executor):
         self.memory = DeviceMemory(self.device, self._mesh.sp.size)
         self.is_leader = self._mesh.sp.is_leader
         self.is_pinned = self._mesh.size > 1
+        self._claim = object()
+        self._claims = {self._claim}  # Deep copies share this and the mesh, which the last to close closes.
+
+    def for_deep_copy(self) -> "SpmdExecutor":
+        twin = object.__new__(SpmdExecutor)
+        vars(twin).update(vars(self), memory=DeviceMemory(self.device, self._mesh.sp.size), _claim=object())
+        self._claims.add(twin._claim)
+        return twin
 
     def prepare_model(self, name: str, model: nn.Module, model_cls: type[ModelMixin]) -> nn.Module:
         if isinstance(model, ModelProxy):
@@ -200,7 +218,9 @@ class SpmdExecutor(Executor):
             else:
                 restore_transformer(model)
                 restore_weights(model, self.device)
-        self._mesh.close()
+        self._claims.discard(self._claim)
+        if not self._claims:
+            self._mesh.close()
 
 
 class PoolExecutor(Executor):
@@ -211,6 +231,12 @@ class PoolExecutor(Executor):
         self.options = options
         self.device = pool.devices[0]
         self.memory = DeviceMemory(self.device)
+
+    def for_deep_copy(self) -> NoReturn:
+        raise UnsupportedError(
+            "copy.deepcopy cannot copy a pipeline whose models are in worker processes; "
+            "call from_pretrained again for models of its own, or from_pipe to share them."
+        )
 
     def prepare_model(self, name: str, model: nn.Module, model_cls: type[ModelMixin]) -> nn.Module:
         model = model if name == "vae" else compile_by_block(model)

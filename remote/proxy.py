@@ -309,7 +309,8 @@ class ModelProxy(ModelMixin):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UnsupportedError(
-            "A model in worker processes cannot be copied or pickled; use save_pretrained."
+            f"A {self.stock.__name__} in worker processes cannot be copied or pickled; "
+            "load it again with from_pretrained, or use save_pretrained."
         )
 
 
