@@ -162,9 +162,10 @@ class ParallelPipeline(PipelineLoraMethods, DiffusionPipeline):
 
     def __deepcopy__(self: P, memo: dict[int, Any]) -> P:
         """Return a pipeline with models of its own, on the same ranks. Models in workers are refused."""
-        twin = memo[id(self)] = object.__new__(type(self))
+        twin: P = object.__new__(type(self))
+        memo[id(self)] = twin
         executor = memo[id(self._executor)] = self._open_executor().for_deep_copy()
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         for encoder in twin._encoders():
             executor.register_encoder(encoder)
         return twin

@@ -131,7 +131,7 @@ class _Picture(NamedTuple):
     @classmethod
     def of(cls, image: Image.Image) -> "_Picture":
         pixels = image.tobytes()  # It loads the palette too.
-        palette = image.palette and (image.getpalette(None), image.palette.mode)
+        palette = (image.getpalette(None), image.palette.mode) if image.palette else None
         info = {name: x for name, x in image.info.items() if name == "transparency"}
         return cls(image.mode, image.size, pixels, palette, info)
 
@@ -139,7 +139,7 @@ class _Picture(NamedTuple):
         image = Image.frombytes(self.mode, self.size, self.pixels)
         if self.palette and image.mode in ("P", "PA"):
             image.putpalette(self.palette[0] or [], self.palette[1])
-        image.info = self.info
+        image.info.update(self.info.items())
         return image
 
 
