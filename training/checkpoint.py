@@ -19,6 +19,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from wan_sp.sp_backend.distributed_checkpoint import load_tensors, save_tensors
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.training.checkpoint_reader import SafeReader
 from wan_sp.training.trainer import Trainer
@@ -75,7 +76,7 @@ class Checkpoints:
     def load(self, trainer: Trainer, state: CheckpointState) -> None:
         path, tensors = self._path(state.step), _tensors(trainer, state.step)
         with _failing_as(lambda error: _damaged(path, error)):
-            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=trainer.mesh.size == 1)
+            load_tensors(tensors, SafeReader(path / "tensors"), trainer.mesh)
 
     def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
         """Save a checkpoint. Every rank calls this, and `add`, which may write more into its folder."""
@@ -85,7 +86,7 @@ class Checkpoints:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir(parents=True)
             mesh.all_gather_object(None)
-            dcp.save(_tensors(trainer, state.step), checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
+            save_tensors(_tensors(trainer, state.step), draft / "tensors", mesh)
             add(draft)
             if mesh.is_leader:
                 (draft / "state.json").write_text(json.dumps({"format": FORMAT, **state._asdict()}, indent=2))

@@ -137,7 +137,7 @@ def test_it_resumes_at_any_degree_on_the_same_curve(ranks, folder, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "straight")
 
 
-@pytest.mark.parametrize("moment", [exhaustive("dcp.save"), "_sync", exhaustive("shutil.rmtree")])
+@pytest.mark.parametrize("moment", [exhaustive("save_tensors"), "_sync", exhaustive("shutil.rmtree")])
 def test_a_save_that_fails_at_any_point_leaves_a_run_that_resumes(folder, tmp_path, capsys, moment):
     configs = [
         write_config(tmp_path, folder(), x, steps=4, checkpoint_every=1, keep_checkpoints=1) for x in "ab"
