@@ -20,6 +20,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from wan_sp.sp_backend.distributed_checkpoint import load_tensors, save_tensors
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.training.checkpoint_reader import SafeReader
 from wan_sp.training.failures import failing_together
@@ -81,7 +82,7 @@ class Checkpoints:
     def load(self, trainer: Trainer, state: CheckpointState) -> None:
         path, tensors = self._path(state.step), _tensors(trainer, state.step)
         with _failing_as(lambda error: _damaged(path, error)):
-            dcp.load(tensors, storage_reader=SafeReader(path / "tensors"), no_dist=trainer.mesh.size == 1)
+            load_tensors(tensors, SafeReader(path / "tensors"), trainer.mesh)
 
     def save(self, trainer: Trainer, state: CheckpointState, add: Callable[[Path], object]) -> None:
         """Save a checkpoint. Every rank calls this, and `add`, which may write more into its folder."""
@@ -92,8 +93,7 @@ class Checkpoints:
                     shutil.rmtree(draft, ignore_errors=True)
                     draft.mkdir(parents=True)
             with failing_together(mesh), _failing_as(self._not_saved):
-                tensors = _tensors(trainer, state.step)
-                dcp.save(tensors, checkpoint_id=draft / "tensors", no_dist=mesh.size == 1)
+                save_tensors(_tensors(trainer, state.step), draft / "tensors", mesh)
                 add(draft)
                 if mesh.is_leader:
                     self._commit(draft, state)
