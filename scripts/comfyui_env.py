@@ -103,3 +103,7 @@ def _install(comfyui: Path) -> None:
 def _pip(python: str | Path, command: str, *arguments: str | Path) -> None:
     quietly = ("--quiet", "--disable-pip-version-check", *["--no-compile"] * (command == "install"))
     subprocess.run([python, "-m", "pip", command, *quietly, *arguments], check=True)
+
+
+if __name__ == "__main__":
+    set_up()

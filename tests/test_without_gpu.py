@@ -90,6 +90,7 @@ def test_a_block_moves_few_bytes(ranks, tmp_path, case, most):
     assert 50 < sum(traffic.of_forward(ranks(2), tmp_path, traffic.CASES[case]).values()) <= most
 
 
+@pytest.mark.exhaustive
 def test_splitting_adds_little_to_the_bytes_of_a_backward(ranks):
     whole, split = (sum(traffic.of_backward(ranks(degree)).values()) for degree in (1, 2))
     assert 100 < whole < split <= 1.25 * whole

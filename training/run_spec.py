@@ -56,6 +56,7 @@ class RunSpec:
 
     @classmethod
     def of(cls, config: TrainingConfig) -> "RunSpec":
+        _check_init_lora_is_kept(config)
         config = with_expert_of_lora(config)
         expert = EXPERTS[config.expert == "low"]
         files = {expert: config.transformer} if config.transformer else {}
@@ -172,15 +173,20 @@ def cache_folder(config: TrainingConfig) -> Path:
     return config.cache or config.output / "cache"
 
 
-def _initial_lora(config: TrainingConfig, defaults: ModelDefaults, expert: str) -> InitialLora | None:
+def _check_init_lora_is_kept(config: TrainingConfig) -> None:
     if not config.init_lora:
-        return None
+        return
     path, output = config.init_lora.resolve(), config.output.resolve()
     if path in (output, output / "lora.safetensors") or path.is_relative_to(output / "checkpoints"):
         raise InputError(
             "init_lora is among the files that this run replaces; choose another output, or to go on with "
             "the same run, remove init_lora, set lora_rank and lora_alpha to its own, and raise steps."
         )
+
+
+def _initial_lora(config: TrainingConfig, defaults: ModelDefaults, expert: str) -> InitialLora | None:
+    if not config.init_lora:
+        return None
     model = skeleton(defaults.model_cls, defaults.transformer)
     return InitialLora.read(config.init_lora, {name: x.shape for name, x in model.named_parameters()}, expert)
 

@@ -5,7 +5,7 @@ import json
 from PIL import Image
 
 from support.training import opened, pixels, write_config
-from wan_sp.training.cache_index import content_digest
+from wan_sp.models.loading.digests import content_digest
 
 
 def test_an_avif_that_was_cached_as_a_clip_is_read_again(folder, tmp_path):
