@@ -87,7 +87,7 @@ CHANGES_TO_T2V = {
     "CFGNorm": patched("CFGNorm", strength=0.9),
     "APG": patched("APG", eta=0.5, norm_threshold=5.0, momentum=0.2),
     "TCFG": patched("TCFG"),
-    "RescaleCFG": patched("RescaleCFG", multiplier=0.7),
+    "RescaleCFG": patched("RescaleCFG", multiplier=1.0),
     "FreSca": patched("FreSca", scale_low=1.0, scale_high=1.25, freq_cutoff=1),
     "TemporalScoreRescaling": patched("TemporalScoreRescaling", tsr_k=0.5, tsr_sigma=1.0),
     "a noise mask": lambda x: t2v(x, latent_image=MASKED),

@@ -472,7 +472,7 @@ def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
     }
     executing = iter(["first", "ours", "first"])
     monkeypatch.setattr(
-        comfy_server, "running", lambda: comfy_server.Running(prompt, ["second"], next(executing))
+        comfy_server, "running", lambda: comfy_server.Running(prompt, ["second"], next(executing), "id", None)
     )
     monkeypatch.setattr(comfy_server, "is_lazy", lambda *_: False)
     monkeypatch.setattr(comfy_compat, "file_path", lambda _, name: path(name))

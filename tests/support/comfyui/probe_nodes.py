@@ -187,7 +187,7 @@ async def probe(request):
         return web.json_response(before)
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
     if job == "replay_log":
-        return web.json_response([len(each.log) for each in pool._objects.values()])
+        return web.json_response({key: len(each.log) for key, each in pool._objects.items()})
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
 

@@ -91,7 +91,8 @@ def feed_forward_that_mixes_frames(model, _):
 
 @patch
 def layer_with_its_own_weights(model, _):
-    model.add_object_patch("diffusion_model.blocks.1.ffn.1", FrameMixer())
+    # Not in place of the activation: from 0.33 that is folded into the next layer, and never called.
+    model.add_object_patch("diffusion_model.blocks.1.norm2", FrameMixer())
 
 
 class StretchedRope(EmbedND):
