@@ -22,7 +22,8 @@ export function boundsOf(item) {
   if (!(item instanceof LiteGraph.LGraphNode))
     return { left, right: left + width, top: y, bottom: y + height };
   const top = y - LiteGraph.NODE_TITLE_HEIGHT;
-  return { left, right: left + width, top, bottom: item.flags.collapsed ? y : y + height };
+  // Nodes 2.0 may draw a node taller than its size.
+  return { left, right: left + width, top, bottom: y + item.renderingSize[1] };
 }
 
 /**
