@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 from tqdm import tqdm
 from transformers import CLIPImageProcessor, CLIPVisionModel
@@ -51,11 +51,11 @@ class LatentCache:
 
     def clip(self, file: Path) -> dict[str, Tensor]:
         """Load a clip's "latents", and for the models that take them, its "condition" and "image"."""
-        return load_file(self._clips[file])
+        return _read(self._clips[file])
 
     def text(self, caption: str) -> Tensor:
         """Load a caption's embedding, (tokens, width). The zeros with which Wan pads it are not stored."""
-        text = load_file(self._texts[caption])["text"]
+        text = _read(self._texts[caption])["text"]
         return F.pad(text, (0, 0, 0, self._spec.config.text_tokens - len(text)))
 
     def missing_clips(self) -> list[Path]:
@@ -185,6 +185,11 @@ def _stamp(path: Path) -> list[tuple[str, int, int]]:
     """Return what format 1 knew a file, or a folder's files, by."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files if x.is_file()]
+
+
+def _read(entry: Path) -> dict[str, Tensor]:
+    """Read an entry into memory. `load_file` opens it twice and maps it, and the cache may go at any time."""
+    return load(entry.read_bytes())
 
 
 def _is_whole(entry: Path) -> bool:

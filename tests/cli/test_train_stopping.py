@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from diffusers import UniPCMultistepScheduler
 
 from support.matrix import exhaustive
@@ -96,6 +97,20 @@ def test_training_goes_on_without_its_log_and_its_samples(config, tmp_path, caps
     assert said.count("(No space left on device), so training goes on without it") == 2
     assert names(tmp_path / "run/samples") == ["step-000004-1.mp4"]
     assert (tmp_path / "run/lora.safetensors").exists()
+
+
+def test_the_cache_may_go_while_an_entry_is_read(config, straight, tmp_path, monkeypatch):
+    """safetensors has torch open a file again to map it, which raises no OSError if it has gone by then."""
+    cache, map_file = tmp_path / "run/cache", torch.UntypedStorage.from_file
+
+    def delete_first(file, **options):
+        if cache in Path(file).parents:
+            shutil.rmtree(cache)
+        return map_file(file, **options)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", delete_first)
+    assert train(config()) == 0
+    assert_same_run(tmp_path / "run", straight)
 
 
 def with_a_fault_on_one_rank(mesh, config, fault):
