@@ -80,7 +80,7 @@ def comfy_entrypoint() -> Any:
     here, loaded = (Path(str(file)).resolve().parent for file in (__file__, sys.modules["wan_sp"].__file__))
     if loaded != here:
         raise ImportError(f"Another copy of wan-sp is already loaded from {loaded}; remove that or {here}.")
-    return importlib.import_module("wan_sp.nodes.extension").Extension()
+    return importlib.import_module("wan_sp.nodes.host.extension").Extension()
 
 
 def __getattr__(name: str) -> Any:

@@ -20,8 +20,8 @@ from transformer import CONFIG
 
 from wan_sp.cli import batch
 from wan_sp.cli.main import main
-from wan_sp.models.patching import patch_attr
 from wan_sp.pipelines import generate
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.tools import tiny_models
 
 LIMIT = 1.1

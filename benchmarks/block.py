@@ -26,9 +26,9 @@ from support import files
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.nodes.worker_start import import_comfyui
+from wan_sp.nodes.worker.start import import_comfyui
 from wan_sp.sp_backend.group import Group, GroupState, Transfer
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.selftest.subject import lora_factors
 
@@ -83,7 +83,7 @@ def group_of(ranks: int, exchange: str) -> Group:
 def in_comfyui(path: Path, lora: Lora) -> Any:
     import comfy.model_management
 
-    from wan_sp.nodes import comfy_compat
+    from wan_sp.nodes.comfy import compat as comfy_compat
 
     patcher = comfy_compat.load_stock(path, lora)
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
@@ -91,7 +91,7 @@ def in_comfyui(path: Path, lora: Lora) -> Any:
 
 
 def in_nodes(model: Any) -> Iterator[tuple[str, Variant]]:
-    from wan_sp.nodes.split import splitter
+    from wan_sp.nodes.worker.split import splitter
 
     splitter.install()
     splitting, options = splitter.Splitter(model), splitter.SplitOptions()

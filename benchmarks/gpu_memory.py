@@ -15,13 +15,13 @@ from torch._subclasses import FakeTensorMode
 import wan_sp
 from wan_sp.models.catalog import SIZES
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.transformer.activations import activation_bytes
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import PeakMemory
 from wan_sp.tools.planner.tracing import TransformerTracer
 from wan_sp.tools.planner.workload import VideoWorkload
+from wan_sp.weights import PLACEMENTS
 
 DEGREES = (1, 2, 4, 8)
 VIDEOS = [(name, VideoWorkload.of(name)) for name in ("1.3B", "5B")]

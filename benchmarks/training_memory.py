@@ -14,9 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from wan_sp.models.catalog import SIZES
 from wan_sp.models.layers.formats import Format, Scales
-from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
 from wan_sp.models.video_size import latent_frames
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.units import GIB

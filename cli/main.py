@@ -11,7 +11,7 @@ from wan_sp.cli import benchmark, demo, doctor, generate, plan, run, selftest, t
 from wan_sp.cli.arguments import Parser
 from wan_sp.models.optional_libraries import disable_broken_kernels
 from wan_sp.sp_backend.errors import InputError, WanSPError
-from wan_sp.sp_backend.streams import protect_streams
+from wan_sp.sp_backend.safe_stdio import protect_streams
 
 
 def main(argv: Sequence[str] | None = None) -> int:

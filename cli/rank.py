@@ -23,7 +23,7 @@ def main() -> None:
 
     from wan_sp.sp_backend.health.parent import LAUNCHER_VARIABLE, RANK_VARIABLES, watch_parent
     from wan_sp.sp_backend.launch.job_control import resume_descendants
-    from wan_sp.sp_backend.streams import protect_streams
+    from wan_sp.sp_backend.safe_stdio import protect_streams
     from wan_sp.sp_backend.tempdir import remove_scratch
 
     protect_streams()

@@ -33,7 +33,7 @@ def describe_model(model: str, components: Collection[str]) -> Record:
 
 def describe_weights(path: Path, patterns: Collection[str] = ("*.json", "*.safetensors", "*.bin")) -> Record:
     """Describe a weight file, the files of a folder that match `patterns`, or a hub id."""
-    from wan_sp.models.loading.torch_files import split_key
+    from wan_sp.weights.torch_files import split_key
 
     place, key = split_key(path.expanduser())
     if not place.exists():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from wan_sp.models.patching import has_accelerate_hook, is_offloaded_by_others
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WanSPError, WorkerError
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 
 ENCODERS = ("text_encoder", "image_encoder")
 

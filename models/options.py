@@ -1,7 +1,7 @@
 """The table of options: each one's name, default and choices, its command-line flag and its node input.
 
 The pipelines' keywords (`pipelines/options.py`), the flags (`cli/arguments.py`) and the ComfyUI nodes
-(`nodes/settings.py`, `nodes/extension.py`) are built from it. `wan-sp --help` reads it, so it must not
+(`nodes/host/settings.py` and `extension.py`) are built from it. `wan-sp --help` reads it, so it must not
 import torch.
 """
 
@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from wan_sp.sp_backend.errors import check_choice, check_count
+from wan_sp.weights import PLACEMENTS
 
 T = TypeVar("T")
 
-PLACEMENTS = ("replicate", "shard", "offload")
-"""Fastest first."""
 SPLITS = ("auto", "cache", "rows", "halo", "off")
 AUTO_ON_OFF: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
 """How flags and nodes spell the values "auto", True and False."""

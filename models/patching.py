@@ -1,11 +1,11 @@
-"""Temporary patches, and every private name of diffusers and accelerate that wan-sp uses.
+"""Every private name of diffusers and accelerate that wan-sp uses.
 
 An upgrade of those libraries has this file to check, and the subclasses that override a private method.
 torch's private names are in `sp_backend/torch_internals.py`.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -15,11 +15,9 @@ from diffusers.hooks.group_offloading import GroupOffloadingHook
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.torch_internals import (
-    CALL_SLOT,
     CONVOLUTION_METHOD,
-    buffer_dict,
-    call_of,
     forward_hooks,
 )
 
@@ -37,33 +35,6 @@ CONTEXT_PARALLEL_MESHES = ("_ulysses_mesh", "_flattened_mesh")
 _LIBRARIES = ("wan_sp.", "diffusers.", "torch.", "peft.", "bitsandbytes.")
 
 # Temporary patches.
-
-
-@contextmanager
-def patch_attr(owner: object, name: str, value: object, *, keep_replacement: bool = False) -> Iterator[None]:
-    """Give `owner` this attribute for the length of a `with` block, bypassing its `__setattr__`.
-
-    Args:
-        keep_replacement: If other code sets the attribute within the block, leave its value in place.
-    """
-    buffers = buffer_dict(owner) if isinstance(owner, nn.Module) else {}
-    attributes = buffers if name in buffers else vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if not keep_replacement or attributes.get(name) is value:
-            attributes.pop(name, None)
-            attributes.update(before)
-
-
-def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route calls of `module` through `wrapper(call, ...)`, outside all of its hooks.
-
-    Unlike a hook, the wrapper can skip the forward. A `Module.compile` within the block outlasts it.
-    """
-    return patch_attr(module, CALL_SLOT, partial(wrapper, call_of(module)), keep_replacement=True)
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:

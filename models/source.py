@@ -10,10 +10,11 @@ from diffusers import ModelMixin
 
 from wan_sp.models.loading.checkpoint import Checkpoint, build, read_model
 from wan_sp.models.loading.configs import check_sizes
-from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in, read_json
+from wan_sp.models.loading.folders import HUB_OPTIONS, PARALLEL_MODELS, components_in
 from wan_sp.models.registry import TASKS, TRANSFORMERS, model_class_of
 from wan_sp.models.transformer.weight_placement import Placement
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.weights.files import read_json
 
 _FOR_STOCK = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap")
 LOADING_OPTIONS = (

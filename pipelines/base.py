@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from wan_sp.models.limits import check_request
 from wan_sp.models.loading.folders import EXPERTS, PARALLEL_MODELS, read_index
 from wan_sp.models.oom import ENCODERS, bytes_of, memory_advice
-from wan_sp.models.patching import patch_attr, progress_bar_config, reset_cache
+from wan_sp.models.patching import progress_bar_config, reset_cache
 from wan_sp.models.registry import TASKS, model_class_of
 from wan_sp.models.source import LOADING_OPTIONS, find_sources, given_files
 from wan_sp.models.vae.parallelize import codec_of
@@ -32,8 +32,9 @@ from wan_sp.pipelines.text_length import warn_if_cut
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.mesh import own_device
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.pool import Pool
 
 P = TypeVar("P", bound="ParallelPipeline")

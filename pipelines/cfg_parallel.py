@@ -15,7 +15,6 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from wan_sp.models.cfg_policy import CfgPolicy, CfgScheduler, SamplingLoop
-from wan_sp.models.patching import wrap_call
 from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.input_checks import output_shape
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
@@ -24,8 +23,9 @@ from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.remote.async_tensor import PendingTensor
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import WanSPError
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.patching import wrap_call
 
 
 class CfgParallel:

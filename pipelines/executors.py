@@ -31,7 +31,7 @@ from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import unwrap_compiled

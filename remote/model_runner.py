@@ -12,8 +12,6 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from wan_sp.models.loading.checkpoint import Checkpoint
-from wan_sp.models.loading.files import open_weights
-from wan_sp.models.loading.fingerprint import Fingerprint, check_unchanged
 from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.source import Source, assemble
 from wan_sp.models.torch_settings import TorchSettings
@@ -31,6 +29,8 @@ from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.gpu_visibility import to_parents
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.weights.files import open_weights
+from wan_sp.weights.fingerprint import Fingerprint, check_unchanged
 
 
 class ModelInfo(NamedTuple):

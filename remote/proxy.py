@@ -19,7 +19,6 @@ import torch
 from diffusers import ConfigMixin, ModelMixin
 from torch import Tensor, nn
 
-from wan_sp.models.loading.fingerprint import fingerprint_of
 from wan_sp.models.patching import diffusers_hooks
 from wan_sp.models.source import Source
 from wan_sp.remote import export, model_runner
@@ -28,10 +27,11 @@ from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.device_speeds import SpeedsOption
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.memory.manager import Evictable, evict_where_short
+from wan_sp.sp_backend.memory import Evictable, evict_where_short
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
 from wan_sp.sp_backend.torch_internals import parse_to_arguments
+from wan_sp.weights.fingerprint import fingerprint_of
 
 S = TypeVar("S", bound="ModelProxy")
 

@@ -108,12 +108,18 @@ def unwrap_compiled(module: nn.Module) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
-def compile_backend_of(wrapper: Any) -> Any:
-    """The backend of a `torch.compile` wrapper, which torch keeps at the end of a chain of callbacks."""
-    backend = wrapper.dynamo_ctx.callback
+def compile_options_of(wrapper: Any) -> dict[str, Any]:
+    """Return the arguments of the `torch.compile` that made `wrapper`, without CUDA graphs."""
+    backend = wrapper.dynamo_ctx.callback  # The first of a chain, which ends in the backend.
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
-    return backend
+    options = {
+        "backend": getattr(backend, "compiler_name", "inductor"),
+        "dynamic": getattr(backend, "dynamic", None),
+    }
+    if options["backend"] == "inductor":
+        options["options"] = {**getattr(backend, "config", {}), "triton.cudagraphs": False}
+    return options
 
 
 def dynamo_config(**settings: Any) -> AbstractContextManager[Any]:

@@ -16,13 +16,13 @@ from support.training import curve, write_clips, write_config
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend import gpu_visibility
 from wan_sp.sp_backend.devices import CPU, resolve_devices
-from wan_sp.sp_backend.memory import upload
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.torch_internals import cuda_sleep
 from wan_sp.tools.selftest.delays import delayed
 from wan_sp.training import loop
 from wan_sp.training.config import read_config
 from wan_sp.training.run_spec import RunSpec
+from wan_sp.weights import upload
 
 pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -235,7 +235,7 @@ def test_a_pipe_without_a_reader_is_a_broken_pipe(monkeypatch):
         def write(self, data):
             raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr("wan_sp.sp_backend.streams.sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("wan_sp.sp_backend.safe_stdio.sys", types.SimpleNamespace(platform="win32"))
     with pytest.raises(BrokenPipeError):
         channel.send(Pipe(), [b"x"])
 

@@ -11,8 +11,8 @@ from support.processes import PROGRAMS, python
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
-from wan_sp.sp_backend.memory.manager import DeviceMemory
-from wan_sp.sp_backend.memory.upload import Uploader
+from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.upload import Uploader
 
 FAULTS = {
     "a collective is not awaited": (streams.Work, "wait", lambda work: [each.wait() for each in work.works]),

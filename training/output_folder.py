@@ -10,12 +10,12 @@ from pathlib import Path
 from diffusers import DiffusionPipeline
 
 from wan_sp.models.loading.digests import remembered_digest
-from wan_sp.models.loading.torch_files import split_key
 from wan_sp.pipelines.causal import recipes
 from wan_sp.sp_backend.atomic import atomic_write
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.training.checkpoint import Checkpoints, CheckpointState
 from wan_sp.training.run_spec import RunSpec
+from wan_sp.weights.torch_files import split_key
 
 FORMAT = 1
 

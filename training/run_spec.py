@@ -14,7 +14,7 @@ from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.limits import check_latents
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.loading.digests import Description, describe_weights
-from wan_sp.models.loading.folders import EXPERTS, read_index, read_json
+from wan_sp.models.loading.folders import EXPERTS, read_index
 from wan_sp.models.registry import TASKS
 from wan_sp.models.source import Source, find_sources
 from wan_sp.models.video_size import latent_frames
@@ -27,6 +27,7 @@ from wan_sp.training.data.captions import Clip, list_clips
 from wan_sp.training.data.clips import ClipSpec
 from wan_sp.training.initial_lora import InitialLora, with_expert_of_lora
 from wan_sp.training.loss import Objective
+from wan_sp.weights.files import read_json
 
 _RATES = {"lora": 1e-4, "full": 1e-5}
 

@@ -23,7 +23,7 @@ from wan_sp.pipelines.causal.recipes import Recipe
 from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.pipelines.generate import decode, quiet_loading
 from wan_sp.sp_backend.errors import WanSPError
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.training.data.clips import inspect_clip, read_clip
 from wan_sp.training.output_folder import sample_path
 from wan_sp.training.run_spec import RunSpec

@@ -12,8 +12,8 @@ import torch
 from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 from torch import Tensor
 
-from wan_sp.models.layers import fused, kitchen
-from wan_sp.models.layers.fused import FP8
+from wan_sp.ops import fused, kitchen
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.torch_internals import scaled_mm
 
 

@@ -1,14 +1,10 @@
 """Load the files that people have: single files, original folders, quantized weights and LoRAs.
 
 folders       find and check a pipeline's folder
-files         safetensors, GGUF and torch files as memory-mapped tensors
-headers       parse the headers of safetensors and GGUF files
-torch_files   read a torch file, and find the state dict in it
 key_mapping   the original and ComfyUI key names, and diffusers'
 configs       infer a model's config from its tensors' shapes
 quantization  read how a file's weights are quantized
 diagnosis     name what a file holds that we do not run
-fingerprint   tell whether a model's files are still the same
 digests       hash files, and describe weights by their content
 checkpoint    check a file from its header, and build its model
 lora_sources  find a LoRA's file and its config

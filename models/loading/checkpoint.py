@@ -22,8 +22,6 @@ from torch import Tensor, nn
 from wan_sp.models.layers.formats import Format
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
 from wan_sp.models.loading import configs, diagnosis, key_mapping
-from wan_sp.models.loading.files import MappedStateDict, open_weights
-from wan_sp.models.loading.folders import read_json
 from wan_sp.models.loading.lora_files import is_lora
 from wan_sp.models.loading.quantization import split_formats
 from wan_sp.models.patching import stays_in_fp32
@@ -31,6 +29,8 @@ from wan_sp.models.registry import is_in_block
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.mesh import launched_world_size
 from wan_sp.sp_backend.torch_build import is_world_initialized
+from wan_sp.weights.files import MappedStateDict, open_weights, read_json
+from wan_sp.weights.torch_files import unreadable_quantization
 
 _LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
 _DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.gamma"
@@ -160,7 +160,7 @@ def checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
     """Return the prefix of the model's keys, or refuse the file by what it holds instead."""
     prefix = _prefix(stored, family)
     if quantizer := diagnosis.quantizer_in([key for key in stored.tensors if key.startswith(prefix or "")]):
-        raise diagnosis.unreadable_quantization(stored.name, quantizer)
+        raise unreadable_quantization(stored.name, quantizer)
     if prefix is not None:
         return prefix
     found, remedy = "another architecture", "check which file you gave"

@@ -58,13 +58,6 @@ def quantizer_in(keys: Collection[str]) -> str | None:
     return _first_match(_QUANTIZERS, keys)
 
 
-def unreadable_quantization(title: str, what: object) -> UnsupportedError:
-    return UnsupportedError(
-        f"{title} is quantized with {what}, which we do not read; "
-        "use an fp8, int8, mxfp8, nvfp4 or GGUF (Q2_K to Q8_0) file."
-    )
-
-
 def flat_patch_embedding(title: str, shape: Sequence[int]) -> UnsupportedError:
     return UnsupportedError(
         f"{title} has a {len(shape)}-D patch embedding, of shape {shape}, where Wan's convolution "

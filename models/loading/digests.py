@@ -19,8 +19,8 @@ from diffusers import DiffusionPipeline
 
 from wan_sp.models.loading.folders import components_in, read_index
 from wan_sp.models.loading.lora_sources import find_lora
-from wan_sp.models.loading.torch_files import split_key
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.weights.torch_files import split_key
 
 Description = dict[str, str]
 

@@ -1,6 +1,5 @@
 """Find a Wan pipeline's folder, and check that it is one before anything large is read."""
 
-import json
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,14 +9,13 @@ from diffusers import DiffusionPipeline
 
 from wan_sp.models.registry import TRANSFORMERS
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.weights.files import EXAMPLE_FOLDER, read_json
 
 EXPERTS = ("transformer", "transformer_2")
 PARALLEL_MODELS = (*EXPERTS, "vae")
 """The components that run over ranks."""
 
 HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
-
-_EXAMPLE = "a Wan model in the diffusers layout, such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 
 def experts_of(pipe: object) -> dict[str, Any]:
@@ -36,10 +34,10 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
     elif folder.is_file():
         raise InputError(
             f"{name!r} is one file, not a whole pipeline; pass it as the transformer (--transformer), "
-            f"and take the rest from {_EXAMPLE}."
+            f"and take the rest from {EXAMPLE_FOLDER}."
         )
     elif isinstance(model, os.PathLike) or name.count("/") != 1 or name[0] in "./~":
-        raise InputError(f"{name!r} is neither a folder nor a hub id; give {_EXAMPLE}.")
+        raise InputError(f"{name!r} is neither a folder nor a hub id; give {EXAMPLE_FOLDER}.")
     else:
         try:
             index = DiffusionPipeline.load_config(
@@ -48,7 +46,7 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{name!r} is not a folder, and no pipeline of that name could be fetched from the hub; "
-                f"check the name, your connection and your access, or give {_EXAMPLE}."
+                f"check the name, your connection and your access, or give {EXAMPLE_FOLDER}."
             ) from error
 
     present = components_in(index)
@@ -56,7 +54,8 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
     is_wan = all(kind in (("AutoencoderKLWan",) if x == "vae" else TRANSFORMERS) for x, kind in found.items())
     if not is_wan or not (present.intersection(PARALLEL_MODELS) or "Wan" in str(index.get("_class_name"))):
         raise InputError(
-            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not Wan as we run it; give {_EXAMPLE}."
+            f"{name!r} holds a {index.get('_class_name', 'pipeline')}, not Wan as we run it; "
+            f"give {EXAMPLE_FOLDER}."
         )
     if folder.is_dir():
         _check_complete(folder, present - options.keys())
@@ -65,18 +64,6 @@ def read_index(model: str | os.PathLike[str], options: Mapping[str, Any]) -> dic
 
 def components_in(index: Mapping[str, Any]) -> set[str]:
     return {name for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2 and entry[0]}
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_text(encoding="utf-8"))
-    except FileNotFoundError:
-        raise InputError(f"The folder {str(file.parent)!r} has no {file.name}; give {_EXAMPLE}.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{str(file)!r} cannot be read ({error}); download it again.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{str(file)!r} holds no settings; download it again.")
-    return content
 
 
 def _check_complete(folder: Path, components: Collection[str]) -> None:

@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from wan_sp.models.loading.files import open_weights
-from wan_sp.models.loading.folders import HUB_OPTIONS, read_json
+from wan_sp.models.loading.folders import HUB_OPTIONS
 from wan_sp.models.loading.lora_files import EXPERT_METADATA, NOISE_OF_EXPERT, LoraDeltas, LoraFile
-from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.patching import fetch_lora_file
 from wan_sp.sp_backend.atomic import atomic_save
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, suggest
+from wan_sp.weights.files import open_weights, read_json
+from wan_sp.weights.torch_files import split_key
 
 LoraSource = str | os.PathLike[str] | Mapping[str, Tensor]
 

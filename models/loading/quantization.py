@@ -7,13 +7,13 @@ import torch
 from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 from torch import Tensor
 
-from wan_sp.models.layers import kitchen
 from wan_sp.models.layers.formats import GGUF, MXFP8, NVFP4, Format, Int8, Scales
-from wan_sp.models.layers.fused import FP8
-from wan_sp.models.loading.diagnosis import unreadable_quantization
-from wan_sp.models.loading.files import MappedStateDict
-from wan_sp.models.loading.headers import json_object
+from wan_sp.ops import kitchen
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.weights.files import MappedStateDict
+from wan_sp.weights.headers import json_object
+from wan_sp.weights.torch_files import unreadable_quantization
 
 _PLAIN = {"float8_e4m3fn": FP8, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _BY_BLOCK = ("mxfp8", "nvfp4")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from wan_sp.models.transformer.rope import Positions
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.partition import split
 
 

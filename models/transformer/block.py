@@ -18,9 +18,9 @@ from diffusers.models.transformers.transformer_wan_vace import WanVACETransforme
 from torch import Tensor, nn
 
 from wan_sp.models.layers.deltas import adapted, is_unmodified
-from wan_sp.models.layers.fused import gated_sum, layer_norm, modulated_norm
 from wan_sp.models.layers.linear import project
 from wan_sp.models.patching import innermost_forward, replace_innermost_forward, unpatched
+from wan_sp.ops.fused import gated_sum, layer_norm, modulated_norm
 
 _STOCK_FORWARDS = unpatched(
     "forward",

@@ -6,7 +6,7 @@ from typing import Any
 from diffusers.utils.torch_utils import is_compiled_module
 from torch import nn
 
-from wan_sp.sp_backend.torch_internals import compile_backend_of, unwrap_compiled
+from wan_sp.sp_backend.torch_internals import compile_options_of, unwrap_compiled
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -34,17 +34,5 @@ def compile_by_block(transformer: nn.Module) -> nn.Module:
         stacklevel=1,
     )
     model = unwrap_compiled(transformer)
-    model.compile_repeated_blocks(**options_of(transformer))
+    model.compile_repeated_blocks(**compile_options_of(transformer))
     return model
-
-
-def options_of(wrapper: Any) -> dict[str, Any]:
-    """The arguments of the `torch.compile` that made `wrapper`, without CUDA graphs."""
-    backend = compile_backend_of(wrapper)
-    options = {
-        "backend": getattr(backend, "compiler_name", "inductor"),
-        "dynamic": getattr(backend, "dynamic", None),
-    }
-    if options["backend"] == "inductor":
-        options["options"] = {**getattr(backend, "config", {}), "triton.cudagraphs": False}
-    return options

@@ -11,7 +11,7 @@ from wan_sp.models.transformer.activations import activation_bytes
 from wan_sp.models.transformer.frame_batching import may_batch_frames
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 
 

@@ -16,7 +16,6 @@ from wan_sp.models.patching import (
     cache_config_of,
     default_processor_class,
     has_user_hooks,
-    patch_attr,
     uses_context_parallel,
 )
 from wan_sp.models.registry import blocks_of, model_class_of
@@ -37,6 +36,7 @@ from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.consistency import check_same, propagate_failure
 from wan_sp.sp_backend.errors import UnsupportedError, check_choice
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.torch_internals import forward_hooks
 
 ShardPlan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]

@@ -11,8 +11,8 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
-from wan_sp.models.layers.kitchen import sample, try_kernel
 from wan_sp.models.patching import active_attention_backend
+from wan_sp.ops.kitchen import sample, try_kernel
 from wan_sp.sp_backend.torch_internals import native_attention_with_lse, without_dispatch_modes
 
 PartialKernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

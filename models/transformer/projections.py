@@ -11,8 +11,8 @@ from diffusers.models.transformers.transformer_wan import WanAttention
 from torch import Tensor, nn
 
 from wan_sp.models.layers.deltas import adapted, is_unmodified
-from wan_sp.models.layers.fused import rms_norm, rotate
 from wan_sp.models.layers.linear import Input, prepared
+from wan_sp.ops.fused import rms_norm, rotate
 
 ALL = slice(None)
 

@@ -15,33 +15,14 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
-from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.patching import has_user_hooks, is_offloaded_by_others
 from wan_sp.models.registry import STACKS, named_blocks
 from wan_sp.models.state import state_of, update_state
-from wan_sp.models.transformer.absent_weight import AbsentWeight
 from wan_sp.models.transformer.activations import activation_bytes, new_kv_cache_bytes
 from wan_sp.models.transformer.lora import Adapters
-from wan_sp.models.transformer.placement_choice import (
-    PlacementChoice,
-    StreamingWork,
-    candidates,
-    cover_flops,
-    fastest_of,
-    fits_cfg_parallel,
-    placement_bytes,
-)
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.head_start import HeadStart
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
-from wan_sp.sp_backend.memory.prefetch import (
-    BlockWeights,
-    OffloadPrefetcher,
-    ShardedPrefetcher,
-    Weight,
-)
-from wan_sp.sp_backend.memory.resident import ResidentLoader
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.torch_internals import (
     convert_tensors,
     override_conversion,
@@ -50,6 +31,20 @@ from wan_sp.sp_backend.torch_internals import (
     storage_id,
     version_of,
 )
+from wan_sp.weights.absent_weight import AbsentWeight
+from wan_sp.weights.files import MappedStateDict
+from wan_sp.weights.head_start import HeadStart
+from wan_sp.weights.placement_choice import (
+    PlacementChoice,
+    StreamingWork,
+    candidates,
+    cover_flops,
+    fastest_of,
+    fits_cfg_parallel,
+    placement_bytes,
+)
+from wan_sp.weights.prefetch import BlockWeights, OffloadPrefetcher, ShardedPrefetcher, Weight
+from wan_sp.weights.resident import ResidentLoader
 
 
 def placement_of(model: nn.Module) -> "Placement | None":

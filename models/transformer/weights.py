@@ -10,7 +10,6 @@ from diffusers import WanTransformer3DModel
 
 from wan_sp.models.layers.formats import matmul_obstacle
 from wan_sp.models.layers.linear import QuantizedLinear
-from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.oom import bytes_of
 from wan_sp.models.patching import is_offloaded_by_others
 from wan_sp.models.registry import blocks_of, is_in_block
@@ -21,7 +20,8 @@ from wan_sp.models.transformer.weight_placement import Placement, placement_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.files import MappedStateDict
 
 _MATMULS = {"fp8_matmul": "fp8 (e4m3)", "low_bit_matmul": "int8, mxfp8 or nvfp4"}
 """The options that ask for a matmul in the weights' own precision, and the weights that each is for."""

@@ -19,7 +19,7 @@ from wan_sp.models.vae.geometry import Geometry, frames_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import OutputFrames, Ranks, Stream
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 
 
 class Codec(ABC):

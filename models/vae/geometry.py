@@ -9,7 +9,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanRes
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 
 
 def frames_of(latents: range, rate: int) -> range:

@@ -25,7 +25,7 @@ from wan_sp.models.vae.static_frames import StaticFrames
 from wan_sp.models.vae.stream import Task
 from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.partition import spans
 
 ForwardFn = Callable[..., Tensor]

@@ -9,10 +9,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wan_sp.models.loading.files import MappedStateDict, open_weights
-from wan_sp.models.loading.torch_files import split_key
 from wan_sp.models.video_size import latent_frames
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError, check_choice, check_count
+from wan_sp.weights.files import MappedStateDict, open_weights
+from wan_sp.weights.torch_files import split_key
 
 FILE = "causal.json"
 """Beside a transformer's weights, in its folder."""

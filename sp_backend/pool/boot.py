@@ -22,7 +22,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to act on.
     import_this_copy()
 
-    from wan_sp.sp_backend.streams import protect_streams
+    from wan_sp.sp_backend.safe_stdio import protect_streams
 
     protect_streams()
     calls, replies = _take_standard_streams()

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import IO
 
-from wan_sp.sp_backend.streams import is_broken_pipe
+from wan_sp.sp_backend.safe_stdio import is_broken_pipe
 
 Buffer = bytes | bytearray | memoryview
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from wan_sp.sp_backend.device_speeds import SpeedsOption, find_speeds
 from wan_sp.sp_backend.errors import InputError, Symptom, UnsupportedError
 from wan_sp.sp_backend.link_check import check_links
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, build_mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.channel import Buffer

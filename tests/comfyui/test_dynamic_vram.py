@@ -17,17 +17,17 @@ import comfy.ops
 import comfy.sd
 import comfy_aimdo.host_buffer
 
-from wan_sp.nodes.model import parallelize
-from wan_sp.nodes.settings import Settings
-from wan_sp.nodes.watched import is_layer_state, layers_of
-from wan_sp.nodes.weights.attributes import dynamic_vram_attributes
-from wan_sp.nodes.weights.comfy_weights import WEIGHT_DTYPES
-from wan_sp.nodes.weights.loading import load_file, loader_of, paged_layers, sample_weights, take_over
-from wan_sp.nodes.weights.patches import patches_of
-from wan_sp.nodes.weights.placement import PlacedWeights
+from wan_sp.nodes.comfy.attributes import dynamic_vram_attributes
+from wan_sp.nodes.comfy.weights import WEIGHT_DTYPES
+from wan_sp.nodes.common.watched import is_layer_state, layers_of
+from wan_sp.nodes.common.weights.loading import load_file, loader_of, paged_layers, sample_weights, take_over
+from wan_sp.nodes.common.weights.patches import patches_of
+from wan_sp.nodes.host.model import parallelize
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 
 
 class Dynamic(comfy.model_patcher.ModelPatcherDynamic):

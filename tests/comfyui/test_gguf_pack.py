@@ -15,17 +15,17 @@ import comfy.ops
 import comfy.sd
 import comfy.utils
 
-from wan_sp.nodes import watched
-from wan_sp.nodes.model import parallelize
-from wan_sp.nodes.settings import Settings
-from wan_sp.nodes.weights import comfy_weights
-from wan_sp.nodes.weights.loading import loader_of, sample_weights
-from wan_sp.nodes.weights.patches import patches_of
-from wan_sp.nodes.weights.placement import PlacedWeights
+from wan_sp.nodes.comfy import weights as comfy_weights
+from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.weights.loading import loader_of, sample_weights
+from wan_sp.nodes.common.weights.patches import patches_of
+from wan_sp.nodes.host.model import parallelize
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 
 
 class Marked(torch.Tensor):

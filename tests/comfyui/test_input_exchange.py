@@ -69,7 +69,7 @@ def test_a_block_sends_its_input_unless_a_node_needs_ulysses(workers, patch, blo
 def in_fp8(mesh, case_name):
     """The key and value layers are ComfyUI's for an fp8 file, on a GPU that can multiply in fp8 or not."""
     from support.comfyui.split import Case, comfy
-    from wan_sp.nodes.split import whole_input
+    from wan_sp.nodes.worker.split import whole_input
 
     case = Case()
     is_able = not (case_name == "no fp8 matmul" or (case_name == "one rank cannot" and mesh.sp.rank == 1))

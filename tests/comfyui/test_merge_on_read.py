@@ -16,12 +16,12 @@ import comfy.ops
 import comfy.sd
 from comfy.quant_ops import QuantizedTensor
 
-from wan_sp.nodes import plugins, watched
-from wan_sp.nodes.model import parallelize
-from wan_sp.nodes.settings import Settings
-from wan_sp.nodes.weights import merge_on_read
-from wan_sp.nodes.weights.loading import load_file, sample_weights
-from wan_sp.remote.mirror.pickling import Copier, Reader, is_plain_tensor
+from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.weights.loading import load_file, sample_weights
+from wan_sp.nodes.host import merge_on_read, plugins
+from wan_sp.nodes.host.model import parallelize
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.nodes.mirror.pickling import Copier, Reader, is_plain_tensor
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 

@@ -11,10 +11,10 @@ import comfy.utils
 from comfy.cli_args import args
 
 from support.comfyui.graphs import assert_same
-from wan_sp.nodes import comfy_compat
-from wan_sp.nodes.model import parallelize
-from wan_sp.nodes.settings import Settings
-from wan_sp.nodes.vae import load_vae
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.host.model import parallelize
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.nodes.host.vae import load_vae
 from wan_sp.sp_backend.errors import InputError
 
 

@@ -259,7 +259,7 @@ def as_in_newer_comfyui(mesh, is_sparse):
     import comfy_kitchen
 
     from support.comfyui.split import Case, attention, wan
-    from wan_sp.nodes.split.attention import split_aware
+    from wan_sp.nodes.worker.split.attention import split_aware
 
     class Box:
         def __init__(self, tensor):

@@ -21,22 +21,25 @@ import comfy_kitchen.tensor
 
 from support import uploads
 from support.matrix import matrix
-from wan_sp.models.loading.files import open_weights
 from wan_sp.models.loading.key_mapping import transformer_name
-from wan_sp.models.transformer.placement_choice import faster_streaming
-from wan_sp.nodes import comfy_compat, comfy_server, next_model, watched
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.weights.loading import keep_mapped, load_file, loader_of, sample_weights
+from wan_sp.nodes.common.weights.parts import bytes_of, parts_of
+from wan_sp.nodes.common.weights.patches import patches_of, version_of
+from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import blocks_of
-from wan_sp.nodes.weights.loading import keep_mapped, load_file, loader_of, sample_weights
-from wan_sp.nodes.weights.parts import bytes_of, parts_of
-from wan_sp.nodes.weights.patches import patches_of, version_of
-from wan_sp.nodes.weights.placement import PlacedWeights
-from wan_sp.nodes.weights.state_dicts import wan_prefix
+from wan_sp.nodes.host import next_model
+from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
-from wan_sp.sp_backend.memory.prefetch import OffloadPrefetcher
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.weights.files import open_weights
+from wan_sp.weights.placement_choice import faster_streaming
+from wan_sp.weights.prefetch import OffloadPrefetcher
 
 PLACEMENTS = ["replicate", "shard", "offload"]
 FP8 = torch.float8_e4m3fn
@@ -492,7 +495,7 @@ def test_large_loras_take_no_memory_under_offload(path, lora, monkeypatch):
     small = Rank(patcher, "offload")
     small.run()
     size = patches_of(patcher).adapter_bytes(small.weights._in_blocks)
-    monkeypatch.setattr("wan_sp.nodes.weights.placement._MOST_OFFLOADED_ADAPTER_BYTES", size - 1)
+    monkeypatch.setattr("wan_sp.nodes.worker.weights.placement._MOST_OFFLOADED_ADAPTER_BYTES", size - 1)
     large = Rank(patcher, "offload")
     torch.testing.assert_close(large.run(), in_stock(patcher))
     assert small.weights.resident_bytes - large.weights.resident_bytes == size > 0

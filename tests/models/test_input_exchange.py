@@ -13,9 +13,9 @@ from support import models
 from support.matrix import exhaustive, matrix
 from support.models import assert_same, distance
 from wan_sp.models.layers.formats import Format, Scales
-from wan_sp.models.layers.fused import FP8
 from wan_sp.models.layers.linear import QuantizedLinear
 from wan_sp.models.transformer import partial_attention
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.attention import input_exchange
 from wan_sp.sp_backend.attention.choice import AttentionSize, Kernels, choose_exchange
 from wan_sp.sp_backend.devices import CPU

@@ -12,10 +12,10 @@ from support.ranks import job
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.memory import upload
-from wan_sp.sp_backend.memory.head_start import HeadStart
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.weights import upload
+from wan_sp.weights.head_start import HeadStart
 
 LAYERS = 4
 PLACEMENTS = ["replicate", "shard", "offload"]

@@ -10,14 +10,14 @@ from support import models
 from support.models import assert_same, request
 from support.ranks import job
 from wan_sp.models.loading import checkpoint as checkpoints
-from wan_sp.models.transformer import placement_choice
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.weights import placement_choice
 
 LAYERS = 12
 INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)

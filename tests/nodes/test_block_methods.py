@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from wan_sp.nodes.block_methods import hook_other_methods
+from wan_sp.nodes.worker.block_methods import hook_other_methods
 
 
 class Block(nn.Module):

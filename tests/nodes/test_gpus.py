@@ -15,9 +15,9 @@ COMFYUI = """
 import json, os, sys, types
 flags = json.loads(sys.argv[1])
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", sys.argv[2])  # As ComfyUI does, before it imports torch.
-sys.modules["wan_sp.nodes.comfy_compat"] = types.SimpleNamespace(flags=lambda: flags)
+sys.modules["wan_sp.nodes.comfy.compat"] = types.SimpleNamespace(flags=lambda: flags)
 import torch
-from wan_sp.nodes import gpus, settings
+from wan_sp.nodes.host import gpus, settings
 from wan_sp.sp_backend import gpu_visibility, hidden_gpus
 if sys.argv[3:] == ["restart"]:  # As the Manager does.
     os.execv(sys.executable, sys.orig_argv[:-1])

@@ -1,6 +1,6 @@
 import pytest
 
-from wan_sp.nodes import prompt_graph
+from wan_sp.nodes.host import prompt_graph
 
 
 def node(kind, **inputs):

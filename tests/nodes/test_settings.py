@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from wan_sp import WanSPError
-from wan_sp.nodes.settings import Settings, home_device
+from wan_sp.nodes.host.settings import Settings, home_device
 
 FIRST_GPU = torch.device("cuda:0")
 

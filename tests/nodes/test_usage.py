@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from wan_sp.nodes.usage import Usage, figures, hints
+from wan_sp.nodes.common.usage import Usage, figures, hints
 
 GPUS = [torch.device("cuda", index) for index in (0, 2)]
 

@@ -9,9 +9,9 @@ from support.models import assert_same, distance, request
 from support.processes import eventually
 from support.ranks import job
 from wan_sp.models.transformer import memory_estimate
-from wan_sp.models.transformer.placement_choice import PlacementChoice
 from wan_sp.models.transformer.weight_placement import placement_of
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.placement_choice import PlacementChoice
 
 TOKENS = 45
 EXECUTORS = ["pool", "own ranks"]

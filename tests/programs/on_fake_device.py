@@ -22,7 +22,7 @@ from wan_sp.pipelines.causal.recipes import RECIPES
 from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.remote import model_runner
 from wan_sp.sp_backend.attention.token_order import frame_permutation
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import build_mesh
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.training.loss import Objective

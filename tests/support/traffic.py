@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 import wan_sp
 from support import files, models
-from wan_sp.models.layers import kitchen
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.ops import kitchen
+from wan_sp.sp_backend.memory import DeviceMemory
 
 WIDTH, GRID, TEXT_TOKENS, LORA_RANK = 512, (13, 14, 18), 48, 8
 CONFIG = {"num_attention_heads": 4, "attention_head_dim": 128, "ffn_dim": 1392, "num_layers": 1}

@@ -4,7 +4,7 @@ import random
 import threading
 import time
 
-from wan_sp.sp_backend.memory import upload
+from wan_sp.weights import upload
 
 
 def threads():

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from support import models
 from support.flops import count_flops
 from support.matrix import exhaustive
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.source import assemble
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.advice import advice
 from wan_sp.tools.planner.baseline import Baseline
@@ -26,6 +25,7 @@ from wan_sp.tools.planner.predictor import Predictor, group_rates
 from wan_sp.tools.planner.simulator import Step, Trace, play
 from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
 from wan_sp.tools.planner.workload import ForwardWorkload, VideoWorkload
+from wan_sp.weights import PLACEMENTS
 
 SMALL = ForwardWorkload(
     {"num_attention_heads": 12, "attention_head_dim": 32, "ffn_dim": 1536, "num_layers": 2},

@@ -10,12 +10,13 @@ from diffusers import AutoencoderKLWan, ContextParallelConfig, ModelMixin, WanTr
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from wan_sp.models.patching import CONTEXT_PARALLEL_MESHES, patch_attr
+from wan_sp.models.patching import CONTEXT_PARALLEL_MESHES
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
 from wan_sp.pipelines.cfg_parallel import CfgParallel
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.quiet import quiet
 from wan_sp.tools.benchmark.case import Case
 

@@ -7,7 +7,7 @@ from pinned memory on side streams, so a forward takes the longer of its work an
 from dataclasses import replace
 from typing import NamedTuple
 
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.tools.planner.hardware import Gpu
 from wan_sp.tools.planner.tracing import TransformerTracer
 from wan_sp.tools.planner.workload import VideoWorkload

@@ -15,16 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wan_sp.models.layers.fused import layer_norm
 from wan_sp.models.layers.linear import has_fp8_weight, project, reads_only_fp8
-from wan_sp.models.patching import patch_attr
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer import block as lean_block
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.projections import rotated
 from wan_sp.models.transformer.rope import Positions
-from wan_sp.nodes.split.whole_input import WholeInput
+from wan_sp.nodes.worker.split.whole_input import WholeInput
+from wan_sp.ops.fused import layer_norm
 from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, Kernels, choose_exchange
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded.attention import attend
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share, share_of

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from wan_sp.models.transformer.placement_choice import FILL_RATE
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Work
+from wan_sp.weights.placement_choice import FILL_RATE
 
 MAX_GPUS = 64
 

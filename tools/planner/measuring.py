@@ -15,9 +15,9 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from wan_sp.models.layers.formats import Format, Scales, matmul_obstacle
-from wan_sp.models.layers.fused import FP8
-from wan_sp.models.layers.kitchen import try_kernel
 from wan_sp.models.loading.checkpoint import skeleton
+from wan_sp.ops.fused import FP8
+from wan_sp.ops.kitchen import try_kernel
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.gpu_visibility import to_parents
 from wan_sp.sp_backend.group import Group

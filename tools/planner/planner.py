@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.baseline import Baseline, Denoising
@@ -15,6 +14,7 @@ from wan_sp.tools.planner.hardware import Gpu, Link, Machine
 from wan_sp.tools.planner.predictor import Prediction, Predictor, predict_decode
 from wan_sp.tools.planner.tracing import DecoderTracer
 from wan_sp.tools.planner.workload import ForwardWorkload, VideoWorkload
+from wan_sp.weights import PLACEMENTS
 
 _AS_GOOD = 1.01
 """A simpler way is preferred while it takes no more than this times as long as the best."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.sp_backend.device_speeds import read_speeds, rounded
 from wan_sp.sp_backend.errors import InputError, check_choice
 from wan_sp.sp_backend.partition import Speeds
@@ -13,6 +12,7 @@ from wan_sp.tools.planner.hardware import Link, Rates
 from wan_sp.tools.planner.simulator import play
 from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
 from wan_sp.tools.planner.workload import ForwardWorkload
+from wan_sp.weights import PLACEMENTS
 
 
 class Prediction(NamedTuple):

@@ -17,14 +17,12 @@ from torch import Tensor, nn
 from wan_sp.models.layers.deltas import ATTRIBUTE, CombinedDelta, LayerLoras
 from wan_sp.models.layers.linear import QuantizedLinear
 from wan_sp.models.loading.checkpoint import build, skeleton
-from wan_sp.models.patching import patch_attr
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer import attention
 from wan_sp.models.transformer.input_attention import exchange_for
 from wan_sp.models.transformer.input_checks import channels_of
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.parallelize import parallelize_transformer
-from wan_sp.models.transformer.placement_choice import placement_bytes
 from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
 from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.attention import choice
@@ -32,12 +30,14 @@ from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.sp_backend.torch_internals import FakeTensorMode, tree_map_only
 from wan_sp.tools.planner.comfyui_order import in_comfyui_order
 from wan_sp.tools.planner.counting import Work, WorkCounter
 from wan_sp.tools.planner.simulator import Step, Trace, TraceEvent
 from wan_sp.tools.planner.workload import ForwardWorkload
+from wan_sp.weights.placement_choice import placement_bytes
 
 _IMAGE_TOKENS = 257
 _MERGE_BYTES = 12

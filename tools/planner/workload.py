@@ -14,12 +14,12 @@ from torch import Tensor
 
 from wan_sp.models.catalog import SIZES, ModelDefaults
 from wan_sp.models.layers.formats import GGUF, Format, Scales
-from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
-from wan_sp.models.loading.files import MappedStateDict
 from wan_sp.models.loading.folders import EXPERTS, read_index
 from wan_sp.models.video_size import latent_frames
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError, suggest
+from wan_sp.weights.files import MappedStateDict
 
 FORMATS: Mapping[str, torch.dtype | gguf.GGMLQuantizationType] = {
     "fp8": FP8,

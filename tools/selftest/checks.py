@@ -19,7 +19,7 @@ from wan_sp.models.video_size import latent_frames
 from wan_sp.pipelines.wan import WanSPPipeline
 from wan_sp.sp_backend.gradients import reduce_gradients
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from wan_sp.models.layers.fused import FP8
-from wan_sp.nodes.settings import Settings
-from wan_sp.nodes.worker_start import import_comfyui
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.nodes.worker.start import import_comfyui
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.tools.selftest import specimens
@@ -79,7 +79,7 @@ def _step(
     **options: Any,
 ) -> Finding:
     """Check one step, in the dtype that ComfyUI chooses. It may be twice as far from fp32 as stock's is."""
-    from wan_sp.nodes.model import parallelize
+    from wan_sp.nodes.host.model import parallelize
 
     exact, stock = models.stock(is_fp8, guidance)
     settings = Settings(devices=",".join(map(str, subject.devices)), **options)
@@ -99,7 +99,7 @@ class _Models:
     """One of ComfyUI's models, as files, and stock's results. Each is made at first use."""
 
     def __init__(self, subject: Subject, specimen: Specimen) -> None:
-        self.compat = importlib.import_module("wan_sp.nodes.comfy_compat")
+        self.compat = importlib.import_module("wan_sp.nodes.comfy.compat")
         self._subject, self._specimen = subject, specimen
         self._stock: dict[tuple[bool, float], tuple[Tensor, Timed]] = {}
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wan_sp.models.layers import kitchen
+from wan_sp.ops import kitchen
 from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback
 from wan_sp.tools.benchmark.table import RankDescription, describe_machine, line
 from wan_sp.tools.selftest.checks import Finding

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from wan_sp.models.layers import kitchen
 from wan_sp.models.layers.formats import MXFP8, NVFP4, Format, Int8, matmul_obstacle
+from wan_sp.ops import kitchen
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker, nothing

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from wan_sp.models.catalog import SIZES
-from wan_sp.models.layers.fused import FP8
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.registry import is_in_block
 from wan_sp.models.video_size import latent_frames
+from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.benchmark.case import random_model

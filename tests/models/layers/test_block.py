@@ -17,10 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import wan_sp
 from support import files, models
 from support.models import assert_same, distance
-from wan_sp.models.layers import fused, kitchen
 from wan_sp.models.transformer.block import is_lean
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.parallelize import restore_transformer
+from wan_sp.ops import fused, kitchen
 from wan_sp.sp_backend.mesh import Mesh
 
 CPU = torch.device("cpu")

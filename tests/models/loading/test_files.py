@@ -15,7 +15,7 @@ from support.models import assert_same, distance, request
 from support.processes import children
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.models.loading.checkpoint import read_model
-from wan_sp.models.options import PLACEMENTS
+from wan_sp.weights import PLACEMENTS
 
 
 @matrix(form=files.FORMATS + files.LOW_BIT_FORMATS, placement=PLACEMENTS, degree=[2, 3])

@@ -18,12 +18,12 @@ from support.matrix import matrix
 from support.models import assert_same
 from wan_sp import WanSPPipeline
 from wan_sp.models.loading.checkpoint import read_model
-from wan_sp.models.loading.files import open_weights
-from wan_sp.models.options import PLACEMENTS
 from wan_sp.models.source import Source, find_sources
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights import PLACEMENTS
+from wan_sp.weights.files import open_weights
 
 
 def read(path, model_cls=WanTransformer3DModel):

@@ -12,12 +12,13 @@ from support import files, models
 from support.matrix import exhaustive
 from support.models import assert_same, distance
 from support.processes import python
-from wan_sp.models.layers import formats, kitchen
+from wan_sp.models.layers import formats
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
+from wan_sp.ops import kitchen
 from wan_sp.sp_backend.attention import ulysses
-from wan_sp.sp_backend.memory.manager import DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 
 LAYERS = 3 * 10
 """Linear layers in the blocks."""

@@ -9,9 +9,9 @@ import torch
 from torch._dynamo.utils import counters
 
 from support.faults import count_attentions, plant  # noqa: F401
-from wan_sp.nodes.runner import RankModel
-from wan_sp.nodes.weights import comfy_weights
-from wan_sp.sp_backend.memory.head_start import HeadStart
+from wan_sp.nodes.comfy import weights as comfy_weights
+from wan_sp.nodes.worker.runner import RankModel
+from wan_sp.weights.head_start import HeadStart
 
 
 def _models(worker):

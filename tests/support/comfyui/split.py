@@ -21,7 +21,7 @@ from comfy.ldm.modules import attention  # noqa: E402, F401
 from comfy.ldm.wan import model as wan  # noqa: E402
 from comfy.ldm.wan import model_animate  # noqa: E402
 
-from wan_sp.nodes.split import splitter  # noqa: E402
+from wan_sp.nodes.worker.split import splitter  # noqa: E402
 from wan_sp.sp_backend.group import Group  # noqa: E402
 
 splitter.install()

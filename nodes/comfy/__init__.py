@@ -1,0 +1,1 @@
+"""Every private name of ComfyUI's that wan-sp uses."""

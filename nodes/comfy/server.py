@@ -1,0 +1,72 @@
+"""What we use of ComfyUI's server: its page, and the prompt that it is running. A script has no server."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from wan_sp.nodes.host.prompt_graph import PARALLELIZE, Prompt
+
+
+class Running(NamedTuple):
+    prompt: Prompt
+    outputs: list[str]
+    node: str
+    """The id of the node that is executing."""
+    prompt_id: str
+    workflow: dict[str, Any] | None
+    """What ComfyUI's page made the prompt from. Other clients need not send it."""
+
+
+def _server() -> Any:
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def running() -> Running | None:
+    from comfy_execution.utils import get_executing_context  # The plugin must load even if it has moved.
+
+    if (context := get_executing_context()) and (server := _server()):
+        for _, prompt_id, prompt, extra, outputs, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+            if prompt_id == context.prompt_id:
+                workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
+                workflow = workflow if isinstance(workflow, dict) else None
+                return Running(prompt, outputs, context.node_id, prompt_id, workflow)
+    return None
+
+
+def on_each_prompt(change: Callable[[Prompt], None]) -> None:
+    """Have each prompt that is queued changed in place, before ComfyUI checks it."""
+
+    def handler(request: dict[str, Any]) -> dict[str, Any]:
+        change(request.get("prompt", {}))
+        return request
+
+    if server := _server():
+        server.add_on_prompt_handler(handler)
+
+
+def on_post(path: str, handler: Callable[[Any], Awaitable[Any]]) -> None:
+    """Have an aiohttp handler answer the page's POST requests to this path."""
+    if server := _server():
+        server.routes.post(path)(handler)
+
+
+def send_event(name: str, data: dict[str, Any]) -> None:
+    """Send an event to the client that queued the prompt."""
+    server = _server()
+    server.send_sync(name, data, server.client_id)
+
+
+def send_progress_text(node: str, text: str) -> None:
+    """Send a node's text, in ComfyUI's own way, to the client that queued the prompt."""
+    server = _server()
+    server.send_progress_text(text, node, server.client_id)
+
+
+def is_lazy(kind: str, name: str) -> bool:
+    """Whether this kind of node may leave this input unevaluated, as a switch does."""
+    from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.
+
+    if kind == PARALLELIZE:  # It only puts its model off until it has checked the prompt.
+        return False
+    options = get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2]
+    return options is None or bool(options.get("lazy"))  # A dynamic input is not listed, and may be lazy.

@@ -1,0 +1,1 @@
+"""What runs both in ComfyUI's process and in the workers."""

@@ -1,0 +1,97 @@
+"""What is compared with a fresh worker's before each forward: the layers, and the code that they run."""
+
+import inspect
+import sys
+import types
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
+from wan_sp.nodes.families import blocks_of, family_of
+from wan_sp.nodes.mirror.baseline import Deltas, Namespaces
+from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
+
+MODEL_CODE = "comfy.ldm."
+_TOKEN_WISE = ("comfy.ldm.flux.math", "comfy.ldm.common_dit")
+"""Helpers that all models share."""
+_LIBRARIES = (
+    *("comfy.ldm.modules.attention", "comfy.ops", "comfy.rmsnorm", "torch", "torch.nn.functional"),
+    *(f"torch.nn.modules.{name}" for name in ("linear", "normalization", "activation", "conv")),
+)
+"""Only their functions and classes count. Their other globals describe the process that they are in."""
+_NOT_IN_A_FORWARD = {"load", "save", "compile", "manual_seed", "__init__", "_load_from_state_dict"}
+"""Plugins replace these of torch's and ComfyUI's for all, and no forward needs that."""
+
+
+def layers_of(model: nn.Module) -> dict[Hashable, nn.Module]:
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+def layers_in_forward(layers: Mapping[Hashable, nn.Module]) -> dict[Hashable, nn.Module]:
+    """Leave out those that only ComfyUI's own process runs. A model's file may lack their weights."""
+    unused = family_of(layers[""]).before_sampling
+    return {name: x for name, x in layers.items() if str(name).partition(".")[0] not in unused}
+
+
+def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
+    is_around_the_call = name == CALL_SLOT or (layer == "" and name in HOOK_DICTS)  # That runs in ComfyUI.
+    return not (is_around_the_call or name in MANAGED_ATTRIBUTES)
+
+
+def reprogrammed(layers: Deltas, code: Deltas, own_modules: Collection[str]) -> tuple[set[Hashable], bool]:
+    """Return the layers that have been given other code, and whether any of `own_modules` has.
+
+    Data alone does not count. Patches leave theirs on the layers for good, where stock code ignores it.
+    """
+
+    def is_code(name: str, value: object) -> bool:
+        return callable(value) or name in HOOK_DICTS or name in MEMBER_DICTS
+
+    changed = {layer for layer, delta in layers.items() if any(is_code(*each) for each in delta.put.items())}
+    return changed, any(path[0] in own_modules for path in code)  # type: ignore[index]
+
+
+def modules_of(model: nn.Module) -> set[str]:
+    """Name the modules that a model's forward runs through."""
+    return {*own_modules_of(model), *_homes(model), *_TOKEN_WISE, *_LIBRARIES}
+
+
+def own_modules_of(model: nn.Module) -> set[str]:
+    """Name the modules beside a model's class, and its blocks'. A patch to these may change any block."""
+    own = (kind.__module__ for kind in type(model).__mro__ if kind.__module__.startswith(MODEL_CODE))
+    packages = tuple(f"{name.rpartition('.')[0]}." for name in own)
+    beside = {name for name in sys.modules if name.startswith(packages) and "vae" not in name}
+    return beside.union(*map(_homes, blocks_of(model))).difference(_TOKEN_WISE, _LIBRARIES)
+
+
+def _homes(module: nn.Module) -> set[str]:
+    names = (type(layer).__module__ for layer in module.modules())
+    return {name for name in names if name.startswith(MODEL_CODE)}
+
+
+def code_of(modules: Iterable[str] | None = None) -> Namespaces:
+    """Return these modules and their classes, each by its path of names. The default is any model's."""
+    if modules is None:
+        modules = (*(name for name in sys.modules if name.startswith(MODEL_CODE)), *_LIBRARIES)
+    found: dict[Hashable, Any] = {}
+    waiting: list[tuple[tuple[str, ...], Any]] = [
+        ((name,), sys.modules[name]) for name in modules if name in sys.modules
+    ]
+    while waiting:
+        path, space = waiting.pop()
+        found[path] = space
+        # Not those that it has imported, nor torch's hundreds.
+        classes = ((name, x) for name, x in vars(space).items() if inspect.isclass(x))
+        own_classes = ((name, x) for name, x in classes if x.__module__ == path[0] and x.__name__ == name)
+        waiting += [((*path, name), x) for name, x in own_classes if path != ("torch",) or name == "Tensor"]
+    return found
+
+
+def is_code_state(path: Any, name: str, value: object) -> bool:
+    if (name.startswith("__") and name != "__call__") or name in _NOT_IN_A_FORWARD or name == "_abc_impl":
+        return False
+    if path[0] not in _LIBRARIES:
+        return not isinstance(value, types.ModuleType)
+    return callable(value) or isinstance(value, (staticmethod, classmethod))

@@ -1,0 +1,185 @@
+"""What a patcher changes in its model's weights, and merging that as stock ComfyUI does."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import weights as comfy_weights
+from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
+from wan_sp.nodes.common.weights.merged_weight import MergedWeight
+from wan_sp.nodes.common.weights.parts import Slot, parts_of, slots_of
+from wan_sp.sp_backend.errors import UnsupportedError
+
+ByKey = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class WeightPatches:
+    """All by which a patcher's weights differ from the file's."""
+
+    patches: ByKey = field(default_factory=dict)
+    """LoRAs, merges and the like, as ComfyUI lists them."""
+    patches_id: Hashable = None
+    """The same as long as `patches` are, so that a change of hooks merges no more than it must."""
+    hooks: ByKey = field(default_factory=dict)
+    """The patches of the hooks that apply now."""
+    wrappers: ByKey = field(default_factory=dict)
+    compute_dtype: torch.dtype | None = None
+    force_cast: bool = False
+    paged: Collection[str] = ()
+    """The layers whose patches are merged as dynamic VRAM merges them."""
+
+    def changed_keys(self, old: "WeightPatches") -> set[str]:
+        """Return the keys whose merged weights may differ from those of `old`."""
+        hooked = {*self.hooks, *old.hooks}
+        return hooked if self.patches_id == old.patches_id else {*hooked, *self.patches, *old.patches}
+
+    def may_change(self, key: str) -> bool:
+        """Whether `merge` may return another weight than it is given, unless that is a lazy one."""
+        return self.is_patched(key) or self.quantized_dtype is not None
+
+    def is_patched(self, key: str) -> bool:
+        return key in self.patches or key in self.hooks
+
+    def shape_of(self, slot: Slot) -> torch.Size:
+        """Return the shape of the weight that `merge` returns."""
+        patches = self.patches.get(slot.key, ()) if comfy_weights.is_loaded_by_itself(slot.layer) else ()
+        return comfy_weights.merged_shape(slot.key, patches, slot.source)
+
+    def adapter_bytes(self, keys: Collection[str]) -> int:
+        """Return the bytes that `with_adapters_on` moves."""
+        sizes: list[int] = []
+        self._map_adapters(keys, lambda x: sizes.append(x.nbytes))
+        return sum(sizes)
+
+    def with_adapters_on(self, device: torch.device, keys: Collection[str]) -> "WeightPatches":
+        """Return the same with these weights' LoRAs on a device, to be merged again in each forward."""
+        return self._map_adapters(keys, lambda x: x.to(device))
+
+    def _map_adapters(self, keys: Collection[str], convert: Any) -> "WeightPatches":
+        patches, hooks = (
+            {key: comfy_weights.map_adapters(x, convert) if key in keys else x for key, x in by_key.items()}
+            for by_key in (self.patches, self.hooks)
+        )
+        return replace(self, patches=patches, hooks=hooks)
+
+    def merge(self, patcher: Any, slot: Slot, weight: Tensor) -> Tensor:
+        """Return `weight`, a copy of the slot's source, as its layer is to have it. It is not written to."""
+        weight = weight.dense() if isinstance(weight, LazyWeight) else weight
+        patches, hooks, before = self.patches.get(slot.key), self.hooks.get(slot.key), slot.bound
+        if hooks and hasattr(weight, "tensor_type"):
+            raise UnsupportedError(
+                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; use Wan SP Model Loader."
+            )
+        try:
+            slot.bind(weight)
+            is_paged = slot.layer_name in self.paged
+            if patches and is_paged and self.shape_of(slot) == weight.shape:  # A resized one is not paged.
+                dtype = self.dtype_for(patcher)
+                slot.bind(comfy_weights.merged_as_paged(slot.key, patches, slot.layer, weight, dtype))
+            elif patches and comfy_weights.is_loaded_by_itself(slot.layer):
+                comfy_weights.merge(patcher, slot.key, patches, weight.device)
+            merged = comfy_weights.with_hooks(patcher, slot.key, hooks, weight) if hooks else slot.bound
+        finally:
+            slot.bind(before)
+        if self.quantized_dtype and isinstance(merged, comfy_weights.QuantizedTensor):
+            return merged.to(self.quantized_dtype)
+        return merged
+
+    def dtype_for(self, patcher: Any) -> torch.dtype:
+        """Return the dtype that a patcher's model computes in, with these patches."""
+        return self.compute_dtype or patcher.model.get_dtype_inference()
+
+    def set_up(self, layer: nn.Module, slots: Sequence[Slot]) -> None:
+        """Have a layer cast and wrap its weights as it calls them. `slots` are its own."""
+        is_cast = self.force_cast or bool(self.compute_dtype) or any(x.source.itemsize == 1 for x in slots)
+        comfy_weights.set_casting(layer, is_cast, self.force_cast)
+        for slot in slots:
+            comfy_weights.set_wrappers(layer, slot.leaf, self.wrappers.get(slot.key, ()))
+
+    @property
+    def quantized_dtype(self) -> torch.dtype | None:
+        """The dtype that quantized weights must claim, or their layers would dequantize them to cast them."""
+        return None if self.force_cast else self.compute_dtype
+
+
+def patches_of(patcher: Any) -> WeightPatches:
+    hooks = patcher.get_combined_hook_patches(patcher.current_hooks)
+    return WeightPatches(
+        patcher.patches,
+        _patches_id(patcher),
+        hooks,
+        patcher.weight_wrapper_patches,
+        patcher.object_patches.get("manual_cast_dtype"),
+        patcher.force_cast_weights,
+        paged_layers(patcher) if _stays_dynamic(patcher) else (),
+    )
+
+
+def version_of(patcher: Any) -> Hashable:
+    """Return a value that changes whenever `patches_of` does. Refuse patches that cannot be applied."""
+    _check_layers(patcher)
+    hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
+    applied = tuple((x.hook_ref, x.strength) for x in hooks if patcher.hook_patches.get(x.hook_ref))
+    is_patched = patcher.patches or patcher.weight_wrapper_patches or applied
+    dtype = patcher.object_patches.get("manual_cast_dtype")
+    merged = (patcher.patches_uuid, _stays_dynamic(patcher)) if is_patched else None
+    return merged, applied, dtype, patcher.force_cast_weights
+
+
+def _patches_id(patcher: Any) -> Hashable:
+    return (patcher.patches_uuid.int, _stays_dynamic(patcher)) if patcher.patches else None
+
+
+def _stays_dynamic(patcher: Any) -> bool:
+    """Stock turns dynamic VRAM off for hooks, and for TorchCompileModel."""
+    return not (patcher.hook_patches or comfy_compat.compile_keys()[1] in patcher.model_options)
+
+
+def _check_layers(patcher: Any) -> None:
+    """Refuse a patch to a layer that a node has replaced or moved: workers merge into the file's layers."""
+    for name, new in patcher.object_patches.items():
+        old = patcher.object_patches_backup.get(name)
+        if isinstance(new, nn.Module) and isinstance(old, nn.Module):
+            now = dict(new.named_modules(prefix=name))
+            moved = ((path, x) for path, x in old.named_modules(prefix=name) if now.get(path) is not x)
+            for slot in slots_of(moved):
+                by_keys = (patcher.patches, patcher.weight_wrapper_patches, *patcher.hook_patches.values())
+                if any(slot.key in each for each in by_keys):
+                    raise UnsupportedError(
+                        f"A node replaces the layer of {slot.key!r}, which a LoRA or a merge also changes; "
+                        "bypass one of the two."
+                    )
+
+
+# In ComfyUI's process, where the model is never loaded.
+
+
+def loaded_weight(patcher: Any, slot: Slot) -> Tensor:
+    """Return a new copy of one weight of a `ParallelPatcher`, as the workers have it, on its load device."""
+    x = parts_of(slot.source).copy_to(patcher.load_device)
+    if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
+        x = x.to(held_dtype(slot, paged_layers(patcher)))
+    return patches_of(patcher).merge(patcher.stock, slot, x)
+
+
+def loaded_dtype(patcher: Any, patches: WeightPatches, slot: Slot) -> torch.dtype:
+    """Return the dtype of `loaded_weight`, given the patcher's patches."""
+    if type(slot.source) is nn.Parameter:
+        return held_dtype(slot, paged_layers(patcher))
+    is_quantized = isinstance(slot.source, comfy_weights.QuantizedTensor)
+    return (is_quantized and patches.quantized_dtype) or slot.source.dtype
+
+
+def for_saving(patcher: Any, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the state dict that a `ParallelPatcher` saves, with the values of its lazy weights in it."""
+    saved = {key: x.cpu() if type(x) is MergedWeight else x for key, x in tensors.items()}
+    for slot in slots_of(patcher.model.named_modules()):
+        if isinstance(saved.get(key := slot.key.removeprefix(prefix)), LazyWeight):
+            saved[key] = loaded_weight(patcher, slot).cpu()
+    return saved

@@ -1,0 +1,1 @@
+"""What runs only in ComfyUI's own process."""

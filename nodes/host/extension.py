@@ -1,0 +1,209 @@
+"""The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from comfy_api.latest import ComfyExtension, io
+
+from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.host import first_use, model_files, prompt_graph
+from wan_sp.nodes.host.settings import Settings
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
+
+_CATEGORY = "wan-sp"
+_PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
+_LOADING = ["Load Diffusion Model", "unet", "gguf"]
+_LARGEST_NUMBER = 1024
+_Settings = io.Custom("WAN_SP_SETTINGS")
+
+
+def _option_input(option: Option[Any]) -> Any:
+    """Build the node input for one entry of the table of options."""
+    node, default = option.node, option.node_default
+    assert node is not None
+    name = node.name or option.name
+    common = {"default": default, "optional": node.optional, "tooltip": node.tooltip}
+    if isinstance(default, bool):
+        return io.Boolean.Input(name, **common)
+    if isinstance(default, int):  # The default stands for None, just below the option's own minimum.
+        return io.Int.Input(name, min=default, max=_LARGEST_NUMBER, **common)
+    if choices := node.choices or option.choices:
+        return io.Combo.Input(name, options=list(choices), **common)
+    return io.String.Input(name, **common)
+
+
+def _settings_input() -> Any:
+    return _Settings.Input(
+        "settings",
+        optional=True,
+        tooltip="Unconnected, it is the workflow's settings node, or else every GPU.",
+    )
+
+
+class WanSPSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPSettings",
+            display_name="Wan SP Settings",
+            search_aliases=_PARALLEL,
+            category=_CATEGORY,
+            description="Which GPUs share a video, and how. Put it anywhere: it needs no wires.",
+            inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
+            outputs=[
+                _Settings.Output(display_name="settings", tooltip="For Use All GPUs and the Wan SP loaders.")
+            ],
+        )
+
+    @classmethod
+    def execute(cls, **options: Any) -> Any:
+        settings = Settings(**options)
+        with _refusing_together():
+            settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
+        return io.NodeOutput(settings)
+
+
+class WanSPParallelize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPParallelize",
+            display_name="Use All GPUs",
+            search_aliases=[*_PARALLEL, *_LOADING, "LTX", "MiniMax H3", "HunyuanVideo"],
+            category=_CATEGORY,
+            description="Between a model's loader and its sampler: all of your GPUs sample one video.",
+            inputs=[
+                io.Model.Input(
+                    "model",
+                    tooltip="Wan, LTX, MiniMax H3 or HunyuanVideo, with any LoRAs and patches.",
+                    lazy=True,
+                ),
+                _settings_input(),
+            ],
+            outputs=[io.Model.Output(tooltip="For the samplers, and for more LoRAs and patches.")],
+        )
+
+    @classmethod
+    def check_lazy_status(cls, model: Any = None, **_: Any) -> list[str]:
+        """Check the prompt before the loader runs, whose own error for a wrong file would name no remedy."""
+        first_use.module("preflight").refuse_all()
+        return ["model"] if model is None else []
+
+    @classmethod
+    def execute(cls, model: Any, settings: Settings | None = None) -> Any:
+        with _refusing_together():
+            return io.NodeOutput(first_use.module("model").parallelize(model, settings or Settings()))
+
+
+class WanSPModelLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPModelLoader",
+            display_name="Load Wan Model (multi-GPU)",
+            search_aliases=[*_LOADING, *_PARALLEL],
+            category=_CATEGORY,
+            description="In place of Load Diffusion Model: all of your GPUs sample one Wan video.",
+            inputs=[
+                io.Combo.Input(
+                    "unet_name",
+                    options=comfy_compat.file_names("diffusion_models"),
+                    tooltip="Any Wan model in models/diffusion_models: safetensors or GGUF.",
+                ),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=["default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"],
+                    tooltip="As in the stock loader: an fp8 type halves the memory of a 16-bit file.",
+                ),
+                _settings_input(),
+            ],
+            outputs=[io.Model.Output(tooltip="For the stock samplers and LoRA loaders.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> object:
+        return _version_of("diffusion_models", unet_name)
+
+    @classmethod
+    def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
+        with _refusing_together():
+            path = comfy_compat.file_path("diffusion_models", unet_name)
+            return io.NodeOutput(
+                first_use.module("model").load_model(path, weight_dtype, settings or Settings())
+            )
+
+
+class WanSPVAELoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPVAELoader",
+            display_name="Load Wan VAE (multi-GPU)",
+            search_aliases=["Load VAE", *_PARALLEL],
+            category=_CATEGORY,
+            description="In place of Load VAE: all of your GPUs encode and decode, with no tiles to blend.",
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=comfy_compat.file_names("vae"),
+                    tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
+                ),
+                _option_input(VAE_SPLIT),
+                _option_input(VAE_HALO_LATENTS),
+                _settings_input(),
+            ],
+            outputs=[io.Vae.Output(tooltip="For the stock encode, decode and Wan conditioning nodes.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> object:
+        return _version_of("vae", vae_name)
+
+    @classmethod
+    def execute(
+        cls,
+        vae_name: str,
+        split: str = VAE_SPLIT.node_default,
+        halo_latents: int = VAE_HALO_LATENTS.node_default,
+        settings: Settings | None = None,
+    ) -> Any:
+        halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
+        with _refusing_together():
+            path = comfy_compat.file_path("vae", vae_name)
+            vae = first_use.module("vae").load_vae(path, split, halo, settings or Settings())
+        first_use.module("preflight").refuse_all()  # Before a picture to encode starts the workers.
+        return io.NodeOutput(vae)
+
+
+class Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        comfy_server.on_each_prompt(prompt_graph.share_settings)
+        comfy_server.on_post(model_files.ROUTE, model_files.answer)
+
+    async def get_node_list(self) -> list[Any]:
+        return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
+
+
+def _version_of(kind: str, name: str | None) -> object:
+    """Return a file's date and size.
+
+    Workers keep it mapped, so one that was replaced must be loaded again.
+    """
+    if name is None:  # It comes from another node.
+        return None
+    state = comfy_compat.file_path(kind, name).stat()
+    return f"{state.st_mtime_ns} {state.st_size}"
+
+
+@contextmanager
+def _refusing_together() -> Iterator[None]:
+    """Add the prompt's other mistakes, if it has any, to one that the block raises."""
+    try:
+        yield
+    except (InputError, UnsupportedError) as error:
+        first_use.module("preflight").refuse_with_others(str(error))
+        raise

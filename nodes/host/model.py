@@ -1,0 +1,264 @@
+"""The MODEL: a patcher over ComfyUI's own layers, which it never loads, and whose forward runs in workers."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from wan_sp.nodes import families
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import patcher as comfy_patcher
+from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
+from wan_sp.nodes.common.weights.patches import for_saving, patches_of
+from wan_sp.nodes.host import model_needs, next_model, workers
+from wan_sp.nodes.host.engine import Engine
+from wan_sp.nodes.host.interception import Interception
+from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
+from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.worker.split.splitter import check_attention
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.patching import patch_attr
+from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.torch_internals import compile_options_of, unwrap_compiled
+
+_STATE = "_wan_sp"
+
+
+def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
+    """Load a model for the workers, which start at its first forward."""
+    model_needs.check_code("load_model")
+    devices = settings.pool_devices(comfy_compat.model_device())
+    return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))
+
+
+def parallelize(patcher: Any, settings: Settings) -> Any:
+    """Return a MODEL that runs on all the devices, or `patcher` itself if that is only ComfyUI's own."""
+    devices = settings.pool_devices(comfy_compat.model_device())
+    status = Status(devices)
+    if devices == (comfy_compat.model_device(),):
+        return patcher
+    model_needs.check_code("parallelize")
+    model = getattr(patcher.model, "diffusion_model", None)
+    if model is None or not families.may_be_split(model):
+        raise UnsupportedError(
+            f"A {type(patcher.model).__name__} model cannot be split over GPUs, as it is not one of "
+            "ComfyUI's own transformers; bypass this node."
+        )
+    return _adopt(patcher, settings, devices, status)
+
+
+def _adopt(
+    patcher: Any, settings: Settings, devices: Sequence[torch.device], status: Status
+) -> "ParallelPatcher":
+    check_attention(settings.attention_backend)
+    model_needs.check_kernel(settings.attention_backend)
+    model_needs.check_model(patcher)
+    if _STATE not in vars(patcher.model):
+        setattr(patcher.model, _STATE, _ModelState(patcher))
+    state: _ModelState = getattr(patcher.model, _STATE)
+    ours = take_over(patcher, ParallelPatcher)
+    ours.load_device = home_device(devices, comfy_compat.model_device())
+    ours.settings, ours.status, ours.lease = settings, status, state.lease(devices)
+    ours.stock = patcher.stock if isinstance(patcher, ParallelPatcher) else patcher
+    ours.remove_wrappers_with_key(comfy_patcher.APPLY_MODEL, comfy_compat.compile_keys()[0])
+    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, _needing_no_memory)
+    ours.add_wrapper_with_key(comfy_patcher.APPLY_MODEL, _STATE, comfy_patcher.without_allocation_graph)
+    for name, replacement in patcher.object_patches.items():
+        del ours.object_patches[name]
+        ours.add_object_patch(name, replacement)
+    if (dtype := COMPUTE_DTYPES[settings.compute_dtype]) and "manual_cast_dtype" not in ours.object_patches:
+        ours.object_patches["manual_cast_dtype"] = dtype
+        ours.force_cast_weights |= dtype == torch.float32  # A GPU's fp8 and fp4 matmuls give no fp32.
+    next_model.register(ours)
+    return ours
+
+
+def _needing_no_memory(prepare: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """Prepare a sampler, without evicting models for activations that only the workers will have."""
+    with patch_attr(patcher.model, "memory_required", lambda *_, **__: 0):
+        return prepare(patcher, *args, **kwargs)
+
+
+class _Lease:
+    """Held by the patchers that use an engine. ComfyUI may keep the model itself long after they are gone."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+
+class _ModelState:
+    """What all our patchers of one model share. It lives and ends with ComfyUI's model."""
+
+    def __init__(self, patcher: Any) -> None:
+        # A stock sampler may have merged LoRAs into the weights, by which a GGUF model's file is found.
+        self._layers = watched.layers_of(comfy_compat.unloaded(patcher))
+        self._loader: Loader = loader_of(patcher)
+        keep_mapped(patcher, self._loader)
+        self.interception = Interception(self._layers)
+        self._engines: dict[tuple[torch.device, ...], Engine] = {}
+        self._leases: weakref.WeakValueDictionary[Engine, _Lease] = weakref.WeakValueDictionary()
+
+    def lease(self, devices: Sequence[torch.device]) -> _Lease:
+        key = tuple(devices)
+        engine = self._engines[key] = self._engines.get(key) or Engine(self._layers, self._loader, devices)
+        if (lease := self._leases.get(engine)) is None:
+            lease = self._leases[engine] = _Lease(engine)
+            # The collector may run in any thread, holding any lock, so it leaves the work to another.
+            release = threading.Thread(target=_release, args=(weakref.ref(self), key), daemon=True)
+            weakref.finalize(lease, release.start).atexit = False
+        return lease
+
+    def if_unused(self, key: tuple[torch.device, ...], action: Callable[[Engine], None]) -> None:
+        if self._engines[key] not in self._leases:
+            action(self._engines[key])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
+
+
+def _release(state: "weakref.ref[_ModelState]", key: tuple[torch.device, ...]) -> None:
+    """Free the GPUs at once, and the workers later: a new patcher of the model is often about to be made."""
+    for action in (Engine.unload, Engine.close):
+        if alive := state():
+            alive.if_unused(key, action)
+        del alive
+        threading.Event().wait(workers.IDLE_SECONDS)
+
+
+class ParallelPatcher(comfy_patcher.ModelPatcher):
+    """Nodes patch it as they do any other. Loading it applies all but its weight patches.
+
+    It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole.
+    Each public method overrides one of ComfyUI's, whose name is checked at first use.
+    """
+
+    settings: Settings
+    status: Status
+    lease: _Lease
+    stock: Any
+    """The patcher that it was made from, which knows how to undo what a stock sampler has loaded."""
+    _leaves_after_run = False
+
+    @property
+    def engine(self) -> Engine:
+        return self.lease.engine
+
+    @property
+    def pool(self) -> Pool:
+        return self.engine.pool
+
+    @property
+    def compile_request(self) -> dict[str, Any] | None:
+        """The arguments that a node has given `torch.compile`."""
+        return self.model_options.get(comfy_compat.compile_keys()[1])
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        clone = super().clone(*args, **kwargs)
+        if clone.model is not self.model:
+            raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
+        comfy_compat.copy_plugin_attributes(self, clone)
+        return clone
+
+    # Compile nodes. The workers compile the blocks instead.
+
+    def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
+        if key != comfy_compat.compile_keys()[0]:
+            super().add_wrapper_with_key(wrapper_type, key, wrapper)
+
+    def add_object_patch(self, name: str, obj: Any) -> None:
+        if (inner := unwrap_compiled(obj)) is not obj and isinstance(obj, torch.nn.Module):
+            self.model_options[comfy_compat.compile_keys()[1]] = compile_options_of(obj)
+            if inner is self.get_model_object(name):
+                return
+            obj = inner
+        if name == "diffusion_model":
+            raise UnsupportedError(
+                "A node replaces the whole model, which the workers load from its file; bypass that node."
+            )
+        super().add_object_patch(name, obj)
+
+    # Loading.
+
+    def model_size(self) -> int:
+        return 1
+
+    loaded_size = model_size
+
+    def get_free_memory(self, device: torch.device) -> float:
+        """Have ComfyUI batch the guidance passes. The workers decide how many run at once."""
+        return float("inf")
+
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
+        self.patch_model(device_to)
+        return 0
+
+    def patch_model(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Make this the loaded patcher. ComfyUI calls it before each use."""
+        self._leaves_after_run = False
+        if self.load_device != home_device(self.pool.devices, comfy_compat.model_device()):
+            self.engine.unload()  # ComfyUI no longer lists the clone before, and will not list this one.
+            raise UnsupportedError(
+                f"A model in wan-sp's workers cannot be moved to {self.load_device}; "
+                "set devices in Wan SP Settings."
+            )
+        getattr(self.model, _STATE).interception.patcher = None  # Its backups are not a stock sampler's.
+        comfy_compat.undo_loading(self.stock)
+        self.unpatch_model()
+        super().patch_model(load_weights=False)
+        getattr(self.model, _STATE).interception.patcher = self
+        self.object_patches_backup[f"{_STATE}.interception.patcher"] = None
+        comfy_patcher.announce_loading(self, device_to or self.load_device)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+        return self.model
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        """Load nothing: each worker places the weights at its next forward."""
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        super().unpatch_model(None, unpatch_weights=False)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        self.current_hooks = hooks
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        """Unload the model, unless `unpatch_all` is False, which means that a clone is taking its place.
+
+        During a run it waits for the end. A preview's decoder may ask for memory at each step.
+        """
+        if unpatch_all and self.model.current_patcher is self:
+            self._leaves_after_run = True
+            self.engine.empty_cache()
+            return self.model
+        if unpatch_all:
+            self.engine.end_run()
+            self.engine.unload()
+        return super().detach(unpatch_all)
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
+        return for_saving(self, super().model_state_dict_for_saving(model, prefix), prefix)
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("The model already runs on several GPUs; bypass the node that copies it.")
+
+    # A sampler's run.
+
+    def pre_run(self) -> None:
+        self.engine.end_run()  # A node may have called the model outside a sampler.
+        model_needs.check_patches(bool(self.hook_patches), bool(self.patches and patches_of(self).paged))
+        super().pre_run()
+
+    def cleanup(self) -> None:
+        try:
+            super().cleanup()
+        finally:
+            self.engine.end_run()
+        if self._leaves_after_run:  # ComfyUI has taken it off its list, and would never ask again.
+            self._leaves_after_run = False
+            self.detach()

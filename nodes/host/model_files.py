@@ -1,0 +1,80 @@
+"""Tell from its header what a model's or a VAE's file holds, and answer the page when it asks."""
+
+import asyncio
+import mmap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from wan_sp.nodes import families
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.host.prompt_graph import ModelFile
+from wan_sp.sp_backend.errors import InputError
+
+ROUTE = "/wan-sp/families"
+_Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _model_family(shapes: _Shapes) -> str | None:
+    family = families.family_in(shapes)
+    return family.name if family else None
+
+
+def _vae_family(shapes: _Shapes) -> str | None:
+    """Only Wan's is split, if it has ComfyUI's names and RGB at both ends, which 2.2 takes in patches."""
+    channels = shapes.get("encoder.conv1.weight", ())[1:2] + shapes.get("decoder.head.2.weight", ())[:1]
+    is_wan = "decoder.middle.0.residual.0.gamma" in shapes and channels in ((3, 3), (12, 12))
+    return families.WAN.name if is_wan else None
+
+
+_FOLDERS = {"diffusion_models": _model_family, "checkpoints": _model_family, "vae": _vae_family}
+"""What names a file's family, as `web/families.js` does, in each folder of models."""
+
+
+async def answer(request: Any) -> Any:
+    """Answer a JSON list of "folder/name" with the family of each."""
+    from aiohttp import web  # Loading the plugin imports nothing new.
+
+    try:
+        files = await request.json()
+    except ValueError:
+        files = None
+    if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
+        raise web.HTTPBadRequest(text='Send a JSON list of "folder/name".')
+    return web.json_response(await asyncio.to_thread(_families_of, files))
+
+
+def _families_of(files: Iterable[str]) -> dict[str, str | None]:
+    """Return the family of each "folder/name", or None for a file of no family.
+
+    Files that ComfyUI does not list are left out, and so are those with no header that can be read.
+    """
+    listed = {f"{folder}/{name}" for folder in _FOLDERS for name in comfy_compat.file_names(folder)}
+    found = {}
+    for file in listed.intersection(files):
+        folder, _, name = file.partition("/")
+        if (shapes := _shapes_in(ModelFile(folder, name))) is not None:
+            found[file] = _FOLDERS[folder](shapes)
+    return found
+
+
+def wan_latent_channels(file: ModelFile) -> int | None:
+    """Return how many channels the latents of a Wan model or VAE have, or None for any other file."""
+    shapes = _shapes_in(file) or {}
+    if _FOLDERS[file.folder](shapes) != families.WAN.name:
+        return None
+    # The model's last layer gives a patch of 2 by 2 places for each token.
+    name, places = ("conv2.weight", 1) if file.folder == "vae" else ("head.head.weight", 4)
+    return next((x[0] // places for key, x in shapes.items() if f".{key}".endswith(f".{name}")), None)
+
+
+def _shapes_in(file: ModelFile) -> _Shapes | None:
+    """Read the tensors' shapes without importing diffusers, which would hold up the click for seconds."""
+    from wan_sp.weights import headers
+
+    try:
+        path = comfy_compat.file_path(*file)
+        with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            parse = headers.gguf_header if data[:4] == b"GGUF" else headers.safetensors_header
+            return {key: entry.shape for key, entry in parse(data).entries.items()}
+    except (InputError, OSError, ValueError):  # It is a torch file, or is still being downloaded.
+        return None

@@ -1,0 +1,35 @@
+"""Find the model that the running prompt samples with next, such as Wan 2.2's second expert."""
+
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.host import prompt_graph
+from wan_sp.sp_backend.errors import InputError
+
+_patchers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""By the signatures of the nodes that made them. ComfyUI keeps them for later prompts."""
+
+
+def register(patcher: Any) -> None:
+    """Note the MODEL that the executing node has made."""
+    if (now := comfy_server.running()) and now.node in now.prompt:
+        _patchers[prompt_graph.signatures(now.prompt)(now.node)] = patcher
+
+
+def find() -> tuple[Any, Path | None]:
+    """Return its patcher, or its file if its node has yet to run. What is not known is None."""
+    if not (now := comfy_server.running()):
+        return None, None
+    needed = prompt_graph.sure_to_run(now.prompt, now.outputs, comfy_server.is_lazy)
+    if (node := prompt_graph.next_model(now.prompt, now.node, needed)) is None:
+        return None, None
+    if (patcher := _patchers.get(prompt_graph.signatures(now.prompt)(node))) is not None:
+        return patcher, None
+    if file := prompt_graph.file_behind(now.prompt, node):
+        with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
+            return None, comfy_compat.file_path(*file)
+    return None, None

@@ -1,0 +1,18 @@
+"""Find the node packs that are installed."""
+
+import functools
+from pathlib import Path
+
+from wan_sp.nodes.comfy import compat as comfy_compat
+
+
+@functools.cache
+def is_in_pack(file: str) -> bool:
+    return any(Path(file).resolve().is_relative_to(pack) for pack in _packs())
+
+
+@functools.cache
+def _packs() -> list[Path]:
+    """Return each pack's real path. People link them in from elsewhere."""
+    folders = (Path(folder) for folder in comfy_compat.plugin_folders())
+    return [pack.resolve() for folder in folders if folder.is_dir() for pack in folder.iterdir()]

@@ -1,0 +1,53 @@
+"""Tell plugins' code from what a worker can import, and name a plugin in a message."""
+
+import contextlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+
+from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import patcher as comfy_patcher
+from wan_sp.nodes.comfy.attributes import DYNAMIC_VRAM_ATTRIBUTES
+from wan_sp.nodes.host.packs import is_in_pack
+from wan_sp.nodes.mirror.pickling import Policy
+from wan_sp.nodes.mirror.stand_ins import culprit
+from wan_sp.sp_backend.errors import UnsupportedError
+
+
+def policy() -> Policy:
+    """Return what a forward copies to the workers, and what it leaves here."""
+    return Policy(_is_plugins, comfy_patcher.STAYING, DYNAMIC_VRAM_ATTRIBUTES)
+
+
+def calling_plugin() -> str:
+    """Name the innermost function of a plugin on this thread's stack."""
+    return culprit(
+        lambda scope: (
+            (module := sys.modules.get(scope.get("__name__", ""))) is not None and _is_plugins(module)
+        )
+    )
+
+
+def by_pack(message: str) -> str:
+    """Shorten each plugin's path in a message, so that it starts with the name of its pack."""
+    for folder in (*comfy_compat.plugin_folders(), comfy_compat.FOLDER):
+        message = message.replace(f"{folder}{os.sep}", "")
+    return message
+
+
+@contextlib.contextmanager
+def named_by_pack() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(by_pack(str(error))) from None
+
+
+def _is_plugins(module: types.ModuleType) -> bool:
+    """Whether it is a plugin's, or one that ComfyUI has loaded from a path as it does those."""
+    package = module.__name__.partition(".")[0]
+    if package == "wan_sp":
+        return False
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return package == "__main__" or not package.isidentifier() or (bool(file) and is_in_pack(file))

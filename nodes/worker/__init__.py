@@ -1,0 +1,1 @@
+"""What runs only in the workers, one for each rank."""

@@ -1,0 +1,178 @@
+"""Wrappers for the functions of ComfyUI's layers. Each is the stock function unless tokens are split.
+
+Compiled blocks hold only plain tensors, so the wrappers step aside while Dynamo traces them.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.worker.split.session import current_session
+from wan_sp.sp_backend.collectives import all_gather
+from wan_sp.sp_backend.sharded.rules import token_wise
+from wan_sp.sp_backend.sharded.sharding import Sharding
+from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, shard, sharded_among
+from wan_sp.sp_backend.torch_internals import forward_hooks
+
+Function = Callable[..., Any]
+
+_JOINED_TEXT = "txt"
+"""The argument by which ComfyUI's blocks take a text that shares the video's self-attention."""
+_NVFP4_RANGE = 448 * 6
+"""The largest scale of a group, in e4m3, times the largest value, in e2m1."""
+
+
+def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A pre-hook that splits the residual stream, which is a block's first argument, or the first of those.
+
+    Blocks add to it in place, so a plain one would be gathered into. So would a text that joins it.
+    """
+    if (session := current_session()) is None:
+        return None
+    session.blocks_run += 1
+    name = next(iter(kwargs), "")
+    first: Any = args[0] if args else kwargs.get(name)
+    x, *others = first if type(first) is tuple and first else [first]
+    if sharding := session.sharding_for(x, is_block_input=True):
+        session.block_lengths.add(len(sharding))
+        x = shard(x, x.ndim - 2, sharding)
+        first = (x, *others) if type(first) is tuple else x
+        args, kwargs = ((first, *args[1:]), kwargs) if args else (args, kwargs | {name: first})
+    text = kwargs.get(_JOINED_TEXT)
+    if is_split(x) and type(text) is Tensor and text.ndim == 3:
+        kwargs = kwargs | {_JOINED_TEXT: shard(text, 1, session.sharding_of(text.shape[1]))}
+    return args, kwargs
+
+
+def end_block(block: nn.Module, args: Any, output: Any) -> None:
+    """A hook for after each block."""
+    if session := current_session():
+        session.has_split |= any(map(is_split, sharded_among(output)))
+        session.keep_gathers()
+
+
+def linear_on_shares(stock: Function) -> Function:
+    """Wrap a linear layer's forward: it splits what is as long as the video, and runs on plain shares."""
+
+    @functools.wraps(stock)
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not args:
+            return stock(layer, *args, **kwargs)
+        session = current_session()
+        if session and (whole := session.whole_inputs.result(session, layer, args[0])) is not None:
+            return whole
+        return _on_shares(stock, layer, *args, **kwargs)
+
+    return forward
+
+
+def fused_linear_on_shares(stock: Function) -> Function:
+    """Wrap `linear_input_act`, which goes round the layer's forward if its weights are int8."""
+
+    @functools.wraps(stock)
+    def linear_input_act(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # With other weights it calls the layer, and a node's patch of that may mix tokens.
+        if torch.compiler.is_compiling() or not args or is_patched(layer):
+            return stock(layer, *args, **kwargs)
+        return _on_shares(stock, layer, *args, **kwargs)
+
+    return linear_input_act
+
+
+def is_patched(layer: nn.Module) -> bool:
+    """Whether a call of this linear layer runs other code than its class's forward."""
+    return (
+        not is_wrapped_linear(type(layer).forward) or "forward" in vars(layer) or bool(forward_hooks(layer))
+    )
+
+
+def is_wrapped_linear(forward: Function) -> bool:
+    return getattr(forward, "__code__", None) is _LINEAR_CODE
+
+
+_LINEAR_CODE = linear_on_shares(len).__code__
+
+
+def _on_shares(stock: Function, layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    session, function = current_session(), functools.partial(stock, layer)
+    if session is None or not session.may_split:
+        return function(gathered(x), *args, **kwargs)
+    if sharding := session.sharding_for(x, is_widened=layer.out_features > layer.in_features):
+        x = shard(x, x.ndim - 2, sharding)
+    if not is_split(x) or x.axis == x.ndim - 1:
+        result = function(gathered(x), *args, **kwargs)
+    else:
+        with session.having(is_in_layer=True):
+            result = token_wise(function, x, (x, *args), kwargs)
+    session.work.add(result, layer.in_features)
+    return result
+
+
+def repeat_on_shares(stock: Function) -> Function:
+    """Wrap `repeat_e`, which would spread each frame's modulation over all the tokens, on every rank."""
+
+    @functools.wraps(stock)
+    def repeat_e(e: Tensor, x: Any) -> Tensor:
+        if torch.compiler.is_compiling() or not is_split(x) or x.axis != 1:
+            return stock(e, x)
+        frames, sharding = e.shape[1], x.sharding
+        if is_split(e) or frames in (1, len(sharding)):
+            return stock(e, x)
+        frame_of_token = stock(torch.arange(frames, device=e.device)[None], x)[0]
+        if len(frame_of_token) != len(sharding):
+            return stock(e, x)
+        session, is_regular = (
+            current_session(),
+            sharding.owners[: len(sharding) // frames] * frames == sharding.owners,
+        )
+        if session and not is_regular:
+            session.on_regroup()  # On a plain share, the stock function would give another result.
+        return _spread(e, frame_of_token, sharding)
+
+    return repeat_e
+
+
+def expansion_on_shares(stock: Function) -> Function:
+    """Wrap the method of LTX-2's `CompressedTimestep` that does the same as `repeat_e`."""
+
+    @functools.wraps(stock)
+    def expand_for_computation(timestep: Any, *args: Any, **kwargs: Any) -> Any:
+        session = None if torch.compiler.is_compiling() else current_session()
+        if not (session and session.may_split) or (frame_size := timestep.patches_per_frame) == 1:
+            return stock(timestep, *args, **kwargs)
+        timestep.data = session.gather_few(timestep.data)  # It may be each frame's first token.
+        by_frame = copy.copy(timestep)
+        by_frame.patches_per_frame = 1
+        tokens = torch.arange(timestep.num_frames * frame_size, device=timestep.data.device)
+        sharding, frame_of_token = session.sharding_of(len(tokens)), tokens // frame_size
+        return tuple(_spread(x, frame_of_token, sharding) for x in stock(by_frame, *args, **kwargs))
+
+    return expand_for_computation
+
+
+def _spread(by_frame: Tensor, frame_of_token: Tensor, sharding: Sharding) -> Tensor:
+    """Give each of this rank's tokens the values of its frame."""
+    return from_share(by_frame.index_select(1, sharding.cut(frame_of_token, 0)), 1, sharding)
+
+
+def nvfp4_with_shared_scale(stock: Function) -> Function:
+    """Wrap nvfp4's `quantize`. Given no scale, it takes one from the largest value of all the tokens."""
+
+    @torch.compiler.disable
+    def shared_scale(x: Tensor) -> Tensor | None:
+        session = current_session()
+        if session is None or not session.is_in_layer or session.is_in_kernel:
+            return None
+        least, most = torch.aminmax(x)
+        largest = torch.maximum(most, -least).reshape(1)
+        return all_gather(largest, [1] * session.group.size, 0, session.group).amax() / _NVFP4_RANGE
+
+    @functools.wraps(stock)
+    def quantize(cls: type, tensor: Tensor, scale: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return stock(cls, tensor, shared_scale(tensor) if scale is None else scale, *args, **kwargs)
+
+    return quantize

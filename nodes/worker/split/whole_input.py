@@ -1,0 +1,181 @@
+"""Run ComfyUI's self-attention by the input exchange: its key and value layers answer for all the tokens.
+
+Their results are then plain tensors, equal to gathered ones, and attention from split queries to whole keys
+needs no exchange. So the model's forward is as it was. This rank's three projections hide the transfer.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.worker.split.layers import is_patched
+from wan_sp.nodes.worker.split.session import Session
+from wan_sp.ops.fused import FP8, dequantize_fp8, quantize_fp8
+from wan_sp.ops.kitchen import sample
+from wan_sp.sp_backend.attention.choice import AttentionSize, Kernels, choose_exchange
+from wan_sp.sp_backend.attention.input_exchange import InputExchange
+from wan_sp.sp_backend.sharded.tensor import is_split
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class WholeInputs:
+    """Sends the input of each self-attention in one forward, where that is faster than Ulysses."""
+
+    def __init__(self, blocks: Iterable[nn.Module], run: Hashable) -> None:
+        """`run` is the same for the forwards of one run of a sampler."""
+        attentions: list[Any] = [getattr(block, "self_attn", None) for block in blocks]
+        laid_out = (x for x in attentions if all(hasattr(x, name) for name in ("q", "k", "v", "num_heads")))
+        self._by_query_layer = {x.q: x for x in laid_out}
+        self._run, self._is_probed, self._needs_ulysses = run, False, False
+        self._current: WholeInput | None = None
+
+    def result(self, session: Session, layer: nn.Module, x: Any) -> Tensor | None:
+        """Return `layer(x)` for all the tokens, if it is a key or value layer whose input was sent.
+
+        A query layer starts to send it.
+        """
+        if (attention := self._by_query_layer.get(layer)) is not None:
+            self.end()
+            self._current = self._start(session, attention, x)
+        if not (self._current and self._current.serves(layer, x)):
+            return None
+        with session.having(is_in_layer=True):
+            return self._current.result(layer)
+
+    def note_probe(self, takes_whole_keys: bool) -> None:
+        """Note that a node's attention has been probed. If it needs Ulysses, no more inputs are sent."""
+        self._is_probed = True
+        self._needs_ulysses |= self._current is not None and not takes_whole_keys
+
+    def end(self) -> None:
+        """End this attention, with no transfer in flight."""
+        current, self._current = self._current, None
+        if current:
+            current.wait()
+
+    def _start(self, session: Session, attention: Any, x: Any) -> "WholeInput | None":
+        if not is_split(x) or (x.ndim, x.axis) != (3, 1):
+            return None
+        layers, group = [attention.k, attention.v], x.sharding.group
+
+        def agree() -> Kernels:
+            # Within a run, only a change to their patches makes ComfyUI's layers multiply in another way.
+            patches = tuple(len(getattr(layer, "weight_function", ())) for layer in layers)
+            question = self._run, group.ranks, id(attention), patches
+            rounds = all(map(_has_fp8_weight, layers)) and session.prober.holds(
+                question, functools.partial(_rounding_shows, session, layers, x)
+            )
+            return Kernels(_has_sage(session), rounds_to_fp8=rounds, is_probed=self._is_probed)
+
+        # A compiled block runs on plain shares, and its trace must be of the same calls.
+        needs_ulysses = (
+            self._needs_ulysses or session.trace or session.fp8_exchange or not _is_stock(attention)
+        )
+        itemsize = 1 if session.fp8_exchange else x.itemsize
+        size = AttentionSize(len(x), x.sharding.counts, attention.num_heads, x.shape[2], itemsize)
+        if (exchange := choose_exchange(size, group, None if needs_ulysses else agree)) == "ulysses":
+            return None
+        return WholeInput(x, layers, _input_scale(layers[0], x) if exchange == "fp8 input" else None)
+
+
+class WholeInput:
+    """The input of one self-attention, on its way from the other ranks, for these layers."""
+
+    def __init__(self, x: Any, layers: Sequence[Layer], scale: Tensor | None) -> None:
+        """With a `scale`, it travels in fp8."""
+        self._x, self._layers, self._scale = x, list(layers), scale
+        sent = x.share if scale is None else _in_fp8(x.share, scale)
+        self._exchange: InputExchange | None = InputExchange(sent, x.sharding.counts, x.sharding.group)
+        self._results: dict[Layer, Tensor] = {}
+
+    def serves(self, layer: Layer, x: Any) -> bool:
+        return x is self._x and layer in self._layers
+
+    def result(self, layer: Layer) -> Tensor:
+        """Return a layer's result, with the tokens in their true order. The first call runs them all."""
+        self._results = self._results or self._project()
+        self._layers.remove(layer)
+        return self._results.pop(layer)
+
+    def wait(self) -> None:
+        if self._exchange:
+            self._exchange.wait()
+
+    def _project(self) -> dict[Layer, Tensor]:
+        x, sharding, results = self._x, self._x.sharding, {}
+        rows, start = (
+            sharding.permutation(x.device).to_rank_order,
+            sum(sharding.counts[: sharding.group.rank]),
+        )
+        stop = start + x.share.shape[1]
+        for layer in self._layers:
+            own = layer(x.share)
+            results[layer] = own.new_empty(*x.shape[:2], own.shape[2]).index_copy_(1, rows[start:stop], own)
+            del own
+        assert self._exchange is not None
+        others, self._exchange = self._exchange.of_others().contiguous(), None
+        if self._scale is not None:
+            others = dequantize_fp8(others, FP8, self._scale, x.dtype)
+        for layer, whole in results.items():
+            whole.index_copy_(1, torch.cat([rows[:start], rows[stop:]]), layer(others))
+        return results
+
+
+def _has_fp8_weight(layer: Any) -> bool:
+    return FP8 in (layer.weight.dtype, getattr(layer.weight, "storage_dtype", None))
+
+
+def _is_stock(attention: Any) -> bool:
+    """Whether no node's code can change the input between the three layers."""
+    return (
+        type(attention).forward.__module__.startswith("comfy.")
+        and "forward" not in vars(attention)
+        and not any(map(is_patched, (attention.q, attention.k, attention.v)))
+    )
+
+
+def _has_sage(session: Session) -> bool:
+    """Whoever has installed SageAttention uses it, by a flag or by a node."""
+    return session.attention == "sage" or (session.attention == "auto" and _is_installed("sageattention"))
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _rounding_shows(session: Session, layers: list[nn.Module], like: Tensor) -> bool:
+    """Whether rounding their input to fp8 changes any bit of the layers' results.
+
+    That depends on the file, the GPU, the flags and the patches, so it is tried: on tokens from below fp8's
+    smallest normal number to beyond its largest.
+    """
+    scale, noise = _input_scale(layers[0], like), _trial_tokens(like.shape[2], like.device)
+    x = (noise * scale).to(like.dtype)
+    rounded = dequantize_fp8(_in_fp8(x, scale), FP8, scale, like.dtype)
+    with session.having(is_in_kernel=True):  # Nothing is to split them.
+        results = [layer(torch.cat([x, rounded])) for layer in layers]
+    return not all(torch.equal(*result) for result in results)
+
+
+@functools.cache
+def _trial_tokens(width: int, device: torch.device) -> Tensor:
+    sizes = torch.logspace(-3, 3, 16, device=device)[:, None]
+    return sample(device, torch.float32, 1, 16, width) * sizes
+
+
+def _input_scale(layer: nn.Module, like: Tensor) -> Tensor:
+    scale = getattr(layer, "input_scale", None)
+    return (
+        torch.ones((), device=like.device) if scale is None else scale.to(like.device, torch.float32).view(())
+    )
+
+
+def _in_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    """Return the bytes, which every operator can copy."""
+    return quantize_fp8(x.flatten(0, 1), scale).view(torch.uint8).view(x.shape)

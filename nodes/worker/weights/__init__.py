@@ -1,0 +1,1 @@
+"""The weights of ComfyUI's model on one rank."""

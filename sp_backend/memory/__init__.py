@@ -1,1 +1,0 @@
-"""Device memory: evicting models to make space, and prefetching weights block by block."""
