@@ -40,7 +40,9 @@ def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
     return not (is_around_the_call or name in MANAGED_ATTRIBUTES)
 
 
-def reprogrammed(layers: Deltas, code: Deltas, own_modules: Collection[str]) -> tuple[set[Hashable], bool]:
+def layers_with_patched_code(
+    layers: Deltas, code: Deltas, own_modules: Collection[str]
+) -> tuple[set[Hashable], bool]:
     """Return the layers that have been given other code, and whether any of `own_modules` has.
 
     Data alone does not count. Patches leave theirs on the layers for good, where stock code ignores it.

@@ -214,7 +214,7 @@ class Engine:
 
     def _recipe(self) -> worker_start.Recipe:
         loader = Outgoing(self._loader, plugins.policy(), TensorRegistry(), comfy_compat.model_device())
-        tensors = {key: parcel for parcels, _ in loader.updates() for key, parcel in parcels.items()}
+        tensors = {key: payload for payloads, _ in loader.updates() for key, payload in payloads.items()}
         files = self._loader.files, self._fingerprint
         flags = pickle.dumps(comfy_compat.flags())
         return worker_start.Recipe(flags, loader.body, tensors, *files, comfy_compat.reserved_bytes())
@@ -299,7 +299,7 @@ class Engine:
     def _plan(self, patcher: Any, held: _Held, run: _Run, call: runner.Call) -> runner.Plan:
         settings: Settings = patcher.settings
         x, speeds = latents_among(call.args), self.pool.speeds(settings.speeds)
-        is_patched = any(watched.reprogrammed(call.layers, call.code, held.fresh.own_modules))
+        is_patched = any(watched.layers_with_patched_code(call.layers, call.code, held.fresh.own_modules))
         is_patched |= any(call.options.get(key) for key in _AMONG_THE_BLOCKS)
         is_known = self._family is not families.OTHER
         may_overlap = is_known and not is_patched  # An attention override is given no layer.

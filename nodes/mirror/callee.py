@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent
 from wan_sp.nodes.mirror.state import Snapshot
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES, Parcel, TensorStore, differing, digest
+from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore, differing, digest
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, gathered
 
@@ -24,7 +24,7 @@ OBJECT, VALUES, KEPT = "object", "values", "kept"  # Only in replies.
 class Reply(NamedTuple):
     body: bytes
     """A call's changes and its result, or else its question."""
-    tensors: list[Parcel]
+    tensors: list[TensorPayload]
     """The new tensors whose values come with it."""
     written: dict[int, Tensor | None]
     """The caller's tensors that were written to, each with its values if it is small."""
@@ -126,7 +126,7 @@ class Incoming:
         }
         known |= {id(x): (SHARED, name) for name, x in self._shared.items()}
         known |= {id(x): key for key, x in self._found.items()}
-        parcels: list[Parcel] = []
+        payloads: list[TensorPayload] = []
         held = []  # So that no id in `known` is used again.
 
         def reference(x: Any) -> Hashable | None:
@@ -137,12 +137,12 @@ class Incoming:
                 if is_split or x.numel() * x.itemsize > most_bytes:
                     known[id(x)] = KEPT, self._store.keep(x), x.shape, x.dtype, is_on_device
                 else:
-                    known[id(x)] = VALUES, len(parcels)
-                    parcels.append(Parcel.of(gathered(x), is_on_device))
+                    known[id(x)] = VALUES, len(payloads)
+                    payloads.append(TensorPayload.of(gathered(x), is_on_device))
             return (DEVICE,) if type(x) is torch.device and x == self.device else known.get(id(x))
 
         stand_ins = [x for x in self._copies.values() if isinstance(x, StandIn)]
-        return Reply(Copier(Policy(), reference, stand_ins).pack(value), parcels, {}, self.suspects)
+        return Reply(Copier(Policy(), reference, stand_ins).pack(value), payloads, {}, self.suspects)
 
 
 def _is_imported(x: Any) -> bool:

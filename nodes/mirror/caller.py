@@ -10,7 +10,7 @@ from torch import Tensor
 from wan_sp.nodes.mirror.callee import DEVICE, KEPT, OBJECT, SHARED, TENSOR, UNSENT, VALUES, Reply
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import AttributeQuestion, ImportQuestion, Question
-from wan_sp.nodes.mirror.tensors import AwayTensor, Parcel, TensorRegistry
+from wan_sp.nodes.mirror.tensors import RemoteTensor, TensorPayload, TensorRegistry
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.torch_internals import storage_id
@@ -44,7 +44,7 @@ class Outgoing:
         self.body = copier.pack(value)
         self._originals = copier.copied()
 
-    def updates(self) -> Iterator[tuple[dict[int, Parcel], list[int]]]:
+    def updates(self) -> Iterator[tuple[dict[int, TensorPayload], list[int]]]:
         """Yield the messages for `TensorStore.update_from` that must precede the body."""
         return self._registry.updates(list(self._tensors.values()), self._is_own)
 
@@ -87,7 +87,7 @@ class Outgoing:
         if type(x) is torch.device:
             return (DEVICE,) if self._is_own(x) else None
         what = self._unsent.get(id(x))
-        if what is None and (type(x) is AwayTensor or is_plain_tensor(x)):
+        if what is None and (type(x) is RemoteTensor or is_plain_tensor(x)):
             key = None if x.device.type == "meta" else self._registry.key_of(x)
             if key is not None:
                 self._tensors[key] = x
@@ -124,7 +124,7 @@ class Outgoing:
 
     def _check_unaliased(self, reply: Reply) -> None:
         """Refuse a write that another of the call's tensors should have shown. Their copies share nothing."""
-        here = {key: x for key, x in self._tensors.items() if type(x) is not AwayTensor and x.numel()}
+        here = {key: x for key, x in self._tensors.items() if type(x) is not RemoteTensor and x.numel()}
         for key in reply.written.keys() & here.keys():
             if any(other != key and _overlap(here[key], x) for other, x in here.items()):
                 raise UnsupportedError(

@@ -50,7 +50,7 @@ class Interrupted(BaseException):
 
 
 @dataclass
-class Dialogue:
+class RetryState:
     """The answers that a call came with, and the question or refusal that has ended it."""
 
     answers: list[Any]
@@ -59,20 +59,20 @@ class Dialogue:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _dialogue.set(self)
+        token = _retry.set(self)
         try:
             yield
         finally:
-            _dialogue.reset(token)
+            _retry.reset(token)
 
 
-_dialogue: ContextVar[Dialogue] = ContextVar("dialogue")
+_retry: ContextVar[RetryState] = ContextVar("retry")
 
 
 def _ask(question: Question) -> NoReturn:
-    if (dialogue := _dialogue.get(None)) is None:
+    if (retry := _retry.get(None)) is None:
         raise UnsupportedError(f"{culprit()} needs {question[1]!r}, which was not sent; bypass its node.")
-    dialogue.question = dialogue.question or question
+    retry.question = retry.question or question
     raise Interrupted
 
 
@@ -117,8 +117,8 @@ class CallersMethod(NamedTuple):
     name: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (dialogue := _dialogue.get(None)) and dialogue.answers:
-            return dialogue.answers.pop(0)
+        if (retry := _retry.get(None)) and retry.answers:
+            return retry.answers.pop(0)
         _ask(CallQuestion(self.owner, self.name, args, kwargs))
 
 
@@ -133,8 +133,8 @@ class Unsent:
             f"{culprit()} uses {vars(self)['__what__']} inside the model, which cannot be sent to the "
             "workers; bypass its node."
         )
-        if dialogue := _dialogue.get(None):
-            dialogue.refusals.append(message)
+        if retry := _retry.get(None):
+            retry.refusals.append(message)
         raise UnsupportedError(message)
 
     def __getattr__(self, name: str) -> NoReturn:

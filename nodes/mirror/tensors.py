@@ -19,7 +19,7 @@ _DIGEST_COLUMNS = 1024
 _KNOWN = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_cuda", "requires_grad"}
 
 
-class Parcel(NamedTuple):
+class TensorPayload(NamedTuple):
     """A tensor on its way, which arrives in host memory."""
 
     values: Tensor
@@ -27,7 +27,7 @@ class Parcel(NamedTuple):
     is_parameter: bool
 
     @classmethod
-    def of(cls, x: Tensor, is_on_device: bool) -> "Parcel":
+    def of(cls, x: Tensor, is_on_device: bool) -> "TensorPayload":
         return cls(x, is_on_device, isinstance(x, nn.Parameter))
 
     def opened(self, device: torch.device) -> Tensor:
@@ -69,7 +69,7 @@ def differing(old: Mapping[int, Tensor | None], new: Mapping[int, Tensor]) -> se
     return keys
 
 
-class AwayTensor(Tensor):
+class RemoteTensor(Tensor):
     """A tensor of the caller's whose values are in the workers. Using it makes it a plain tensor again."""
 
     @classmethod
@@ -79,7 +79,7 @@ class AwayTensor(Tensor):
         if (func.__self__ if func.__name__ == "__get__" else func).__name__ in _KNOWN:
             return call_as_plain_tensors(func, *args, **(kwargs or {}))
         for x in tree_leaves((args, kwargs)):
-            if type(x) is AwayTensor:
+            if type(x) is RemoteTensor:
                 bring_back(x)
         return func(*args, **(kwargs or {}))
 
@@ -118,29 +118,29 @@ class TensorRegistry:
     def key_of(self, x: Tensor) -> int | None:
         """Return a tensor's handle, or None if its values were lost with earlier workers."""
         if id(x) not in self._entries:
-            if type(x) is AwayTensor:
+            if type(x) is RemoteTensor:
                 return None
             self._add(x, next(self._keys))
         return self._entries[id(x)].key
 
     def updates(
         self, used: Sequence[Tensor], is_on_device: Callable[[torch.device], bool]
-    ) -> Iterator[tuple[dict[int, Parcel], list[int]]]:
+    ) -> Iterator[tuple[dict[int, TensorPayload], list[int]]]:
         """Yield messages that give the workers what they lack of these, each with the keys to drop."""
-        here = {self._entries[id(x)].key: x for x in used if type(x) is not AwayTensor}
+        here = {self._entries[id(x)].key: x for x in used if type(x) is not RemoteTensor}
         entries = {key: self._entries[id(x)] for key, x in here.items()}
         # Weights are large, and nothing changes them within one registry's life.
         digests = {key: digest(x) for key, x in here.items() if self._fetch and type(x) is Tensor}
         changed = differing({key: entries[key].digest for key in digests}, digests)
-        parcels, size = dict[int, Parcel](), 0
+        payloads, size = dict[int, TensorPayload](), 0
         for key, x in here.items():
             if key in changed or entries[key].form != _form(x):
-                parcels[key], size = Parcel.of(x, is_on_device(x.device)), size + x.nbytes
-            if size >= _MESSAGE_BYTES or (key == next(reversed(here)) and parcels):
-                yield parcels, self._take_dropped()
-                for sent in parcels:
+                payloads[key], size = TensorPayload.of(x, is_on_device(x.device)), size + x.nbytes
+            if size >= _MESSAGE_BYTES or (key == next(reversed(here)) and payloads):
+                yield payloads, self._take_dropped()
+                for sent in payloads:
                     entries[sent].form, entries[sent].digest = _form(here[sent]), digests.get(sent)
-                parcels, size = {}, 0
+                payloads, size = {}, 0
         if self._dropped:
             yield {}, self._take_dropped()
 
@@ -155,7 +155,7 @@ class TensorRegistry:
 
     def was_written(self, x: Tensor) -> None:
         """Note that the workers have changed a tensor. If it has views, they must see that at once."""
-        if type(x) is not AwayTensor:
+        if type(x) is not RemoteTensor:
             has_views = is_storage_shared(x)
             self._leave(x, is_new=False)
             if has_views:
@@ -163,7 +163,7 @@ class TensorRegistry:
 
     def bring_all_back(self) -> None:
         for x in [entry.tensor() for entry in self._entries.values()]:
-            if type(x) is AwayTensor:
+            if type(x) is RemoteTensor:
                 bring_back(x)
 
     def abandon(self) -> None:
@@ -178,7 +178,7 @@ class TensorRegistry:
         entry = self._entries[id(x)]
         entry.form = entry.digest = None
         vars(x)["away"] = (lambda: (self._fetch or _lost)(entry.key)), is_new
-        x.__class__ = AwayTensor
+        x.__class__ = RemoteTensor
 
     def _take_dropped(self) -> list[int]:
         return [self._dropped.pop() for _ in range(len(self._dropped))]
@@ -202,12 +202,12 @@ class TensorStore(dict[int, Tensor]):
         self._own_keys = itertools.count(-1, -1)  # Every rank keeps the same ones in the same order.
 
     def update_from(
-        self, parcels: Mapping[int, Parcel], dropped: Sequence[int], device: torch.device
+        self, payloads: Mapping[int, TensorPayload], dropped: Sequence[int], device: torch.device
     ) -> None:
-        for key in (*dropped, *parcels):
+        for key in (*dropped, *payloads):
             self.pop(key, None)
             self.own.discard(key)
-        self.update({key: parcel.opened(device) for key, parcel in parcels.items()})
+        self.update({key: payload.opened(device) for key, payload in payloads.items()})
 
     def keep(self, x: Tensor) -> int:
         key = next(self._own_keys)

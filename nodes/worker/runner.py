@@ -17,9 +17,9 @@ from wan_sp.nodes.common.weights.loading import sample_weights
 from wan_sp.nodes.families import blocks_of
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming, Reply
-from wan_sp.nodes.mirror.stand_ins import Dialogue, Interrupted, describe
+from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState, describe
 from wan_sp.nodes.mirror.state import RandomState
-from wan_sp.nodes.mirror.tensors import Parcel, TensorStore
+from wan_sp.nodes.mirror.tensors import TensorPayload, TensorStore
 from wan_sp.nodes.worker.activations import Activations, Load
 from wan_sp.nodes.worker.block_methods import hook_other_methods
 from wan_sp.nodes.worker.split import splitter
@@ -138,7 +138,7 @@ class RankModel(nn.Module):
             hook_other_methods(block)
 
     def patched_blocks(self, call: Call) -> list[nn.Module]:
-        names, is_all = watched.reprogrammed(call.layers, call.code, self.fresh.own_modules)
+        names, is_all = watched.layers_with_patched_code(call.layers, call.code, self.fresh.own_modules)
         changed = {self.layers[name] for name in names}
         return [block for block in self.blocks if is_all or not changed.isdisjoint(block.modules())]
 
@@ -148,9 +148,9 @@ def fresh(worker: Worker, held: RankModel) -> Fresh | None:
 
 
 def receive_patches(
-    worker: Worker, held: RankModel, parcels: Mapping[int, Parcel], dropped: list[int]
+    worker: Worker, held: RankModel, payloads: Mapping[int, TensorPayload], dropped: list[int]
 ) -> None:
-    held.patch_tensors.update_from(parcels, dropped, worker.mesh.device)
+    held.patch_tensors.update_from(payloads, dropped, worker.mesh.device)
 
 
 def set_patches(worker: Worker, held: RankModel, body: bytes) -> None:
@@ -162,8 +162,10 @@ def _store(worker: Worker) -> TensorStore:
     return worker.state.setdefault(TensorStore, TensorStore())
 
 
-def receive(worker: Worker, held: RankModel, parcels: Mapping[int, Parcel], dropped: list[int]) -> None:
-    _store(worker).update_from(parcels, dropped, worker.mesh.device)
+def receive(
+    worker: Worker, held: RankModel, payloads: Mapping[int, TensorPayload], dropped: list[int]
+) -> None:
+    _store(worker).update_from(payloads, dropped, worker.mesh.device)
 
 
 @torch.inference_mode()
@@ -225,10 +227,10 @@ def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome
     """Run one forward. A refusal is returned, not raised, so that the workers live on."""
     worker.set_speeds(plan.speeds)
     incoming = Incoming(body, _store(worker), worker.mesh.device, held.layers)
-    dialogue = Dialogue(list(incoming.value.answers))
+    retry = RetryState(list(incoming.value.answers))
     try:
-        with dialogue.active():
-            outcome = _forward(worker, held, incoming, plan, dialogue)
+        with retry.active():
+            outcome = _forward(worker, held, incoming, plan, retry)
     except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
         outcome = Outcome(refusals=[str(error)])
     except Cancelled:
@@ -237,15 +239,15 @@ def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome
     finally:
         was_written = held.weights.finish()
     if was_written:
-        dialogue.refusals.append(
+        retry.refusals.append(
             f"{incoming.suspects} writes to a weight inside the model, which the workers cannot keep; "
             "bypass its node."
         )
     reply = outcome.reply if worker.mesh.sp.is_leader else None
-    return outcome._replace(reply=reply, refusals=[*dialogue.refusals, *outcome.refusals])
+    return outcome._replace(reply=reply, refusals=[*retry.refusals, *outcome.refusals])
 
 
-def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, dialogue: Dialogue) -> Outcome:
+def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, retry: RetryState) -> Outcome:
     call: Call = incoming.value
     device, x = worker.mesh.device, latents_among(call.args)
     group = plan.group_in(worker.mesh)
@@ -263,14 +265,14 @@ def _forward(worker: Worker, held: RankModel, incoming: Incoming, plan: Plan, di
         code_changes = mirrored.enter_context(baseline.applied(held.code, call.code, watched.is_code_state))
         incoming.watch()
         plan.random_state.apply(device)
-        guard = functools.partial(_guarded, options=call.options, incoming=incoming, dialogue=dialogue)
+        guard = functools.partial(_guarded, options=call.options, incoming=incoming, retry=retry)
         with suppress(Interrupted), _with_guarded_override(call.options, guard):
             method, patched = getattr(held.model, call.method), held.patched_blocks(call)
             run = functools.partial(held.splitter.run, others=incoming.layers, patched=patched, guard=guard)
             with _meter(worker).measuring(worker.mesh):
                 results = [run(group, plan.split, method, *part) for part in parts]
-        if dialogue.question:
-            return Outcome(reply=incoming.ask(dialogue.question))
+        if retry.question:
+            return Outcome(reply=incoming.ask(retry.question))
         if refusals := [each for _, report in results for each in report.refusals]:
             may_repeat = all(report.may_repeat for _, report in results if report.refusals)
             return Outcome(refusals=refusals, should_repeat=may_repeat and incoming.can_be_repeated())
@@ -299,9 +301,7 @@ def _one_video(call: Call, row: int) -> tuple[Any, Any]:
     return [own(x) for x in call.args], {name: own(x) for name, x in call.kwargs.items()}
 
 
-def _guarded(
-    attention: Function, options: dict[str, Any], incoming: Incoming, dialogue: Dialogue
-) -> Function:
+def _guarded(attention: Function, options: dict[str, Any], incoming: Incoming, retry: RetryState) -> Function:
     """Wrap a node's attention, to note a refusal if it keeps state: it is called for each group of heads."""
     snapshot = incoming.snapshot_of(attention, options)
 
@@ -310,7 +310,7 @@ def _guarded(
         before, random_state = snapshot(), RandomState.capture(incoming.device)
         result = attention(*args, **kwargs)
         if any(before.changes()) or random_state != RandomState.capture(incoming.device):
-            dialogue.refusals.append(
+            retry.refusals.append(
                 f"The attention function {describe(attention)} keeps state or draws random numbers, but each "
                 "GPU calls it for other heads; bypass its node."
             )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wan_sp.nodes.mirror.tensors import Parcel
+from wan_sp.nodes.mirror.tensors import TensorPayload
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.quiet import quiet
 from wan_sp.weights.fingerprint import Fingerprint, check_unchanged
@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     flags: bytes
     """ComfyUI's arguments, pickled, since they hold its classes."""
     loader: bytes
-    tensors: dict[int, Parcel]
+    tensors: dict[int, TensorPayload]
     """Any that the loader holds."""
     files: Sequence[Path]
     fingerprint: Fingerprint

@@ -22,8 +22,8 @@ from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
-from wan_sp.nodes.mirror.stand_ins import Dialogue, Interrupted
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES, AwayTensor, TensorRegistry, TensorStore, digest
+from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
+from wan_sp.nodes.mirror.tensors import SMALL_BYTES, RemoteTensor, TensorRegistry, TensorStore, digest
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.pool.serialization import pack, unpack
 
@@ -53,17 +53,17 @@ class Link:
         while True:
             self.attempts += 1
             outgoing = Outgoing((function, args, answers), self.policy, self.registry, CPU)
-            for parcels, dropped in outgoing.updates():
-                self.sent += len(parcels)
-                self.store.update_from(copied(parcels), dropped, CPU)
+            for payloads, dropped in outgoing.updates():
+                self.sent += len(payloads)
+                self.store.update_from(copied(payloads), dropped, CPU)
             incoming = Incoming(outgoing.body, self.store, CPU)
             incoming.watch()
-            dialogue = Dialogue(list(incoming.value[2]))
-            with dialogue.active(), suppress(Interrupted):
+            retry = RetryState(list(incoming.value[2]))
+            with retry.active(), suppress(Interrupted):
                 result = incoming.value[0](*incoming.value[1])
-            if not dialogue.question:
+            if not retry.question:
                 return outgoing.read(copied(incoming.reply(result)))
-            answers = [*answers, *outgoing.answer(copied(incoming.ask(dialogue.question)))]
+            answers = [*answers, *outgoing.answer(copied(incoming.ask(retry.question)))]
 
 
 @dataclasses.dataclass(slots=True)
@@ -130,7 +130,7 @@ def test_a_large_tensor_travels_once_and_comes_back_only_when_used():
 
     for _ in range(3):
         link(step, state)
-    assert (type(state["made"]), state["made"].shape) == (AwayTensor, (LARGE,))
+    assert (type(state["made"]), state["made"].shape) == (RemoteTensor, (LARGE,))
     assert (link.sent, link.fetched, len(link.store)) == (1, 0, 3)
     assert torch.equal(state["made"], torch.full((LARGE,), 3.0))
     state["given"].numpy()[7] = 5

@@ -1,7 +1,7 @@
 """Run ComfyUI's own forward with its tokens split over ranks, on `sp_backend.sharded`.
 
 splitter        the interface: runs one forward, and reports what slowed it
-session         the state of that forward
+context         the state of that forward
 comfy_bindings  the names in ComfyUI that a worker rebinds; the only module that imports it
 rebindings      the table of the layers' functions among them, by the models that use each
 layers          linear layers and the like, which split long inputs and give their kernels plain tensors

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.mirror.stand_ins import Interrupted, describe
+from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
-from wan_sp.nodes.worker.split.session import Session, current_session
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded import attention as sharded
 from wan_sp.sp_backend.sharded.tensor import gathered, is_split
@@ -33,14 +33,14 @@ def split_aware(
 
     @functools.wraps(stock)
     def attention(*args: Any, **kwargs: Any) -> Any:
-        session = current_session()
-        if session is None or _IS_NESTED in kwargs:
+        context = current_context()
+        if context is None or _IS_NESTED in kwargs:
             return stock(*args, **kwargs)
-        function = kernel_named(session.attention) if kernel_named and session.attention != "auto" else stock
-        session.attentions_run += 1
-        if session.is_in_kernel or session.group.size == 1:
+        function = kernel_named(context.attention) if kernel_named and context.attention != "auto" else stock
+        context.attentions_run += 1
+        if context.is_in_kernel or context.group.size == 1:
             return function(*args, **kwargs)
-        return _run(session, _Call(function, args, kwargs, is_foreign))
+        return _run(context, _Call(function, args, kwargs, is_foreign))
 
     wrapper = torch.compiler.disable(attention)
     # Nodes call ComfyUI's `__wrapped__` to go round the override.
@@ -96,54 +96,56 @@ class _Call:
         return output.transpose(1, 2) if self.returns_heads_first else output.unflatten(2, (heads, -1))
 
 
-def _run(session: Session, call: _Call) -> Tensor:
+def _run(context: ForwardContext, call: _Call) -> Tensor:
     tensors = call.take_tensors()
-    if session.replay:
-        tensors = session.replay.attention_inputs(tensors)
-    with session.having(is_in_kernel=True, trace=None):
-        output = _attend(session, call, *tensors)
-    session.whole_inputs.end()
-    session.keep_gathers()
-    session.work.add(output, 2 * tensors[1].shape[1 + call.has_heads_first])
-    if session.trace:
-        session.trace.note_attention(tensors, output)
-    return session.replay.attention_output(output) if session.replay else output
+    if context.replay:
+        tensors = context.replay.attention_inputs(tensors)
+    with context.having(is_in_kernel=True, trace=None):
+        output = _attend(context, call, *tensors)
+    context.whole_inputs.end()
+    context.keep_gathers()
+    context.work.add(output, 2 * tensors[1].shape[1 + call.has_heads_first])
+    if context.trace:
+        context.trace.note_attention(tensors, output)
+    return context.replay.attention_output(output) if context.replay else output
 
 
-def _attend(session: Session, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(
+    context: ForwardContext, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
     if not any(map(is_split, (q, k, v))) or q.ndim != 3 + call.has_heads_first:
-        if not is_split(q) and q.shape[-2] >= session.video_tokens and q.shape[-2] % session.frame_size == 0:
-            session.on_gather()  # Nothing has split the video's tokens, so every rank does all the work.
+        if not is_split(q) and q.shape[-2] >= context.video_tokens and q.shape[-2] % context.frame_size == 0:
+            context.on_gather()  # Nothing has split the video's tokens, so every rank does all the work.
         return call.with_tensors(gathered(q), gathered(k), gathered(v), gathered(mask), call.heads)
     if call.has_heads_first:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.
         q, k, v = (x.flatten(2).unflatten(2, (-1, q.shape[2] // call.heads)) for x in (q, k, v))
     if (code := call.foreign_code()) is None:
-        output = sharded.attend(call.kernel, q, k, v, mask, session.fp8_exchange)
+        output = sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
     else:
-        output = _attend_foreign(session, Site(call.kernel, describe(code), call.options), q, k, v, mask)
-    if not (is_split(q) or session.is_long(q.shape[1])):
-        output = session.gather_few(output)  # It goes back to a stream that every rank has, such as sound.
+        output = _attend_foreign(context, Site(call.kernel, describe(code), call.options), q, k, v, mask)
+    if not (is_split(q) or context.is_long(q.shape[1])):
+        output = context.gather_few(output)  # It goes back to a stream that every rank has, such as sound.
     return output.transpose(1, 2) if call.returns_heads_first else output.flatten(2)
 
 
 def _attend_foreign(
-    session: Session, site: Site, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    context: ForwardContext, site: Site, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
     """Take the cheapest way that the probes allow: no exchange, whole heads in true order, or a gather."""
     queries, keys = sharded.token_sharding(q), sharded.token_sharding(k) or sharded.token_sharding(v)
-    is_by_query = bool(queries and not keys and session.prober.treats_queries_alone(site, q, k, queries))
-    session.whole_inputs.note_probe(is_by_query)
+    is_by_query = bool(queries and not keys and context.prober.treats_queries_alone(site, q, k, queries))
+    context.whole_inputs.note_probe(is_by_query)
     if is_by_query:
         return sharded.attend_by_query(site.kernel, q, k, v, mask)
     if (
         (queries or keys)
         and sharded.can_split_heads(q, k, v)
-        and session.prober.treats_heads_alone(site, q, k)
+        and context.prober.treats_heads_alone(site, q, k)
     ):
-        return _attend_by_head(site.kernel, q, k, v, mask, session.fp8_exchange)
-    with session.having(blamed=site.name):
+        return _attend_by_head(site.kernel, q, k, v, mask, context.fp8_exchange)
+    with context.having(blamed=site.name):
         return sharded.attend_whole(site.kernel, q, k, v, mask)
 
 

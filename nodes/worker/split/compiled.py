@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.worker.split.session import Session
+from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, sharded_among, share_of
 from wan_sp.sp_backend.torch_internals import dynamic_sources, dynamo_config, forward_hooks
@@ -75,7 +75,7 @@ class BlockCompiler:
 
     @contextmanager
     def compiling(
-        self, blocks: Iterable[nn.Module], options: Mapping[str, Any], session: Session
+        self, blocks: Iterable[nn.Module], options: Mapping[str, Any], context: ForwardContext
     ) -> Iterator[set[nn.Module]]:
         """Have these blocks run compiled. It yields a set, to which it adds those that could not."""
         left_out: set[nn.Module] = set()
@@ -86,13 +86,13 @@ class BlockCompiler:
                 if (key := (stock, repr(options))) not in self._functions:
                     self._functions[key] = torch.compile(stock, **options)
                 trace = self._traces.get(signature := (block, _signature(args, kwargs)))
-                if session.group.size == 1:
+                if context.group.size == 1:
                     return self._functions[key](block, *args, **kwargs)
                 if trace is None:
-                    return self._traced(signature, session, functools.partial(stock, block), args, kwargs)
+                    return self._traced(signature, context, functools.partial(stock, block), args, kwargs)
                 if trace.is_token_wise:
                     return _replayed(
-                        trace, session, functools.partial(self._functions[key], block), args, kwargs
+                        trace, context, functools.partial(self._functions[key], block), args, kwargs
                     )
             left_out.add(block)
             return stock(block, *args, **kwargs)
@@ -109,11 +109,16 @@ class BlockCompiler:
                     del vars(block)["forward"]
 
     def _traced(
-        self, signature: Hashable, session: Session, forward: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        signature: Hashable,
+        context: ForwardContext,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         arguments = dict(enumerate(args)) | kwargs
         trace = Trace({id(x): key for key, x in arguments.items()})
-        with session.having(trace=trace):
+        with context.having(trace=trace):
             output = forward(*args, **kwargs)
         trace.outputs = [_split_of(x) for x in (output if type(output) is tuple else [output])]
         splits = {key: split for key, x in arguments.items() if (split := _split_of(x))}
@@ -128,7 +133,9 @@ class BlockCompiler:
         return output
 
 
-def _replayed(trace: Trace, session: Session, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _replayed(
+    trace: Trace, context: ForwardContext, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     def local(key: Hashable, x: Any) -> Any:
         return share_of(x, *trace.cuts[key]) if key in trace.cuts else gathered(x)
 
@@ -136,7 +143,7 @@ def _replayed(trace: Trace, session: Session, forward: Callable[..., Any], args:
         [local(*each) for each in enumerate(args)],
         {key: local(key, x) for key, x in kwargs.items()},
     )
-    with session.having(is_in_layer=True, replay=Replay(trace)):
+    with context.having(is_in_layer=True, replay=Replay(trace)):
         output = forward(*args, **kwargs)
     if type(output) is tuple:
         return tuple(_whole(x, split) for x, split in zip(output, trace.outputs, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.worker.split.session import current_session
+from wan_sp.nodes.worker.split.context import current_context
 from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.sharded.rules import token_wise
 from wan_sp.sp_backend.sharded.sharding import Sharding
@@ -31,28 +31,28 @@ def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tu
 
     Blocks add to it in place, so a plain one would be gathered into. So would a text that joins it.
     """
-    if (session := current_session()) is None:
+    if (context := current_context()) is None:
         return None
-    session.blocks_run += 1
+    context.blocks_run += 1
     name = next(iter(kwargs), "")
     first: Any = args[0] if args else kwargs.get(name)
     x, *others = first if type(first) is tuple and first else [first]
-    if sharding := session.sharding_for(x, is_block_input=True):
-        session.block_lengths.add(len(sharding))
+    if sharding := context.sharding_for(x, is_block_input=True):
+        context.block_lengths.add(len(sharding))
         x = shard(x, x.ndim - 2, sharding)
         first = (x, *others) if type(first) is tuple else x
         args, kwargs = ((first, *args[1:]), kwargs) if args else (args, kwargs | {name: first})
     text = kwargs.get(_JOINED_TEXT)
     if is_split(x) and type(text) is Tensor and text.ndim == 3:
-        kwargs = kwargs | {_JOINED_TEXT: shard(text, 1, session.sharding_of(text.shape[1]))}
+        kwargs = kwargs | {_JOINED_TEXT: shard(text, 1, context.sharding_of(text.shape[1]))}
     return args, kwargs
 
 
 def end_block(block: nn.Module, args: Any, output: Any) -> None:
     """A hook for after each block."""
-    if session := current_session():
-        session.has_split |= any(map(is_split, sharded_among(output)))
-        session.keep_gathers()
+    if context := current_context():
+        context.has_split |= any(map(is_split, sharded_among(output)))
+        context.keep_gathers()
 
 
 def linear_on_shares(stock: Function) -> Function:
@@ -62,8 +62,8 @@ def linear_on_shares(stock: Function) -> Function:
     def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not args:
             return stock(layer, *args, **kwargs)
-        session = current_session()
-        if session and (whole := session.whole_inputs.result(session, layer, args[0])) is not None:
+        context = current_context()
+        if context and (whole := context.whole_inputs.result(context, layer, args[0])) is not None:
             return whole
         return _on_shares(stock, layer, *args, **kwargs)
 
@@ -98,17 +98,17 @@ _LINEAR_CODE = linear_on_shares(len).__code__
 
 
 def _on_shares(stock: Function, layer: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    session, function = current_session(), functools.partial(stock, layer)
-    if session is None or not session.may_split:
+    context, function = current_context(), functools.partial(stock, layer)
+    if context is None or not context.may_split:
         return function(gathered(x), *args, **kwargs)
-    if sharding := session.sharding_for(x, is_widened=layer.out_features > layer.in_features):
+    if sharding := context.sharding_for(x, is_widened=layer.out_features > layer.in_features):
         x = shard(x, x.ndim - 2, sharding)
     if not is_split(x) or x.axis == x.ndim - 1:
         result = function(gathered(x), *args, **kwargs)
     else:
-        with session.having(is_in_layer=True):
+        with context.having(is_in_layer=True):
             result = token_wise(function, x, (x, *args), kwargs)
-    session.work.add(result, layer.in_features)
+    context.work.add(result, layer.in_features)
     return result
 
 
@@ -125,12 +125,12 @@ def repeat_on_shares(stock: Function) -> Function:
         frame_of_token = stock(torch.arange(frames, device=e.device)[None], x)[0]
         if len(frame_of_token) != len(sharding):
             return stock(e, x)
-        session, is_regular = (
-            current_session(),
+        context, is_regular = (
+            current_context(),
             sharding.owners[: len(sharding) // frames] * frames == sharding.owners,
         )
-        if session and not is_regular:
-            session.on_regroup()  # On a plain share, the stock function would give another result.
+        if context and not is_regular:
+            context.on_regroup()  # On a plain share, the stock function would give another result.
         return _spread(e, frame_of_token, sharding)
 
     return repeat_e
@@ -141,14 +141,14 @@ def expansion_on_shares(stock: Function) -> Function:
 
     @functools.wraps(stock)
     def expand_for_computation(timestep: Any, *args: Any, **kwargs: Any) -> Any:
-        session = None if torch.compiler.is_compiling() else current_session()
-        if not (session and session.may_split) or (frame_size := timestep.patches_per_frame) == 1:
+        context = None if torch.compiler.is_compiling() else current_context()
+        if not (context and context.may_split) or (frame_size := timestep.patches_per_frame) == 1:
             return stock(timestep, *args, **kwargs)
-        timestep.data = session.gather_few(timestep.data)  # It may be each frame's first token.
+        timestep.data = context.gather_few(timestep.data)  # It may be each frame's first token.
         by_frame = copy.copy(timestep)
         by_frame.patches_per_frame = 1
         tokens = torch.arange(timestep.num_frames * frame_size, device=timestep.data.device)
-        sharding, frame_of_token = session.sharding_of(len(tokens)), tokens // frame_size
+        sharding, frame_of_token = context.sharding_of(len(tokens)), tokens // frame_size
         return tuple(_spread(x, frame_of_token, sharding) for x in stock(by_frame, *args, **kwargs))
 
     return expand_for_computation
@@ -164,12 +164,12 @@ def nvfp4_with_shared_scale(stock: Function) -> Function:
 
     @torch.compiler.disable
     def shared_scale(x: Tensor) -> Tensor | None:
-        session = current_session()
-        if session is None or not session.is_in_layer or session.is_in_kernel:
+        context = current_context()
+        if context is None or not context.is_in_layer or context.is_in_kernel:
             return None
         least, most = torch.aminmax(x)
         largest = torch.maximum(most, -least).reshape(1)
-        return all_gather(largest, [1] * session.group.size, 0, session.group).amax() / _NVFP4_RANGE
+        return all_gather(largest, [1] * context.group.size, 0, context.group).amax() / _NVFP4_RANGE
 
     @functools.wraps(stock)
     def quantize(cls: type, tensor: Tensor, scale: Any = None, *args: Any, **kwargs: Any) -> Any:

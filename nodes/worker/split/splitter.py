@@ -16,8 +16,8 @@ from wan_sp.nodes.families import token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.worker.split import layers
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
+from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
 from wan_sp.nodes.worker.split.probes import Prober, Verdicts
-from wan_sp.nodes.worker.split.session import Session, culprit_among
 from wan_sp.nodes.worker.split.whole_input import WholeInputs
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
@@ -104,25 +104,25 @@ class Splitter:
         run = tuple(options_among(args, kwargs).get("uuids") or [object()])
         helpers = Prober(group, self._verdicts), WholeInputs(self._blocks, run)
         tokens = token_counts(self._model, latents_among(args).shape)
-        session = Session(group, *tokens, options.attention, options.fp8_exchange, *helpers)
+        context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         uncompiled: set[nn.Module] = set()
-        with session.active(), bindings.replacements_as_kernels(guard), ExitStack() as stack:
+        with context.active(), bindings.replacements_as_kernels(guard), ExitStack() as stack:
             if options.counts_work:
-                stack.enter_context(session.work.counting_convolutions(self._model))
+                stack.enter_context(context.work.counting_convolutions(self._model))
             elif options.compile is not None:
                 blocks = [x for x in self._blocks if x not in patched and "forward" not in vars(x)]
-                uncompiled = stack.enter_context(self._compiler.compiling(blocks, options.compile, session))
+                uncompiled = stack.enter_context(self._compiler.compiling(blocks, options.compile, context))
                 uncompiled.update(set(self._blocks).difference(blocks))
             outputs = map_sharded(gathered, _refusing_raw_kernels(forward, args, kwargs))
-        if options.compile is not None and session.attentions_run and not session.blocks_run:
+        if options.compile is not None and context.attentions_run and not context.blocks_run:
             uncompiled.update(self._blocks)  # The model has run them by other methods than `forward`.
-        share = session.work.split_share if options.counts_work else None
-        return outputs, self._report(session, uncompiled)._replace(split_share=share)
+        share = context.work.split_share if options.counts_work else None
+        return outputs, self._report(context, uncompiled)._replace(split_share=share)
 
-    def _report(self, session: Session, uncompiled: Collection[nn.Module]) -> SplitReport:
-        gathers, notes = dict(session.gathers), []
-        if session.group.size > 1 and session.blocks_run and not (session.has_split or gathers):
-            gathers[describe(type(self._blocks[0]).forward)] = session.blocks_run
+    def _report(self, context: ForwardContext, uncompiled: Collection[nn.Module]) -> SplitReport:
+        gathers, notes = dict(context.gathers), []
+        if context.group.size > 1 and context.blocks_run and not (context.has_split or gathers):
+            gathers[describe(type(self._blocks[0]).forward)] = context.blocks_run
         if uncompiled:
             notes.append(
                 f"{len(uncompiled)} of {len(self._blocks)} blocks run uncompiled, since a node has "
@@ -131,7 +131,7 @@ class Splitter:
         refusals = [
             f"The attention of {name} began to depend on the other tokens or heads after the first "
             "step; run the workflow again, and it will be given them."
-            for name in session.prober.wrongly_assumed()
+            for name in context.prober.wrongly_assumed()
         ]
         return SplitReport(gathers, refusals, notes, may_repeat=bool(refusals))
 

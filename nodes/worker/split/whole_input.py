@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.layers import is_patched
-from wan_sp.nodes.worker.split.session import Session
 from wan_sp.ops.fused import FP8, dequantize_fp8, quantize_fp8
 from wan_sp.ops.kitchen import sample
 from wan_sp.sp_backend.attention.choice import AttentionSize, Kernels, choose_exchange
@@ -34,17 +34,17 @@ class WholeInputs:
         self._run, self._is_probed, self._needs_ulysses = run, False, False
         self._current: WholeInput | None = None
 
-    def result(self, session: Session, layer: nn.Module, x: Any) -> Tensor | None:
+    def result(self, context: ForwardContext, layer: nn.Module, x: Any) -> Tensor | None:
         """Return `layer(x)` for all the tokens, if it is a key or value layer whose input was sent.
 
         A query layer starts to send it.
         """
         if (attention := self._by_query_layer.get(layer)) is not None:
             self.end()
-            self._current = self._start(session, attention, x)
+            self._current = self._start(context, attention, x)
         if not (self._current and self._current.serves(layer, x)):
             return None
-        with session.having(is_in_layer=True):
+        with context.having(is_in_layer=True):
             return self._current.result(layer)
 
     def note_probe(self, takes_whole_keys: bool) -> None:
@@ -58,7 +58,7 @@ class WholeInputs:
         if current:
             current.wait()
 
-    def _start(self, session: Session, attention: Any, x: Any) -> "WholeInput | None":
+    def _start(self, context: ForwardContext, attention: Any, x: Any) -> "WholeInput | None":
         if not is_split(x) or (x.ndim, x.axis) != (3, 1):
             return None
         layers, group = [attention.k, attention.v], x.sharding.group
@@ -67,16 +67,16 @@ class WholeInputs:
             # Within a run, only a change to their patches makes ComfyUI's layers multiply in another way.
             patches = tuple(len(getattr(layer, "weight_function", ())) for layer in layers)
             question = self._run, group.ranks, id(attention), patches
-            rounds = all(map(_has_fp8_weight, layers)) and session.prober.holds(
-                question, functools.partial(_rounding_shows, session, layers, x)
+            rounds = all(map(_has_fp8_weight, layers)) and context.prober.holds(
+                question, functools.partial(_rounding_shows, context, layers, x)
             )
-            return Kernels(_has_sage(session), rounds_to_fp8=rounds, is_probed=self._is_probed)
+            return Kernels(_has_sage(context), rounds_to_fp8=rounds, is_probed=self._is_probed)
 
         # A compiled block runs on plain shares, and its trace must be of the same calls.
         needs_ulysses = (
-            self._needs_ulysses or session.trace or session.fp8_exchange or not _is_stock(attention)
+            self._needs_ulysses or context.trace or context.fp8_exchange or not _is_stock(attention)
         )
-        itemsize = 1 if session.fp8_exchange else x.itemsize
+        itemsize = 1 if context.fp8_exchange else x.itemsize
         size = AttentionSize(len(x), x.sharding.counts, attention.num_heads, x.shape[2], itemsize)
         if (exchange := choose_exchange(size, group, None if needs_ulysses else agree)) == "ulysses":
             return None
@@ -139,9 +139,9 @@ def _is_stock(attention: Any) -> bool:
     )
 
 
-def _has_sage(session: Session) -> bool:
+def _has_sage(context: ForwardContext) -> bool:
     """Whoever has installed SageAttention uses it, by a flag or by a node."""
-    return session.attention == "sage" or (session.attention == "auto" and _is_installed("sageattention"))
+    return context.attention == "sage" or (context.attention == "auto" and _is_installed("sageattention"))
 
 
 @functools.cache
@@ -149,7 +149,7 @@ def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _rounding_shows(session: Session, layers: list[nn.Module], like: Tensor) -> bool:
+def _rounding_shows(context: ForwardContext, layers: list[nn.Module], like: Tensor) -> bool:
     """Whether rounding their input to fp8 changes any bit of the layers' results.
 
     That depends on the file, the GPU, the flags and the patches, so it is tried: on tokens from below fp8's
@@ -158,7 +158,7 @@ def _rounding_shows(session: Session, layers: list[nn.Module], like: Tensor) -> 
     scale, noise = _input_scale(layers[0], like), _trial_tokens(like.shape[2], like.device)
     x = (noise * scale).to(like.dtype)
     rounded = dequantize_fp8(_in_fp8(x, scale), FP8, scale, like.dtype)
-    with session.having(is_in_kernel=True):  # Nothing is to split them.
+    with context.having(is_in_kernel=True):  # Nothing is to split them.
         results = [layer(torch.cat([x, rounded])) for layer in layers]
     return not all(torch.equal(*result) for result in results)
 

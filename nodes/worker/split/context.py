@@ -33,7 +33,7 @@ _SMALLEST_FRAME = 8
 
 
 @dataclass(eq=False)
-class Session(Observer):
+class ForwardContext(Observer):
     """One forward on one rank."""
 
     group: Group
@@ -64,12 +64,12 @@ class Session(Observer):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _session.set(self)
+        token = _context.set(self)
         try:
             with observed_by(self):
                 yield
         finally:
-            _session.reset(token)
+            _context.reset(token)
             self.whole_inputs.end()
 
     @contextmanager
@@ -133,8 +133,8 @@ class Session(Observer):
             self.trace.is_token_wise = False
 
 
-_session: ContextVar[Session | None] = ContextVar("session", default=None)
-current_session = _session.get
+_context: ContextVar[ForwardContext | None] = ContextVar("context", default=None)
+current_context = _context.get
 
 
 def culprit_among(frames: Iterable[FrameType]) -> str:
