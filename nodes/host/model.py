@@ -11,6 +11,7 @@ import torch
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import patcher as comfy_patcher
+from wan_sp.nodes.comfy.attention import check_attention
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
 from wan_sp.nodes.common.weights.patches import for_saving, patches_of
@@ -19,7 +20,6 @@ from wan_sp.nodes.host.engine import Engine
 from wan_sp.nodes.host.interception import Interception
 from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.host.status import Status
-from wan_sp.nodes.worker.split.splitter import check_attention
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.pool import Pool

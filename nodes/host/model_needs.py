@@ -10,9 +10,10 @@ from torch import nn
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy.attention import names_for_kernel
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.used_names import used_by
-from wan_sp.nodes.worker.split.rebindings import REBINDINGS, names_for_kernel
+from wan_sp.nodes.worker.split.rebindings import REBINDINGS
 
 _ONE_GPU = "use the stock loader without Use All GPUs"
 _IN_WORKERS = (
@@ -23,7 +24,7 @@ _IN_WORKERS = (
 """What workers import by name, so that no other code is seen to use it."""
 _FOR_HOOKS = ("comfy.weights.with_hooks",)
 _FOR_PAGED_LORAS = ("comfy.weights.merged_as_paged",)
-_FOR_A_CHOSEN_KERNEL = ("worker.split.bindings._kernel_named",)
+_FOR_A_CHOSEN_KERNEL = ("worker.split.attention_bindings._kernel_named",)
 _SELDOM_CALLED = {
     "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",
     "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving": "saving a model may fail",

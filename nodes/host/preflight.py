@@ -13,12 +13,12 @@ from diffusers import AutoencoderKLWan
 from wan_sp.models.loading.checkpoint import checked_prefix
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.comfy.attention import check_attention
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.host import compiling, model_files, prompt_graph
 from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile, Prompt
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.nodes.worker.split.splitter import check_attention
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.quiet import quiet
 from wan_sp.weights.files import MappedStateDict, open_weights

@@ -104,7 +104,6 @@ def _run(context: ForwardContext, call: _Call) -> Tensor:
         output = _attend(context, call, *tensors)
     context.whole_inputs.end()
     context.keep_gathers()
-    context.work.add(output, 2 * tensors[1].shape[1 + call.has_heads_first])
     if context.trace:
         context.trace.note_attention(tensors, output)
     return context.replay.attention_output(output) if context.replay else output

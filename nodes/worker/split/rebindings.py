@@ -49,13 +49,3 @@ REBINDINGS = (
         needed_for="nvfp4 files",
     ),
 )
-
-KERNELS = {"native": "attention_pytorch", "sage": "attention_sage", "flash": "attention_flash"}
-KERNELS |= {"xformers": "attention_xformers"}
-"""ComfyUI's function for each `attention_backend`."""
-
-
-def names_for_kernel(attention_backend: str) -> list[str]:
-    """Return the dotted names of the functions of ComfyUI's that an `attention_backend` runs."""
-    by_backend = {name: [x] for name, x in KERNELS.items()} | {"_flash_3": ["wrap_attn", KERNELS["native"]]}
-    return [f"comfy.ldm.modules.attention.{name}" for name in by_backend.get(attention_backend, ())]

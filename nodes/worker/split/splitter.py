@@ -24,14 +24,6 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.sharded.tensor import gathered, map_sharded
 from wan_sp.sp_backend.torch_internals import is_missing_memory_error
 
-_PACKAGES = {
-    "sage": ("sageattention", "sageattention"),
-    "flash": ("flash_attn", "flash-attn"),
-    "_flash_3": ("flash_attn_interface", "flash-attn-3"),
-    "xformers": ("xformers", "xformers"),
-}
-"""The module that each attention kernel needs, and its package."""
-
 
 class SplitOptions(NamedTuple):
     fp8_exchange: bool = False
@@ -59,14 +51,6 @@ class SplitReport(NamedTuple):
 def install() -> None:
     """Make ComfyUI's code in this process fit for split tokens, for good."""
     _bindings().install()
-
-
-def check_attention(name: str) -> None:
-    if name in _PACKAGES and importlib.util.find_spec(_PACKAGES[name][0]) is None:
-        raise UnsupportedError(
-            f"attention_backend={name!r} needs the package {_PACKAGES[name][1]}; install it into ComfyUI's "
-            "Python, or choose 'auto'."
-        )
 
 
 class Splitter:
@@ -106,7 +90,11 @@ class Splitter:
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         uncompiled: set[nn.Module] = set()
-        with context.active(), bindings.replacements_as_kernels(guard), ExitStack() as stack:
+        with (
+            context.active(),
+            bindings.attention_bindings.replacements_as_kernels(guard),
+            ExitStack() as stack,
+        ):
             if options.counts_work:
                 stack.enter_context(context.work.counting_convolutions(self._model))
             elif options.compile is not None:

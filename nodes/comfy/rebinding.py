@@ -1,0 +1,19 @@
+"""Replace ComfyUI's functions in a worker, wherever its modules have imported them."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def scopes() -> list[dict[str, Any]]:
+    """Return the globals of each of ComfyUI's modules that is imported."""
+    return [vars(x) for name, x in sys.modules.items() if name.startswith(("comfy.", "comfy_extras."))]
+
+
+def replace_functions(wrappers: Mapping[Function, Function], *registries: dict[str, Any]) -> None:
+    """Put each wrapper in the place of its function, in ComfyUI's modules and in these registries."""
+    by_id = {id(function): wrapper for function, wrapper in wrappers.items()}
+    for scope in (*scopes(), *registries):
+        scope.update({name: by_id[id(x)] for name, x in scope.items() if id(x) in by_id})
