@@ -26,7 +26,7 @@ from support import files
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.nodes.worker.start import import_comfyui
+from wan_sp.nodes.comfy.flags import import_comfyui
 from wan_sp.sp_backend.group import Group, GroupState, Transfer
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh

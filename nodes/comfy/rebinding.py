@@ -1,8 +1,11 @@
 """Replace ComfyUI's functions in a worker, wherever its modules have imported them."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from wan_sp.nodes.comfy import names as comfy_names
 
 Function = Callable[..., Any]
 
@@ -17,3 +20,15 @@ def replace_functions(wrappers: Mapping[Function, Function], *registries: dict[s
     by_id = {id(function): wrapper for function, wrapper in wrappers.items()}
     for scope in (*scopes(), *registries):
         scope.update({name: by_id[id(x)] for name, x in scope.items() if id(x) in by_id})
+
+
+def wrap_named(name: str, wrap: Callable[[Function], Function]) -> None:
+    """Replace the function or method of this dotted name by `wrap` of it, for good."""
+    path, _, leaf = name.rpartition(".")
+    function = inspect.getattr_static(owner := comfy_names.find(path), leaf)
+    if inspect.ismodule(owner):
+        replace_functions({function: wrap(function)})
+    elif isinstance(function, classmethod):
+        setattr(owner, leaf, classmethod(wrap(function.__func__)))
+    else:
+        setattr(owner, leaf, wrap(function))

@@ -1,10 +1,12 @@
-"""What we use of ComfyUI's server: its page, and the prompt that it is running. A script has no server."""
+"""ComfyUI's server: its page, Cancel, and the prompt that it is running. A script has no server."""
 
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from wan_sp.nodes.host.prompt_graph import PARALLELIZE, Prompt
+import comfy.model_management as management
+
+from wan_sp.nodes.comfy.objects import Prompt
 
 
 class Running(NamedTuple):
@@ -31,6 +33,26 @@ def running() -> Running | None:
                 workflow = workflow if isinstance(workflow, dict) else None
                 return Running(prompt, outputs, context.node_id, prompt_id, workflow)
     return None
+
+
+def prompt_id() -> str | None:
+    from comfy_execution.utils import get_executing_context
+
+    context = get_executing_context()
+    return context.prompt_id if context else None
+
+
+def is_cancelled() -> bool:
+    """Whether Cancel was pressed during this prompt.
+
+    Outside a prompt the flag may be left from an earlier one.
+    """
+    return prompt_id() is not None and management.processing_interrupted()
+
+
+def check_cancel() -> None:
+    if is_cancelled():
+        management.throw_exception_if_processing_interrupted()
 
 
 def on_each_prompt(change: Callable[[Prompt], None]) -> None:
@@ -66,7 +88,5 @@ def is_lazy(kind: str, name: str) -> bool:
     """Whether this kind of node may leave this input unevaluated, as a switch does."""
     from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.
 
-    if kind == PARALLELIZE:  # It only puts its model off until it has checked the prompt.
-        return False
     options = get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2]
     return options is None or bool(options.get("lazy"))  # A dynamic input is not listed, and may be lazy.

@@ -1,19 +1,23 @@
 """What the VAE alone uses of ComfyUI's internals. It is imported at first use, once its names are checked."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 import comfy.model_patcher
 import comfy.sd
 import torch
 from torch import nn
 
+from wan_sp.nodes.comfy.objects import VAE, Patcher
 from wan_sp.weights.files import MappedStateDict
 
-ModelPatcher: Any = comfy.model_patcher.ModelPatcher
+if TYPE_CHECKING:
+    ModelPatcher = Patcher
+else:
+    ModelPatcher = comfy.model_patcher.ModelPatcher
 
 
-def empty_vae(stored: MappedStateDict) -> Any | None:
+def empty_vae(stored: MappedStateDict) -> VAE | None:
     """Build ComfyUI's VAE object with its layers on the meta device, or None if it knows no such VAE.
 
     ComfyUI gets an ordinary state dict, of tensors that have the file's shapes and dtypes but no values.
@@ -37,7 +41,7 @@ def empty_vae(stored: MappedStateDict) -> Any | None:
     return None if getattr(vae, "first_stage_model", vae) is None else vae
 
 
-def fill_vae(vae: Any, model: nn.Module, patcher: Any) -> None:
+def fill_vae(vae: VAE, model: nn.Module, patcher: Patcher) -> None:
     """Give an empty VAE these layers, and the patcher that stands for them."""
     vae.first_stage_model, vae.patcher, vae.size = model, patcher, patcher.size
     vae.device = torch.device("cpu")  # Clips reach the workers from there, so need not visit a GPU.

@@ -1,4 +1,4 @@
-"""What is compared with a fresh worker's before each forward: the layers, and the code that they run."""
+"""Choose the layers and the code that are compared with a fresh worker's, to find what nodes patched."""
 
 import inspect
 import sys
@@ -9,15 +9,13 @@ from typing import Any
 from torch import nn
 
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
+from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, TOKEN_WISE_HELPERS
 from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.nodes.mirror.baseline import Deltas, Namespaces
 from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
 
-MODEL_CODE = "comfy.ldm."
-_TOKEN_WISE = ("comfy.ldm.flux.math", "comfy.ldm.common_dit")
-"""Helpers that all models share."""
 _LIBRARIES = (
-    *("comfy.ldm.modules.attention", "comfy.ops", "comfy.rmsnorm", "torch", "torch.nn.functional"),
+    *(*LAYER_LIBRARIES, "torch", "torch.nn.functional"),
     *(f"torch.nn.modules.{name}" for name in ("linear", "normalization", "activation", "conv")),
 )
 """Only their functions and classes count. Their other globals describe the process that they are in."""
@@ -57,7 +55,7 @@ def layers_with_patched_code(
 
 def modules_of(model: nn.Module) -> set[str]:
     """Name the modules that a model's forward runs through."""
-    return {*own_modules_of(model), *_homes(model), *_TOKEN_WISE, *_LIBRARIES}
+    return {*own_modules_of(model), *_homes(model), *TOKEN_WISE_HELPERS, *_LIBRARIES}
 
 
 def own_modules_of(model: nn.Module) -> set[str]:
@@ -65,7 +63,7 @@ def own_modules_of(model: nn.Module) -> set[str]:
     own = (kind.__module__ for kind in type(model).__mro__ if kind.__module__.startswith(MODEL_CODE))
     packages = tuple(f"{name.rpartition('.')[0]}." for name in own)
     beside = {name for name in sys.modules if name.startswith(packages) and "vae" not in name}
-    return beside.union(*map(_homes, blocks_of(model))).difference(_TOKEN_WISE, _LIBRARIES)
+    return beside.union(*map(_homes, blocks_of(model))).difference(TOKEN_WISE_HELPERS, _LIBRARIES)
 
 
 def _homes(module: nn.Module) -> set[str]:

@@ -3,12 +3,10 @@
 import contextlib
 import itertools
 import logging
-import pickle
-import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,74 +14,73 @@ from torch import Tensor, nn
 from wan_sp.models.cfg_policy import CfgPolicy
 from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes import families
-from wan_sp.nodes.comfy import compat as comfy_compat
-from wan_sp.nodes.common import usage, watched
-from wan_sp.nodes.common.arguments import latents_among, options_among
+from wan_sp.nodes.comfy import attention as comfy_attention
+from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.comfy.forward import for_the_sampler, latents_among, options_among
+from wan_sp.nodes.comfy.objects import Patcher
+from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, sample_weights
 from wan_sp.nodes.common.weights.patches import patches_of, version_of
 from wan_sp.nodes.host import compiling, next_model, plugins, preflight, workers
-from wan_sp.nodes.host.settings import CFG_PARALLEL, FP8_MATMUL, Settings
-from wan_sp.nodes.host.status import Status
-from wan_sp.nodes.mirror.baseline import Baseline
+from wan_sp.nodes.host.planning import plan_forward
+from wan_sp.nodes.host.remote_model import RemoteModel
+from wan_sp.nodes.host.run_report import RunReport
+from wan_sp.nodes.host.settings import CFG_PARALLEL
+from wan_sp.nodes.mirror.baseline import Baseline, Deltas
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
-from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.mirror.state import RandomState, set_attributes
 from wan_sp.nodes.mirror.tensors import TensorRegistry
-from wan_sp.nodes.worker import runner
-from wan_sp.nodes.worker import start as worker_start
-from wan_sp.nodes.worker.activations import Load
-from wan_sp.nodes.worker.split.splitter import SplitOptions
+from wan_sp.nodes.protocol import Call, Fresh, Outcome, Plan, Runner
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.memory import evict_where_short
-from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.pool.pool import Job, RemoteHandle, Session
+from wan_sp.sp_backend.pool.pool import Session
 from wan_sp.sp_backend.torch_internals import tree_map, tree_map_only
 from wan_sp.weights.fingerprint import fingerprint_of
 from wan_sp.weights.head_start import ReadAhead
 
+if TYPE_CHECKING:
+    from wan_sp.nodes.host.model import ParallelPatcher
+
 logger = logging.getLogger(__name__)
 
-_MOST_QUESTIONS = 24
-"""How often one forward may start again, each time because it needed something more from this process."""
-_LEAST_SPLIT_SHARE = 0.5
-"""With less of its work split, a model gains at most a third from a second GPU, before its exchanges."""
-_PROGRESS_SECONDS = 1.0
-"""The least time between two readings of the ranks' figures during a run."""
-_AMONG_THE_BLOCKS = ("patches", "patches_replace")
+MAX_FORWARD_ATTEMPTS = 24
+"""How often one forward may start, each time because it needed something more from this process."""
 
 
 @dataclass
-class _Held:
-    """What one set of workers holds of the model."""
+class _WorkerBaseline:
+    """The model as one set of workers has it. A forward sends only what differs from that."""
 
     workers: object
+    fresh: Fresh
     layers: Baseline
     code: Baseline
-    fresh: runner.Fresh
     patch_tensors: TensorRegistry = field(default_factory=TensorRegistry)
     patches: Hashable = None
+    """The version of their weight patches."""
+
+    def restore(self, layers: Deltas, code: Deltas) -> None:
+        """Make here the changes that a forward has made to the workers' layers and code."""
+        for baseline, deltas in ((self.layers, layers), (self.code, code)):
+            for key in deltas.keys() & baseline.namespaces.keys():
+                set_attributes(baseline.namespaces[key], deltas[key])
 
 
 @dataclass
 class _Run:
     """One run of a sampler. What patches leave in the workers lasts as long."""
 
+    model: RemoteModel
+    baseline: _WorkerBaseline
     session: Session
     tensors: TensorRegistry
     policy: Policy
     cfg_policy: CfgPolicy
-    status: Status
-    choices: tuple[str, ...] = ()
-    """What is in use, the placement first. It is empty until the weights are placed."""
-    gathers: dict[str, int] = field(default_factory=dict)
-    notes: Sequence[str] = ()
-    division: Sequence[str] = ()
-    """What the first forward has shown of a model of no known family."""
+    report: RunReport
+    is_placed: bool = False
     has_run: bool = False
     has_looked_ahead: bool = False
-    next_progress: float = 0.0
-    """When the ranks' figures are next due, by `time.monotonic`."""
     reader: ReadAhead | None = None
     """Of the next model's file, if that model's nodes have yet to run."""
 
@@ -96,180 +93,165 @@ class Engine:
     ) -> None:
         """`layers` are the model's own, without any node's patches."""
         self.pool = workers.pool_on(devices)
-        self._layers, self._loader, self._family = layers, loader, families.family_of(layers[""])
-        self._fingerprint = fingerprint_of(loader.files)
-        self._handle: RemoteHandle | None = None
-        self._held: _Held | None = None
+        self._layers, self._loader, self._fingerprint = layers, loader, fingerprint_of(loader.files)
+        self._model: RemoteModel | None = None
+        self._baseline: _WorkerBaseline | None = None
         self._run: _Run | None = None
 
-    @property
-    def is_running(self) -> bool:
-        return self._run is not None
-
-    def forward(self, patcher: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def forward(
+        self, patcher: "ParallelPatcher", method: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """Call a method of the model in the workers, with the patches and settings of `patcher`."""
         with workers.serving(self.pool):
             run = self._run or self._begin_run(patcher)
             with run.session.resumed():
-                self._send_patches(patcher)
+                self._send_patches(patcher, run)
                 if run.has_run and not run.has_looked_ahead:  # The first forward has shown what it needs.
                     run.has_looked_ahead = True
                     self._look_ahead(run)
                 result = self._call(patcher, run, method, args, kwargs)
-                self._show_progress(run)
+                if run.report.is_progress_due:  # The GPUs are idle between forwards, so none is held up.
+                    run.report.show_progress(run.model.call(Runner.usage))
                 return result
 
     def end_run(self) -> None:
         """Bring back what patches have left in the workers, and free it there."""
-        if run := self._run:
-            try:
-                with contextlib.suppress(WanSPError):  # The workers have failed, which has been reported.
-                    run.tensors.bring_all_back()
-                    self._report(run)
-            finally:
-                self._run = None
-                if run.reader:
-                    run.reader.stop()
-                run.tensors.abandon()
-                run.session.close()
+        if (run := self._run) is None:
+            return
+        try:
+            with contextlib.suppress(WanSPError):  # The workers have failed, which has been reported.
+                run.tensors.bring_all_back()
+                if run.has_run and not comfy_server.is_cancelled():
+                    with run.session.resumed():
+                        run.report.end(run.model.call(Runner.usage))
+        finally:
+            self._run = None
+            if run.reader:
+                run.reader.stop()
+            run.tensors.abandon()
+            run.session.close()
 
     def unload(self) -> None:
         """Free its memory on every device. The workers stay, and it comes back when it is used."""
-        workers.free(self._handle, runner.unload)
+        if model := self._model:
+            model.free(Runner.unload)
 
     def empty_cache(self) -> None:
         """Free all but its weights."""
-        workers.free(self._handle, runner.empty_cache)
+        if model := self._model:
+            model.free(Runner.empty_cache)
 
     def close(self) -> None:
         self.end_run()
-        handle, self._handle, self._held = self._handle, None, None
-        if handle:
-            handle.close()
-
-    def _submit(self, job: Job, *args: Any, local: bool = True) -> list[Any]:
-        assert self._handle is not None
-        return self._handle.submit(job, *args, local=local).result()
+        model, self._model, self._baseline = self._model, None, None
+        if model:
+            model.close()
 
     # Once for each run.
 
-    def _begin_run(self, patcher: Any) -> _Run:
+    def _begin_run(self, patcher: "ParallelPatcher") -> _Run:
         settings, status = patcher.settings, patcher.status
         preflight.refuse_all(compiling.refusals(patcher.compile_request))
-        if not (self._handle and self._handle.is_held):
+        if (model := self._model) is None or not model.is_held:
             with workers.starting(self.pool, status):
                 status.show("Loading the model...")
-                self._open()
+                model = self._open()
         session = self.pool.session()
         with contextlib.ExitStack() as on_failure, session.resumed():
             on_failure.callback(session.close)
-            if self._held is None or self._held.workers is not session.workers:
-                fresh: runner.Fresh = self._submit(runner.fresh)[0]
-                code = watched.code_of({path[0] for path in fresh.code})  # type: ignore[index]
-                layers = Baseline(self._layers, fresh.layers, watched.is_layer_state)
-                self._held = _Held(
-                    session.workers, layers, Baseline(code, fresh.code, watched.is_code_state), fresh
-                )
-            self._check_weights(self._held)
-            policy = CfgPolicy(CFG_PARALLEL[settings.cfg_parallel], self.pool.speeds(settings.speeds))
+            baseline = self._baseline_in(model, session)
+            self._check_weights(baseline.fresh)
+            cfg_policy = CfgPolicy(CFG_PARALLEL[settings.cfg_parallel], self.pool.speeds(settings.speeds))
             on_failure.pop_all()
-        tensors = TensorRegistry(partial(self._fetch, session))
-        self._run = _Run(session, tensors, plugins.policy(), policy, status)
+        tensors = TensorRegistry(partial(_fetch, model, session))
+        report = RunReport(status, self.pool.devices)
+        self._run = _Run(model, baseline, session, tensors, plugins.policy(), cfg_policy, report)
         return self._run
 
-    def _open(self) -> None:
-        if self._handle is None or not self._handle.is_open:
-            self._handle = RemoteHandle(self.pool, worker_start.load, self._recipe())
-            self._held = None
+    def _open(self) -> RemoteModel:
+        if self._model is None or not self._model.is_open:
+            self._model, self._baseline = RemoteModel(self.pool, self._loader, self._fingerprint), None
+        return self._model
+
+    def _baseline_in(self, model: RemoteModel, session: Session) -> _WorkerBaseline:
+        if self._baseline is None or self._baseline.workers is not session.workers:
+            fresh = model.call(Runner.fresh)[0]
+            assert fresh is not None
+            code = watched.code_of({path[0] for path in fresh.code})  # type: ignore[index]
+            self._baseline = _WorkerBaseline(
+                session.workers,
+                fresh,
+                Baseline(self._layers, fresh.layers, watched.is_layer_state),
+                Baseline(code, fresh.code, watched.is_code_state),
+            )
+        return self._baseline
+
+    def _check_weights(self, fresh: Fresh) -> None:
+        now = sample_weights(watched.layers_in_forward(self._layers))
+        if edited := [name for name, sample in fresh.weights.items() if now.get(name, sample) != sample]:
+            raise UnsupportedError(
+                f"The weight {edited[0]!r} is not the one in the model's file, which the workers read: "
+                "a node has edited it in place, or the file has changed; "
+                "bypass that node, and load the model again."
+            )
+
+    def _place(self, patcher: "ParallelPatcher", run: _Run, call: Call, plan: Plan) -> None:
+        """Place the weights before the first forward, and say what is in use."""
+        patcher.status.show("Loading the weights...")
+        self._make_room(run, plan)
+        settings = TorchSettings.capture(latents_among(call.args).device)
+        placement = run.model.call(Runner.place, plan, settings)[0]
+        run.is_placed = True
+        attention = comfy_attention.name_in_use(plan.split.attention, call.options)
+        run.report.begin(placement, attention, plan.is_cfg_parallel)
+        if plan.is_guided and not plan.is_by_video and run.cfg_policy.is_forced:
+            logger.info("wan-sp: the model or a patch may need both passes at once, so all GPUs share each.")
+
+    def _make_room(self, run: _Run, plan: Plan) -> None:
+        """Evict ComfyUI's own models from each GPU on which a rank is short of memory."""
+        lacks_memory = partial(run.model.call, Runner.lacks_memory, plan)
+        evict_where_short(workers.comfyuis_models(self.pool), self.pool.devices, lacks_memory)
 
     def _look_ahead(self, run: _Run) -> None:
         """Give the model of the prompt's next sampler a head start."""
-        assert self._handle is not None
-        patcher, file = next_model.find()
+        following, file = next_model.find()
         if file:
             run.reader = ReadAhead([file])
-        elif patcher is not None and patcher.pool is self.pool and patcher.engine is not self:
+        elif following is not None and following.pool is self.pool and following.engine is not self:
             with contextlib.suppress(WanSPError):  # Its own sampler raises it again.
-                patcher.engine._open()
-                patcher.engine._submit(
-                    runner.get_head_start, self._handle.key, patcher.settings.weight_placement
-                )
-
-    def _show_progress(self, run: _Run) -> None:
-        """Say how the GPUs have spent the run so far. They are idle between forwards, so none is held up."""
-        if time.monotonic() >= run.next_progress:
-            figures = usage.figures(self.pool.devices, self._submit(runner.usage))
-            run.status.show(run.status.in_use(*run.choices), *figures, "Sampling...")
-            run.next_progress = time.monotonic() + _PROGRESS_SECONDS
-
-    def _report(self, run: _Run) -> None:
-        """Say how the GPUs have spent the run."""
-        if run.has_run and not comfy_compat.is_cancelled():
-            with run.session.resumed():
-                usages = self._submit(runner.usage)
-            devices = self.pool.devices
-            hints = usage.hints(devices, usages, run.choices[0], run.gathers)
-            notes = (f"{note}." for note in (*run.division, *run.notes))
-            run.status.say(run.status.in_use(*run.choices), *usage.figures(devices, usages), *hints, *notes)
-
-    def _recipe(self) -> worker_start.Recipe:
-        loader = Outgoing(self._loader, plugins.policy(), TensorRegistry(), comfy_compat.model_device())
-        tensors = {key: payload for payloads, _ in loader.updates() for key, payload in payloads.items()}
-        files = self._loader.files, self._fingerprint
-        flags = pickle.dumps(comfy_compat.flags())
-        return worker_start.Recipe(flags, loader.body, tensors, *files, comfy_compat.reserved_bytes())
-
-    def _check_weights(self, held: _Held) -> None:
-        now = sample_weights(watched.layers_in_forward(self._layers))
-        for name in (name for name, sample in held.fresh.weights.items() if now.get(name, sample) != sample):
-            raise UnsupportedError(
-                f"The weight {name!r} is not the one in the model's file, which the workers read: a node has "
-                "edited it in place, or the file has changed; bypass that node, and load the model again."
-            )
-
-    def _fetch(self, session: Session, key: int) -> Tensor:
-        with session.resumed():
-            return self._submit(runner.fetch, key, local=False)[0]
+                model = following.engine._open()
+                model.call(Runner.get_head_start, run.model.key, following.settings.weight_placement)
 
     # Once for each forward.
 
-    def _send_patches(self, patcher: Any) -> None:
+    def _send_patches(self, patcher: Patcher, run: _Run) -> None:
         """Send the weight patches if they have changed. A LoRA's tensors go once, at any strength."""
-        held, version = self._held, version_of(patcher)
-        assert held is not None
-        if held.patches != version:
-            held.patches = None  # If the wait is cancelled, the workers make the change all the same.
-            patches = Outgoing(patches_of(patcher), plugins.policy(), held.patch_tensors, None, self._layers)
-            self._send(runner.receive_patches, patches)
-            self._submit(runner.set_patches, patches.body)
-            held.patches = version
+        baseline, version = run.baseline, version_of(patcher)
+        if baseline.patches != version:
+            baseline.patches = None  # If the wait is cancelled, the workers make the change all the same.
+            tensors = baseline.patch_tensors
+            patches = Outgoing(patches_of(patcher), plugins.policy(), tensors, None, self._layers)
+            run.model.send_tensors(Runner.receive_patches, patches)
+            run.model.call(Runner.set_patches, patches.body)
+            baseline.patches = version
 
-    def _send(self, job: Job, outgoing: Outgoing) -> None:
-        """Send the tensors that the workers lack, with at most two messages' copies in memory."""
-        assert self._handle is not None
-        earlier = None
-        for update in outgoing.updates():
-            sent = self._handle.submit(job, *update, local=True)
-            if earlier:
-                earlier.result()
-            earlier = sent
-
-    def _call(self, patcher: Any, run: _Run, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        held, device = self._held, latents_among(args).device
-        assert held is not None
-        options = options_among(args, kwargs)
-        unsent = {
-            id(x): "ComfyUI's wrappers or callbacks" for x in comfy_compat.for_the_sampler(options, method)
-        }
+    def _call(
+        self, patcher: "ParallelPatcher", run: _Run, method: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run the forward, again each time that a patch ends it with a question, and apply its changes."""
+        baseline, device, options = run.baseline, latents_among(args).device, options_among(args, kwargs)
+        unsent = {id(x): "ComfyUI's wrappers or callbacks" for x in for_the_sampler(options, method)}
         answers, suspects = list[Any](), "A patch"
-        for _ in range(_MOST_QUESTIONS):
-            call = runner.Call(
-                method, args, kwargs, options, held.layers.deltas(), held.code.deltas(), answers
-            )
-            plan = self._plan(patcher, held, run, call)
+        for _ in range(MAX_FORWARD_ATTEMPTS):
+            patched = baseline.layers.deltas(), baseline.code.deltas()
+            call = Call(method, args, kwargs, options, *patched, answers)
+            plan = self._plan(patcher, run, call)
+            torch_state = TorchSettings.capture(device), RandomState.capture(device)
+            if not run.is_placed:
+                self._place(patcher, run, call, plan)
             outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
-            self._send(runner.receive, outgoing)
-            outcomes: list[runner.Outcome] = self._submit(runner.forward, outgoing.body, plan, local=False)
+            run.model.send_tensors(Runner.receive, outgoing)
+            outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
             with plugins.named_by_pack():
@@ -278,105 +260,55 @@ class Engine:
                 reply = outcomes[0].reply
                 assert reply is not None
                 if not reply.is_question:
-                    if outcomes[0].split_share is not None:
-                        _check_division(run, type(patcher.model).__name__, outcomes[0].split_share)
-                    self._restore(held, device, *outgoing.read(reply))
-                    run.gathers |= {plugins.by_pack(cause): n for cause, n in outcomes[0].gathers.items()}
-                    run.notes, run.has_run = outcomes[0].notes, True
-                    return _joined([outcome.outputs for outcome in outcomes], plan, device)
+                    run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
+                    layers, code, random_state = outgoing.read(reply)
+                    baseline.restore(layers, code)
+                    random_state.apply(device)
+                    run.has_run = True
+                    return _joined([outcome.outputs for outcome in outcomes], device)
             answers, suspects = [*answers, *outgoing.answer(reply)], reply.suspects
-        with plugins.named_by_pack():
-            raise UnsupportedError(
-                f"{suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
-            )
+        message = f"{suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
+        raise UnsupportedError(plugins.by_pack(message))
 
-    def _restore(self, held: _Held, device: torch.device, layers: Any, code: Any, state: RandomState) -> None:
-        for baseline, deltas in ((held.layers, layers), (held.code, code)):
-            for key in deltas.keys() & baseline.namespaces.keys():
-                set_attributes(baseline.namespaces[key], deltas[key])
-        state.apply(device)
-
-    def _plan(self, patcher: Any, held: _Held, run: _Run, call: runner.Call) -> runner.Plan:
-        settings: Settings = patcher.settings
-        x, speeds = latents_among(call.args), self.pool.speeds(settings.speeds)
-        is_patched = any(watched.layers_with_patched_code(call.layers, call.code, held.fresh.own_modules))
-        is_patched |= any(call.options.get(key) for key in _AMONG_THE_BLOCKS)
-        is_known = self._family is not families.OTHER
-        may_overlap = is_known and not is_patched  # An attention override is given no layer.
-        is_patched |= bool(call.options.get(runner.OVERRIDE))
-        # State that the model keeps among its options, as Animate 2 does its cache, is of the whole batch.
-        is_patched |= any(
-            type(each).__module__.startswith(watched.MODEL_CODE) for each in call.options.values()
-        )
-        is_one_video = len(x) == len(call.options.get("cond_or_uncond", ()))
-        may_part = {"videos": True, "passes": is_one_video, "nothing": False}[self._family.independent]
-        is_by_video = may_part and call.method != "forward" and not is_patched
-        tokens = self._family.tokens(call.kwargs) or families.token_counts(self._layers[""], x.shape)[1]
-        load = Load(tokens * (1 if is_by_video else len(x)), x.dtype)
-        where = speeds, settings.weight_placement
+    def _plan(self, patcher: "ParallelPatcher", run: _Run, call: Call) -> Plan:
+        """Plan a forward, with CFG parallel if the policy and the ranks' memory allow it."""
+        settings, own_modules = patcher.settings, run.baseline.fresh.own_modules
+        speeds = self.pool.speeds(settings.speeds)
+        plan = plan_forward(self._layers[""], own_modules, call, settings, patcher.compile_request, speeds)
 
         def fits() -> bool:
-            self._make_room(Load(2 * tokens, x.dtype), *where)  # Each rank has twice the tokens.
-            return all(self._submit(runner.fits_cfg_parallel, load, *where))
+            on_half_of_the_ranks = plan.load._replace(tokens=2 * plan.load.tokens)
+            self._make_room(run, plan._replace(load=on_half_of_the_ranks))
+            return all(run.model.call(Runner.fits_cfg_parallel, plan))
 
-        is_guided = len(x) % 2 == 0
-        is_cfg_parallel = is_guided and is_by_video and run.cfg_policy.allows(None, fits, key=x.shape)
-        compile_options = patcher.compile_request and compiling.options_for(patcher.compile_request)
-        counts_work = not (is_known or run.has_run)
-        plan = runner.Plan(
-            speeds,
-            settings.weight_placement,
-            FP8_MATMUL[settings.fp8_matmul],
-            SplitOptions(settings.fp8_exchange, settings.attention_backend, compile_options, counts_work),
-            TorchSettings.capture(x.device),
-            RandomState.capture(x.device),
-            is_by_video,
-            is_cfg_parallel,
-            load,
-            may_overlap,
-        )
-        if not run.choices:
-            run.status.show("Loading the weights...")
-            self._make_room(load, *where)
-            placement = self._submit(runner.place, plan, local=False)[0]
-            run.choices = placement, _attention(settings, call.options), *["CFG parallel"] * is_cfg_parallel
-            run.status.show(run.status.in_use(*run.choices), *usage.first_step(self.pool.devices))
-            if is_guided and not is_by_video and run.cfg_policy.is_forced:
-                logger.info(
-                    "wan-sp: the model or a patch may need both passes at once, so all GPUs share each."
-                )
-        return plan
-
-    def _make_room(self, load: Load, speeds: Speeds, placement: str) -> None:
-        """Evict ComfyUI's own models from each GPU on which a rank is short of memory."""
-        evict_where_short(
-            workers.comfyuis_models(self.pool),
-            self.pool.devices,
-            lambda: self._submit(runner.lacks_memory, load, speeds, placement),
-        )
+        shape = latents_among(call.args).shape
+        is_cfg_parallel = plan.is_guided and plan.is_by_video and run.cfg_policy.allows(None, fits, key=shape)
+        return plan._replace(is_cfg_parallel=is_cfg_parallel)
 
 
-def _check_division(run: _Run, model: str, split_share: float) -> None:
-    """Refuse a model of no known family unless most of its work was split. Either way its node says so."""
-    if split_share < _LEAST_SPLIT_SHARE:
+def _fetch(model: RemoteModel, session: Session, key: int) -> Tensor:
+    with session.resumed():
+        values = model.call(Runner.fetch, key)[0]
+    assert values is not None
+    return values
+
+
+def _check_unknown_model(patcher: "ParallelPatcher", outcome: Outcome, run: _Run) -> list[str]:
+    """Refuse a model of no known family if its first forward was not split. Return what to say of it."""
+    if families.family_of(patcher.model.diffusion_model) is not families.OTHER:
+        return []
+    name = type(patcher.model).__name__
+    if outcome.stayed_whole and not run.has_run:
         message = (
-            f"Only {split_share:.0%} of this {model} model's work divides among the GPUs, at this size; "
+            f"The blocks of this {name} model gather all the tokens on every GPU, at this size; "
             "bypass Use All GPUs."
         )
-        run.status.show(message)
+        patcher.status.show(message)
         raise UnsupportedError(message)
-    run.division = [f"{model} is of no family that wan-sp knows, but {split_share:.0%} of its work is split"]
+    return [f"{name} is of no family that wan-sp knows, but its blocks run split"]
 
 
-def _attention(settings: Settings, options: Mapping[str, Any]) -> str:
-    """Name the attention kernel that a forward uses, as in "sage"."""
-    if override := options.get(runner.OVERRIDE):
-        return "sage" if "sage" in describe(override).partition(" ")[0].lower() else "a node's attention"
-    name = settings.attention_backend
-    return comfy_compat.attention_name() if name == "auto" else name
-
-
-def _joined(by_rank: Sequence[Sequence[Any]], plan: runner.Plan, device: torch.device) -> Any:
+def _joined(by_rank: Sequence[Sequence[Any]], device: torch.device) -> Any:
     """Join the leaders' outputs. Under CFG parallel the two have taken the batch's videos in turn."""
     outputs = list(itertools.chain(*zip(*filter(None, by_rank), strict=True)))
     joined = tree_map(lambda *parts: torch.cat(parts), *outputs) if len(outputs) > 1 else outputs[0]

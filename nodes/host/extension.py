@@ -8,16 +8,17 @@ from typing import Any
 from comfy_api.latest import ComfyExtension, io
 
 from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
+from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
-from wan_sp.nodes.host import first_use, model_files, prompt_graph
+from wan_sp.nodes.host import first_use, prompt_graph
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 _CATEGORY = "wan-sp"
 _PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
 _LOADING = ["Load Diffusion Model", "unet", "gguf"]
-_LARGEST_NUMBER = 1024
+_MAX_NUMBER = 1024
 _Settings = io.Custom("WAN_SP_SETTINGS")
 
 
@@ -30,7 +31,7 @@ def _option_input(option: Option[Any]) -> Any:
     if isinstance(default, bool):
         return io.Boolean.Input(name, **common)
     if isinstance(default, int):  # The default stands for None, just below the option's own minimum.
-        return io.Int.Input(name, min=default, max=_LARGEST_NUMBER, **common)
+        return io.Int.Input(name, min=default, max=_MAX_NUMBER, **common)
     if choices := node.choices or option.choices:
         return io.Combo.Input(name, options=list(choices), **common)
     return io.String.Input(name, **common)
@@ -63,7 +64,7 @@ class WanSPSettings(io.ComfyNode):
     def execute(cls, **options: Any) -> Any:
         settings = Settings(**options)
         with _refusing_together():
-            settings.pool_devices(comfy_compat.model_device())  # So that a mistake shows on this node.
+            settings.pool_devices(comfy_memory.model_device())  # So that a mistake shows on this node.
         return io.NodeOutput(settings)
 
 
@@ -111,7 +112,7 @@ class WanSPModelLoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "unet_name",
-                    options=comfy_compat.file_names("diffusion_models"),
+                    options=comfy_folders.file_names("diffusion_models"),
                     tooltip="Any Wan model in models/diffusion_models: safetensors or GGUF.",
                 ),
                 io.Combo.Input(
@@ -131,7 +132,7 @@ class WanSPModelLoader(io.ComfyNode):
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
         with _refusing_together():
-            path = comfy_compat.file_path("diffusion_models", unet_name)
+            path = comfy_folders.file_path("diffusion_models", unet_name)
             return io.NodeOutput(
                 first_use.module("model").load_model(path, weight_dtype, settings or Settings())
             )
@@ -149,7 +150,7 @@ class WanSPVAELoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "vae_name",
-                    options=comfy_compat.file_names("vae"),
+                    options=comfy_folders.file_names("vae"),
                     tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
                 ),
                 _option_input(VAE_SPLIT),
@@ -173,7 +174,7 @@ class WanSPVAELoader(io.ComfyNode):
     ) -> Any:
         halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
         with _refusing_together():
-            path = comfy_compat.file_path("vae", vae_name)
+            path = comfy_folders.file_path("vae", vae_name)
             vae = first_use.module("vae").load_vae(path, split, halo, settings or Settings())
         first_use.module("preflight").refuse_all()  # Before a picture to encode starts the workers.
         return io.NodeOutput(vae)
@@ -182,20 +183,23 @@ class WanSPVAELoader(io.ComfyNode):
 class Extension(ComfyExtension):
     async def on_load(self) -> None:
         comfy_server.on_each_prompt(prompt_graph.share_settings)
-        comfy_server.on_post(model_files.ROUTE, model_files.answer)
+        comfy_server.on_post("/wan-sp/families", _families_of_files)
 
     async def get_node_list(self) -> list[Any]:
         return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
 
 
-def _version_of(kind: str, name: str | None) -> object:
-    """Return a file's date and size.
+async def _families_of_files(request: Any) -> Any:
+    from wan_sp.nodes.host import model_files  # It uses torch's private names, so it waits until it is asked.
 
-    Workers keep it mapped, so one that was replaced must be loaded again.
-    """
+    return await model_files.answer(request)
+
+
+def _version_of(kind: str, name: str | None) -> object:
+    """Return a file's date and size. Workers keep it mapped, so a replaced one must be loaded again."""
     if name is None:  # It comes from another node.
         return None
-    state = comfy_compat.file_path(kind, name).stat()
+    state = comfy_folders.file_path(kind, name).stat()
     return f"{state.st_mtime_ns} {state.st_size}"
 
 

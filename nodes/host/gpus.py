@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
+from wan_sp.nodes.comfy.flags import device_flag
 from wan_sp.sp_backend.hidden_gpus import VISIBILITY_VARIABLE, find_hidden_gpus, gpu_of
 
 _NO_CHOICE_VARIABLE = "WAN_SP_STARTED_WITH_ALL_GPUS"
@@ -35,19 +36,10 @@ def _note_how_comfyui_started() -> None:
 _note_how_comfyui_started()  # As the plugin loads: a restart may come before any prompt.
 
 
-def _device_flag() -> str | None:
-    """Return the flag with which the user has chosen ComfyUI's GPUs, if any."""
-    from wan_sp.nodes.comfy import compat as comfy_compat  # The settings can be used without ComfyUI.
-
-    flags = comfy_compat.flags()
-    given = (name for name in ("cuda_device", "default_device") if flags.get(name) is not None)
-    return next((f"--{name.replace('_', '-')}" for name in given), None)
-
-
 def _are_hidden_by_comfyui() -> bool:
     """Whether ComfyUI has limited itself to the first GPU without being asked to."""
     is_first_only = os.environ.get(VISIBILITY_VARIABLE) == "0"
-    return _NO_CHOICE_VARIABLE in os.environ and is_first_only and _device_flag() is None
+    return _NO_CHOICE_VARIABLE in os.environ and is_first_only and device_flag() is None
 
 
 def usable_count() -> int:
@@ -85,7 +77,7 @@ def why_alone(device: torch.device) -> str:
     if not hidden:
         return f"{only} is visible, so one device does all the work."
     fact = f"{only} is visible, of this machine's {1 + len(hidden)}"
-    if flag := _device_flag():
+    if flag := device_flag():
         return f"{fact}, as {flag} asks; to use them all, start ComfyUI without it."
     setting = os.environ.get(VISIBILITY_VARIABLE)
     advice = f"{fact}, as {VISIBILITY_VARIABLE}={setting} asks; to use them all, start ComfyUI with it unset."

@@ -9,17 +9,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy import compat as comfy_compat
-from wan_sp.nodes.common.arguments import latents_among
+from wan_sp.nodes.comfy import forward as comfy_forward
 from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.nodes.host import plugins
 from wan_sp.nodes.host.merge_on_read import MergeOnRead
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from wan_sp.nodes.host.model import ParallelPatcher
 from wan_sp.sp_backend.patching import patch_attr, wrap_call
 
 _ABSENT = object()
@@ -35,10 +37,10 @@ class Interception:
 
     @property
     def patcher(self) -> None:
-        """Write-only: unpatching sets None, which gives the layers back as they were."""
+        """Write-only: unpatching sets None, which removes our wrappers."""
 
     @patcher.setter
-    def patcher(self, patcher: Any) -> None:
+    def patcher(self, patcher: "ParallelPatcher | None") -> None:
         self._routes.close()
         if patcher is None:
             return
@@ -52,16 +54,16 @@ class Interception:
                 routes.enter_context(wrap_call(layer, partial(_refuse_block, name)))
 
     def _in_workers(
-        self, loaded: "weakref.ref[Any]", call: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, loaded: "weakref.ref[ParallelPatcher]", call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call the model here as far as its hooks and wrappers go, and the rest in the workers."""
         model, patcher = self._layers[""], loaded()
         assert patcher is not None
-        method = comfy_compat.method_inside_wrappers(model)
+        method = comfy_forward.method_inside_wrappers(model)
         own = vars(model).get(method, _ABSENT)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            args = (kwargs.pop("x"), *args) if "x" in kwargs else args
+            args = comfy_forward.with_latents_first(args, kwargs)
             _check_inputs(model, args, kwargs)
             self._weights.release()
             with _as_it_was(model, method, own):
@@ -84,7 +86,7 @@ def _as_it_was(model: nn.Module, method: str, own: object) -> Iterator[None]:
 
 def _check_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Refuse the common mistakes here. An error in a worker costs a restart."""
-    x, context = latents_among(args), kwargs.get("context", args[2] if len(args) > 2 else None)
+    x, context = comfy_forward.latents_among(args), comfy_forward.text_among(args, kwargs)
     if torch.is_grad_enabled() and x.requires_grad:
         raise UnsupportedError("Training does not work in wan-sp's workers; use the stock loader alone.")
     family = family_of(model)

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 import torch
 
 from wan_sp.nodes import families
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.attention import check_attention
+from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
 from wan_sp.nodes.common.weights.patches import for_saving, patches_of
@@ -21,7 +22,6 @@ from wan_sp.nodes.host.interception import Interception
 from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.host.status import Status
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import compile_options_of, unwrap_compiled
 
@@ -31,18 +31,18 @@ _STATE = "_wan_sp"
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
     """Load a model for the workers, which start at its first forward."""
     model_needs.check_code("load_model")
-    devices = settings.pool_devices(comfy_compat.model_device())
+    devices = settings.pool_devices(comfy_memory.model_device())
     return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))
 
 
-def parallelize(patcher: Any, settings: Settings) -> Any:
+def parallelize(patcher: Patcher, settings: Settings) -> Patcher:
     """Return a MODEL that runs on all the devices, or `patcher` itself if that is only ComfyUI's own."""
-    devices = settings.pool_devices(comfy_compat.model_device())
+    devices = settings.pool_devices(comfy_memory.model_device())
     status = Status(devices)
-    if devices == (comfy_compat.model_device(),):
+    if devices == (comfy_memory.model_device(),):
         return patcher
     model_needs.check_code("parallelize")
-    model = getattr(patcher.model, "diffusion_model", None)
+    model = getattr(patcher.model, comfy_patcher.TRANSFORMER, None)
     if model is None or not families.may_be_split(model):
         raise UnsupportedError(
             f"A {type(patcher.model).__name__} model cannot be split over GPUs, as it is not one of "
@@ -52,7 +52,7 @@ def parallelize(patcher: Any, settings: Settings) -> Any:
 
 
 def _adopt(
-    patcher: Any, settings: Settings, devices: Sequence[torch.device], status: Status
+    patcher: Patcher, settings: Settings, devices: Sequence[torch.device], status: Status
 ) -> "ParallelPatcher":
     check_attention(settings.attention_backend)
     model_needs.check_kernel(settings.attention_backend)
@@ -61,26 +61,22 @@ def _adopt(
         setattr(patcher.model, _STATE, _ModelState(patcher))
     state: _ModelState = getattr(patcher.model, _STATE)
     ours = take_over(patcher, ParallelPatcher)
-    ours.load_device = home_device(devices, comfy_compat.model_device())
+    ours.load_device = home_device(devices, comfy_memory.model_device())
     ours.settings, ours.status, ours.lease = settings, status, state.lease(devices)
     ours.stock = patcher.stock if isinstance(patcher, ParallelPatcher) else patcher
-    ours.remove_wrappers_with_key(comfy_patcher.APPLY_MODEL, comfy_compat.compile_keys()[0])
-    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, _needing_no_memory)
+    ours.remove_wrappers_with_key(comfy_patcher.APPLY_MODEL, comfy_patcher.compile_keys()[0])
+    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, comfy_patcher.needing_no_memory)
     ours.add_wrapper_with_key(comfy_patcher.APPLY_MODEL, _STATE, comfy_patcher.without_allocation_graph)
     for name, replacement in patcher.object_patches.items():
         del ours.object_patches[name]
         ours.add_object_patch(name, replacement)
-    if (dtype := COMPUTE_DTYPES[settings.compute_dtype]) and "manual_cast_dtype" not in ours.object_patches:
-        ours.object_patches["manual_cast_dtype"] = dtype
+    if (
+        dtype := COMPUTE_DTYPES[settings.compute_dtype]
+    ) and comfy_patcher.COMPUTE_DTYPE not in ours.object_patches:
+        ours.object_patches[comfy_patcher.COMPUTE_DTYPE] = dtype
         ours.force_cast_weights |= dtype == torch.float32  # A GPU's fp8 and fp4 matmuls give no fp32.
     next_model.register(ours)
     return ours
-
-
-def _needing_no_memory(prepare: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
-    """Prepare a sampler, without evicting models for activations that only the workers will have."""
-    with patch_attr(patcher.model, "memory_required", lambda *_, **__: 0):
-        return prepare(patcher, *args, **kwargs)
 
 
 class _Lease:
@@ -93,9 +89,9 @@ class _Lease:
 class _ModelState:
     """What all our patchers of one model share. It lives and ends with ComfyUI's model."""
 
-    def __init__(self, patcher: Any) -> None:
+    def __init__(self, patcher: Patcher) -> None:
         # A stock sampler may have merged LoRAs into the weights, by which a GGUF model's file is found.
-        self._layers = watched.layers_of(comfy_compat.unloaded(patcher))
+        self._layers = watched.layers_of(comfy_patcher.unloaded(patcher))
         self._loader: Loader = loader_of(patcher)
         keep_mapped(patcher, self._loader)
         self.interception = Interception(self._layers)
@@ -139,7 +135,7 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     settings: Settings
     status: Status
     lease: _Lease
-    stock: Any
+    stock: Patcher
     """The patcher that it was made from, which knows how to undo what a stock sampler has loaded."""
     _leaves_after_run = False
 
@@ -154,28 +150,28 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     @property
     def compile_request(self) -> dict[str, Any] | None:
         """The arguments that a node has given `torch.compile`."""
-        return self.model_options.get(comfy_compat.compile_keys()[1])
+        return self.model_options.get(comfy_patcher.compile_keys()[1])
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         clone = super().clone(*args, **kwargs)
         if clone.model is not self.model:
             raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
-        comfy_compat.copy_plugin_attributes(self, clone)
+        comfy_patcher.copy_plugin_attributes(self, clone)
         return clone
 
     # Compile nodes. The workers compile the blocks instead.
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
-        if key != comfy_compat.compile_keys()[0]:
+        if key != comfy_patcher.compile_keys()[0]:
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def add_object_patch(self, name: str, obj: Any) -> None:
         if (inner := unwrap_compiled(obj)) is not obj and isinstance(obj, torch.nn.Module):
-            self.model_options[comfy_compat.compile_keys()[1]] = compile_options_of(obj)
+            self.model_options[comfy_patcher.compile_keys()[1]] = compile_options_of(obj)
             if inner is self.get_model_object(name):
                 return
             obj = inner
-        if name == "diffusion_model":
+        if name == comfy_patcher.TRANSFORMER:
             raise UnsupportedError(
                 "A node replaces the whole model, which the workers load from its file; bypass that node."
             )
@@ -199,14 +195,14 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def patch_model(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
         """Make this the loaded patcher. ComfyUI calls it before each use."""
         self._leaves_after_run = False
-        if self.load_device != home_device(self.pool.devices, comfy_compat.model_device()):
+        if self.load_device != home_device(self.pool.devices, comfy_memory.model_device()):
             self.engine.unload()  # ComfyUI no longer lists the clone before, and will not list this one.
             raise UnsupportedError(
                 f"A model in wan-sp's workers cannot be moved to {self.load_device}; "
                 "set devices in Wan SP Settings."
             )
         getattr(self.model, _STATE).interception.patcher = None  # Its backups are not a stock sampler's.
-        comfy_compat.undo_loading(self.stock)
+        comfy_patcher.undo_loading(self.stock)
         self.unpatch_model()
         super().patch_model(load_weights=False)
         getattr(self.model, _STATE).interception.patcher = self

@@ -2,28 +2,26 @@
 
 import asyncio
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+from aiohttp import web
+
 from wan_sp.nodes import families
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
+from wan_sp.nodes.families import wan
 from wan_sp.nodes.host.prompt_graph import ModelFile
 from wan_sp.sp_backend.errors import InputError
 
-ROUTE = "/wan-sp/families"
-_Shapes = Mapping[str, tuple[int, ...]]
 
-
-def _model_family(shapes: _Shapes) -> str | None:
+def _model_family(shapes: wan.Shapes) -> str | None:
     family = families.family_in(shapes)
     return family.name if family else None
 
 
-def _vae_family(shapes: _Shapes) -> str | None:
-    """Only Wan's is split, if it has ComfyUI's names and RGB at both ends, which 2.2 takes in patches."""
-    channels = shapes.get("encoder.conv1.weight", ())[1:2] + shapes.get("decoder.head.2.weight", ())[:1]
-    is_wan = "decoder.middle.0.residual.0.gamma" in shapes and channels in ((3, 3), (12, 12))
-    return families.WAN.name if is_wan else None
+def _vae_family(shapes: wan.Shapes) -> str | None:
+    """Return Wan's name for its VAE, which is the only one that is split."""
+    return wan.WAN.name if wan.is_vae(shapes) else None
 
 
 _FOLDERS = {"diffusion_models": _model_family, "checkpoints": _model_family, "vae": _vae_family}
@@ -32,8 +30,6 @@ _FOLDERS = {"diffusion_models": _model_family, "checkpoints": _model_family, "va
 
 async def answer(request: Any) -> Any:
     """Answer a JSON list of "folder/name" with the family of each."""
-    from aiohttp import web  # Loading the plugin imports nothing new.
-
     try:
         files = await request.json()
     except ValueError:
@@ -48,7 +44,7 @@ def _families_of(files: Iterable[str]) -> dict[str, str | None]:
 
     Files that ComfyUI does not list are left out, and so are those with no header that can be read.
     """
-    listed = {f"{folder}/{name}" for folder in _FOLDERS for name in comfy_compat.file_names(folder)}
+    listed = {f"{folder}/{name}" for folder in _FOLDERS for name in comfy_folders.file_names(folder)}
     found = {}
     for file in listed.intersection(files):
         folder, _, name = file.partition("/")
@@ -60,19 +56,15 @@ def _families_of(files: Iterable[str]) -> dict[str, str | None]:
 def wan_latent_channels(file: ModelFile) -> int | None:
     """Return how many channels the latents of a Wan model or VAE have, or None for any other file."""
     shapes = _shapes_in(file) or {}
-    if _FOLDERS[file.folder](shapes) != families.WAN.name:
-        return None
-    # The model's last layer gives a patch of 2 by 2 places for each token.
-    name, places = ("conv2.weight", 1) if file.folder == "vae" else ("head.head.weight", 4)
-    return next((x[0] // places for key, x in shapes.items() if f".{key}".endswith(f".{name}")), None)
+    return wan.latent_channels(shapes) if _FOLDERS[file.folder](shapes) == wan.WAN.name else None
 
 
-def _shapes_in(file: ModelFile) -> _Shapes | None:
-    """Read the tensors' shapes without importing diffusers, which would hold up the click for seconds."""
+def _shapes_in(file: ModelFile) -> wan.Shapes | None:
+    """Read the tensors' shapes from a file's header."""
     from wan_sp.weights import headers
 
     try:
-        path = comfy_compat.file_path(*file)
+        path = comfy_folders.file_path(*file)
         with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             parse = headers.gguf_header if data[:4] == b"GGUF" else headers.safetensors_header
             return {key: entry.shape for key, entry in parse(data).entries.items()}

@@ -4,23 +4,23 @@ What all models need is read from our source. What one family, format or feature
 that is used. If the result is right without a name, its loss is only logged.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from wan_sp.nodes import families
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import linear as comfy_linear
+from wan_sp.nodes.comfy import memory as comfy_memory
+from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.attention import names_for_kernel
 from wan_sp.nodes.comfy.names import missing, require, warn_of
+from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.comfy.used_names import used_by
-from wan_sp.nodes.worker.split.rebindings import REBINDINGS
+from wan_sp.nodes.families.family import linear_layers
 
 _ONE_GPU = "use the stock loader without Use All GPUs"
-_IN_WORKERS = (
-    "worker.runner.RankModel",
-    "worker.split.bindings.install",
-    "worker.split.bindings.wrap_linear_classes",
-)
+_IN_WORKERS = "worker.start.load"
 """What workers import by name, so that no other code is seen to use it."""
 _FOR_HOOKS = ("comfy.weights.with_hooks",)
 _FOR_PAGED_LORAS = ("comfy.weights.merged_as_paged",)
@@ -48,20 +48,21 @@ def check_code(entry: str) -> None:
     require(missing(names), "any model", _ONE_GPU)
     for name, consequence in _SELDOM_CALLED.items():
         warn_of(missing([name]), consequence)
-    warn_of(missing(comfy_compat.COMPILE_KEYS), "a compile node may fail")
-    warn_of(missing([comfy_compat.PREFETCHER]), "its prefetcher cannot be turned off in the workers")
+    warn_of(missing(comfy_patcher.COMPILE_KEYS), "a compile node may fail")
+    warn_of(missing([comfy_memory.PREFETCHER]), "its prefetcher cannot be turned off in the workers")
 
 
-def check_model(patcher: Any) -> None:
+def check_model(patcher: Patcher) -> None:
     """Check a patcher, and what its model's family and its file's formats need."""
     require(missing(_of_all_models("parallelize"), patcher=patcher), "any model", _ONE_GPU)
     model = patcher.model.diffusion_model
     _check_layers(model)
-    for rebinding in (x for x in REBINDINGS if x.is_used_by(model)):
-        gone = missing([rebinding.name, *rebinding.reads])
-        if rebinding.needed_for:
-            require(gone, rebinding.needed_for, _ONE_GPU)
-        warn_of(gone, "the workers may take more time and memory")
+    for rebinding in families.family_of(model).rebindings:
+        _check_rebound([rebinding.name, *rebinding.reads], rebinding.needed_for)
+    if comfy_linear.has_format(model, "int8"):
+        _check_rebound([comfy_linear.FUSED_LINEAR])
+    if comfy_linear.has_format(model, "nvfp4"):
+        _check_rebound([comfy_linear.NVFP4_QUANTIZE], "nvfp4 files")
 
 
 def check_patches(has_hooks: bool, has_paged_loras: bool) -> None:
@@ -81,7 +82,15 @@ def check_kernel(attention_backend: str) -> None:
 
 def _of_all_models(entry: str) -> frozenset[str]:
     rare = (*_FOR_HOOKS, *_FOR_PAGED_LORAS, *_FOR_A_CHOSEN_KERNEL)
-    return used_by(f"host.model.{entry}", *_IN_WORKERS, without=rare).difference(_SELDOM_CALLED)
+    return used_by(f"host.model.{entry}", _IN_WORKERS, without=rare).difference(_SELDOM_CALLED)
+
+
+def _check_rebound(names: Sequence[str], needed_for: str = "") -> None:
+    """Check a function that the workers wrap. Unless it is `needed_for` some models, it only saves time."""
+    gone = missing(names)
+    if needed_for:
+        require(gone, needed_for, _ONE_GPU)
+    warn_of(gone, "the workers may take more time and memory")
 
 
 def _check_layers(model: nn.Module) -> None:
@@ -98,7 +107,7 @@ def _check_layers(model: nn.Module) -> None:
         raise
     require([] if blocks else [f"list of blocks in {kind}"], purpose, _ONE_GPU)
     require(lacking(model, filter(None, [family.heads])), purpose, _ONE_GPU)
-    for layer in families.linear_layers(model):
+    for layer in linear_layers(model):
         if getattr(layer, "quant_format", None) == "float8_e4m3fn":
             require(lacking(layer, OF_FP8_LAYERS), "scaled fp8 files", _ONE_GPU)
     warn_of(lacking(model, family.before_sampling), "the workers may take more memory")

@@ -3,24 +3,27 @@
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host import prompt_graph
 from wan_sp.sp_backend.errors import InputError
 
-_patchers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+if TYPE_CHECKING:
+    from wan_sp.nodes.host.model import ParallelPatcher
+
+_patchers: "weakref.WeakValueDictionary[str, ParallelPatcher]" = weakref.WeakValueDictionary()
 """By the signatures of the nodes that made them. ComfyUI keeps them for later prompts."""
 
 
-def register(patcher: Any) -> None:
+def register(patcher: "ParallelPatcher") -> None:
     """Note the MODEL that the executing node has made."""
     if (now := comfy_server.running()) and now.node in now.prompt:
         _patchers[prompt_graph.signatures(now.prompt)(now.node)] = patcher
 
 
-def find() -> tuple[Any, Path | None]:
+def find() -> tuple["ParallelPatcher | None", Path | None]:
     """Return its patcher, or its file if its node has yet to run. What is not known is None."""
     if not (now := comfy_server.running()):
         return None, None
@@ -31,5 +34,5 @@ def find() -> tuple[Any, Path | None]:
         return patcher, None
     if file := prompt_graph.file_behind(now.prompt, node):
         with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
-            return None, comfy_compat.file_path(*file)
+            return None, comfy_folders.file_path(*file)
     return None, None

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
 
 
 @functools.cache
@@ -14,5 +14,5 @@ def is_in_pack(file: str) -> bool:
 @functools.cache
 def _packs() -> list[Path]:
     """Return each pack's real path. People link them in from elsewhere."""
-    folders = (Path(folder) for folder in comfy_compat.plugin_folders())
+    folders = (Path(folder) for folder in comfy_folders.plugin_folders())
     return [pack.resolve() for folder in folders if folder.is_dir() for pack in folder.iterdir()]

@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.attributes import DYNAMIC_VRAM_ATTRIBUTES
 from wan_sp.nodes.host.packs import is_in_pack
@@ -31,7 +31,7 @@ def calling_plugin() -> str:
 
 def by_pack(message: str) -> str:
     """Shorten each plugin's path in a message, so that it starts with the name of its pack."""
-    for folder in (*comfy_compat.plugin_folders(), comfy_compat.FOLDER):
+    for folder in (*comfy_folders.plugin_folders(), comfy_folders.ROOT):
         message = message.replace(f"{folder}{os.sep}", "")
     return message
 

@@ -11,13 +11,15 @@ from functools import partial
 from diffusers import AutoencoderKLWan
 
 from wan_sp.models.loading.checkpoint import checked_prefix
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
+from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy.attention import check_attention
+from wan_sp.nodes.comfy.objects import Prompt
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.host import compiling, model_files, prompt_graph
-from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile, Prompt
+from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.quiet import quiet
@@ -31,7 +33,7 @@ _WAN_VAES = {16: "wan_2.1_vae.safetensors", 48: "wan2.2_vae.safetensors"}
 
 def refuse_all(found: Iterable[str] = ()) -> None:
     """Raise one error for the problems that were `found`, and for those that the running prompt shows."""
-    messages = list(({each: each for each in found} | _problems(comfy_compat.prompt_id())).values())
+    messages = list(({each: each for each in found} | _problems(comfy_server.prompt_id())).values())
     if len(messages) > 1:
         raise UnsupportedError("\n- ".join([f"{len(messages)} things stop this workflow:", *messages]))
     if messages:
@@ -40,7 +42,7 @@ def refuse_all(found: Iterable[str] = ()) -> None:
 
 def refuse_with_others(problem: str) -> None:
     """Raise one error for this problem and the running prompt's others, if it has any."""
-    if _problems(comfy_compat.prompt_id()).keys() - {problem}:
+    if _problems(comfy_server.prompt_id()).keys() - {problem}:
         refuse_all([problem])
 
 
@@ -63,7 +65,7 @@ def _checks(prompt: Prompt, node: str) -> Iterator[tuple[str, Callable[[], objec
     """Yield the checks that a node calls for, each with the node that would be at fault."""
     kind = prompt[node]["class_type"]
     if kind == SETTINGS and (settings := _settings(prompt, node)):
-        yield node, partial(settings.pool_devices, comfy_compat.model_device())
+        yield node, partial(settings.pool_devices, comfy_memory.model_device())
     elif kind == VAE_LOADER and "vae_name" in (inputs := prompt_graph.plain_inputs(prompt, node)):
         yield node, partial(_check_vae, inputs["vae_name"])
     elif kind in _DECODERS and (vae := prompt_graph.source_of(prompt[node]["inputs"].get("vae"))) in prompt:
@@ -91,7 +93,7 @@ def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
     for each in prompt_graph.model_chain(prompt, node):
         if (kind := prompt[each]["class_type"]) in (PARALLELIZE, MODEL_LOADER):
             settings = _settings(prompt, prompt_graph.source_of(prompt[each]["inputs"].get("settings")))
-            own = comfy_compat.model_device()
+            own = comfy_memory.model_device()
             try:
                 stays_here = settings and settings.pool_devices(own) == (own,) and kind == PARALLELIZE
             except WanSPError:  # It is reported for the settings node.
@@ -101,7 +103,7 @@ def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
 
 
 def _check_vae(name: str) -> None:
-    checked_prefix(open_weights(comfy_compat.file_path("vae", name)), AutoencoderKLWan)
+    checked_prefix(open_weights(comfy_folders.file_path("vae", name)), AutoencoderKLWan)
 
 
 def _check_latents(vae: ModelFile | None, models: Collection[ModelFile | None]) -> None:
@@ -129,9 +131,9 @@ def _check_model_node(prompt: Prompt, node: str) -> None:
 def _check_model_file(loader: str, file: ModelFile) -> None:
     """Refuse a file that is damaged, or in which the loader would find no model."""
     reads_models_alone = loader in (MODEL_LOADER, "UNETLoader")
-    if not reads_models_alone and file.name not in comfy_compat.file_names(file.folder):
+    if not reads_models_alone and file.name not in comfy_folders.file_names(file.folder):
         return  # A loader of another pack may keep its files elsewhere.
-    stored = open_weights(comfy_compat.file_path(*file))
+    stored = open_weights(comfy_folders.file_path(*file))
     if loader == MODEL_LOADER or (reads_models_alone and not _is_another_model(stored)):
         wan_prefix(stored)
 

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-Prompt = Mapping[str, dict[str, Any]]
+from wan_sp.nodes.comfy.objects import Prompt
 
 SETTINGS, PARALLELIZE = "WanSPSettings", "WanSPParallelize"
 MODEL_LOADER, VAE_LOADER = "WanSPModelLoader", "WanSPVAELoader"
@@ -73,7 +73,9 @@ def sure_to_run(prompt: Prompt, outputs: Iterable[str], is_lazy: Callable[[str, 
     @cache
     def needed(key: str) -> frozenset[str]:
         links = {name: x[0] for name, x in prompt[key]["inputs"].items() if source_of(x) in prompt}
-        lazy = {name for name in links if is_lazy(prompt[key]["class_type"], name)}
+        kind = prompt[key]["class_type"]
+        # Our node puts its model off only until it has checked the prompt.
+        lazy = {name for name in links if kind != PARALLELIZE and is_lazy(kind, name)}
         always = [needed(source) for name, source in links.items() if name not in lazy]
         if len(lazy) > 1:
             always.append(frozenset.intersection(*(needed(links[name]) for name in lazy)))

@@ -13,9 +13,11 @@ from wan_sp.models.source import Source
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import flags as comfy_flags
+from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import names as comfy_names
 from wan_sp.nodes.comfy import vae as comfy_vae
+from wan_sp.nodes.comfy.objects import VAE
 from wan_sp.nodes.comfy.used_names import used_by
 from wan_sp.nodes.host import workers
 from wan_sp.nodes.host.settings import Settings, home_device
@@ -29,11 +31,11 @@ from wan_sp.sp_backend.pool.pool import Pool
 _LAYERS = ("encoder", "decoder", "conv1", "conv2")
 
 
-def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> Any:
+def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> VAE:
     """Build the VAE from the file's header. The workers start, and load it, at the first clip."""
     _check_names()
     options = SplitOptions(split, halo_latents)
-    devices = settings.pool_devices(comfy_compat.vae_device())
+    devices = settings.pool_devices(comfy_memory.vae_device())
     source = Source(AutoencoderKLWan, path)
     checkpoint = source.read()
     vae = comfy_vae.empty_vae(checkpoint.stored)
@@ -45,7 +47,7 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
         )
     checkpoint.warn_of_unused()
     model = Autoencoder(source, options, devices, settings.speeds)
-    patcher = _Patcher(model, home_device(devices, comfy_compat.vae_device()), CPU, size=1)
+    patcher = _Patcher(model, home_device(devices, comfy_memory.vae_device()), CPU, size=1)
     comfy_vae.fill_vae(vae, model, patcher)
     return vae
 
@@ -124,7 +126,7 @@ class Autoencoder(nn.Module):
         try:
             if proxy.info is None:
                 proxy.wait_until_loaded()
-                proxy.handle.change(model_runner.reserve, comfy_compat.reserved_bytes())
+                proxy.handle.change(model_runner.reserve, comfy_flags.reserved_bytes())
             proxy.handle.restore()
         except WanSPError:
             proxy.handle.close()  # So that the next prompt tries again.
@@ -135,6 +137,8 @@ class Autoencoder(nn.Module):
 
 class _Patcher(comfy_vae.ModelPatcher):
     """It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole."""
+
+    model: Autoencoder  # type: ignore[assignment]
 
     @property
     def pool(self) -> Pool:

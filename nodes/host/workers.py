@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 import torch
 
 from wan_sp.models.oom import out_of_memory
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import memory as comfy_memory
+from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host.gpus import summary_of
 from wan_sp.nodes.host.status import Status
 from wan_sp.sp_backend.errors import WanSPError
@@ -33,8 +34,8 @@ def pool_on(devices: Sequence[torch.device]) -> Pool:
 @contextlib.contextmanager
 def serving(pool: Pool) -> Iterator[None]:
     """Wrap the running prompt's use of a pool. Within the block, Cancel ends any wait for the workers."""
-    _last_prompts[pool] = comfy_compat.prompt_id()
-    with polling(comfy_compat.check_cancel), out_of_memory(_REMEDIES):
+    _last_prompts[pool] = comfy_server.prompt_id()
+    with polling(comfy_server.check_cancel), out_of_memory(_REMEDIES):
         yield
 
 
@@ -54,26 +55,26 @@ def starting(pool: Pool, status: Status) -> Iterator[None]:
 def _close_earlier_pools() -> None:
     """End the pools that this prompt has not used, which are from earlier settings. They can start again."""
     for pool, prompt in list(_last_prompts.items()):
-        if prompt != comfy_compat.prompt_id():
+        if prompt != comfy_server.prompt_id():
             pool.close()
 
 
 def comfyuis_models(pool: Pool) -> Mapping[torch.device, Sequence[Evictable]]:
     """Return ComfyUI's models on each device, but for those in these workers, which evict among their own."""
     return {
-        device: [comfy_compat.LoadedModels(device, lambda patcher: getattr(patcher, "pool", None) is pool)]
+        device: [comfy_memory.LoadedModels(device, lambda patcher: getattr(patcher, "pool", None) is pool)]
         for device in pool.devices
         if not is_hidden(device)
     }
 
 
-def free(handle: RemoteHandle | None, job: Job) -> None:
+def free(handle: RemoteHandle, job: Job, *args: object) -> None:
     """Run a job that frees memory. It never raises, which would corrupt ComfyUI's list of loaded models."""
-    if handle and handle.is_held:
+    if handle.is_held:
         with polling(_stop_if_cancelled), contextlib.suppress(WanSPError):  # Dead workers hold nothing.
-            handle.submit(job, local=True).result()
+            handle.submit(job, *args, local=True).result()
 
 
 def _stop_if_cancelled() -> None:
-    if comfy_compat.is_cancelled():
+    if comfy_server.is_cancelled():
         raise WanSPError("The prompt was cancelled.")

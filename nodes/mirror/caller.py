@@ -70,8 +70,8 @@ class Outgoing:
         elif isinstance(question, ImportQuestion):
             try:
                 module = importlib.__import__(question.module, fromlist=question.names)
-                for name in (x for x in question.names if not hasattr(module, x)):
-                    raise ImportError(f"cannot import name {name!r} from {question.module!r}")
+                if absent := [name for name in question.names if not hasattr(module, name)]:
+                    raise ImportError(f"cannot import name {absent[0]!r} from {question.module!r}")
             except ImportError as error:
                 self._policy.import_errors[question.module] = ImportError(str(error))
         else:

@@ -1,11 +1,12 @@
 """Estimate the memory that a forward of ComfyUI's model needs on a rank, beside the weights."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from wan_sp.nodes.families import blocks_of, family_of, linear_layers, widths_of
+from wan_sp.nodes.families import blocks_of, family_of, widths_of
+from wan_sp.nodes.families.family import linear_layers
+from wan_sp.nodes.protocol import Load
 from wan_sp.sp_backend.attention.choice import AttentionSize, may_send_input
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
@@ -14,23 +15,12 @@ from wan_sp.sp_backend.partition import split
 _FP32 = torch.float32.itemsize
 
 
-class Load(NamedTuple):
-    """What a group of ranks runs at once."""
-
-    tokens: int
-    """Of all its videos."""
-    dtype: torch.dtype
-
-    def own_tokens(self, group: Group) -> int:
-        return math.ceil(self.tokens * group.speeds[group.rank] / sum(group.speeds))
-
-
 class Activations:
     """The estimate for one model, as it was loaded."""
 
     def __init__(self, model: Any) -> None:
         self._family, (self._width, self._hidden) = family_of(model), widths_of(model)
-        self._split_widths = self._family.split_widths + 3 * hasattr(model, "vace_blocks")
+        self._split_widths = self._family.split_widths(model)
         self._largest = max(x.in_features * x.out_features for x in linear_layers(blocks_of(model)[0]))
         self._heads = getattr(model, self._family.heads) if self._family.heads else 0
 

@@ -188,9 +188,7 @@ def test_comfyuis_own_prefetcher_is_off_in_the_workers(server):
 def test_another_model_whose_work_divides_is_split_and_says_so(server, assert_parity, placement):
     start = len(server.log)
     assert_parity(flux(), "node first", weight_placement=placement)
-    assert re.search(
-        r"Flux is of no family that wan-sp knows, but (9\d|100)% of its work is split", server.log[start:]
-    )
+    assert re.search(r"Flux is of no family that wan-sp knows, but its blocks run split", server.log[start:])
 
 
 REFUSALS = {
@@ -200,7 +198,7 @@ REFUSALS = {
             **dict.fromkeys(("positive", "negative"), prompt(1, 768)),
             latent_image=Node("ProbeFlatLatent", batch=1, channels=4, height=8, width=8),
         ),
-        r"Only \d+% of this \w+ model's work divides.*bypass",
+        r"The blocks of this \w+ model gather all the tokens.*bypass",
     ),
     "another text encoder for LTXV": (ltx("ltxv", text_width=48), "48 wide, and LTX's is 32; use the T5"),
     "another text encoder for HunyuanVideo": (

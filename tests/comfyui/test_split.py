@@ -298,7 +298,7 @@ def fuse_norms_in_hunyuan(mesh, text_tokens):
     import comfy_kitchen
 
     from support.comfyui import family_models
-    from support.comfyui.split import distance, randomized, splitter, wan
+    from support.comfyui.split import SplitOptions, distance, randomized, splitter_of, wan
 
     model = randomized(family_models.build(*family_models.hunyuan(2), operations=wan.comfy.ops.manual_cast))
     for block in model.double_blocks:
@@ -309,7 +309,7 @@ def fuse_norms_in_hunyuan(mesh, text_tokens):
     x, text = (torch.randn(2, *size, generator=generator) for size in ((65, 3, 5, 7), (text_tokens, 32)))
     args = x, torch.tensor([300.0, 600.0]), text
     with torch.inference_mode():
-        output, report = splitter.Splitter(model).run(mesh.sp, splitter.SplitOptions(), model, args, {})
+        output, report = splitter_of(model).run(mesh.sp, SplitOptions(), model, args, {})
         assert distance(output, model(*args)) < TOLERANCE
     return report.gathers
 

@@ -22,7 +22,7 @@ import comfy_kitchen.tensor
 from support import uploads
 from support.matrix import matrix
 from wan_sp.models.loading.key_mapping import transformer_name
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import keep_mapped, load_file, loader_of, sample_weights
@@ -478,7 +478,7 @@ def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
         comfy_server, "running", lambda: comfy_server.Running(prompt, ["second"], next(executing), "id", None)
     )
     monkeypatch.setattr(comfy_server, "is_lazy", lambda *_: False)
-    monkeypatch.setattr(comfy_compat, "file_path", lambda _, name: path(name))
+    monkeypatch.setattr(comfy_folders, "file_path", lambda _, name: path(name))
     assert next_model.find() == (None, path("t2v"))
     next_model.register(patcher := stock_loader(path("t2v")))
     assert next_model.find() == (patcher, None)

@@ -15,7 +15,7 @@ COMFYUI = """
 import json, os, sys, types
 flags = json.loads(sys.argv[1])
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", sys.argv[2])  # As ComfyUI does, before it imports torch.
-sys.modules["wan_sp.nodes.comfy.compat"] = types.SimpleNamespace(flags=lambda: flags)
+sys.modules["comfy.cli_args"] = types.SimpleNamespace(args=types.SimpleNamespace(**flags))
 import torch
 from wan_sp.nodes.host import gpus, settings
 from wan_sp.sp_backend import gpu_visibility, hidden_gpus

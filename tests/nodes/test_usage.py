@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from wan_sp.nodes.common.usage import Usage, figures, hints
+from wan_sp.nodes.host.usage import figures, hints
+from wan_sp.nodes.protocol import Usage
 
 GPUS = [torch.device("cuda", index) for index in (0, 2)]
 

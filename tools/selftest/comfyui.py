@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from wan_sp.nodes.comfy.flags import import_comfyui
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.nodes.worker.start import import_comfyui
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.pool.pool import Pool

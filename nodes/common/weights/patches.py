@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy import compat as comfy_compat
+from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
@@ -138,7 +138,7 @@ def _patches_id(patcher: Any) -> Hashable:
 
 def _stays_dynamic(patcher: Any) -> bool:
     """Stock turns dynamic VRAM off for hooks, and for TorchCompileModel."""
-    return not (patcher.hook_patches or comfy_compat.compile_keys()[1] in patcher.model_options)
+    return not (patcher.hook_patches or comfy_patcher.compile_keys()[1] in patcher.model_options)
 
 
 def _check_layers(patcher: Any) -> None:

@@ -1,52 +1,52 @@
-"""Rebind, in a worker, the names in ComfyUI through which split tokens would reach a kernel."""
+"""Rebind, in a worker, the functions of ComfyUI's through which split tokens would reach a kernel.
+
+They are rebound for good. Nodes' functions import them from ComfyUI too, so they get ours.
+"""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import comfy.ops
 from torch import nn
 
+from wan_sp.nodes.comfy import linear as comfy_linear
 from wan_sp.nodes.comfy import names as comfy_names
-from wan_sp.nodes.comfy.rebinding import replace_functions
-from wan_sp.nodes.families import linear_layers
-from wan_sp.nodes.worker.split import (
-    attention_bindings,
-    kitchen_rules,  # noqa: F401 - the first registers its operators
-    layers,
-)
-from wan_sp.nodes.worker.split.rebindings import REBINDINGS
+from wan_sp.nodes.comfy.rebinding import wrap_named
+from wan_sp.nodes.families.family import Family, linear_layers
+from wan_sp.nodes.worker.split import attention_bindings, kitchen_rules, layers  # noqa: F401 - for its rules
+from wan_sp.nodes.worker.split.context import current_context
 
-Function = Callable[..., Any]
+_wrapped: set[str] = set()
 
 
 @functools.cache
 def install() -> None:
-    """Rebind the names for good. Nodes' functions import them from ComfyUI too, so they get ours."""
+    """Rebind what any model may use: attention, and the linear layers."""
     attention_bindings.install()
-    wrappers = {}
-    # ComfyUI's process has refused any model that needs one that is gone.
-    for rebinding in (x for x in REBINDINGS if not comfy_names.missing([x.name, *x.reads])):
-        path, _, name = rebinding.name.rpartition(".")
-        function = inspect.getattr_static(owner := comfy_names.find(path), name)
-        if inspect.ismodule(owner):
-            wrappers[function] = rebinding.wrap(function)
-        elif isinstance(function, classmethod):
-            setattr(owner, name, classmethod(rebinding.wrap(function.__func__)))
-        else:
-            setattr(owner, name, rebinding.wrap(function))
+    _wrap_once(comfy_linear.FUSED_LINEAR, layers.fused_linear_on_shares)
+    _wrap_once(comfy_linear.NVFP4_QUANTIZE, layers.nvfp4_with_shared_scale)
+    _wrap_forward(comfy_linear.base_class())
 
-    replace_functions(wrappers)
-    _wrap_forward(comfy.ops.disable_weight_init.Linear)
+
+def install_family(family: Family) -> None:
+    """Rebind what only one family's models use."""
+    for each in family.rebindings:
+        _wrap_once(each.name, functools.partial(each.wrap, current_context), *each.reads)
 
 
 def wrap_linear_classes(modules: Iterable[nn.Module], only_comfyuis: bool) -> None:
-    """Rebind `forward` for good in the classes of these modules' linear layers. Loaders make their own."""
+    """Rebind `forward` in the classes of these modules' linear layers. Loaders make their own classes."""
     for kind in {type(x) for module in modules for x in linear_layers(module)}:
         owner: Any = next(each for each in kind.__mro__ if "forward" in vars(each))
-        if not only_comfyuis or owner.forward.__module__ == comfy.ops.__name__:
+        if not only_comfyuis or comfy_linear.is_stock_forward(owner.forward):
             _wrap_forward(owner)
+
+
+def _wrap_once(name: str, wrap: Callable[..., Any], *reads: str) -> None:
+    """Wrap a function, unless it is gone: ComfyUI's process has then refused any model that needs it."""
+    if name not in _wrapped and not comfy_names.missing([name, *reads]):
+        _wrapped.add(name)
+        wrap_named(name, wrap)
 
 
 def _wrap_forward(linear_class: Any) -> None:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.comfy.forward import calls_patches
 from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, sharded_among, share_of
 from wan_sp.sp_backend.torch_internals import dynamic_sources, dynamo_config, forward_hooks
 
-_MOST_TRACES = 1024
+_MAX_TRACES = 1024
 _DYNAMO = {"allow_unspec_int_on_nn_module": True, "skip_nnmodule_hook_guards": False}
 """Blocks share their code whatever their numbers, but not if one has a hook that another lacks."""
 _BLOCK_NUMBERS = ".*(block_index|block_id|total_blocks).*"
@@ -82,7 +83,7 @@ class BlockCompiler:
 
         def forward(block: nn.Module, patches: Hashable, *args: Any, **kwargs: Any) -> Any:
             stock = type(block).forward
-            if patches == _patches_of(block) and not _has_patches_inside(kwargs):
+            if patches == _patches_of(block) and not calls_patches(kwargs):
                 if (key := (stock, repr(options))) not in self._functions:
                     self._functions[key] = torch.compile(stock, **options)
                 trace = self._traces.get(signature := (block, _signature(args, kwargs)))
@@ -127,7 +128,7 @@ class BlockCompiler:
         trace.is_token_wise &= isinstance(output, (Tensor, tuple))
         trace.is_token_wise &= not any(map(is_split, sharded_among(*containers)))
         trace.is_token_wise &= all(0 not in split.sharding.counts for split in splits.values())
-        if len(self._traces) >= _MOST_TRACES:
+        if len(self._traces) >= _MAX_TRACES:
             self._traces.clear()
         self._traces[signature] = trace
         return output
@@ -172,9 +173,3 @@ def _patches_of(block: nn.Module) -> Hashable:
     inside = list(block.modules())[1:]
     layers = ((x, type(x).forward, id(vars(x).get("forward")), *forward_hooks(x)) for x in inside)
     return type(block).forward, *layers
-
-
-def _has_patches_inside(kwargs: Mapping[str, Any]) -> bool:
-    """Whether the block calls nodes' functions. Those named "double_block" run between blocks."""
-    patches = (kwargs.get("transformer_options") or {}).get("patches", {})
-    return any(functions for name, functions in patches.items() if name != "double_block")

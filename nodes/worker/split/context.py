@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from wan_sp.nodes.worker.split.work import Work
+from wan_sp.nodes.comfy.forward import CALLED_BY_MODELS
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.sharded.observer import Observer, observed_by
 from wan_sp.sp_backend.sharded.sharding import Sharding
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
 _LIBRARIES = (
     *("torch.", "einops.", "numpy.", "triton.", "comfy_kitchen.", "wan_sp.", "contextlib."),
-    *("comfy.ops.", "comfy.model_management.", "comfy.ldm.modules.", "comfy.ldm.flux.math."),
+    *(f"{name}." for name in CALLED_BY_MODELS),
 )
 """A gather is blamed on the code that called these."""
-_LONGEST_PROMPT = 2048
-_SMALLEST_FRAME = 8
+_MAX_PROMPT_TOKENS = 2048
+_MIN_FRAME_TOKENS = 8
 """With fewer tokens in a frame, a matrix with a row for each frame of a batch could pass for the tokens."""
 
 
@@ -58,7 +58,6 @@ class ForwardContext(Observer):
     attentions_run: int = 0
     has_split: bool = False
     """Whether any block has returned split tokens."""
-    work: Work = field(default_factory=Work)
     gathers: Counter[str] = field(default_factory=Counter)
     _recent_gathers: Counter[str] = field(default_factory=Counter)
 
@@ -103,9 +102,9 @@ class ForwardContext(Observer):
         if not self.may_split or not isinstance(x, Tensor) or is_split(x) or x.ndim not in (2, 3):
             return None
         length = x.shape[-2]
-        is_in_frames = length % self.frame_size == 0 and (x.ndim == 3 or self.frame_size >= _SMALLEST_FRAME)
+        is_in_frames = length % self.frame_size == 0 and (x.ndim == 3 or self.frame_size >= _MIN_FRAME_TOKENS)
         is_sure = is_block_input or length in self.block_lengths or (is_in_frames and x.ndim == 3)
-        is_likely = is_sure or (not is_widened and (is_in_frames or length > _LONGEST_PROMPT))
+        is_likely = is_sure or (not is_widened and (is_in_frames or length > _MAX_PROMPT_TOKENS))
         return self.sharding_of(length) if is_likely and self.is_long(length) else None
 
     def gather_few(self, x: Tensor) -> Tensor:

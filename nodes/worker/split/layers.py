@@ -3,7 +3,6 @@
 Compiled blocks hold only plain tensors, so the wrappers step aside while Dynamo traces them.
 """
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,22 +13,22 @@ from torch import Tensor, nn
 from wan_sp.nodes.worker.split.context import current_context
 from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.sharded.rules import token_wise
-from wan_sp.sp_backend.sharded.sharding import Sharding
-from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, shard, sharded_among
+from wan_sp.sp_backend.sharded.tensor import gathered, is_split, shard, sharded_among
 from wan_sp.sp_backend.torch_internals import forward_hooks
 
 Function = Callable[..., Any]
 
-_JOINED_TEXT = "txt"
-"""The argument by which ComfyUI's blocks take a text that shares the video's self-attention."""
 _NVFP4_RANGE = 448 * 6
 """The largest scale of a group, in e4m3, times the largest value, in e2m1."""
 
 
-def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+def split_block_input(
+    joined_text: str, block: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, Any] | None:
     """A pre-hook that splits the residual stream, which is a block's first argument, or the first of those.
 
-    Blocks add to it in place, so a plain one would be gathered into. So would a text that joins it.
+    Blocks add to it in place, so a plain one would be gathered into. So would a text that joins it, which
+    comes under the keyword `joined_text`.
     """
     if (context := current_context()) is None:
         return None
@@ -42,14 +41,14 @@ def split_block_input(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tu
         x = shard(x, x.ndim - 2, sharding)
         first = (x, *others) if type(first) is tuple else x
         args, kwargs = ((first, *args[1:]), kwargs) if args else (args, kwargs | {name: first})
-    text = kwargs.get(_JOINED_TEXT)
+    text = kwargs.get(joined_text)
     if is_split(x) and type(text) is Tensor and text.ndim == 3:
-        kwargs = kwargs | {_JOINED_TEXT: shard(text, 1, context.sharding_of(text.shape[1]))}
+        kwargs = kwargs | {joined_text: shard(text, 1, context.sharding_of(text.shape[1]))}
     return args, kwargs
 
 
 def end_block(block: nn.Module, args: Any, output: Any) -> None:
-    """A hook for after each block."""
+    """A hook that notes whether a block has returned split tokens, and counts its gathers."""
     if context := current_context():
         context.has_split |= any(map(is_split, sharded_among(output)))
         context.keep_gathers()
@@ -104,59 +103,9 @@ def _on_shares(stock: Function, layer: Any, x: Any, *args: Any, **kwargs: Any) -
     if sharding := context.sharding_for(x, is_widened=layer.out_features > layer.in_features):
         x = shard(x, x.ndim - 2, sharding)
     if not is_split(x) or x.axis == x.ndim - 1:
-        result = function(gathered(x), *args, **kwargs)
-    else:
-        with context.having(is_in_layer=True):
-            result = token_wise(function, x, (x, *args), kwargs)
-    context.work.add(result, layer.in_features)
-    return result
-
-
-def repeat_on_shares(stock: Function) -> Function:
-    """Wrap `repeat_e`, which would spread each frame's modulation over all the tokens, on every rank."""
-
-    @functools.wraps(stock)
-    def repeat_e(e: Tensor, x: Any) -> Tensor:
-        if torch.compiler.is_compiling() or not is_split(x) or x.axis != 1:
-            return stock(e, x)
-        frames, sharding = e.shape[1], x.sharding
-        if is_split(e) or frames in (1, len(sharding)):
-            return stock(e, x)
-        frame_of_token = stock(torch.arange(frames, device=e.device)[None], x)[0]
-        if len(frame_of_token) != len(sharding):
-            return stock(e, x)
-        context, is_regular = (
-            current_context(),
-            sharding.owners[: len(sharding) // frames] * frames == sharding.owners,
-        )
-        if context and not is_regular:
-            context.on_regroup()  # On a plain share, the stock function would give another result.
-        return _spread(e, frame_of_token, sharding)
-
-    return repeat_e
-
-
-def expansion_on_shares(stock: Function) -> Function:
-    """Wrap the method of LTX-2's `CompressedTimestep` that does the same as `repeat_e`."""
-
-    @functools.wraps(stock)
-    def expand_for_computation(timestep: Any, *args: Any, **kwargs: Any) -> Any:
-        context = None if torch.compiler.is_compiling() else current_context()
-        if not (context and context.may_split) or (frame_size := timestep.patches_per_frame) == 1:
-            return stock(timestep, *args, **kwargs)
-        timestep.data = context.gather_few(timestep.data)  # It may be each frame's first token.
-        by_frame = copy.copy(timestep)
-        by_frame.patches_per_frame = 1
-        tokens = torch.arange(timestep.num_frames * frame_size, device=timestep.data.device)
-        sharding, frame_of_token = context.sharding_of(len(tokens)), tokens // frame_size
-        return tuple(_spread(x, frame_of_token, sharding) for x in stock(by_frame, *args, **kwargs))
-
-    return expand_for_computation
-
-
-def _spread(by_frame: Tensor, frame_of_token: Tensor, sharding: Sharding) -> Tensor:
-    """Give each of this rank's tokens the values of its frame."""
-    return from_share(by_frame.index_select(1, sharding.cut(frame_of_token, 0)), 1, sharding)
+        return function(gathered(x), *args, **kwargs)
+    with context.having(is_in_layer=True):
+        return token_wise(function, x, (x, *args), kwargs)
 
 
 def nvfp4_with_shared_scale(stock: Function) -> Function:

@@ -1,9 +1,5 @@
-"""Run one forward of a ComfyUI model on a group of ranks, each with a share of the tokens.
+"""Run one forward of a ComfyUI model on a group of ranks, each with a share of the tokens."""
 
-ComfyUI's own process imports this module too. Only a worker calls `install`, or makes a `Splitter`.
-"""
-
-import importlib.util
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from wan_sp.nodes.common.arguments import latents_among, options_among
-from wan_sp.nodes.families import token_counts
+from wan_sp.nodes.comfy.forward import ids_of_conditions, latents_among, options_among
+from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
-from wan_sp.nodes.worker.split import layers
+from wan_sp.nodes.protocol import SplitOptions
+from wan_sp.nodes.worker.split import attention_bindings, bindings
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
 from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
 from wan_sp.nodes.worker.split.probes import Prober, Verdicts
@@ -23,16 +20,6 @@ from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.sharded.tensor import gathered, map_sharded
 from wan_sp.sp_backend.torch_internals import is_missing_memory_error
-
-
-class SplitOptions(NamedTuple):
-    fp8_exchange: bool = False
-    attention: str = "auto"
-    """The attention kernel. With "auto", ComfyUI chooses by its flags."""
-    compile: Mapping[str, Any] | None = None
-    """The keyword arguments of `torch.compile`, for each block."""
-    counts_work: bool = False
-    """Whether to find out how much of the work is split. Nothing is compiled then."""
 
 
 class SplitReport(NamedTuple):
@@ -44,26 +31,18 @@ class SplitReport(NamedTuple):
     """What else the user should be told, once."""
     may_repeat: bool = False
     """Whether the same forward, run again from the same state, would not be refused."""
-    split_share: float | None = None
-    """The share of the arithmetic that was split, if that was asked for."""
-
-
-def install() -> None:
-    """Make ComfyUI's code in this process fit for split tokens, for good."""
-    _bindings().install()
+    stayed_whole: bool = False
+    """Whether every rank had all the tokens after each block."""
 
 
 class Splitter:
-    """Splits the forwards of one model, as it was loaded."""
+    """Splits the forwards of one model, as it was loaded. Its blocks need `install_block_hooks` too."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._blocks = [block for x in model.children() if isinstance(x, nn.ModuleList) for block in x]
+        self._model, self._blocks = model, blocks_of(model)
         self._verdicts, self._compiler = Verdicts(), BlockCompiler()
-        _bindings().wrap_linear_classes([model], only_comfyuis=False)
-        for block in self._blocks:
-            block.register_forward_pre_hook(layers.split_block_input, with_kwargs=True)
-            block.register_forward_hook(layers.end_block)
+        bindings.install_family(family_of(model))
+        bindings.wrap_linear_classes([model], only_comfyuis=False)
 
     def run(
         self,
@@ -83,33 +62,30 @@ class Splitter:
         `patched` the blocks that a node has changed, which are not compiled. `guard` wraps a node's
         replacement of ComfyUI's attention function, which is called more often than on one device.
         """
-        bindings = _bindings()
         bindings.wrap_linear_classes(others, only_comfyuis=True)
-        run = tuple(options_among(args, kwargs).get("uuids") or [object()])
+        run = tuple(ids_of_conditions(options_among(args, kwargs)) or [object()])
         helpers = Prober(group, self._verdicts), WholeInputs(self._blocks, run)
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
-            bindings.attention_bindings.replacements_as_kernels(guard),
+            attention_bindings.replacements_as_kernels(guard),
             ExitStack() as stack,
         ):
-            if options.counts_work:
-                stack.enter_context(context.work.counting_convolutions(self._model))
-            elif options.compile is not None:
+            if options.compile is not None:
                 blocks = [x for x in self._blocks if x not in patched and "forward" not in vars(x)]
                 uncompiled = stack.enter_context(self._compiler.compiling(blocks, options.compile, context))
                 uncompiled.update(set(self._blocks).difference(blocks))
             outputs = map_sharded(gathered, _refusing_raw_kernels(forward, args, kwargs))
         if options.compile is not None and context.attentions_run and not context.blocks_run:
             uncompiled.update(self._blocks)  # The model has run them by other methods than `forward`.
-        share = context.work.split_share if options.counts_work else None
-        return outputs, self._report(context, uncompiled)._replace(split_share=share)
+        return outputs, self._report(context, uncompiled)
 
     def _report(self, context: ForwardContext, uncompiled: Collection[nn.Module]) -> SplitReport:
         gathers, notes = dict(context.gathers), []
-        if context.group.size > 1 and context.blocks_run and not (context.has_split or gathers):
+        stayed_whole = context.group.size > 1 and not context.has_split
+        if stayed_whole and context.blocks_run and not gathers:
             gathers[describe(type(self._blocks[0]).forward)] = context.blocks_run
         if uncompiled:
             notes.append(
@@ -121,7 +97,7 @@ class Splitter:
             "step; run the workflow again, and it will be given them."
             for name in context.prober.wrongly_assumed()
         ]
-        return SplitReport(gathers, refusals, notes, may_repeat=bool(refusals))
+        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole)
 
 
 def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -136,7 +112,3 @@ def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwar
             f"{culprit_among(reversed(frames))} gives tokens that are split over the GPUs to a kernel "
             "outside torch; bypass its node."
         ) from error
-
-
-def _bindings() -> Any:
-    return importlib.import_module("wan_sp.nodes.worker.split.bindings")

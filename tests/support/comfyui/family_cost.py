@@ -8,7 +8,8 @@ from support.comfyui import family_models
 from support.comfyui.split import Case, comfy, h3_code
 from support.comfyui.split_cost import META, work_of
 from wan_sp.nodes.families import family_of, token_counts
-from wan_sp.nodes.worker.activations import Activations, Load
+from wan_sp.nodes.protocol import Load
+from wan_sp.nodes.worker.activations import Activations
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.sharded.sharding import Sharding

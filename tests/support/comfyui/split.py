@@ -21,10 +21,13 @@ from comfy.ldm.modules import attention  # noqa: E402, F401
 from comfy.ldm.wan import model as wan  # noqa: E402
 from comfy.ldm.wan import model_animate  # noqa: E402
 
-from wan_sp.nodes.worker.split import splitter  # noqa: E402
+from wan_sp.nodes.protocol import SplitOptions  # noqa: E402
+from wan_sp.nodes.worker.block_hooks import install_block_hooks  # noqa: E402
+from wan_sp.nodes.worker.split import bindings  # noqa: E402
+from wan_sp.nodes.worker.split.splitter import Splitter  # noqa: E402
 from wan_sp.sp_backend.group import Group  # noqa: E402
 
-splitter.install()
+bindings.install()
 
 TINY = {"dim": 96, "ffn_dim": 128, "num_heads": 4, "num_layers": 3, "text_dim": 32}
 KINDS = {
@@ -96,6 +99,11 @@ def inputs(kind, model, latents=(3, 10, 14), text=7, batch=1):
     return (randn(16, *latents), timestep, randn(text, model.text_dim)), keywords
 
 
+def splitter_of(model):
+    install_block_hooks(model)
+    return Splitter(model)
+
+
 class Case:
     """A model with its inputs, which runs as stock does or split."""
 
@@ -105,7 +113,7 @@ class Case:
 
     @functools.cached_property
     def splitter(self):
-        return splitter.Splitter(self.model)
+        return splitter_of(self.model)
 
     @torch.inference_mode()
     def stock(self, **transformer_options):
@@ -114,7 +122,7 @@ class Case:
     @torch.inference_mode()
     def split(self, group, options=(), patched=(), **transformer_options):
         keywords = self.keywords | {"transformer_options": transformer_options}
-        options = splitter.SplitOptions(*options)
+        options = SplitOptions(*options)
         return self.splitter.run(group, options, self.model, self.args, keywords, patched=patched)
 
 

@@ -1,59 +1,15 @@
-"""Measure how each rank spends a sampler's run, and turn that into lines for the user."""
+"""Turn how each rank has spent a sampler's run into lines for the user."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
 
-import psutil
 import torch
 
-from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.recording.log import Stats
-from wan_sp.sp_backend.recording.recorder import Recorder
+from wan_sp.nodes.protocol import Usage
 from wan_sp.sp_backend.units import GIB
 
 _MUCH_WAITING = 0.25
 """The share of a rank's time from which its waiting deserves a hint."""
-_SPAN = "forward"
-
-
-class Usage(NamedTuple):
-    """Of one rank."""
-
-    waiting: float
-    """The share of its forwards' time in which it stood still for other ranks."""
-    peak_bytes: int
-    """Of its GPU's memory, or for a CPU rank the most that its process had after a forward."""
-
-
-class Meter:
-    """Measures one rank's forwards, without making the host wait for the GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._recorder, self._peak = device, Recorder(device), 0
-        self._seconds = self._waiting = 0.0
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-
-    @contextmanager
-    def measuring(self, mesh: Mesh) -> Iterator[None]:
-        mesh.record_with(self._recorder)
-        try:
-            with self._recorder.working(_SPAN):
-                yield
-        finally:
-            mesh.record_with(None)
-        is_gpu = self._device.type == "cuda"
-        now = torch.cuda.max_memory_allocated(self._device) if is_gpu else psutil.Process().memory_info().rss
-        self._peak = max(self._peak, now)
-
-    def read(self) -> Usage:
-        """Return the usage of all the forwards so far. It waits for the GPU, so call it between them."""
-        stats = self._recorder.take().work.get(_SPAN, Stats())
-        self._seconds += stats.seconds
-        self._waiting += stats.waiting
-        return Usage(self._waiting / self._seconds if self._seconds else 0.0, self._peak)
 
 
 def _label(rank: int, device: torch.device) -> str:

@@ -1,0 +1,49 @@
+"""Tell the user, on the node and in the console, how a sampler's run is going."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from wan_sp.nodes.host import plugins, usage
+from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.protocol import Outcome, Usage
+
+_PROGRESS_SECONDS = 1.0
+"""The least time between two readings of the ranks' figures during a run."""
+
+
+class RunReport:
+    """Collects what the forwards of one run show."""
+
+    def __init__(self, status: Status, devices: Sequence[torch.device]) -> None:
+        self._status, self._devices = status, devices
+        self._placement = self._in_use = ""
+        self._gathers: dict[str, int] = {}
+        self._notes: Sequence[str] = ()
+        self._next_progress = 0.0
+
+    @property
+    def is_progress_due(self) -> bool:
+        return time.monotonic() >= self._next_progress
+
+    def begin(self, placement: str, attention: str, is_cfg_parallel: bool) -> None:
+        """Say what is in use, once the weights are placed."""
+        choices = [placement, attention, "CFG parallel"] if is_cfg_parallel else [placement, attention]
+        self._placement, self._in_use = placement, self._status.in_use(*choices)
+        self._status.show(self._in_use, *usage.first_step(self._devices))
+
+    def add(self, outcome: Outcome, *notes: str) -> None:
+        """Keep what a forward has shown, for the end."""
+        self._gathers |= {plugins.by_pack(cause): count for cause, count in outcome.gathers.items()}
+        self._notes = [*notes, *outcome.notes]
+
+    def show_progress(self, usages: Sequence[Usage]) -> None:
+        self._status.show(self._in_use, *usage.figures(self._devices, usages), "Sampling...")
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+
+    def end(self, usages: Sequence[Usage]) -> None:
+        """Say how the GPUs have spent the run, and what slowed it."""
+        hints = usage.hints(self._devices, usages, self._placement, self._gathers)
+        notes = (f"{note}." for note in self._notes)
+        self._status.say(self._in_use, *usage.figures(self._devices, usages), *hints, *notes)

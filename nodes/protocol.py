@@ -1,0 +1,179 @@
+"""All that crosses between ComfyUI's process and the workers of a MODEL.
+
+A worker imports this module before ComfyUI, whose flags arrive in the `Recipe`.
+"""
+
+import importlib
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from wan_sp.models.torch_settings import TorchSettings
+from wan_sp.nodes.mirror import baseline
+from wan_sp.nodes.mirror.callee import Reply
+from wan_sp.nodes.mirror.state import RandomState
+from wan_sp.nodes.mirror.tensors import TensorPayload
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.weights.fingerprint import Fingerprint
+
+Payloads = Mapping[int, TensorPayload]
+
+
+class Recipe(NamedTuple):
+    """All that a worker needs to load a model."""
+
+    flags: bytes
+    """ComfyUI's arguments, pickled, since they hold its classes."""
+    loader: bytes
+    tensors: Payloads
+    """Any that the loader holds."""
+    files: Sequence[Path]
+    fingerprint: Fingerprint
+    reserved_bytes: int
+
+
+class Fresh(NamedTuple):
+    """How a model and ComfyUI's code are before any node has changed them."""
+
+    layers: baseline.Marks
+    code: baseline.Marks
+    weights: Mapping[str, Hashable]
+    own_modules: set[str]
+
+
+class Call(NamedTuple):
+    """One forward, with all that it depends on. It is copied, and its changes are sent back."""
+
+    method: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+    """The `transformer_options` among the arguments."""
+    layers: baseline.Deltas
+    code: baseline.Deltas
+    answers: list[Any]
+
+
+class Load(NamedTuple):
+    """The size of what a group of ranks runs at once."""
+
+    tokens: int
+    """Of all its videos."""
+    dtype: torch.dtype
+
+    def own_tokens(self, group: Group) -> int:
+        return math.ceil(self.tokens * group.speeds[group.rank] / sum(group.speeds))
+
+
+class SplitOptions(NamedTuple):
+    fp8_exchange: bool = False
+    attention: str = "auto"
+    """The attention kernel. With "auto", ComfyUI chooses by its flags."""
+    compile: Mapping[str, Any] | None = None
+    """The keyword arguments of `torch.compile`, for each block."""
+
+
+class Plan(NamedTuple):
+    """How the ranks run one forward."""
+
+    speeds: Speeds
+    placement: str
+    fp8_matmul: bool | None
+    split: SplitOptions
+    load: Load
+    is_guided: bool
+    """Whether the batch has two halves, as the guided and the unguided pass are."""
+    is_by_video: bool
+    """Whether nothing mixes the batch, so that it runs a video at a time, in less memory."""
+    may_overlap: bool
+    """Whether no patch can read a weight outside its block, so that the forward may begin as they load."""
+    is_cfg_parallel: bool = False
+
+
+class Outcome(NamedTuple):
+    """What a rank returns from a forward. Only a group's leader has outputs, and only rank 0 a reply."""
+
+    outputs: Sequence[Any] = ()
+    reply: Reply | None = None
+    refusals: Sequence[str] = ()
+    """Why the outputs must not be used."""
+    should_repeat: bool = False
+    """Whether the forward has left no trace, and would not be refused a second time."""
+    gathers: Mapping[str, int] = {}
+    """How often each function needed all the tokens, up to the end of the last block."""
+    notes: Sequence[str] = ()
+    """What else the user should be told, once."""
+    stayed_whole: bool = False
+    """Whether every rank had all the tokens after each block, and so repeated the others' work."""
+
+
+class Usage(NamedTuple):
+    """How one rank has spent a sampler's run."""
+
+    waiting: float
+    """The share of its forwards' time in which it stood still for other ranks."""
+    peak_bytes: int
+    """Of its GPU's memory, or for a CPU rank the most that its process had after a forward."""
+
+
+class Runner(Protocol):
+    """The methods of a rank's model, which ComfyUI's process calls by name on every rank."""
+
+    def fresh(self) -> Fresh | None:
+        """Return, on rank 0, how the model was loaded."""
+
+    def receive_patches(self, payloads: Payloads, dropped: list[int]) -> None:
+        """Store tensors for `set_patches`. They outlast a sampler's run."""
+
+    def set_patches(self, body: bytes) -> None:
+        """Replace the weight patches."""
+
+    def receive(self, payloads: Payloads, dropped: list[int]) -> None:
+        """Store tensors for the forwards of this sampler's run."""
+
+    def fetch(self, key: int) -> Tensor | None:
+        """Return, on rank 0, a tensor that a patch has left in the workers."""
+
+    def lacks_memory(self, plan: Plan) -> bool:
+        """Whether this rank needs ComfyUI's own models to leave its GPU."""
+
+    def fits_cfg_parallel(self, plan: Plan) -> bool:
+        """Whether this rank has the memory to run a guidance pass with only half of the ranks."""
+
+    def place(self, plan: Plan, settings: TorchSettings) -> str:
+        """Place the weights for a forward, and return the placement. It does little if they are so placed."""
+
+    def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
+        """Run the `Call` in `body`. A refusal is returned, not raised, so that the workers live on."""
+
+    def get_head_start(self, running: int, placement: str) -> None:
+        """Start to load the weights in the background, while the model with the key `running` goes on."""
+
+    def usage(self) -> Usage:
+        """Return how this rank has spent the run so far."""
+
+    def unload(self) -> None:
+        """Free all its memory on the GPU."""
+
+    def empty_cache(self) -> None:
+        """Free all but its weights."""
+
+
+COLLECTIVE = (Runner.fetch, Runner.place, Runner.run)
+"""The methods in which the ranks may wait for each other."""
+
+
+def load_model(worker: Worker, recipe: Recipe) -> Runner:
+    """The pool's job that builds a rank's model."""
+    return importlib.import_module("wan_sp.nodes.worker.start").load(worker, recipe)
+
+
+def call_by_name(worker: Worker, runner: Runner, name: str, *args: Any) -> Any:
+    """The pool's job that calls one of its methods."""
+    return getattr(runner, name)(*args)
