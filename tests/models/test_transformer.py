@@ -65,7 +65,11 @@ def test_bf16_is_as_near_to_fp32_as_stock(ranks, kind, degree):
 
 
 def flops(mesh, kind, heads):
-    return count_flops(lambda: forward(mesh, kind, (1, 5, 34, 46), {"num_attention_heads": heads}))
+    """Under Ulysses. A busy machine measures a slow link, and would take the input exchange."""
+    with pytest.MonkeyPatch.context() as patch:
+        if mesh:
+            patch.setattr(mesh.sp.state, "exchange", "ulysses")
+        return count_flops(lambda: forward(mesh, kind, (1, 5, 34, 46), {"num_attention_heads": heads}))
 
 
 @matrix(kind_and_heads=[("t2v", 2), ("t2v", 5), ("vace", 2), ("animate", 4)], degree=DEGREES[1:])
