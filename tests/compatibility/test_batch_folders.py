@@ -43,7 +43,7 @@ def files(name):
 
 @pytest.fixture(autouse=True)
 def _samples(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("batch-191afd5"), tmp_path / "samples"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("191afd5") / "batches", tmp_path / "samples"))
     write_inputs()
 
 
