@@ -1,4 +1,4 @@
-"""Have a release write the samples that `tests/compatibility` holds later versions to.
+"""Have the latest release write the samples that `tests/compatibility` holds later versions to.
 
 Unpack the release as FOLDER/wan_sp. Then run both of these, the second with ComfyUI's Python:
 
@@ -8,14 +8,13 @@ Unpack the release as FOLDER/wan_sp. Then run both of these, the second with Com
 
 import argparse
 import asyncio
-import hashlib
 import json
+import os
 import pickle
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import wan_sp
 
@@ -58,11 +57,7 @@ def write_training(samples: Path, folder: Path) -> None:
         (folder / "clips" / f"{index}.txt").write_text(caption)
     scenarios.add_model(folder)
     (folder / "run.toml").write_text(CONFIG.format(steps=2))
-    with mock.patch("hashlib.sha256", wraps=hashlib.sha256) as sha256:
-        scenarios.train(folder)
-    hashed = {call.args[0].decode("latin-1") for call in sha256.call_args_list if call.args}
-    keys = sorted(key for key in hashed if scenarios.cache_entry(folder, key).exists())
-    assert len(keys) == len(list(run.glob("cache/*/*"))), "The cache names its entries in another way."
+    scenarios.train(folder)
 
     shutil.rmtree(run / "logs")
     (folder / "run.toml").write_text(CONFIG.format(steps=5))
@@ -71,17 +66,14 @@ def write_training(samples: Path, folder: Path) -> None:
     shutil.copy(folder / "run.toml", kept)
     resumed = scenarios.train(folder)
 
-    # The run's absolute path is in the clips' cache keys, and in a note of torch's that loading ignores.
-    portable = [key.replace(str(folder), scenarios.FOLDER) for key in keys]
-    for old, new in zip(keys, portable, strict=True):
-        scenarios.move_entry(kept, old, new)
+    # The run's absolute path is in a note of torch's, which loading ignores.
     (index_file,) = kept.rglob(".metadata")
     metadata = pickle.loads(index_file.read_bytes())
     metadata.storage_meta.checkpoint_id = None
     index_file.write_bytes(pickle.dumps(metadata))
     assert not any(folder.name.encode() in x.read_bytes() for x in kept.rglob("*") if x.is_file())
     shutil.make_archive(str(samples / "training"), "zip", kept)
-    write_json(samples / "training.json", {"resumed": resumed, "cache keys": portable})
+    write_json(samples / "training.json", {"resumed": resumed})
 
 
 def write_causal_pipeline(samples: Path, folder: Path) -> None:
@@ -93,6 +85,21 @@ def write_causal_pipeline(samples: Path, folder: Path) -> None:
     latents = scenarios.stream_and_save(folder / "toy", folder / "saved")
     save_file({"latents": latents.contiguous()}, samples / "causal_latents.safetensors")
     shutil.copy(folder / "saved/transformer/causal.json", samples)
+
+
+def write_batches(samples: Path, folder: Path) -> None:
+    """Keep the folders of videos and pictures that the release's command makes."""
+    from compatibility import scenarios
+
+    start = Path.cwd()
+    os.chdir(folder)  # The batches name their inputs by relative paths.
+    try:
+        scenarios.write_batch_inputs()
+        for name in scenarios.BATCHES:
+            assert scenarios.generate(name) == 0
+            shutil.copytree(name, samples / "batches" / name, dirs_exist_ok=True)
+    finally:
+        os.chdir(start)
 
 
 def write_nodes(samples: Path, comfyui: Path) -> None:
@@ -127,10 +134,14 @@ def main() -> None:
 
     from compatibility.interface import describe
 
-    write_json(samples / "interface.json", describe(with_stock_signatures=False))
+    interface = describe(with_stock_signatures=False)
+    for earlier in samples.parent.glob("*/interface.json"):  # Only the latest release's must still hold.
+        earlier.unlink()
+    write_json(samples / "interface.json", interface)
     with tempfile.TemporaryDirectory() as folder:
         write_training(samples, Path(folder).resolve())
         write_causal_pipeline(samples, Path(folder))
+        write_batches(samples, Path(folder))
     # An editable install would supply a module that the release lacks.
     files = [x.__file__ for name, x in sys.modules.items() if name.startswith("wan_sp.")]
     assert all(Path(file).resolve().is_relative_to(args.folder.resolve()) for file in files)

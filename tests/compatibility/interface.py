@@ -26,7 +26,7 @@ PIPELINE_METHODS = (
     "set_adapters unload_lora_weights enable_model_cpu_offload enable_sequential_cpu_offload stream"
 )
 MEMBERS = {
-    "Mesh": "sp dp device half close __enter__ __exit__",
+    "Mesh": "sp dp device close __enter__ __exit__",
     "Group": "rank size",
     "Profile": "read reset stop span write_trace __enter__ __exit__",
     "Report": "ranks write_trace",

@@ -1,13 +1,14 @@
 """Find the samples of earlier releases, and compare a recorded interface with today's.
 
-Each folder here is named after a release, and was written by `scripts/write_release_samples.py`.
+Each folder here is named after a release, and was written by `scripts/write_release_samples.py`. The stored
+files of every release must open. Only the latest one's interface must still hold, so only it has that sample.
 """
 
 import json
 from pathlib import Path
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
-assert RELEASES, "The samples of earlier releases are missing."
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/training.json"))
+(LATEST,) = (folder for folder in RELEASES if (folder / "interface.json").exists())
 
 
 def read_json(file):

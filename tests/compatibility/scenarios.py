@@ -1,36 +1,32 @@
 """What a release does to write its samples, and today's code does again to read them."""
 
-import hashlib
 import os
 import shutil
+from pathlib import Path
 
 import torch
 from compatibility.interface import TOY
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wan_sp
 from wan_sp.cli.main import main
 
-FOLDER = "<folder>"
-"""Stands for the run's absolute path in the recorded keys of the latent cache."""
+BATCHES = {
+    "videos": "--prompts prompts.txt --count 2 --frames 5 --lora lora.safetensors:0.5",
+    "pictures": "--prompt blue --count 1 --frames 1",
+    "streamed": "--prompt blue --count 1 --frames 5 --causal --transformer causal "
+    "--image pictures/0001-seed10001.png",
+}
+"""The flags of `wan-sp generate` for each batch folder."""
 _MTIME_NS = 1_700_000_000 * 10**9
 
 
 def add_model(folder):
-    """Copy the toy model into `folder`, and give every file there a fixed date, as cache keys hold dates."""
+    """Copy the toy model into `folder`, and fix every file's date, which a cache of format 1 goes by."""
     shutil.copytree(TOY, folder / "toy", ignore=shutil.ignore_patterns("causal"))
     for file in folder.rglob("*"):
         os.utime(file, ns=(_MTIME_NS, _MTIME_NS))
-
-
-def cache_entry(folder, key):
-    """Return the file in which a latent cache of format 1 keeps this key."""
-    name = hashlib.sha256(key.encode()).hexdigest()
-    return folder / "run" / "cache" / name[:2] / f"{name[2:32]}.safetensors"
-
-
-def move_entry(folder, old_key, new_key):
-    os.renames(cache_entry(folder, old_key), cache_entry(folder, new_key))
 
 
 def train(folder):
@@ -53,3 +49,20 @@ def stream_and_save(model, saved):
             generator=torch.Generator().manual_seed(0),
             output_type="latent",
         ).frames
+
+
+def write_batch_inputs():
+    """Write the files that `BATCHES` names into the working directory."""
+    Path("prompts.txt").write_text("# the toy's own\na red ball moves right\n")
+    shutil.copytree(TOY / "causal", "causal")
+    down = (torch.arange(4096 * 96) % 7).view(4096, 96) / 1e4  # Large enough to have been sampled.
+    layer = "transformer.blocks.0.attn1.to_q"
+    save_file(
+        {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": down.T.contiguous()}, "lora.safetensors"
+    )
+
+
+def generate(name, more="--seed 10001"):
+    """Make or resume one of `BATCHES` in the working directory, and return the command's status."""
+    flags = f"--height 32 --width 32 --steps 2 --devices cpu --output {name} {BATCHES[name]} {more}"
+    return main(["generate", "--model", str(TOY), *flags.split()])

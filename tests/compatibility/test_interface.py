@@ -1,13 +1,12 @@
-"""Every name, argument, flag and key of an earlier release is still there, with the same default."""
+"""Every name, argument, flag and key of the latest release is still there, with the same default."""
 
 import pytest
 from compatibility.interface import describe
-from compatibility.releases import RELEASES, incompatibilities, read_json
+from compatibility.releases import LATEST, incompatibilities, read_json
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-def test_nothing_public_was_removed_or_changed(release):
-    recorded = read_json(release / "interface.json")
+def test_nothing_public_was_removed_or_changed():
+    recorded = read_json(LATEST / "interface.json")
     assert incompatibilities(recorded, describe(with_stock_signatures=True)) == []
 
 

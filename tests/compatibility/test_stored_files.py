@@ -1,6 +1,8 @@
 """The training checkpoints, latent caches and saved pipelines of earlier releases still open."""
 
+import hashlib
 import json
+import os
 import shutil
 
 import pytest
@@ -20,14 +22,25 @@ def cache_files(folder):
     return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files}
 
 
+def relocate_format_1_cache(folder, keys):
+    """Give a cache's entries the names that format 1, whose keys hold absolute paths, would give them here."""
+
+    def entry(key):
+        name = hashlib.sha256(key.encode()).hexdigest()
+        return folder / "run" / "cache" / name[:2] / f"{name[2:32]}.safetensors"
+
+    for key in keys:
+        os.renames(entry(key), entry(key.replace("<folder>", json.dumps(str(folder))[1:-1])))
+
+
 def test_a_run_resumes_on_the_same_curve_and_encodes_nothing_again(release, tmp_path, capsys):
     folder, recorded = tmp_path.resolve(), read_json(release / "training.json")
     shutil.unpack_archive(release / "training.zip", folder)
     scenarios.add_model(folder)
-    # A clip's key holds its absolute path, so its entry gets the name that the release would give it here.
-    for key in recorded["cache keys"]:
-        scenarios.move_entry(folder, key, key.replace(scenarios.FOLDER, json.dumps(str(folder))[1:-1]))
+    if "cache keys" in recorded:
+        relocate_format_1_cache(folder, recorded["cache keys"])
     cached = cache_files(folder)
+    assert cached
 
     curves = scenarios.train(folder)
 
