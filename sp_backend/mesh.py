@@ -81,11 +81,6 @@ class Mesh:
         return (self.sp, self.dp, self.cfg_group) if self.cfg_group else (self.sp, self.dp)
 
     @property
-    def half(self) -> Group | None:
-        """An alias of `cfg_group`."""
-        return self.cfg_group
-
-    @property
     def cfg_rank(self) -> int:
         """The index of this rank's CFG group: 0 or 1."""
         return 2 * self.sp.rank // self.sp.size
