@@ -23,7 +23,7 @@ def cache_files(folder):
 
 
 def relocate_format_1_cache(folder, keys):
-    """Give a cache's entries the names that format 1, whose keys hold absolute paths, would give them here."""
+    """Rename a cache's entries as format 1, whose keys hold absolute paths, would name them here."""
 
     def entry(key):
         name = hashlib.sha256(key.encode()).hexdigest()
