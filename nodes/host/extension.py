@@ -55,7 +55,7 @@ class WanSPSettings(io.ComfyNode):
             description="Which GPUs share a video, and how. Put it anywhere: it needs no wires.",
             inputs=[_option_input(OPTIONS[field.name]) for field in fields(Settings)],
             outputs=[
-                _Settings.Output(display_name="settings", tooltip="For Use All GPUs and the Wan SP loaders.")
+                _Settings.Output(display_name="settings", tooltip="For Use All GPUs and multi-GPU loaders.")
             ],
         )
 

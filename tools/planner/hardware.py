@@ -12,7 +12,7 @@ from wan_sp.weights.placement_choice import FILL_RATE
 
 MAX_GPUS = 64
 
-# Assumptions, but for Hopper's attention. None is fitted to a video's timing. docs/plan.md has the sources.
+# Assumptions, but for Hopper's attention. None is fitted to a video. docs/performance.md has the sources.
 
 
 class Kernels(NamedTuple):

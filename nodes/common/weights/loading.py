@@ -94,7 +94,7 @@ def loader_of(patcher: Any) -> Loader:
         return Loader(partial(_from_gguf_pack, files, read, operations, kind), list(files), dtypes)
     raise UnsupportedError(
         "This model's loader does not say which file it read, so the workers cannot load it; use Load "
-        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Wan SP Model Loader."
+        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Load Wan Model (multi-GPU)."
     )
 
 
@@ -239,7 +239,7 @@ def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
     if not files or not left.isdisjoint(raw):
         raise UnsupportedError(
             "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load "
-            "it; use Wan SP Model Loader."
+            "it; use Load Wan Model (multi-GPU)."
         )
     return files
 

@@ -74,7 +74,8 @@ class WeightPatches:
         patches, hooks, before = self.patches.get(slot.key), self.hooks.get(slot.key), slot.bound
         if hooks and hasattr(weight, "tensor_type"):
             raise UnsupportedError(
-                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; use Wan SP Model Loader."
+                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; "
+                "use Load Wan Model (multi-GPU)."
             )
         try:
             slot.bind(weight)
