@@ -18,7 +18,6 @@ from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
 from wan_sp.nodes.common.weights.lazy_weight import edited_in_place
 from wan_sp.nodes.common.weights.merged_weight import MergedWeight
-from wan_sp.nodes.common.weights.parts import Slot, WriteProbe, slots_of
 from wan_sp.nodes.common.weights.patches import (
     WeightPatches,
     loaded_dtype,
@@ -27,6 +26,7 @@ from wan_sp.nodes.common.weights.patches import (
     version_of,
 )
 from wan_sp.sp_backend.torch_internals import override_conversion, parameter_dict
+from wan_sp.weights.parts import Slot, WriteProbe, slots_of
 
 MAX_KEPT_WEIGHTS = 8
 """A layer reads its weight several times in one call, and a kernel may hold the addresses of a few."""

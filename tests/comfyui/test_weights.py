@@ -26,7 +26,6 @@ from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import keep_mapped, load_file, loader_of, sample_weights
-from wan_sp.nodes.common.weights.parts import bytes_of, parts_of
 from wan_sp.nodes.common.weights.patches import patches_of, version_of
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import blocks_of
@@ -38,6 +37,7 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.weights.files import open_weights
+from wan_sp.weights.parts import bytes_of, parts_of
 from wan_sp.weights.placement_choice import faster_streaming
 from wan_sp.weights.prefetch import OffloadPrefetcher
 

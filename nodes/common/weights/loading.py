@@ -17,12 +17,12 @@ from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.comfy.weights import Dtypes
 from wan_sp.nodes.common.weights import state_dicts
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
-from wan_sp.nodes.common.weights.parts import Slot, bytes_of, parts_of, slots_of
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.memory import release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 from wan_sp.weights.files import MappedStateDict, open_weights
+from wan_sp.weights.parts import Slot, bytes_of, parts_of, slots_of
 
 Opener = Callable[[Path], MappedStateDict]
 

@@ -12,8 +12,8 @@ from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
 from wan_sp.nodes.common.weights.merged_weight import MergedWeight
-from wan_sp.nodes.common.weights.parts import Slot, parts_of, slots_of
 from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.weights.parts import Slot, parts_of, slots_of
 
 ByKey = Mapping[str, Sequence[Any]]
 

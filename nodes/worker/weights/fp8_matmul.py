@@ -10,9 +10,9 @@ from wan_sp.models.layers.formats import Format, matmul_obstacle
 from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import paged_layers
-from wan_sp.nodes.common.weights.parts import Slot
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.group import Group
+from wan_sp.weights.parts import Slot
 
 logger = logging.getLogger(__name__)
 

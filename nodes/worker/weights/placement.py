@@ -16,18 +16,17 @@ from torch import Tensor
 from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.common.weights.lazy_weight import is_encoded
 from wan_sp.nodes.common.weights.loading import check_files, drop_pages, files_of
-from wan_sp.nodes.common.weights.parts import Slot, WriteProbe, parts_of, slots_of
 from wan_sp.nodes.common.weights.patches import WeightPatches
 from wan_sp.nodes.families import family_of, widths_of
 from wan_sp.nodes.worker.weights.fp8_matmul import Fp8Matmul
-from wan_sp.nodes.worker.weights.landing import Landing
-from wan_sp.nodes.worker.weights.streaming import BlockStream, absent
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import DeviceMemory, release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 from wan_sp.weights import PLACEMENTS
 from wan_sp.weights.head_start import HeadStart
+from wan_sp.weights.parts import Slot, WriteProbe, parts_of, slots_of
+from wan_sp.weights.pending import Landing
 from wan_sp.weights.placement_choice import (
     PlacementChoice,
     StreamingWork,
@@ -39,6 +38,7 @@ from wan_sp.weights.placement_choice import (
 )
 from wan_sp.weights.prefetch import ShardedPrefetcher
 from wan_sp.weights.resident import ResidentLoader
+from wan_sp.weights.streaming import BlockStream, absent
 
 _MOST_OFFLOADED_ADAPTER_BYTES = 2 * 2**30
 """Under "offload", larger LoRAs stay in host memory too, though each merge then waits for their copy."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from wan_sp.nodes.common.weights.parts import Slot, parts_of
-from wan_sp.nodes.worker.weights.streaming import Merge, absent
+from wan_sp.weights.parts import Slot, parts_of
 from wan_sp.weights.resident import ResidentLoader
+from wan_sp.weights.streaming import Merge, absent
 
 
 class Landing:

@@ -7,9 +7,9 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.common.weights.parts import Parts, Slot, WriteProbe, parts_of
 from wan_sp.sp_backend.group import Group
 from wan_sp.weights.absent_weight import AbsentWeight
+from wan_sp.weights.parts import Parts, Slot, WriteProbe, parts_of
 from wan_sp.weights.prefetch import BlockWeights, OffloadPrefetcher, ShardedPrefetcher
 from wan_sp.weights.resident import ResidentLoader
 
