@@ -12,6 +12,8 @@ from support import nccl_rules
 from support.ranks import Ranks
 from wan_sp.sp_backend.devices import resolve_devices
 
+pytest.register_assert_rewrite("support.placement_suite")
+
 if importlib.util.find_spec("hypothesis"):  # The `gpu` tests do without it.
     from hypothesis import settings
 

@@ -21,7 +21,8 @@ def fingerprint_of(paths: Iterable[Path]) -> Fingerprint:
 
 
 def check_unchanged(paths: Iterable[Path], fingerprint: Fingerprint) -> None:
-    for file, _ in sorted(fingerprint_of(paths).items() ^ fingerprint.items()):
+    if changed := fingerprint_of(paths).items() ^ fingerprint.items():
+        file, _ = min(changed)
         raise InputError(
             f"{str(file)!r} has been changed or removed since the model was loaded, so fresh workers "
             "would make another video; put it back, or load the model again."

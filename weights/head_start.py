@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,21 +70,13 @@ class HeadStart:
     def read(self, files: Sequence[Path], cached_bytes: int) -> None:
         self._reader = ReadAhead(files, cached_bytes)
 
-    def load(
-        self,
-        blocks: Sequence[BlockWeights],
-        memory: DeviceMemory,
-        activations: int,
-        after_reading: Callable[[], None],
-    ) -> None:
-        """Start to load the first blocks. Call it between two forwards, each of about `activations` bytes."""
-        if spare := memory.spare_bytes(activations):
-            torch.cuda.empty_cache()  # Or the weights would split the pieces that activations need.
-            loader = ResidentLoader(blocks, memory.device, after_reading)
-            with contextlib.suppress(torch.OutOfMemoryError):  # Another process has just taken the room.
-                loader.start(spare)
-                self._loader = loader
-                memory.evictables.add(self)
+    def load(self, loader: ResidentLoader, budget: int, memory: DeviceMemory) -> None:
+        """Start to upload as many of the first blocks as fit in `budget` bytes. Not during a forward."""
+        torch.cuda.empty_cache()  # Or the weights would split the pieces that activations need.
+        with contextlib.suppress(torch.OutOfMemoryError):  # Another process has just taken the room.
+            loader.start(budget)
+            self._loader = loader
+            memory.evictables.add(self)
 
     def claim(self, blocks: Sequence[BlockWeights] | None) -> ResidentLoader | None:
         """End the head start. Return its loader if that is for these blocks, and else free its memory."""

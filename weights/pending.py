@@ -1,41 +1,30 @@
-"""Merge and bind the matrices of replicated blocks as they arrive, within the first forward."""
+"""Merge and bind the weights that stay on the device as they arrive, within the first forward."""
 
 from collections.abc import Sequence
-from itertools import islice
 
-from wan_sp.weights.parts import Slot, parts_of
+from wan_sp.weights.parts import Block, Merge, bind_block
 from wan_sp.weights.resident import ResidentLoader
-from wan_sp.weights.streaming import Merge, absent
 
 
-class Landing:
-    """The blocks whose matrices `loader` is still bringing. Until then they refuse to be read."""
+class PendingBlocks:
+    """The blocks whose weights `loader` is still uploading."""
 
-    def __init__(self, blocks: Sequence[Sequence[Slot]], loader: ResidentLoader, merge: Merge) -> None:
+    def __init__(self, blocks: Sequence[Block], loader: ResidentLoader, merge: Merge) -> None:
         self._blocks, self._loader, self._merge = blocks, loader, merge
-        for block in blocks:
-            for slot in block:
-                slot.bind(absent(slot))
 
     @property
-    def is_over(self) -> bool:
-        return not self._loader.left
+    def left(self) -> list[int]:
+        """The indices of the blocks that have not been bound."""
+        return self._loader.left
 
-    def land(self, index: int) -> bool:
-        """Give a block its matrices, and return whether it still lacked them."""
-        if index not in self._loader.left:
-            return False
-        tensors, weights = iter(self._loader.take(index)), []
-        for slot in self._blocks[index]:
-            parts = parts_of(slot.source)
-            weights.append(self._merge(slot, parts.join(list(islice(tensors, len(parts.tensors))))))
+    def bind(self, index: int) -> Block:
+        """Wait for the weights of a block that is left, and give them to its layers for good."""
+        block, tensors = self._blocks[index], iter(self._loader.take(index))
+        weights = [self._merge(ref, ref.parts.assembler(tensors)) for ref in block]
         self._loader.pop(index)  # Only now, so that a merge that raises can be made again.
-        for slot, weight in zip(self._blocks[index], weights, strict=True):
-            slot.bind(weight)
-        if self.is_over:
-            self.close()
-        return True
+        bind_block(block, weights)
+        return block
 
     def close(self) -> None:
-        """Stop loading, until a block is next asked for."""
+        """Stop uploading, until a block is next asked for."""
         self._loader.close()

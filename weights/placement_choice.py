@@ -91,13 +91,13 @@ def fits_cfg_parallel(
     `tried` are the `candidates` without it. An explicit "shard" never fits: whoever asks for it wants the
     weights sharded over all the ranks.
     """
-    most, (sizes, activations) = memory.reclaimable_bytes(), in_cfg_group
-    placement = _fastest_in(most, tried, *among_all) if wanted == "auto" else wanted
-    return wanted != "shard" and sizes[placement] + activations <= most
+    available, (sizes, activations) = memory.reclaimable_bytes(), in_cfg_group
+    placement = _fastest_in(available, tried, *among_all) if wanted == "auto" else wanted
+    return wanted != "shard" and sizes[placement] + activations <= available
 
 
-def _fastest_in(most: int, tried: Sequence[str], sizes: Sizes, activations: int) -> str:
-    return next((each for each in tried if sizes[each] + activations <= most), "offload")
+def _fastest_in(available: int, tried: Sequence[str], sizes: Sizes, activations: int) -> str:
+    return next((each for each in tried if sizes[each] + activations <= available), "offload")
 
 
 class PlacementChoice:
@@ -119,17 +119,17 @@ class PlacementChoice:
 
         All ranks are asked at each forward, since any of them may have been evicted.
         """
-        most, least = cache(memory.reclaimable_bytes), sizes["offload"] + activations
+        available, least = cache(memory.reclaimable_bytes), sizes["offload"] + activations
         is_new = not current or least != self._chosen_for
         tried = candidates(work, group)
-        own = _fastest_in(most(), tried, sizes, activations) if is_new else str(current)
+        own = _fastest_in(available(), tried, sizes, activations) if is_new else str(current)
         placement = max(group.all_gather_object(own), key=PLACEMENTS.index)
         if (is_new or placement != current) and group.is_leader:
             needs = ", ".join(f"{each} {sizes[each] / GIB:.1f}" for each in PLACEMENTS)
             logger.info(
                 "weight_placement=%r, the fastest that fits on every rank: the first has %.1f GiB to use, "
                 "this video needs about %.1f, and the weights need: %s.%s",
-                *(placement, most() / GIB, activations / GIB, needs),
+                *(placement, available() / GIB, activations / GIB, needs),
                 "" if "shard" in tried else " The link between the GPUs is too slow for 'shard'.",
             )
         self._chosen_for = least

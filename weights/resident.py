@@ -1,6 +1,6 @@
 """Load the blocks that stay on the device in the background, so that a forward need not wait for them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -36,17 +36,13 @@ class ResidentLoader:
 
     def is_for(self, blocks: Sequence[BlockWeights]) -> bool:
         """Whether it loads these very sources, in these dtypes."""
-        ours, theirs = (
-            [[(id(x.source), x.dtype) for x in block] for block in each]
-            for each in (self._blocks.values(), blocks)
-        )
-        return ours == theirs
+        return _identify(self._blocks.values()) == _identify(blocks)
 
-    def start(self, most_bytes: float = float("inf")) -> None:
+    def start(self, max_bytes: float = float("inf")) -> None:
         """Start to load the blocks that are not on their way, as far as they fit in this many bytes."""
         wanted = []
         for index, block in self._blocks.items():
-            if (most_bytes := most_bytes - sum(x.size for x in block)) < 0:
+            if (max_bytes := max_bytes - sum(x.size for x in block)) < 0:
                 break
             if index not in self._tensors:
                 empty = (torch.empty(x.source.shape, dtype=x.dtype, device=self._device) for x in block)
@@ -87,3 +83,8 @@ class ResidentLoader:
         self._arrived |= {index for index, x in uploads.items() if not (x.cancelled() or x.exception())}
         if uploads:
             self._after_reading()
+
+
+def _identify(blocks: Iterable[BlockWeights]) -> object:
+    """Describe sources by the memory that they view, since taking a weight apart makes new tensors."""
+    return [[(x.data_ptr(), x.shape, x.stride(), x.dtype, dtype) for x, dtype in block] for block in blocks]

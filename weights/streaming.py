@@ -1,129 +1,113 @@
-"""Give each block its matrices for the length of its forward, while the next block's are on their way."""
+"""Give each block its weights for the length of its forward, while the next block's are on their way."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wan_sp.sp_backend.group import Group
-from wan_sp.weights.absent_weight import AbsentWeight
-from wan_sp.weights.parts import Parts, Slot, WriteProbe, parts_of
+from wan_sp.weights.parts import Assembler, Block, Merge, bind_block, parts_of, tensors_of
 from wan_sp.weights.prefetch import BlockWeights, OffloadPrefetcher, ShardedPrefetcher
 from wan_sp.weights.resident import ResidentLoader
 
-Merge = Callable[[Slot, Tensor], Tensor]
-Join = tuple[int, Callable[[Sequence[Tensor]], Tensor]]
-"""How many plain tensors make up a matrix, and what builds it from them."""
+
+class MergeSchedule(NamedTuple):
+    """The keys of the streamed weights that need a merge. The others are bound as they arrive."""
+
+    early: Collection[str] = ()
+    """Merged once, before they are sharded."""
+    late: Collection[str] = ()
+    """They travel as the file has them, and are merged each time that they arrive."""
 
 
 class BlockStream:
-    """The matrices of each block that are not kept on the device as their layers use them.
+    """The weights of each block that are not kept on the device as their layers use them.
 
     Args:
-        early: The keys of those that are merged once, before they are sharded.
-        late: The keys of those that travel as the file has them, and are merged each time that they arrive.
-        after_reading: Called whenever a block's sources are done with.
-        loader: What brings the matrices under "replicate", where all are late.
+        origin: Where they come from: "shard", "offload", or a loader that keeps them on the device unmerged.
+        after_reading: Called whenever the sources of a block that is sharded are done with.
     """
 
     def __init__(
         self,
-        blocks: Sequence[Sequence[Slot]],
-        early: Collection[str],
-        late: Collection[str],
-        placement: str,
+        blocks: Sequence[Block],
+        origin: str | ResidentLoader,
         group: Group,
         merge: Merge,
+        schedule: MergeSchedule,
         after_reading: Callable[[], None],
-        loader: ResidentLoader | None = None,
     ) -> None:
-        self._blocks, self._late = blocks, late
-        self._joins = {slot.key: _join_of(parts_of(slot.source)) for block in blocks for slot in block}
-        weights = [[x for slot in block for x in parts_of(slot.source).tensors] for block in blocks]
+        self._blocks, self._merge, self._late = blocks, merge, schedule.late
+        self._assemblers = {ref.key: ref.parts.assembler for block in blocks for ref in block}
         self.prefetcher: OffloadPrefetcher | ResidentLoader
-        if loader:
-            self.prefetcher = loader
-        elif placement == "offload":
-            self.prefetcher = OffloadPrefetcher(weights, group.device)
-        else:
-            merged = partial(_merged, blocks, early, merge, group.device, self._joins)
-            self.prefetcher = ShardedPrefetcher(weights, group, after_reading, merged)
-        self._absent = {slot.key: absent(slot) for block in blocks for slot in block}
+        if isinstance(origin, ResidentLoader):
+            self.prefetcher = origin
+        elif origin == "offload":
+            self.prefetcher = OffloadPrefetcher(tensors_of(blocks), group.device)
+        else:  # Not a method: a reference cycle would keep the shards on the device after an eviction.
+            merged = partial(_merge_early, blocks, schedule.early, merge, group.device, self._assemblers)
+            self.prefetcher = ShardedPrefetcher(tensors_of(blocks), group, after_reading, merged)
         self._taken: tuple[int, list[Tensor]] | None = None
-        self._entered: tuple[int, WriteProbe] | None = None
-        self._writes: list[Tensor | bool] = []
-        for index in range(len(blocks)):
-            self._unbind(index)
+        self._on_unbind: list[Callable[[], None]] = []  # The last runs first.
 
-    def enter(self, index: int, merge: Merge) -> None:
-        self.leave()
-        if not self._blocks[index]:
+    def begin(self, may_overlap: bool) -> None:
+        """Start a forward. It is a collective if the weights are sharded."""
+        self._taken = None
+        if isinstance(self.prefetcher, ShardedPrefetcher):
+            self.prefetcher.begin(may_overlap)
+
+    def bind(self, index: int, watch: Callable[[Block], Callable[[], None] | None]) -> None:
+        """Give a block its weights until `unbind`, which first calls what `watch(block)` has returned."""
+        self.unbind()
+        if not (block := self._blocks[index]):
             return
         if self._taken is None or self._taken[0] != index:  # VACE runs a block once for each control.
             self._taken = index, self.prefetcher.take(index)
         tensors, weights = iter(self._taken[1]), []
-        for slot in self._blocks[index]:
-            count, join = self._joins[slot.key]
-            weight = join(list(islice(tensors, count)))
-            weights.append(merge(slot, weight) if slot.key in self._late else weight)
-        for slot, weight in zip(self._blocks[index], weights, strict=True):
-            slot.bind(weight)
-        self._entered = index, WriteProbe(self._blocks[index])
+        for ref in block:
+            weight = self._assemblers[ref.key](tensors)
+            weights.append(self._merge(ref, weight) if ref.key in self._late else weight)
+        self._on_unbind.append(partial(bind_block, block, [ref.bound for ref in block]))
+        bind_block(block, weights)
+        if check := watch(block):
+            self._on_unbind.append(check)
 
     def prefetch(self, index: int) -> None:
         if index < len(self._blocks):
             self.prefetcher.prefetch(index)
 
-    def leave(self) -> None:
-        entered, self._entered = self._entered, None
-        if entered:
-            self._writes.append(entered[1].check())
-            self._unbind(entered[0])
+    def unbind(self) -> None:
+        """Give the block that was last bound its placeholders back."""
+        while self._on_unbind:
+            self._on_unbind.pop()()
 
-    def finish(self) -> list[Tensor | bool]:
-        """End a forward. Return for each block that ran whether its weights were written to."""
-        self.leave()
+    def finish(self) -> None:
+        """End a forward, leaving nothing bound and nothing on its way."""
+        self.unbind()
         self.prefetcher.close()
         self.prefetcher.wait()
-        writes, self._writes, self._taken = self._writes, [], None
-        return writes
-
-    def _unbind(self, index: int) -> None:
-        for slot in self._blocks[index]:
-            slot.bind(self._absent[slot.key])
+        self._taken = None
 
 
-def _merged(
-    blocks: Sequence[Sequence[Slot]],
+def _merge_early(
+    blocks: Sequence[Block],
     early: Collection[str],
     merge: Merge,
     device: torch.device,
-    joins: dict[str, Join],
+    assemblers: dict[str, Assembler],
     index: int,
     weights: BlockWeights,
 ) -> BlockWeights:
-    """Return a block's plain tensors with its early matrices merged, and note in `joins` how to use them."""
+    """Return a block's plain tensors with its early weights merged, and update those weights' assemblers."""
     given, merged = iter(weights), []
-    for slot in blocks[index]:
-        parts = parts_of(slot.source)
+    for ref in blocks[index]:
+        parts = ref.parts
         parts = parts._replace(tensors=list(islice(given, len(parts.tensors))))
-        if slot.key in early:
-            parts = parts_of(merge(slot, parts.copy_to(device)))
-        joins[slot.key] = _join_of(parts)
+        if ref.key in early:
+            parts = parts_of(merge(ref, parts.copy_to(device)))
+        assemblers[ref.key] = parts.assembler
         merged += parts.tensors
     return merged
-
-
-def _join_of(parts: Parts) -> Join:
-    return len(parts.tensors), parts.join
-
-
-def absent(slot: Slot, why: str = "") -> Tensor:
-    """Return what stands for a weight while it is not on the device. It refuses any use with `why`."""
-    why = why or (
-        f"A patch uses the weight {slot.key!r} outside its block's forward, where it is not on the GPU; "
-        "bypass its node, or use weight_placement 'replicate' and a file that is not GGUF."
-    )
-    return nn.Parameter(AbsentWeight(slot.source.shape, slot.source.dtype, why), requires_grad=False)

@@ -1,13 +1,40 @@
-"""Name the attributes that loading and placing set on a layer. Each process has its own, so none is sent."""
+"""The names of ComfyUI's keys and of its layers' attributes. It can be imported before they are checked."""
 
 import re
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from types import CodeType
 
+PREFIX = "diffusion_model"
+"""The model's name in a patcher's keys."""
+FILE_PREFIX = f"model.{PREFIX}."
+"""What its keys start with in a whole checkpoint."""
+QUANTIZATION_METADATA, QUANTIZATION_SUFFIX, SCALED_FP8_KEY = (
+    "_quantization_metadata",
+    ".comfy_quant",
+    "scaled_fp8",
+)
+"""The three ways in which a file tells ComfyUI that it is quantized: for all layers, for one, and of old."""
+
+AS_STRINGS = (
+    *(
+        f"comfy.ops.manual_cast.Linear.{x}"
+        for x in ("comfy_cast_weights", "weight_function", "bias_function")
+    ),
+    *(f"comfy.model_management.unet_{x}" for x in ("offload_device", "inital_load_device")),
+    *(f"comfy.model_management.unet_{x}" for x in ("dtype", "manual_cast")),
+)
+"""The names that `weights` gives as strings, and would pass over in silence if they were gone."""
+OF_FP8_LAYERS = ("_full_precision_mm", "_full_precision_mm_config")
+"""The attributes that `weights.layers` needs of a layer that `is_scaled_fp8`."""
+
 _DYNAMIC_VRAM_MODULES = ("comfy.ops", "comfy.model_patcher", "comfy.model_prefetch", "comfy.pinned_memory")
 _DYNAMIC_VRAM_NAME = re.compile(r"_v|_v_\w+|_pin\w*|_prefetch\w*|_comfy_graph")
 _PER_TENSOR = ("function", "lowvram_function", "comfy_model_dtype")
+
+
+def is_scaled_fp8(layer: object) -> bool:
+    return getattr(layer, "quant_format", None) == "float8_e4m3fn"
 
 
 def dynamic_vram_attributes(modules: Iterable[str]) -> tuple[str, ...]:
@@ -37,3 +64,4 @@ MANAGED_ATTRIBUTES = frozenset(
         *(f"{leaf}_{name}" for leaf in ("weight", "bias") for name in _PER_TENSOR),
     )
 )
+"""What loading and placing set on a layer. Each process has its own, so none is sent."""

@@ -14,10 +14,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy import weights as comfy_weights
-from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
+from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES, PREFIX
+from wan_sp.nodes.comfy.weights import layers as comfy_layers
+from wan_sp.nodes.comfy.weights import merging as comfy_merging
 from wan_sp.nodes.common.weights.lazy_weight import edited_in_place
-from wan_sp.nodes.common.weights.merged_weight import MergedWeight
+from wan_sp.nodes.common.weights.merged_weight import MergedWeight, source_refs
 from wan_sp.nodes.common.weights.patches import (
     WeightPatches,
     loaded_dtype,
@@ -26,7 +27,8 @@ from wan_sp.nodes.common.weights.patches import (
     version_of,
 )
 from wan_sp.sp_backend.torch_internals import override_conversion, parameter_dict
-from wan_sp.weights.parts import Slot, WriteProbe, slots_of
+from wan_sp.weights.edits import WriteProbe
+from wan_sp.weights.parts import ParamRef
 
 MAX_KEPT_WEIGHTS = 8
 """A layer reads its weight several times in one call, and a kernel may hold the addresses of a few."""
@@ -42,8 +44,8 @@ class MergeOnRead:
     def __init__(self, layers: Mapping[Hashable, nn.Module]) -> None:
         self._layers: dict[nn.Module, str] = {}
         for name, layer in layers.items():  # A layer that is shared goes by its first name, as in a patcher.
-            self._layers.setdefault(layer, f"{comfy_weights.PREFIX}.{name}".rstrip("."))
-        self._kept: dict[Hashable, tuple[Slot, WriteProbe]] = {}  # The least recently read comes first.
+            self._layers.setdefault(layer, f"{PREFIX}.{name}".rstrip("."))
+        self._kept: dict[Hashable, tuple[ParamRef, WriteProbe]] = {}  # The least recently read comes first.
         self._edited: str | None = None
 
     @contextmanager
@@ -66,58 +68,60 @@ class MergeOnRead:
         # An object patch may have moved a layer, or taken it out of the model.
         paths = {layer: name for name, layer in patcher.model.named_modules()}
         for layer, name in self._layers.items():
-            slots = slots_of([(name, layer)])
-            if slots:
-                stack.enter_context(_set_up(layer, slots, patches))
-            for slot in slots:
-                shape, dtype = patches.shape_of(slot), loaded_dtype(patcher, patches, slot)
-                read = _Read(self._merged, weak, slot)
-                weight = MergedWeight(slot.source, read, shape, dtype, patcher.load_device)
-                slot.bind(nn.Parameter(weight, requires_grad=False))
+            refs = source_refs([(name, layer)])
+            if refs:
+                stack.enter_context(_set_up(layer, refs, patches))
+            for ref in refs:
+                shape, dtype = patches.shape_of(ref), loaded_dtype(patcher, patches, ref)
+                read = _Read(self._merged, weak, ref)
+                weight = MergedWeight(ref.source, read, shape, dtype, patcher.load_device)
+                ref.bind(nn.Parameter(weight, requires_grad=False))
                 if layer in paths:
-                    stack.callback(comfy_weights.back_up(patcher, f"{paths[layer]}.{slot.leaf}", slot.source))
+                    stack.callback(comfy_merging.back_up(patcher, f"{paths[layer]}.{ref.leaf}", ref.source))
 
-    def _merged(self, patcher: Any, slot: Slot) -> Tensor:
-        key = slot.key, id(patcher), version_of(patcher)
+    def _merged(self, patcher: Any, ref: ParamRef) -> Tensor:
+        key = ref.key, id(patcher), version_of(patcher)
         if key not in self._kept:
             self._drop(MAX_KEPT_WEIGHTS - 1)
-            kept = Slot(slot.key, nn.Module(), slot.leaf, slot.source)
-            kept.bind(loaded_weight(patcher, slot))
+            kept = ParamRef(ref.key, nn.Module(), ref.leaf, ref.source)
+            kept.bind(loaded_weight(patcher, ref))
             self._kept[key] = kept, WriteProbe([kept])
-            comfy_weights.move_wrappers(slot.layer, patcher.load_device)
+            comfy_layers.move_wrappers(ref.layer, patcher.load_device)
         self._kept[key] = self._kept.pop(key)
         return self._kept[key][0].bound
 
     def _drop(self, count_left: int) -> None:
         while len(self._kept) > count_left:
-            slot, probe = self._kept.pop(next(iter(self._kept)))
+            ref, probe = self._kept.pop(next(iter(self._kept)))
             if probe.check():  # Through a view, which a `MergedWeight` cannot refuse.
-                self._edited = slot.key
+                self._edited = ref.key
 
 
 class _Read:
     """Returns one weight as a patcher has it, or as the file has it once that patcher is gone."""
 
-    def __init__(self, merge: Callable[[Any, Slot], Tensor], patcher: "weakref.ref[Any]", slot: Slot) -> None:
-        self._merge, self._patcher, self._slot = merge, patcher, slot
+    def __init__(
+        self, merge: Callable[[Any, ParamRef], Tensor], patcher: "weakref.ref[Any]", ref: ParamRef
+    ) -> None:
+        self._merge, self._patcher, self._ref = merge, patcher, ref
 
     def __call__(self) -> Tensor:
         patcher = self._patcher()
-        return self._slot.source if patcher is None else self._merge(patcher, self._slot)
+        return self._ref.source if patcher is None else self._merge(patcher, self._ref)
 
     @property
     def is_patched(self) -> bool:
         patcher = self._patcher()
-        return patcher is not None and patches_of(patcher).is_patched(self._slot.key)
+        return patcher is not None and patches_of(patcher).is_patched(self._ref.key)
 
 
 @contextmanager
-def _set_up(layer: nn.Module, slots: Sequence[Slot], patches: WeightPatches) -> Iterator[None]:
+def _set_up(layer: nn.Module, refs: Sequence[ParamRef], patches: WeightPatches) -> Iterator[None]:
     """Give a layer the attributes of a loaded one. Afterwards it has its own again, and its sources."""
     before = {name: x for name, x in vars(layer).items() if name in MANAGED_ATTRIBUTES}
-    patches.set_up(layer, slots)
-    comfy_weights.set_casting(layer, True, patches.force_cast)  # A node's input may be on any device.
-    comfy_weights.mark_as_merged(layer)
+    patches.set_up(layer, refs)
+    comfy_layers.set_casting(layer, True, patches.force_cast)  # A node's input may be on any device.
+    comfy_layers.mark_as_merged(layer)
     override_conversion(layer, partial(_convert_sources, layer))
     vars(layer)["state_dict"] = partial(_state_dict, layer)
     try:
@@ -147,7 +151,7 @@ def _convert_sources(layer: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """Do what `Module.to` does. It would store the merged weights in place of their sources."""
     weights = _merged_weights(layer)
     with _with_parameters(layer, {leaf: x.source for leaf, x in weights.items()}):
-        comfy_weights.convert_layer(layer, *args, **kwargs)
+        comfy_layers.convert_layer(layer, *args, **kwargs)
         for leaf, x in weights.items():
             x.source = parameter_dict(layer)[leaf]
     return layer

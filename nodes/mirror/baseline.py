@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from wan_sp.nodes.mirror.state import ATOMS, Delta, delta_of, is_same, set_attributes
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES, bytes_of
+from wan_sp.nodes.mirror.tensors import SMALL_BYTES
 from wan_sp.sp_backend.torch_internals import HOOK_DICTS, MEMBER_DICTS
+from wan_sp.weights.edits import bytes_of
 
 Namespaces = Mapping[Hashable, Any]
 Marks = dict[Hashable, dict[str, Hashable]]

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent
 from wan_sp.nodes.mirror.state import Snapshot
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore, differing, digest
+from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, gathered
+from wan_sp.weights.edits import differing, digest
 
 # The first entry of a reference says what kind of thing it names.
 SHARED, TENSOR, DEVICE, UNSENT = "shared", "tensor", "device", "unsent"

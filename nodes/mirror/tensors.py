@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.torch_internals import call_as_plain_tensors, is_storage_shared, tree_leaves
+from wan_sp.weights.edits import differing, digest
 
 SMALL_BYTES = 2**18
 """Up to this size a tensor returns with the reply, since fetching it later would cost more."""
 _MESSAGE_BYTES = 2**26
-_DIGEST_COLUMNS = 1024
 _KNOWN = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_cuda", "requires_grad"}
 
 
@@ -33,40 +33,6 @@ class TensorPayload(NamedTuple):
     def opened(self, device: torch.device) -> Tensor:
         x = self.values.to(device) if self.is_on_device else self.values
         return nn.Parameter(x, requires_grad=False) if self.is_parameter else x
-
-
-def bytes_of(x: Tensor) -> Tensor:
-    flat = x.detach().reshape(-1).contiguous()
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element is contiguous at any stride.
-
-
-def digest(x: Tensor) -> Tensor:
-    """Return sums that change when a tensor's bytes do, without waiting for its GPU.
-
-    Tensors that were made in inference mode count no writes, and nor do writes through `.data` or numpy.
-    """
-    data = bytes_of(x)
-    size = len(data) // (4 * _DIGEST_COLUMNS) * 4 * _DIGEST_COLUMNS
-    if not size:
-        return data.clone()
-    data = data.clone() if data.storage_offset() % 4 else data
-    words = data[:size].view(torch.int32).view(-1, _DIGEST_COLUMNS)
-    sums = (words.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1))
-    return torch.cat([*sums, data[size:]])
-
-
-def differing(old: Mapping[int, Tensor | None], new: Mapping[int, Tensor]) -> set[int]:
-    """Return the keys whose digests differ. It waits for each GPU once."""
-    keys, flags = set(), dict[torch.device, dict[int, Tensor]]()
-    for key, now in new.items():
-        before = old.get(key)
-        if before is None or (before.shape, before.device) != (now.shape, now.device):
-            keys.add(key)
-        else:
-            flags.setdefault(now.device, {})[key] = before.ne(now).any()
-    for by_key in flags.values():
-        keys.update(itertools.compress(by_key, torch.stack(list(by_key.values())).tolist()))
-    return keys
 
 
 class RemoteTensor(Tensor):

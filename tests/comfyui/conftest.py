@@ -11,6 +11,8 @@ from support import nccl_rules
 from support.comfyui.graphs import ROUTES, Stock, assert_same
 from support.comfyui.server import Server, install
 
+pytest.register_assert_rewrite("support.placement_suite")
+
 
 @pytest.fixture(scope="session")
 def traces(tmp_path_factory):

@@ -17,8 +17,9 @@ import comfy.ops
 import comfy.sd
 import comfy_aimdo.host_buffer
 
+from support.comfyui.placed import placed
 from wan_sp.nodes.comfy.attributes import dynamic_vram_attributes
-from wan_sp.nodes.comfy.weights import WEIGHT_DTYPES
+from wan_sp.nodes.comfy.weights.loading import WEIGHT_DTYPES
 from wan_sp.nodes.common.watched import is_layer_state, layers_of
 from wan_sp.nodes.common.weights.loading import load_file, loader_of, paged_layers, sample_weights, take_over
 from wan_sp.nodes.common.weights.patches import patches_of
@@ -77,7 +78,7 @@ def resident_weights(patcher):
 
 def in_a_worker(base, patcher, lora="distilled"):
     loaded = loader_of(patcher).load()
-    weights = PlacedWeights(loaded, DeviceMemory(CPU))
+    weights = placed(loaded)
     weights.set_patches(
         patches_of(with_lora(base, take_over(patcher, comfy.model_patcher.ModelPatcher), lora))
     )

@@ -15,17 +15,16 @@ import comfy.ops
 import comfy.sd
 import comfy.utils
 
-from wan_sp.nodes.comfy import weights as comfy_weights
+from support.comfyui.placed import placed
+from wan_sp.nodes.comfy.weights import loading as comfy_loading
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import loader_of, sample_weights
 from wan_sp.nodes.common.weights.patches import patches_of
 from wan_sp.nodes.host.model import parallelize
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory import DeviceMemory
 
 
 class Marked(torch.Tensor):
@@ -86,7 +85,7 @@ def files(base, tmp_path, monkeypatch):
         writer.write_tensors_to_file()
         writer.close()
     (tmp_path / "cut short.gguf").write_bytes(b"GGUF")
-    monkeypatch.setattr(comfy_weights, "gguf_files", lambda: sorted(tmp_path.glob("*.gguf")))
+    monkeypatch.setattr(comfy_loading, "gguf_files", lambda: sorted(tmp_path.glob("*.gguf")))
     return {name: tmp_path / f"{name}.gguf" for name in contents}
 
 
@@ -121,7 +120,7 @@ def test_it_goes_from_stock_with_a_lora_to_the_workers_and_back(base, files):
 
     def in_a_worker(patcher):
         comfy.model_management.load_models_gpu([patcher])
-        weights = PlacedWeights(own := patcher.engine._loader.load(), DeviceMemory(CPU))
+        weights = placed(own := patcher.engine._loader.load())
         samples = (sample_weights(watched.layers_of(x.model.diffusion_model)) for x in (patcher, own))
         assert next(samples) == next(samples)
         weights.set_patches(patches_of(patcher))

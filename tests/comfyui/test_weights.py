@@ -3,6 +3,7 @@
 import inspect
 import os
 import shutil
+from functools import partial
 
 import psutil
 import pytest
@@ -20,7 +21,9 @@ import comfy.sd
 import comfy_kitchen.tensor
 
 from support import uploads
+from support.comfyui.placed import placed
 from support.matrix import matrix
+from support.placement_suite import PlacementSuite, Subject
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import server as comfy_server
@@ -30,14 +33,13 @@ from wan_sp.nodes.common.weights.patches import patches_of, version_of
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import blocks_of
 from wan_sp.nodes.host import next_model
-from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.files import open_weights
-from wan_sp.weights.parts import bytes_of, parts_of
+from wan_sp.weights.parts import parts_of
 from wan_sp.weights.placement_choice import faster_streaming
 from wan_sp.weights.prefetch import OffloadPrefetcher
 
@@ -87,11 +89,10 @@ def in_stock(patcher, hooks=None, run=forward, **more):
 class Rank:
     """What a worker does with a patcher of ComfyUI's process."""
 
-    def __init__(self, patcher, placement="replicate"):
+    def __init__(self, patcher, placement="replicate", memory=None):
         self.patcher, self.placement = loader_of(patcher).load(), placement
         self.model = self.patcher.model.diffusion_model
-        self.memory = DeviceMemory(CPU)
-        self.weights = PlacedWeights(self.patcher, self.memory)
+        self.weights = placed(self.patcher, memory)
         self.weights.set_patches(patches_of(patcher))
 
     def run(self, fp8_matmul=None, may_overlap=True, **more):
@@ -377,6 +378,31 @@ def test_fp8_matmul_overrides_comfyuis_choice_both_ways(path, monkeypatch, name,
 # Placing.
 
 
+class TestComfyUI(PlacementSuite):
+    @pytest.fixture
+    def build(self, path, lora):
+        def build(placement, memory=None, is_plain=False):
+            name = "deep" if is_plain else "t2v fp8"
+            patcher = stock_loader(path(name)) if is_plain else lora(stock_loader(path(name)))
+            rank, tolerances = Rank(patcher, placement, memory), {"rtol": 0, "atol": 0} if is_plain else {}
+
+            def give_head_start(other):
+                rank.weights.give_head_start(other.weights, "auto")
+                other.weights.set_patches(other.weights._patches)  # As its sampler will.
+
+            return Subject(
+                rank.weights,
+                rank.model.blocks,
+                rank.run,
+                partial(torch.testing.assert_close, expected=in_stock(patcher), **tolerances),
+                lambda: patcher.model.diffusion_model.blocks,
+                give_head_start,
+                lambda: 1 - mapped_share(rank.patcher, path(name)),
+            )
+
+        return build
+
+
 @matrix(placement=PLACEMENTS, leaf=["ffn.0.weight", "modulation"], how=["in place", "new data"])
 def test_a_write_in_a_forward_is_noticed_and_undone(path, placement, leaf, how):
     def write(*_):
@@ -417,22 +443,14 @@ def test_each_of_vaces_blocks_is_fetched_once_and_ahead_for_two_controls(path, m
     assert events == [0, 1, "the first has run", 2, 3, 4, 5]
 
 
-@matrix(placement=["replicate", "shard"], name=["t2v fp8", "q8.gguf"])
-def test_the_first_block_runs_before_the_last_has_been_read(path, lora, monkeypatch, placement, name):
-    is_gguf = name.endswith("gguf")
-    adapter = "distilled q8" if is_gguf else "distilled"
-    rank = Rank(lora(load_file(path(name), "default"), adapter), placement)
-    expected = in_stock(lora(stock_loader(path("q8 dequantized" if is_gguf else name)), adapter))
+@pytest.mark.parametrize("placement", ["replicate", "shard"])
+def test_the_first_gguf_block_runs_before_the_last_has_been_read(path, lora, monkeypatch, placement):
+    rank = Rank(lora(load_file(path("q8.gguf"), "default"), "distilled q8"), placement)
+    expected = in_stock(lora(stock_loader(path("q8 dequantized")), "distilled q8"))
     gate = uploads.Gate(monkeypatch, after=1)
     rank.model.blocks[0].register_forward_hook(gate.open)
     torch.testing.assert_close(rank.run(), expected)
     assert (gate.passed_when_opened, gate.passed, uploads.threads()) == (1, len(rank.model.blocks), [])
-
-
-def test_a_patch_may_read_any_replicated_weight_in_the_first_forward(path):
-    rank, read = Rank(patcher := stock_loader(path("t2v"))), []
-    rank.model.blocks[0].ffn.register_forward_pre_hook(lambda _, x: read.append(rank.model.blocks[2].ffn(*x)))
-    assert torch.equal(rank.run(may_overlap=False), in_stock(patcher))
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -447,23 +465,6 @@ def test_new_patches_reach_the_blocks_that_a_cancelled_forward_did_not_load(path
     assert uploads.threads() == []
     rank.weights.set_patches(patches_of(styled := lora(plain, "style")))
     torch.testing.assert_close(rank.run(), in_stock(styled))
-
-
-@pytest.mark.parametrize("is_forgotten", [False, True])
-def test_the_next_model_has_the_blocks_that_fitted_beside_the_last(path, lora, monkeypatch, is_forgotten):
-    patcher = lora(stock_loader(path("t2v fp8")))
-    first, second = Rank(stock_loader(path("t2v"))), Rank(patcher)
-    first.run()
-    block, gate = second.weights._block_bytes[0], uploads.Gate(monkeypatch)
-    second.memory.free_bytes = lambda: HEADROOM_BYTES + 2.5 * block
-    second.weights.get_head_start(first.weights, "auto")
-    uploads.join()
-    assert (gate.passed, second.memory.reclaimable_bytes()) == (2, HEADROOM_BYTES + 4.5 * block)
-    if is_forgotten:
-        first.weights.forget_successor()
-    second.weights.set_patches(patches_of(patcher))
-    torch.testing.assert_close(second.run(), in_stock(patcher))
-    assert gate.passed == len(second.model.blocks) + 2 * is_forgotten
 
 
 def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
@@ -486,7 +487,7 @@ def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
 
 def test_merging_at_each_arrival_counts_against_offload(path, lora):
     plain, rates = stock_loader(path("t2v")), GroupRates(3e9, 12e9, 1e13, 1e13)
-    works = [Rank(patcher).weights._work(tokens=1) for patcher in (plain, lora(plain))]
+    works = [Rank(patcher).weights.footprint().work(tokens=1) for patcher in (plain, lora(plain))]
     assert [faster_streaming(work, 2, rates) for work in works] == ["offload", "shard"]
 
 
@@ -495,19 +496,7 @@ def test_large_loras_take_no_memory_under_offload(path, lora, monkeypatch):
     small = Rank(patcher, "offload")
     small.run()
     size = patches_of(patcher).adapter_bytes(small.weights._in_blocks)
-    monkeypatch.setattr("wan_sp.nodes.worker.weights.placement._MOST_OFFLOADED_ADAPTER_BYTES", size - 1)
+    monkeypatch.setattr("wan_sp.nodes.worker.weights.placement.MAX_OFFLOADED_ADAPTER_BYTES", size - 1)
     large = Rank(patcher, "offload")
     torch.testing.assert_close(large.run(), in_stock(patcher))
     assert small.weights.resident_bytes - large.weights.resident_bytes == size > 0
-
-
-def test_auto_offloads_what_does_not_fit_and_eviction_frees_all(path):
-    rank = Rank(stock_loader(path("deep")), "auto")
-    expected, whole = rank.run(), rank.weights.resident_bytes
-    assert (rank.weights.current, mapped_share(rank.patcher, path("deep"))) == ("replicate", 0)
-    rank.weights.evict()
-    assert (rank.weights.resident_bytes, mapped_share(rank.patcher, path("deep"))) == (0, 1)
-    rank.memory.free_bytes = lambda: whole - 1
-    assert rank.weights.lacks(1, "auto", 0)
-    assert torch.equal(rank.run(), expected)
-    assert rank.weights.current == "offload"

@@ -1,13 +1,12 @@
 """When weights travel: beside a forward, clear of its exchanges, and ahead of the next expert's turn."""
 
-import functools
-
 import pytest
 import torch
 
 import wan_sp
 from support import models, streams, uploads
 from support.models import assert_same, request
+from support.placement_suite import PlacementSuite, Subject, after_block
 from support.ranks import job
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
@@ -33,27 +32,46 @@ def expected():
     return models.transformer(num_layers=LAYERS)(**INPUTS).sample.detach()
 
 
-def cold(placement, mesh=None):
+def cold(placement, mesh=None, memory=None):
     """A transformer whose blocks are in host memory."""
     model, mesh = models.transformer(num_layers=LAYERS), mesh or Mesh.solo(torch.device("cpu"))
     wan_sp.parallelize_transformer(model, mesh)
-    set_up_weights(model, WeightOptions("offload"), mesh.sp, DeviceMemory(mesh.device))
+    set_up_weights(model, WeightOptions("offload"), mesh.sp, memory or DeviceMemory(mesh.device))
     placement_of(model).evict()
     placement_of(model).wanted = placement
     return model
 
 
-def after_block(patch, index, action):
-    """Not by a hook, since a script's own hooks make a forward wait for all its weights."""
-    enter = placing.Placement._enter
+class TestDiffusers(PlacementSuite):
+    @pytest.fixture
+    def build(self, expected, monkeypatch):
+        monkeypatch.setattr(placing, "activation_bytes", lambda *_: 0)
 
-    @functools.wraps(enter)
-    def entered(self, n, *args):
-        if n == index + 1:
-            action()
-        enter(self, n, *args)
+        def build(placement, memory=None, is_plain=False):
+            model = cold(placement, memory=memory)
 
-    patch.setattr(placing.Placement, "_enter", entered)
+            def run(may_overlap=True):  # It finds a script's hooks by itself.
+                return model(**INPUTS).sample
+
+            def give_head_start(other):
+                placement_of(model).expect(other.weights)
+                run()
+
+            def share_on_device():
+                parameters = list(model.blocks.parameters())
+                return sum(not x.is_meta for x in parameters) / len(parameters)
+
+            return Subject(
+                placement_of(model),
+                model.blocks,
+                run,
+                lambda result: assert_same(result, expected),
+                lambda: models.transformer(num_layers=LAYERS).blocks,
+                give_head_start,
+                share_on_device,
+            )
+
+        return build
 
 
 @torch.inference_mode()
@@ -72,21 +90,6 @@ def test_cold_warm_and_one_cold_rank_give_the_stock_result_with_delays(ranks, ex
     for outputs, threads in ranks(2).run(with_delays, placement):
         assert_same(outputs, torch.stack([expected] * 3))
         assert threads == 0
-
-
-@pytest.mark.parametrize("placement", PLACEMENTS)
-def test_the_first_block_runs_before_the_second_has_been_read(monkeypatch, expected, placement):
-    gate = uploads.Gate(monkeypatch, after=1)
-    after_block(monkeypatch, 0, gate.open)
-    assert_same(cold(placement)(**INPUTS).sample, expected)
-    assert (gate.passed_when_opened, gate.passed) == (1, LAYERS)
-
-
-def test_a_scripts_hook_may_read_any_weight_in_the_first_forward(expected):
-    model, read = cold("replicate"), []
-    model.blocks[0].register_forward_hook(lambda *_: read.append(model.blocks[-1].scale_shift_table + 0))
-    assert_same(model(**INPUTS).sample, expected)
-    assert torch.equal(read[0], models.transformer(num_layers=LAYERS).blocks[-1].scale_shift_table)
 
 
 @torch.no_grad()
@@ -113,22 +116,6 @@ def overlaps(mesh):
 def test_offloads_copies_run_beside_matmuls_and_never_beside_an_exchange(ranks):
     for blocks in ranks(2).run(overlaps):
         assert [(exchanges, matmuls > 0) for exchanges, matmuls in blocks] == [(0, True)] * (LAYERS - 1)
-
-
-@pytest.mark.parametrize("placement", PLACEMENTS)
-def test_an_error_in_the_thread_ends_the_forward_and_the_next_is_right(expected, placement):
-    model, read, calls = cold(placement), upload._Ring.upload, iter(range(LAYERS))
-
-    def failing(*args):
-        if next(calls) == 2:
-            raise OSError("The disk has gone.")
-        return read(*args)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="disk has gone"):  # noqa: PT012
-        patch.setattr(upload._Ring, "upload", failing)
-        model(**INPUTS)
-    assert uploads.threads() == []
-    assert_same(model(**INPUTS).sample, expected)
 
 
 def test_a_half_loaded_model_can_be_edited_saved_and_cast(monkeypatch):
@@ -216,7 +203,7 @@ def evict_and_watch(worker, key):
         return HeadStart.claim(placement._head_start, blocks)
 
     placement._head_start.claim = claim
-    placement._land_all = None  # No hook of ours may pass for a script's, and make the forward wait.
+    placement._bind_all_pending = None  # No hook of ours may pass for a script's, and make the forward wait.
 
 
 def claimed(worker):

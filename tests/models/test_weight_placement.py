@@ -52,7 +52,7 @@ def choose(mesh, folder, path, sizes, link=None, is_timed=False, ram=True):
         patch.setattr(placement_choice.logger, "info", lambda text, *args: lines.append(text % args))
         with wan_sp.WanSPPipeline.from_pretrained(folder, transformer=path, devices="cpu") as pipe:
             rates = link and GroupRates(link, 12e9, 1e14, 1e14)
-            patch.setattr(placement_of(pipe.transformer)._group.state, "rates", rates)
+            patch.setattr(placement_of(pipe.transformer).group.state, "rates", rates)
             patch.setattr(placement_choice, "can_cache", lambda _: ram)
             if is_timed:
                 patch.setattr(placement_choice, "_TIMED_DEVICES", ("cpu",))
@@ -129,7 +129,7 @@ def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
 
 def bytes_on_device(worker, key):
     placement = placement_of(worker.objects[key])
-    prefetcher = placement._prefetcher
+    prefetcher = placement._stream.prefetcher
     tensors = [*worker.objects[key].blocks.parameters(), *prefetcher._slots, *getattr(prefetcher, "_own", ())]
     return sum(x.untyped_storage().nbytes() for x in tensors if not x.is_meta)
 

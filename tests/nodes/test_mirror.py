@@ -23,9 +23,10 @@ from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
 from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES, RemoteTensor, TensorRegistry, TensorStore, digest
+from wan_sp.nodes.mirror.tensors import SMALL_BYTES, RemoteTensor, TensorRegistry, TensorStore
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.pool.serialization import pack, unpack
+from wan_sp.weights.edits import digest
 
 LARGE = SMALL_BYTES
 

@@ -16,6 +16,7 @@ from wan_sp.sp_backend.torch_internals import (
     make_wrapper_tensor,
     tree_map_only,
 )
+from wan_sp.weights.parts import Parts, flattened, parts_of
 
 _aten = torch.ops.aten
 
@@ -96,6 +97,12 @@ class LazyWeight(DeferredTensor):
         dtype, stored_as = context
         scales = Scales(inner.get("scale"))
         return LazyWeight(inner["stored"], dtype, stored_as and replace(stored_as, scales=scales))
+
+
+@parts_of.register
+def _parts_of_lazy(x: LazyWeight) -> Parts:
+    """A weight that only needs a cast gets it on its way to the device. An encoded one travels as it is."""
+    return flattened(x) if is_encoded(x) else Parts.plain(x.stored, x.dtype)
 
 
 def is_encoded(x: Tensor) -> bool:

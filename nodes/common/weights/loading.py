@@ -1,6 +1,5 @@
 """Load ComfyUI's model with its weights left in the file's mapping, which all the processes share."""
 
-import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -13,20 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy import weights as comfy_weights
-from wan_sp.nodes.comfy.weights import Dtypes
+from wan_sp.nodes.comfy.attributes import FILE_PREFIX, PREFIX
+from wan_sp.nodes.comfy.weights import layers as comfy_layers
+from wan_sp.nodes.comfy.weights import loading as comfy_loading
+from wan_sp.nodes.comfy.weights.loading import Attachment, Dtypes, GgufPack
 from wan_sp.nodes.common.weights import state_dicts
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.common.weights.merged_weight import source_refs
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.memory import release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
+from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.files import MappedStateDict, open_weights
-from wan_sp.weights.parts import Slot, bytes_of, parts_of, slots_of
+from wan_sp.weights.parts import ParamRef, parts_of
 
 Opener = Callable[[Path], MappedStateDict]
 
-_LOADER, _FILES, _PAGED = "wan_sp.loader", "wan_sp.files", "wan_sp.paged"  # Attachments of a patcher.
+_LOADER = Attachment["Loader"]("wan_sp.loader")
+_FILES = Attachment[list[MappedStateDict]]("wan_sp.files")
+_PAGED = Attachment[frozenset[str]]("wan_sp.paged")
 _END_LENGTH = 128
 """A sample is both ends of a tensor. Each place that is read maps up to 2 MB, which neighbours share."""
 _paged_by_model = weakref.WeakKeyDictionary[nn.Module, frozenset[str]]()
@@ -49,58 +54,45 @@ class Loader:
             opened.append(open_weights(path, copy_on_write=copy_on_write))
             return opened[-1]
 
-        with comfy_weights.loading_on_host(open_file, self.dtypes):
+        with comfy_loading.loading_on_host(open_file, self.dtypes):
             patcher = self.build(open_file)
-        patcher.set_attachments(_LOADER, self)
-        patcher.set_attachments(_FILES, opened)
+        _LOADER.set(patcher, self)
+        _FILES.set(patcher, opened)
         return patcher
 
 
-def files_of(patcher: Any) -> list[Path]:
+def files_of(patcher: Any) -> list[MappedStateDict]:
     """Return the files that a `Loader` has mapped for this patcher."""
-    return [file for stored in patcher.get_attachment(_FILES) for file in stored.states]
-
-
-def check_files(patcher: Any) -> None:
-    """Raise if a file that a `Loader` has mapped for this patcher has been written to."""
-    for stored in patcher.get_attachment(_FILES):
-        stored.check_unchanged()
-
-
-def drop_pages(patcher: Any) -> None:
-    """Release the pages that were read of the files that a `Loader` has mapped for this patcher."""
-    for stored in patcher.get_attachment(_FILES):
-        stored.drop_pages()
+    return _FILES.get(patcher) or []
 
 
 def load_file(path: Path, weight_dtype: str) -> Any:
     """Load a Wan transformer as the stock loader would, from any file that wan-sp reads."""
-    build = partial(_from_file, path, weight_dtype, comfy_weights.uses_dynamic_vram())
+    build = partial(_from_file, path, weight_dtype, comfy_loading.uses_dynamic_vram())
     return Loader(build, [path]).load(copy_on_write=True)
 
 
 def loader_of(patcher: Any) -> Loader:
     """Return what loads this patcher's model again. No patcher may have that model loaded."""
     dtypes = Dtypes.of(patcher)
-    if loader := patcher.get_attachment(_LOADER):
+    if loader := _LOADER.get(patcher):
         return replace(loader, dtypes=dtypes)
     if init := patcher.cached_patcher_init:
         paths = (Path(x).absolute() for x in init[1] if isinstance(x, (str, Path)))
         build = partial(_from_init, init, patcher.is_dynamic())
         return Loader(build, [x for x in paths if x.is_file()], dtypes)
-    if kind := next((x for x in type(patcher).__mro__ if x.__name__ == "GGUFModelPatcher"), None):
-        files, read = _find_ggufs(patcher.model.diffusion_model), sys.modules[kind.__module__].gguf_sd_loader
-        operations = patcher.model.model_config.custom_operations
-        return Loader(partial(_from_gguf_pack, files, read, operations, kind), list(files), dtypes)
+    if pack := GgufPack.of(patcher):
+        files = _find_ggufs(patcher.model.diffusion_model)
+        return Loader(partial(_from_gguf_pack, files, pack), list(files), dtypes)
     raise UnsupportedError(
         "This model's loader does not say which file it read, so the workers cannot load it; use Load "
-        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Wan SP Model Loader."
+        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Load Wan Model (multi-GPU)."
     )
 
 
 def paged_layers(patcher: Any) -> frozenset[str]:
     """Name the layers that stock would page in by dynamic VRAM, for a patcher that we loaded or took over."""
-    return patcher.get_attachment(_PAGED) or frozenset()
+    return _PAGED.get(patcher) or frozenset()
 
 
 def take_over(patcher: Any, kind: type) -> Any:
@@ -109,9 +101,9 @@ def take_over(patcher: Any, kind: type) -> Any:
     if clone.is_dynamic():
         model = clone.model.diffusion_model
         if model not in _paged_by_model:
-            _paged_by_model[model] = comfy_weights.find_paged_layers(model)
-        clone.set_attachments(_PAGED, _paged_by_model[model])
-        comfy_weights.leave_dynamic_vram(clone)
+            _paged_by_model[model] = comfy_layers.find_paged_layers(model)
+        _PAGED.set(clone, _paged_by_model[model])
+        comfy_loading.leave_dynamic_vram(clone)
     clone.__class__ = kind
     return clone
 
@@ -121,30 +113,34 @@ def keep_mapped(patcher: Any, loader: Loader) -> None:
 
     Those that it has cast stay, in host memory: a stock sampler may use this model too.
     """
-    if patcher.is_dynamic() or patcher.get_attachment(_LOADER):
+    if patcher.is_dynamic() or _LOADER.get(patcher):
         return
     model, fresh = patcher.model.diffusion_model, loader.load(copy_on_write=True)
     mapped = dict(fresh.model.diffusion_model.named_parameters())
     for named_layer in model.named_modules():  # A layer at a time, so that each copy is freed at once.
-        for slot in slots_of([named_layer]):
-            is_stock = type(slot.source) in (nn.Parameter, comfy_weights.QuantizedTensor)
-            if is_stock and _is_same(slot.source, mapped.get(slot.key)):
-                slot.bind(mapped[slot.key])
-                drop_pages(fresh)
+        for ref in source_refs([named_layer]):
+            is_stock = type(ref.source) in (nn.Parameter, comfy_layers.QuantizedTensor)
+            if is_stock and _is_same(ref.source, mapped.get(ref.key)):
+                ref.bind(mapped[ref.key])
+                for stored in files_of(fresh):
+                    stored.drop_pages()
     model.to(CPU)
     release_host_memory()
 
 
 def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:
-    """Return some values of each of these layers' own weights, alike however the model was loaded."""
-    return {slot.key: _sample(slot) for slot in slots_of(layers.items())}
+    """Return some values of each of these layers' own weights, alike however the model was loaded.
+
+    It can be compared between processes, and unlike `digest` or `WriteProbe` it reads few pages of a file.
+    """
+    return {ref.key: _sample(ref) for ref in source_refs(layers.items())}
 
 
-def _sample(slot: Slot) -> bytes:
+def _sample(ref: ParamRef) -> bytes:
     samples = []
-    for source, dtype in parts_of(slot.source).tensors:
-        if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
-            dtype = comfy_weights.model_dtype(slot.layer, slot.leaf) or dtype
+    for source, dtype in ref.parts.tensors:
+        if type(ref.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
+            dtype = comfy_layers.model_dtype(ref.layer, ref.leaf) or dtype
         samples.append(_ends(source).to(dtype).float().numpy().tobytes())
     return b"".join(samples)
 
@@ -171,7 +167,7 @@ def _is_same(x: Tensor, other: Tensor | None) -> bool:
 def _from_init(init: Sequence[Any], is_dynamic: bool, open_file: Opener) -> Any:
     """Call a `cached_patcher_init`: a function, its arguments, and perhaps an index into its result."""
     function, arguments, *index = init
-    with comfy_weights.assigning_weights():
+    with comfy_loading.assigning_weights(LazyWeight):
         result = function(*arguments)
     patcher = result[index[0]] if index else result
     _fit_dtypes(patcher, is_dynamic)
@@ -181,10 +177,10 @@ def _from_init(init: Sequence[Any], is_dynamic: bool, open_file: Opener) -> Any:
 def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opener) -> Any:
     stored = open_file(path)
     tensors, metadata = state_dicts.read_state_dict(stored)
-    keys, options = set(tensors), comfy_weights.WEIGHT_DTYPES[weight_dtype]
+    keys, options = set(tensors), comfy_loading.WEIGHT_DTYPES[weight_dtype]
     try:
-        with comfy_weights.assigning_weights():
-            patcher = comfy_weights.load_state_dict(tensors, options, metadata)
+        with comfy_loading.assigning_weights(LazyWeight):
+            patcher = comfy_loading.load_state_dict(tensors, options, metadata)
     except KeyError as error:
         raise state_dicts.not_found(stored, error) from error
     except (ValueError, TypeError, AssertionError, RuntimeError) as error:
@@ -200,20 +196,14 @@ def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opene
     return patcher
 
 
-def _from_gguf_pack(
-    files: Mapping[Path, Collection[str]], read: Any, operations: Any, kind: type, open_file: Opener
-) -> Any:
-    """Load with ComfyUI-GGUF's reader, layers and patcher, which leave the weights mapped."""
+def _from_gguf_pack(files: Mapping[Path, Collection[str]], pack: GgufPack, open_file: Opener) -> Any:
     tensors, metadata = dict[str, Tensor](), None
     for path, keys in files.items():
         open_file(path)  # So that a write to the file is noticed.
-        result = read(str(path))
-        found, extra = result if isinstance(result, tuple) else (result, {})  # By the pack's version.
+        found, own_metadata = pack.read(path)
         tensors |= {key: found[key] for key in keys}
-        metadata = metadata or extra.get("metadata")  # The base model's file comes first.
-    patcher = comfy_weights.load_state_dict(tensors, {"custom_operations": operations}, metadata)
-    patcher.__class__ = kind
-    return patcher
+        metadata = metadata or own_metadata  # The base model's file comes first.
+    return pack.load(tensors, metadata)
 
 
 def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
@@ -222,14 +212,13 @@ def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
     There are two if a VACE module was added to a base model.
     """
     wanted = dict(chain(model.named_parameters(), model.named_buffers()))
-    raw = {
-        key: _ends(_raw(x)) for key, x in wanted.items() if hasattr(x, "tensor_type")
-    }  # The rest may be cast.
+    # The other tensors may have been cast.
+    raw = {key: _ends(_raw(x)) for key, x in wanted.items() if comfy_layers.is_from_gguf_pack(x)}
     matches = {}
-    for path in comfy_weights.gguf_files():
+    for path in comfy_loading.gguf_files():
         with suppress(InputError, UnsupportedError):  # Another file may be half downloaded.
             tensors = open_weights(path).tensors
-            tensors = {key.removeprefix("model.diffusion_model."): x for key, x in tensors.items()}
+            tensors = {key.removeprefix(FILE_PREFIX): x for key, x in tensors.items()}
             if all(torch.equal(_ends(_raw(tensors[key])), x) for key, x in raw.items() if key in tensors):
                 matches[path.absolute()] = tensors.keys() & wanted.keys()
     files, left = {}, set(wanted)
@@ -239,34 +228,34 @@ def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
     if not files or not left.isdisjoint(raw):
         raise UnsupportedError(
             "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load "
-            "it; use Wan SP Model Loader."
+            "it; use Load Wan Model (multi-GPU)."
         )
     return files
 
 
-def held_dtype(slot: Slot, paged: Collection[str]) -> torch.dtype:
+def held_dtype(ref: ParamRef, paged: Collection[str]) -> torch.dtype:
     """Return the dtype in which stock holds a weight. Dynamic VRAM casts no small layer to or from fp8."""
-    dtype = comfy_weights.model_dtype(slot.layer, slot.leaf) or slot.source.dtype
-    is_preloaded = paged and hasattr(slot.layer, "comfy_cast_weights") and slot.layer_name not in paged
-    return slot.source.dtype if is_preloaded and 1 in (dtype.itemsize, slot.source.itemsize) else dtype
+    dtype = comfy_layers.model_dtype(ref.layer, ref.leaf) or ref.source.dtype
+    is_preloaded = paged and comfy_layers.can_cast(ref.layer) and ref.layer_name not in paged
+    return ref.source.dtype if is_preloaded and 1 in (dtype.itemsize, ref.source.itemsize) else dtype
 
 
 def _fit_dtypes(patcher: Any, is_dynamic: bool) -> None:
     """Give each tensor the dtype that the stock loader would. Matrices are cast only when they are read."""
     model, dtypes = patcher.model.diffusion_model, Dtypes.of(patcher)
-    paged = comfy_weights.find_paged_layers(model) if is_dynamic else frozenset()
-    patcher.set_attachments(_PAGED, paged)
-    for slot in slots_of(model.named_modules(prefix=comfy_weights.PREFIX)):
-        x, dtype = slot.source, held_dtype(slot, paged)
+    paged = comfy_layers.find_paged_layers(model) if is_dynamic else frozenset()
+    _PAGED.set(patcher, paged)
+    for ref in source_refs(model.named_modules(prefix=PREFIX)):
+        x, dtype = ref.source, held_dtype(ref, paged)
         if isinstance(x, LazyWeight):
             x = LazyWeight(x.stored, (dtypes.cast or x.dtype) if dtype.itemsize == 1 else dtype, x.stored_as)
         elif x.is_meta:  # The file lacks it, which ComfyUI has warned of.
             x = torch.zeros_like(x, device=CPU)
         elif type(x) is nn.Parameter and (x.dtype != dtype or x.data_ptr() % x.itemsize):
             x = LazyWeight(x.detach(), dtype)
-        if x is not slot.source:
-            slot.bind(nn.Parameter(x.dense() if isinstance(x, LazyWeight) and x.ndim != 2 else x, False))
+        if x is not ref.source:
+            ref.bind(nn.Parameter(x.dense() if isinstance(x, LazyWeight) and x.ndim != 2 else x, False))
     for layer in model.modules():
         for leaf, x in buffer_dict(layer).items():
             if x is not None:
-                buffer_dict(layer)[leaf] = x.to(comfy_weights.model_dtype(layer, leaf), copy=True)
+                buffer_dict(layer)[leaf] = x.to(comfy_layers.model_dtype(layer, leaf), copy=True)

@@ -1,6 +1,6 @@
 """A parameter that has the values of a loaded model's, but is copied and merged only when they are read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from wan_sp.nodes.common.weights.lazy_weight import DeferredTensor, edited_in_place
 from wan_sp.sp_backend.torch_internals import make_wrapper_tensor
+from wan_sp.weights.parts import ParamRef, refs_of
 
 _PLAIN_VALUES = (str, int, tuple)
 """The attributes of a weight that merging leaves as they are: its layout's name, its GGUF type."""
@@ -85,6 +86,13 @@ class MergedWeight(DeferredTensor):
     @staticmethod
     def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: object) -> Tensor:
         return inner["merged"]
+
+
+def source_refs(layers: Iterable[tuple[Any, nn.Module]]) -> list[ParamRef]:
+    """Return the parameters of these named layers, with the source of each `MergedWeight` as its source."""
+    return [
+        x._replace(source=x.source.source) if type(x.source) is MergedWeight else x for x in refs_of(layers)
+    ]
 
 
 def _of_the_merged_weight(method: str) -> Callable[..., Any]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.comfy import compat as comfy_compat
-from wan_sp.nodes.comfy import weights as comfy_weights
+from wan_sp.nodes.comfy.weights import layers as comfy_layers
+from wan_sp.nodes.comfy.weights import merging as comfy_merging
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
-from wan_sp.nodes.common.weights.merged_weight import MergedWeight
+from wan_sp.nodes.common.weights.merged_weight import MergedWeight, source_refs
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.weights.parts import Slot, parts_of, slots_of
+from wan_sp.weights.parts import ParamRef
 
 ByKey = Mapping[str, Sequence[Any]]
 
@@ -46,10 +47,10 @@ class WeightPatches:
     def is_patched(self, key: str) -> bool:
         return key in self.patches or key in self.hooks
 
-    def shape_of(self, slot: Slot) -> torch.Size:
+    def shape_of(self, ref: ParamRef) -> torch.Size:
         """Return the shape of the weight that `merge` returns."""
-        patches = self.patches.get(slot.key, ()) if comfy_weights.is_loaded_by_itself(slot.layer) else ()
-        return comfy_weights.merged_shape(slot.key, patches, slot.source)
+        patches = self.patches.get(ref.key, ()) if comfy_layers.is_loaded_by_itself(ref.layer) else ()
+        return comfy_merging.merged_shape(ref.key, patches, ref.source)
 
     def adapter_bytes(self, keys: Collection[str]) -> int:
         """Return the bytes that `with_adapters_on` moves."""
@@ -63,31 +64,32 @@ class WeightPatches:
 
     def _map_adapters(self, keys: Collection[str], convert: Any) -> "WeightPatches":
         patches, hooks = (
-            {key: comfy_weights.map_adapters(x, convert) if key in keys else x for key, x in by_key.items()}
+            {key: comfy_merging.map_adapters(x, convert) if key in keys else x for key, x in by_key.items()}
             for by_key in (self.patches, self.hooks)
         )
         return replace(self, patches=patches, hooks=hooks)
 
-    def merge(self, patcher: Any, slot: Slot, weight: Tensor) -> Tensor:
-        """Return `weight`, a copy of the slot's source, as its layer is to have it. It is not written to."""
+    def merge(self, patcher: Any, ref: ParamRef, weight: Tensor) -> Tensor:
+        """Return `weight`, a copy of `ref.source`, as its layer is to have it. It is not written to."""
         weight = weight.dense() if isinstance(weight, LazyWeight) else weight
-        patches, hooks, before = self.patches.get(slot.key), self.hooks.get(slot.key), slot.bound
-        if hooks and hasattr(weight, "tensor_type"):
+        patches, hooks, before = self.patches.get(ref.key), self.hooks.get(ref.key), ref.bound
+        if hooks and comfy_layers.is_from_gguf_pack(weight):
             raise UnsupportedError(
-                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; use Wan SP Model Loader."
+                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; "
+                "use Load Wan Model (multi-GPU)."
             )
         try:
-            slot.bind(weight)
-            is_paged = slot.layer_name in self.paged
-            if patches and is_paged and self.shape_of(slot) == weight.shape:  # A resized one is not paged.
+            ref.bind(weight)
+            is_paged = ref.layer_name in self.paged
+            if patches and is_paged and self.shape_of(ref) == weight.shape:  # A resized one is not paged.
                 dtype = self.dtype_for(patcher)
-                slot.bind(comfy_weights.merged_as_paged(slot.key, patches, slot.layer, weight, dtype))
-            elif patches and comfy_weights.is_loaded_by_itself(slot.layer):
-                comfy_weights.merge(patcher, slot.key, patches, weight.device)
-            merged = comfy_weights.with_hooks(patcher, slot.key, hooks, weight) if hooks else slot.bound
+                ref.bind(comfy_merging.merged_as_paged(ref.key, patches, ref.layer, weight, dtype))
+            elif patches and comfy_layers.is_loaded_by_itself(ref.layer):
+                comfy_merging.merge(patcher, ref.key, patches, weight.device)
+            merged = comfy_merging.with_hooks(patcher, ref.key, hooks, weight) if hooks else ref.bound
         finally:
-            slot.bind(before)
-        if self.quantized_dtype and isinstance(merged, comfy_weights.QuantizedTensor):
+            ref.bind(before)
+        if self.quantized_dtype and comfy_layers.is_quantized(merged):
             return merged.to(self.quantized_dtype)
         return merged
 
@@ -95,12 +97,12 @@ class WeightPatches:
         """Return the dtype that a patcher's model computes in, with these patches."""
         return self.compute_dtype or patcher.model.get_dtype_inference()
 
-    def set_up(self, layer: nn.Module, slots: Sequence[Slot]) -> None:
-        """Have a layer cast and wrap its weights as it calls them. `slots` are its own."""
-        is_cast = self.force_cast or bool(self.compute_dtype) or any(x.source.itemsize == 1 for x in slots)
-        comfy_weights.set_casting(layer, is_cast, self.force_cast)
-        for slot in slots:
-            comfy_weights.set_wrappers(layer, slot.leaf, self.wrappers.get(slot.key, ()))
+    def set_up(self, layer: nn.Module, refs: Sequence[ParamRef]) -> None:
+        """Have a layer cast and wrap its weights as it calls them. `refs` are its own."""
+        is_cast = self.force_cast or bool(self.compute_dtype) or any(x.source.itemsize == 1 for x in refs)
+        comfy_layers.set_casting(layer, is_cast, self.force_cast)
+        for ref in refs:
+            comfy_layers.set_wrappers(layer, ref.leaf, self.wrappers.get(ref.key, ()))
 
     @property
     def quantized_dtype(self) -> torch.dtype | None:
@@ -115,7 +117,7 @@ def patches_of(patcher: Any) -> WeightPatches:
         _patches_id(patcher),
         hooks,
         patcher.weight_wrapper_patches,
-        patcher.object_patches.get("manual_cast_dtype"),
+        comfy_merging.compute_dtype(patcher),
         patcher.force_cast_weights,
         paged_layers(patcher) if _stays_dynamic(patcher) else (),
     )
@@ -124,10 +126,9 @@ def patches_of(patcher: Any) -> WeightPatches:
 def version_of(patcher: Any) -> Hashable:
     """Return a value that changes whenever `patches_of` does. Refuse patches that cannot be applied."""
     _check_layers(patcher)
-    hooks = patcher.current_hooks.hooks if patcher.current_hooks else ()
-    applied = tuple((x.hook_ref, x.strength) for x in hooks if patcher.hook_patches.get(x.hook_ref))
+    applied = comfy_merging.applied_hooks(patcher)
     is_patched = patcher.patches or patcher.weight_wrapper_patches or applied
-    dtype = patcher.object_patches.get("manual_cast_dtype")
+    dtype = comfy_merging.compute_dtype(patcher)
     merged = (patcher.patches_uuid, _stays_dynamic(patcher)) if is_patched else None
     return merged, applied, dtype, patcher.force_cast_weights
 
@@ -148,11 +149,11 @@ def _check_layers(patcher: Any) -> None:
         if isinstance(new, nn.Module) and isinstance(old, nn.Module):
             now = dict(new.named_modules(prefix=name))
             moved = ((path, x) for path, x in old.named_modules(prefix=name) if now.get(path) is not x)
-            for slot in slots_of(moved):
+            for ref in source_refs(moved):
                 by_keys = (patcher.patches, patcher.weight_wrapper_patches, *patcher.hook_patches.values())
-                if any(slot.key in each for each in by_keys):
+                if any(ref.key in each for each in by_keys):
                     raise UnsupportedError(
-                        f"A node replaces the layer of {slot.key!r}, which a LoRA or a merge also changes; "
+                        f"A node replaces the layer of {ref.key!r}, which a LoRA or a merge also changes; "
                         "bypass one of the two."
                     )
 
@@ -160,26 +161,26 @@ def _check_layers(patcher: Any) -> None:
 # In ComfyUI's process, where the model is never loaded.
 
 
-def loaded_weight(patcher: Any, slot: Slot) -> Tensor:
+def loaded_weight(patcher: Any, ref: ParamRef) -> Tensor:
     """Return a new copy of one weight of a `ParallelPatcher`, as the workers have it, on its load device."""
-    x = parts_of(slot.source).copy_to(patcher.load_device)
-    if type(slot.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
-        x = x.to(held_dtype(slot, paged_layers(patcher)))
-    return patches_of(patcher).merge(patcher.stock, slot, x)
+    x = ref.parts.copy_to(patcher.load_device)
+    if type(ref.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
+        x = x.to(held_dtype(ref, paged_layers(patcher)))
+    return patches_of(patcher).merge(patcher.stock, ref, x)
 
 
-def loaded_dtype(patcher: Any, patches: WeightPatches, slot: Slot) -> torch.dtype:
+def loaded_dtype(patcher: Any, patches: WeightPatches, ref: ParamRef) -> torch.dtype:
     """Return the dtype of `loaded_weight`, given the patcher's patches."""
-    if type(slot.source) is nn.Parameter:
-        return held_dtype(slot, paged_layers(patcher))
-    is_quantized = isinstance(slot.source, comfy_weights.QuantizedTensor)
-    return (is_quantized and patches.quantized_dtype) or slot.source.dtype
+    if type(ref.source) is nn.Parameter:
+        return held_dtype(ref, paged_layers(patcher))
+    is_quantized = comfy_layers.is_quantized(ref.source)
+    return (is_quantized and patches.quantized_dtype) or ref.source.dtype
 
 
 def for_saving(patcher: Any, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Return the state dict that a `ParallelPatcher` saves, with the values of its lazy weights in it."""
     saved = {key: x.cpu() if type(x) is MergedWeight else x for key, x in tensors.items()}
-    for slot in slots_of(patcher.model.named_modules()):
-        if isinstance(saved.get(key := slot.key.removeprefix(prefix)), LazyWeight):
-            saved[key] = loaded_weight(patcher, slot).cpu()
+    for ref in source_refs(patcher.model.named_modules()):
+        if isinstance(saved.get(key := ref.key.removeprefix(prefix)), LazyWeight):
+            saved[key] = loaded_weight(patcher, ref).cpu()
     return saved

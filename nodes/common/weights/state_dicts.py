@@ -11,12 +11,17 @@ from wan_sp.models.loading import configs, diagnosis
 from wan_sp.models.loading.checkpoint import checked_prefix
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.loading.quantization import named_formats, split_formats
+from wan_sp.nodes.comfy.attributes import (
+    FILE_PREFIX,
+    QUANTIZATION_METADATA,
+    QUANTIZATION_SUFFIX,
+    SCALED_FP8_KEY,
+)
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.weights.files import MappedStateDict
 
-_NOTES, _MARK = "_quantization_metadata", "scaled_fp8"
 _ALWAYS_USED = ("blocks.", "vace_", "patch_embedding.", "text_embedding.", "time_", "head.")
 _WITH_A_LEADING_ONE = (".modulation", ".emb_pos")  # GGUF drops it.
 
@@ -32,13 +37,15 @@ def read_state_dict(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[st
         return transformer_name(key, original=True) if is_diffusers else key
 
     metadata = dict(stored.metadata)
-    if _NOTES in metadata:
-        layers = stored.json_metadata(_NOTES, "layers").items()
-        notes = {renamed(name.removeprefix("model.diffusion_model.")): x for name, x in layers}
-        metadata[_NOTES] = json.dumps({"layers": notes})
-    is_marked = _NOTES in metadata or any(key.endswith((_MARK, ".comfy_quant")) for key in stored.tensors)
+    if QUANTIZATION_METADATA in metadata:
+        layers = stored.json_metadata(QUANTIZATION_METADATA, "layers").items()
+        notes = {renamed(name.removeprefix(FILE_PREFIX)): x for name, x in layers}
+        metadata[QUANTIZATION_METADATA] = json.dumps({"layers": notes})
+    is_marked = QUANTIZATION_METADATA in metadata or any(
+        key.endswith((SCALED_FP8_KEY, QUANTIZATION_SUFFIX)) for key in stored.tensors
+    )
     tensors = stored.tensors if is_marked and not stored.ggml_types else _with_lazy_weights(stored, prefix)
-    own = {renamed(key): x for key, x in tensors.items() if key.startswith(prefix) or key == _MARK}
+    own = {renamed(key): x for key, x in tensors.items() if key.startswith(prefix) or key == SCALED_FP8_KEY}
     own |= {key: x[None] for key, x in own.items() if key.endswith(_WITH_A_LEADING_ONE) and x.ndim == 2}
     return own, metadata
 
@@ -77,8 +84,8 @@ def check_fit(stored: MappedStateDict, missing: Collection[str], unused: Collect
             f"{stored.name} has layers of a variant of Wan ({variant}) that ComfyUI does not read from this "
             "file; use ComfyUI's own files of that variant."
         )
-    for key in (key for key in missing if key.startswith(_ALWAYS_USED)):
-        raise not_whole(stored, f"its {key!r} is missing")
+    if needed := [key for key in missing if key.startswith(_ALWAYS_USED)]:
+        raise not_whole(stored, f"its {needed[0]!r} is missing")
 
 
 def not_found(stored: MappedStateDict, error: KeyError) -> WanSPError:

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from support.faults import count_attentions, plant  # noqa: F401
-from wan_sp.nodes.comfy import weights as comfy_weights
+from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.worker.runner import RankModel
 from wan_sp.weights.head_start import HeadStart
 
@@ -57,7 +57,7 @@ def watch(worker, _):
         worker.seen = {
             "dtype": str(args[0].dtype),
             "weight": str(getattr(layer.weight, "_qdata", layer.weight).dtype),
-            "fp8 matmul": bool(comfy_weights.fp8_matmul_of(layer, layer.weight))
+            "fp8 matmul": bool(comfy_layers.fp8_matmul_of(layer, layer.weight))
             and not layer.comfy_force_cast_weights,
             "placement": held.weights.current,
         }

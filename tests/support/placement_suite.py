@@ -1,0 +1,168 @@
+"""Tests of the placement engine that run against both adapters, each beside its own stock model.
+
+A subclass of `PlacementSuite` has a fixture `build(placement, memory=None, is_plain=False)`. It returns a
+`Subject` whose weights are in host memory. Unless it `is_plain`, they may be quantized and have LoRAs.
+"""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from support import uploads
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
+from wan_sp.weights import PLACEMENTS, upload
+from wan_sp.weights.placement import WeightPlacement
+
+each_placement = pytest.mark.parametrize("placement", PLACEMENTS)
+
+
+class Subject(NamedTuple):
+    weights: WeightPlacement
+    blocks: torch.nn.ModuleList
+    run: Callable
+    """Runs a forward that needs no memory for activations. Pass `may_overlap=False` if it has hooks."""
+    assert_stock: Callable
+    """Checks the result of `run`."""
+    stock_blocks: Callable
+    """Returns the blocks of a plain stock model."""
+    give_head_start: Callable
+    """Starts to load the given subject, as between two steps of this one."""
+    share_on_device: Callable
+
+
+def after_block(patch, index, action):
+    """Act after a block of the models built from now on. A script's hook would make a forward wait."""
+    leave = WeightPlacement.after_block
+
+    @functools.wraps(leave)
+    def left(self, n, *args):
+        leave(self, n, *args)
+        if n == index:
+            action()
+
+    patch.setattr(WeightPlacement, "after_block", left)
+
+
+def last_matrix(block):
+    return [x for x in block.parameters() if x.ndim == 2][-1]
+
+
+class PlacementSuite:
+    @each_placement
+    def test_cold_warm_and_evicted_give_the_stock_result_with_delays(self, build, monkeypatch, placement):
+        uploads.delay(monkeypatch, seed=0, piece_bytes=2**13)
+        subject = build(placement)
+        for is_evicted in (False, False, True):
+            if is_evicted:
+                subject.weights.evict()
+            subject.assert_stock(subject.run())
+            assert (subject.weights.current, uploads.threads()) == (placement, [])
+
+    @each_placement
+    def test_the_first_block_runs_before_the_second_has_been_read(self, build, monkeypatch, placement):
+        gate = uploads.Gate(monkeypatch, after=1)
+        after_block(monkeypatch, 0, gate.open)
+        subject = build(placement)
+        subject.assert_stock(subject.run())
+        assert (gate.passed_when_opened, gate.passed, uploads.threads()) == (1, len(subject.blocks), [])
+
+    @pytest.mark.parametrize(("placement", "share"), [("replicate", 0), ("shard", 0), ("offload", 1)])
+    def test_a_warm_forward_uploads_only_what_is_offloaded(self, build, monkeypatch, placement, share):
+        subject = build(placement)
+        subject.run()
+        gate = uploads.Gate(monkeypatch)
+        subject.run()
+        assert gate.passed == share * len(subject.blocks)
+
+    def test_a_hook_may_read_any_replicated_weight_in_the_first_forward(self, build):
+        subject, read = build("replicate", is_plain=True), []
+        last = subject.blocks[-1]
+        subject.blocks[0].ffn.register_forward_pre_hook(
+            lambda *_: read.extend(x + 0 for x in last.parameters())
+        )
+        subject.assert_stock(subject.run(may_overlap=False))
+        for ours, stock in zip(read, subject.stock_blocks()[-1].parameters(), strict=True):
+            assert torch.equal(ours, stock)
+
+    @pytest.mark.parametrize("placement", ["shard", "offload"])
+    def test_a_streamed_matrix_is_refused_once_its_block_has_run(self, build, placement):
+        subject = build(placement)
+        subject.run()
+        with pytest.raises(UnsupportedError, match="weight"):
+            last_matrix(subject.blocks[-1]).sum()
+
+    @each_placement
+    def test_an_error_in_the_thread_ends_the_forward_and_the_next_is_right(self, build, placement):
+        subject, read = build(placement), upload._Ring.upload
+        calls = iter(range(len(subject.blocks)))
+
+        def failing(*args):
+            if next(calls) == 2:
+                raise OSError("The disk has gone.")
+            return read(*args)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(upload._Ring, "upload", failing)
+            with pytest.raises(OSError, match="disk has gone"):
+                subject.run()
+        assert uploads.threads() == []
+        subject.assert_stock(subject.run())
+
+    @pytest.mark.parametrize("is_forgotten", [False, True])
+    def test_the_next_model_has_the_blocks_that_fitted_beside_the_last(
+        self, build, monkeypatch, is_forgotten
+    ):
+        memory = DeviceMemory(CPU)
+        first, second = build("replicate", memory, is_plain=True), build("replicate", memory)
+        first.run()
+        block, gate = second.weights.footprint().blocks[0], uploads.Gate(monkeypatch)
+        memory.free_bytes = lambda: HEADROOM_BYTES + 2.5 * block
+        first.give_head_start(second)
+        uploads.join()
+        reclaimable = memory.reclaimable_bytes() - first.weights.resident_bytes
+        assert (gate.passed, reclaimable) == (2, HEADROOM_BYTES + 4.5 * block)
+        if is_forgotten:
+            first.weights.expect(None)
+        second.assert_stock(second.run())
+        assert gate.passed == len(second.blocks) + 2 * is_forgotten
+
+    @pytest.mark.parametrize("blocks", [0, 1.5])
+    def test_a_head_start_needs_only_a_budget(self, build, monkeypatch, blocks):
+        subject, gate = build("replicate"), uploads.Gate(monkeypatch)
+        subject.weights.start_early(int(blocks * subject.weights.footprint().blocks[0]))
+        uploads.join()
+        assert (gate.passed, subject.weights.is_cold) == (int(blocks), False)
+        subject.assert_stock(subject.run())
+        assert gate.passed == len(subject.blocks)
+
+    def test_auto_offloads_what_does_not_fit_and_eviction_frees_all(self, build):
+        subject = build("auto", is_plain=True)
+        weights, expected = subject.weights, subject.run()
+        whole = weights.resident_bytes
+        assert (weights.current, subject.share_on_device()) == ("replicate", 1)
+        weights.evict()
+        assert (weights.resident_bytes, subject.share_on_device()) == (0, 0)
+        weights.memory.free_bytes = lambda: whole - 1
+        assert weights.lacks(1, "auto", 0)
+        assert torch.equal(subject.run(), expected)
+        assert weights.current == "offload"
+        subject.assert_stock(expected)
+
+    @pytest.mark.parametrize("placement", ["shard", "offload"])
+    def test_eviction_frees_the_buffers_without_the_garbage_collector(self, build, placement):
+        subject = build(placement)
+        subject.run()
+        prefetcher = weakref.ref(subject.weights._stream.prefetcher)
+        gc.disable()
+        try:
+            subject.weights.evict()
+            assert prefetcher() is None
+        finally:
+            gc.enable()
