@@ -126,8 +126,9 @@ def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
 
 
 def lacks_memory(worker: Worker, model: ModelMixin, activations: int) -> bool:
-    placement = placement_of(model)
-    return placement.lacks(activations) if placement else worker.memory.free_bytes() < activations
+    if placement := placement_of(model):
+        return placement.lacks(placement.group.size, placement.wanted, activations)
+    return worker.memory.free_bytes() < activations
 
 
 def has_memory_for_cfg_parallel(

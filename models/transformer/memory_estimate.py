@@ -48,7 +48,7 @@ def fits_cfg_parallel(model: Any, video: ForwardShape, mesh: Mesh, memory: Devic
     )
     if placement := placement_of(model):
         return placement.fits_cfg_parallel(
-            mesh.sp, video.tokens(model, _share(mesh.sp)), among_all, in_cfg_group
+            mesh.sp, video.tokens(model, _share(mesh.sp)), placement.wanted, among_all, in_cfg_group
         )
     elsewhere = sum(x.numel() * x.itemsize for x in model.parameters() if x.device != mesh.device)
     return in_cfg_group + elsewhere * (not is_offloaded_by_others(model)) <= memory.reclaimable_bytes()

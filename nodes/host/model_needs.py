@@ -11,6 +11,7 @@ from torch import nn
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy.attention import names_for_kernel
+from wan_sp.nodes.comfy.attributes import AS_STRINGS, OF_FP8_LAYERS, is_scaled_fp8
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.used_names import used_by
 from wan_sp.nodes.worker.split.rebindings import REBINDINGS
@@ -22,24 +23,13 @@ _IN_WORKERS = (
     "worker.split.bindings.wrap_linear_classes",
 )
 """What workers import by name, so that no other code is seen to use it."""
-_FOR_HOOKS = ("comfy.weights.with_hooks",)
-_FOR_PAGED_LORAS = ("comfy.weights.merged_as_paged",)
+_FOR_HOOKS = ("comfy.weights.merging.with_hooks",)
+_FOR_PAGED_LORAS = ("comfy.weights.merging.merged_as_paged",)
 _FOR_A_CHOSEN_KERNEL = ("worker.split.attention_bindings._kernel_named",)
 _SELDOM_CALLED = {
     "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",
     "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving": "saving a model may fail",
 }
-
-AS_STRINGS = (
-    *(
-        f"comfy.ops.manual_cast.Linear.{x}"
-        for x in ("comfy_cast_weights", "weight_function", "bias_function")
-    ),
-    *(f"comfy.model_management.unet_{x}" for x in ("offload_device", "inital_load_device")),
-    *(f"comfy.model_management.unet_{x}" for x in ("dtype", "manual_cast")),
-)
-"""The names that `weights` gives as strings, and would pass over in silence if they were gone."""
-OF_FP8_LAYERS = ("_full_precision_mm", "_full_precision_mm_config")
 
 
 def check_code(entry: str) -> None:
@@ -99,7 +89,7 @@ def _check_layers(model: nn.Module) -> None:
     require([] if blocks else [f"list of blocks in {kind}"], purpose, _ONE_GPU)
     require(lacking(model, filter(None, [family.heads])), purpose, _ONE_GPU)
     for layer in families.linear_layers(model):
-        if getattr(layer, "quant_format", None) == "float8_e4m3fn":
+        if is_scaled_fp8(layer):
             require(lacking(layer, OF_FP8_LAYERS), "scaled fp8 files", _ONE_GPU)
     warn_of(lacking(model, family.before_sampling), "the workers may take more memory")
     if len(gone := lacking(blocks[0], family.after_exchange)) == len(family.after_exchange):

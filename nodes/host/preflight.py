@@ -14,6 +14,7 @@ from wan_sp.models.loading.checkpoint import checked_prefix
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy.attention import check_attention
+from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.host import compiling, model_files, prompt_graph
@@ -138,11 +139,14 @@ def _check_model_file(loader: str, file: ModelFile) -> None:
 
 def _is_another_model(stored: MappedStateDict) -> bool:
     """Whether the stock loader finds a model other than Wan in a file. No weight is read."""
-    from wan_sp.nodes.comfy import (
-        weights as comfy_weights,  # The VAE's loader does without the names that it needs.
-    )
+    # Imported late: the VAE's loader does without the names that it needs.
+    from wan_sp.nodes.comfy.weights import loading as comfy_loading
 
     if family := family_in(stored.tensors):
         return family is not WAN
-    with quiet(), comfy_weights.loading_on_host(open_weights, None), comfy_weights.assigning_weights():
-        return comfy_weights.load_state_dict(dict(stored.tensors), {}, dict(stored.metadata)) is not None
+    with (
+        quiet(),
+        comfy_loading.loading_on_host(open_weights, None),
+        comfy_loading.assigning_weights(LazyWeight),
+    ):
+        return comfy_loading.load_state_dict(dict(stored.tensors), {}, dict(stored.metadata)) is not None

@@ -14,7 +14,7 @@ from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.arguments import latents_among
 from wan_sp.nodes.common.usage import Meter, Usage
 from wan_sp.nodes.common.weights.loading import sample_weights
-from wan_sp.nodes.families import blocks_of
+from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming, Reply
 from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState, describe
@@ -126,6 +126,12 @@ class RankModel(nn.Module):
         )
         self.activations = Activations(self.model)
         self.weights = PlacedWeights(patcher, worker.memory)
+        for index, block in enumerate(blocks_of(self.model)):
+            block.register_forward_pre_hook(functools.partial(self.weights.before_block, index), prepend=True)
+            names = family_of(self.model).after_exchange
+            late = next((getattr(block, x) for x in names if hasattr(block, x)), block)
+            late.register_forward_pre_hook(functools.partial(self.weights.after_exchange, index))
+            block.register_forward_hook(functools.partial(self.weights.after_block, index), always_call=True)
         self.splitter = splitter.Splitter(self.model)
         self.blocks = blocks_of(self.model)
 
@@ -188,7 +194,7 @@ def fits_cfg_parallel(worker: Worker, held: RankModel, load: Load, speeds: Speed
 
 
 def unload(worker: Worker, held: RankModel) -> None:
-    held.weights.forget_successor()  # ComfyUI does not list it as loaded, and would never ask it to leave.
+    held.weights.expect(None)  # ComfyUI does not list it as loaded, and would never ask it to leave.
     held.weights.evict()
     empty_cache(worker, held)
 
@@ -209,7 +215,7 @@ def place(worker: Worker, held: RankModel, plan: Plan) -> str:
 
 def get_head_start(worker: Worker, held: RankModel, running: int, placement: str) -> None:
     """Start to load the weights in the background, while the model with the key `running` goes on."""
-    held.weights.get_head_start(worker.objects[running].weights, placement)
+    worker.objects[running].weights.give_head_start(held.weights, placement)
 
 
 def usage(worker: Worker, held: RankModel) -> Usage:
@@ -234,7 +240,7 @@ def forward(worker: Worker, held: RankModel, body: bytes, plan: Plan) -> Outcome
     except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
         outcome = Outcome(refusals=[str(error)])
     except Cancelled:
-        held.weights.forget_successor()
+        held.weights.expect(None)
         raise
     finally:
         was_written = held.weights.finish()

@@ -21,6 +21,7 @@ from support.comfyui.families import GRAPHS
 from support.comfyui.graphs import Ours, Parallelized, Stock, assert_same, decode, latent, lora, sample
 from support.comfyui.server import ROOT, NodeError, Server
 from wan_sp.nodes.comfy import names as comfy_names
+from wan_sp.nodes.comfy.attributes import AS_STRINGS, OF_FP8_LAYERS
 from wan_sp.nodes.host import first_use, model_needs
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -178,7 +179,6 @@ def test_no_name_is_missing_from_a_comfyui_that_we_support(base, caplog):
 
 def test_the_names_that_are_listed_by_hand_are_in_the_code():
     source = "".join(file.read_text("utf-8") for file in Path(ROOT, "nodes").glob("**/weights/*.py"))
-    source += Path(ROOT, "nodes/comfy/weights.py").read_text("utf-8")
     source = source.replace('f"{leaf}_function"', "weight_function bias_function")
-    for name in (*model_needs.AS_STRINGS, *model_needs.OF_FP8_LAYERS):
+    for name in (*AS_STRINGS, *OF_FP8_LAYERS):
         assert re.search(rf"\b{name.rpartition('.')[2]}\b", source), name

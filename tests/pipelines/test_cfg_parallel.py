@@ -198,9 +198,9 @@ def count_placings(mesh, folder):
     options = {"devices": "cpu", "cfg_parallel": True, "weight_placement": "shard"}
     with wan_sp.WanSPPipeline.from_pretrained(folder, **options) as pipe:
         generate(pipe)
-        prefetcher = placement_of(pipe.transformer)._prefetcher
+        prefetcher = placement_of(pipe.transformer)._stream
         generate(pipe, is_steered=True)
-        is_kept = placement_of(pipe.transformer)._prefetcher is prefetcher
+        is_kept = placement_of(pipe.transformer)._stream is prefetcher
         return is_kept, generate(pipe, guidance_scale=1.0)
 
 
