@@ -1,6 +1,6 @@
 """The attributes and methods of ComfyUI's objects that wan-sp uses. mypy refuses any other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -10,13 +10,16 @@ from typing_extensions import Self
 Prompt: TypeAlias = Mapping[str, dict[str, Any]]
 """The graph that ComfyUI runs: its nodes by their ids."""
 
-class BaseModel:
+class BaseModel(nn.Module):
     """What a MODEL's patcher holds: the transformer, and how to sample with it."""
 
     diffusion_model: nn.Module
     current_patcher: Patcher | None
     """The patcher whose sampler is running."""
     current_weight_patches_uuid: object
+    model_config: Any
+
+    def get_dtype_inference(self) -> torch.dtype: ...
 
 class Patcher:
     """A `ModelPatcher`, which is the value of a MODEL: a model, and the patches that nodes have added."""
@@ -28,18 +31,27 @@ class Patcher:
     model_options: dict[str, Any]
     force_cast_weights: bool
     patches: dict[str, list[Any]]
+    patches_uuid: Hashable
+    weight_wrapper_patches: dict[str, list[Any]]
     backup: dict[str, Any]
     object_patches: dict[str, Any]
     object_patches_backup: dict[str, Any]
     hook_patches: dict[Any, Any]
     current_hooks: Any
     forced_hooks: Any
+    cached_patcher_init: Any
+    """The function that has loaded it, and its arguments."""
 
     def __init__(
         self, model: Any, load_device: torch.device, offload_device: torch.device, size: int = ...
     ) -> None: ...
     def clone(self, *args: Any, **kwargs: Any) -> Self: ...
     def is_clone(self, other: Patcher) -> bool: ...
+    def is_dynamic(self) -> bool: ...
+    def get_attachment(self, key: str) -> Any: ...
+    def set_attachments(self, key: str, attachment: object) -> None: ...
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Any]]: ...
+    def patch_weight_to_device(self, key: str, device_to: torch.device | None = ...) -> object: ...
     def loaded_size(self) -> int: ...
     def get_model_object(self, name: str) -> Any: ...
     def add_object_patch(self, name: str, obj: Any) -> None: ...

@@ -15,10 +15,11 @@ from wan_sp.nodes.comfy.attention import check_attention
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
-from wan_sp.nodes.common.weights.patches import for_saving, patches_of
+from wan_sp.nodes.common.weights.patches import patches_of
 from wan_sp.nodes.host import model_needs, next_model, workers
 from wan_sp.nodes.host.engine import Engine
 from wan_sp.nodes.host.interception import Interception
+from wan_sp.nodes.host.loaded_weights import for_saving
 from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.host.status import Status
 from wan_sp.sp_backend.errors import UnsupportedError

@@ -128,7 +128,7 @@ class RankModel(nn.Module):
         except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
             outcome = Outcome(refusals=[str(error)])
         except Cancelled:
-            self.weights.forget_successor()
+            self.weights.expect(None)
             raise
         finally:
             was_written = self.weights.finish()
@@ -141,13 +141,13 @@ class RankModel(nn.Module):
         return outcome._replace(reply=reply, refusals=[*retry.refusals, *outcome.refusals])
 
     def get_head_start(self, running: int, placement: str) -> None:
-        self.weights.get_head_start(self._worker.objects[running].weights, placement)
+        self._worker.objects[running].weights.give_head_start(self.weights, placement)
 
     def usage(self) -> Usage:
         return self._meter.read()
 
     def unload(self) -> None:
-        self.weights.forget_successor()  # ComfyUI does not list it as loaded, and would never evict it.
+        self.weights.expect(None)  # ComfyUI does not list it as loaded, and would never evict it.
         self.weights.evict()
         self.empty_cache()
 

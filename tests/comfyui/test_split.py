@@ -392,3 +392,22 @@ def test_blocks_share_their_compiled_code_even_with_static_shapes(workers):
 )
 def test_blocks_are_compiled_only_if_they_treat_each_token_alone(workers, kind, patches, notes):
     assert workers(3).run(compile_blocks, kind, patches) == [(not notes, notes)] * 3
+
+
+def rebound_after_each_family(mesh):
+    from support.comfyui.split import build, splitter_of
+    from wan_sp.nodes.comfy.names import find
+    from wan_sp.nodes.families import LTX2, WAN
+    from wan_sp.nodes.worker.split import bindings
+
+    def rebound():
+        return [hasattr(find(family.rebindings[0].name), "__wrapped__") for family in (WAN, LTX2)]
+
+    splitter_of(build("t2v"))
+    with_wan = rebound()
+    bindings.install_family(LTX2)
+    return with_wan, rebound()
+
+
+def test_a_familys_functions_are_rebound_only_for_its_models(workers):
+    assert workers(2).run(rebound_after_each_family) == [([True, False], [True, True])] * 2
