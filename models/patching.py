@@ -79,8 +79,8 @@ def replace_innermost_forward(module: nn.Module, forward: Callable[..., Any] | N
 
 
 def _forward_slot(module: nn.Module) -> tuple[Any, str]:
-    for first in _hook_chain(module)[:1]:
-        return first, "forward" if first.original_forward is None else "original_forward"
+    if hooks := _hook_chain(module):
+        return hooks[0], "forward" if hooks[0].original_forward is None else "original_forward"
     return module, "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 

@@ -52,8 +52,8 @@ class PipelineLoraMethods:
             return stock(source, adapter_name, hotswap, load_into_transformer_2=bool(choice), **kwargs)
         is_shared_out = choice is None and EXPERTS[1] in experts.keys() & file.experts
         parts = {name: file.under(name) for name in (file.experts if is_shared_out else [expert])}
-        for name in parts.keys() - experts.keys():
-            raise InputError(f"This pipeline has no {name}; change load_into_transformer_2.")
+        if absent := parts.keys() - experts.keys():
+            raise InputError(f"This pipeline has no {min(absent)}; change load_into_transformer_2.")
         if choice and len(file.experts) > 1 and not hotswap:
             _delete_implied(experts[expert], parts[expert], adapter_name)
         loras = {name: experts[name].match(part, adapter_name, hotswap) for name, part in parts.items()}

@@ -94,8 +94,8 @@ def _obstacle(model: ModelMixin) -> str | None:
         return "weights that a one-rank pipeline looks after"
     stock = dict(skeleton(type(model), model.config).named_modules())
     model_classes = {name: type(module) for name, module in stock.items()}
-    for name in sorted(model_classes.keys() - dict(model.named_modules()).keys()):
-        return f"no layer {name!r}"
+    if absent := model_classes.keys() - dict(model.named_modules()).keys():
+        return f"no layer {min(absent)!r}"
     has_cache = getattr(model, "is_cache_enabled", False)  # The proxy enables it again.
     ours = own_hooks(model)
     for name, module in model.named_modules():

@@ -179,7 +179,8 @@ class LoraFile(NamedTuple):
 
     def _check_kind(self) -> None:
         kinds = [kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self.tensors)]
-        for kind in kinds or {self.config.get("peft_type") or "LORA"} - {"LORA"}:
+        kind = kinds[0] if kinds else self.config.get("peft_type") or "LORA"
+        if kind != "LORA":
             raise UnsupportedError(
                 f"{self.title} is a {kind} adapter, which we do not apply; use a plain LoRA."
             )
@@ -190,7 +191,7 @@ class LoraFile(NamedTuple):
             .lower()
             .startswith(_CHANGING_THE_BASE),
         }
-        for setting in (name for name, is_so in changes_the_base.items() if is_so):
+        if setting := next((name for name, is_so in changes_the_base.items() if is_so), None):
             raise UnsupportedError(
                 f"{self.title} was made with {setting}={self.config[setting]!r}, which changes the base "
                 "model too; merge it with peft, and pass the result as the transformer."

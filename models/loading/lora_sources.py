@@ -29,7 +29,8 @@ _HEADER_KEY = "lora_adapter_metadata"
 
 def read_lora(source: LoraSource, options: Mapping[str, Any]) -> LoraFile:
     """Open a LoRA, with peft's config if it has one. `options` are the keywords of diffusers' loaders."""
-    for name in options.keys() - set(_OPTIONS):
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        name = unknown[0]
         raise InputError(
             f"{name!r} is not an option of loading a LoRA; {suggest(name, _OPTIONS, 'leave it out.')}"
         )

@@ -1,7 +1,8 @@
 """The attributes and methods of ComfyUI's objects that wan-sp uses. mypy refuses any other."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class Patcher:
     model_options: dict[str, Any]
     force_cast_weights: bool
     patches: dict[str, list[Any]]
-    patches_uuid: Hashable
+    patches_uuid: UUID
     weight_wrapper_patches: dict[str, list[Any]]
     backup: dict[str, Any]
     object_patches: dict[str, Any]

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+_WITH_CUDA_GRAPHS = frozenset({"cudagraphs", "reduce-overhead", "max-autotune"})
+
 
 def refusals(asked: Mapping[str, Any] | None) -> Iterator[str]:
     """Yield why these arguments of `torch.compile`, or inputs of a compile node, cannot be honoured."""
     asked = asked or {}
-    for name in {asked.get("backend"), asked.get("mode")} & {"cudagraphs", "reduce-overhead", "max-autotune"}:
+    for name in _WITH_CUDA_GRAPHS.intersection([asked.get("backend"), asked.get("mode")]):
         yield (
             f"Compiling with {name!r} needs CUDA graphs, which cannot span the exchange "
             "between GPUs in each block; choose the backend 'inductor', in its default mode."

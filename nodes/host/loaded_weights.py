@@ -12,8 +12,6 @@ from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
 from wan_sp.nodes.common.weights.merged_weight import MergedWeight, source_refs
 from wan_sp.weights.parts import ParamRef
-
-ByKey = Mapping[str, Sequence[Any]]
 from wan_sp.nodes.common.weights.patches import WeightPatches, patches_of
 
 if TYPE_CHECKING:

@@ -47,7 +47,7 @@ def set_attributes(owner: Any, delta: Delta) -> None:
             setattr(owner, name, value)
         else:
             vars(owner)[name] = value
-    for name in (name for name in delta.gone if name in vars(owner)):
+    for name in vars(owner).keys() & delta.gone:
         if isinstance(owner, type):
             delattr(owner, name)
         else:
