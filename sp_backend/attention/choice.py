@@ -11,7 +11,8 @@ from collections.abc import Callable
 from itertools import product
 from typing import Literal, NamedTuple
 
-from wan_sp.sp_backend.attention.ulysses import HEAD_GROUPS, PIECES
+from wan_sp.sp_backend.attention.plan import HEAD_GROUPS
+from wan_sp.sp_backend.attention.ulysses import PIECES
 from wan_sp.sp_backend.errors import check_choice
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.rates import GroupRates

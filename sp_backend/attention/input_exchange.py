@@ -17,9 +17,9 @@ from wan_sp.sp_backend.partition import spans, split, within
 class InputExchange:
     """An all-gather of (B, s, C) in flight, in pieces of each rank's tokens. It has no backward."""
 
-    def __init__(self, x: Tensor, tokens: Sequence[int], group: Group, most_pieces: int = 1) -> None:
+    def __init__(self, x: Tensor, tokens: Sequence[int], group: Group, max_pieces: int = 1) -> None:
         """Start it. `tokens` is how many each rank owns, which is at least one."""
-        owned, count = spans(tokens), max(1, min(most_pieces, min(tokens) // PIECE_TOKENS))
+        owned, count = spans(tokens), max(1, min(max_pieces, min(tokens) // PIECE_TOKENS))
         # Tokens come first, so that each piece is contiguous.
         self._whole = x.new_empty(sum(tokens), len(x), x.shape[2])
         self._owned, self._own = owned, within(owned[group.rank])

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from wan_sp.sp_backend.attention import fp8
-from wan_sp.sp_backend.collectives import fill, sizes_of, unflatten
-from wan_sp.sp_backend.partition import Tile, overlap, within
+from wan_sp.sp_backend.attention.plan import Extent, Route
+from wan_sp.sp_backend.collectives import fill
 
 
 class Chunk(NamedTuple):
-    """A tile of a tensor that is waiting to be sent."""
+    """Some rows and heads of a tensor that are waiting to be sent."""
 
-    tile: Tile
     values: Tensor
     """(B, r, h, D)"""
     scales: Tensor | None
@@ -37,51 +36,43 @@ class MessageFormat:
     dtype: torch.dtype
     in_fp8: bool
 
-    def shape(self, tile: Tile, roles: int = 1) -> tuple[int, ...]:
-        return len(tile.rows), roles, self.batch, len(tile.heads), self.head_size + self.in_fp8
+    def sizes(self, extents: Iterable[Extent], roles: int = 1) -> list[int]:
+        """Return the number of elements in each peer's part of a message."""
+        per_head = roles * self.batch * (self.head_size + self.in_fp8)
+        return [rows * heads * per_head for rows, heads in extents]
 
-    def sizes(self, tiles: Iterable[Tile], roles: int = 1) -> list[int]:
-        return sizes_of([self.shape(tile, roles) for tile in tiles])
-
-    def chunks(self, x: Tensor, rows: range, head_groups: Sequence[range]) -> list[Chunk]:
+    def chunks(self, x: Tensor, head_groups: Sequence[int]) -> list[Chunk]:
         """Cut (B, r, h, D) by heads. One split, where slices would each get a gradient of the whole size."""
-        sizes = [len(heads) for heads in head_groups]
+        sizes = list(head_groups)
         scales = fp8.scales_of(x).split(sizes, 2) if self.in_fp8 else [None] * len(sizes)
-        tiles = (Tile(heads, rows) for heads in head_groups)
-        return [Chunk(*each) for each in zip(tiles, x.split(sizes, 2), scales, strict=True)]
+        return list(map(Chunk, x.split(sizes, 2), scales))
 
-    def pack(self, roles: Sequence[Sequence[Chunk]], tiles: Sequence[Tile]) -> Tensor:
-        """Build a flat message that holds these tiles, one for each peer. Every value is copied once."""
-        shapes = [self.shape(tile, len(roles)) for tile in tiles]
-        places, parts = [], []
-        for peer, (heads, wanted) in enumerate(tiles):
-            for role, chunks in enumerate(roles):
-                for tile, values, scales in (chunk for chunk in chunks if chunk.tile.heads == heads):
-                    rows = overlap(tile.rows, wanted)
-                    own = slice(None), within(rows, tile.rows.start)
-                    places.append((peer, within(rows, wanted.start), role))
-                    parts.append((values[own], None if scales is None else scales[own]))
+    def pack(self, chunks_by_role: Sequence[Sequence[Chunk]], route: Route) -> Tensor:
+        """Build the flat message of a route. Every value is copied once."""
+        roles = len(chunks_by_role)
 
         def views(flat: Tensor) -> list[Tensor]:
-            by_peer = unflatten(flat, shapes)
-            return [by_peer[peer][rows, role].transpose(0, 1) for peer, rows, role in places]
+            by_peer = self._by_peer(flat, route.sent, roles)
+            return [by_peer[x.peer][x.target, x.role].transpose(0, 1) for x in route.copies]
 
+        sources = [(chunks_by_role[x.role][x.chunk], x.source) for x in route.copies]
         dtype = torch.uint8 if self.in_fp8 else self.dtype
-        message = roles[0][0].values.new_empty(sum(sizes_of(shapes)), dtype=dtype)
+        message = chunks_by_role[0][0].values.new_empty(sum(self.sizes(route.sent, roles)), dtype=dtype)
         if not self.in_fp8:
-            return fill(message, views, (values for values, _ in parts))
-        for view, (values, scales) in zip(views(message), parts, strict=True):
+            return fill(message, views, [chunk.values[:, rows] for chunk, rows in sources])
+        for view, ((values, scales), rows) in zip(views(message), sources, strict=True):
             assert scales is not None
-            fp8.encode(values, scales, view)
+            fp8.encode(values[:, rows], scales[:, rows], view)
         return message
 
-    def parts(self, message: Tensor, tiles: Sequence[Tile]) -> list[Tensor]:
+    def parts(self, message: Tensor, extents: Sequence[Extent]) -> list[Tensor]:
         """Return a view of each peer's (B, r, h, ...) in a message of one role, still encoded."""
-        return [x.squeeze(1).transpose(0, 1) for x in unflatten(message, [self.shape(t) for t in tiles])]
+        return [x.squeeze(1).transpose(0, 1) for x in self._by_peer(message, extents, 1)]
 
-    def unpack(self, message: Tensor, tile: Tile, roles: int) -> list[Tensor]:
-        """Return each role's (B, r, h, D), from a message in which peers sent consecutive rows of `tile`."""
-        data = message.view(self.shape(tile, roles))
+    def unpack(self, message: Tensor, extent: Extent, roles: int) -> list[Tensor]:
+        """Return each role's (B, r, h, D), from a message in which peers sent consecutive rows of a tile."""
+        rows, heads = extent
+        data = message.view(rows, roles, self.batch, heads, self.head_size + self.in_fp8)
         if self.in_fp8:
             data = fp8.decode(data, data.new_empty(*data.shape[:-1], self.head_size, dtype=self.dtype))
         return [x.transpose(0, 1) for x in data.unbind(1)]
@@ -99,3 +90,8 @@ class MessageFormat:
         for view, part in zip(views(output), parts, strict=True):
             fp8.decode(part, view)
         return output
+
+    def _by_peer(self, message: Tensor, extents: Sequence[Extent], roles: int) -> list[Tensor]:
+        parts = zip(message.split(self.sizes(extents, roles)), extents, strict=True)
+        size = self.head_size + self.in_fp8
+        return [part.view(rows, roles, self.batch, heads, size) for part, (rows, heads) in parts]

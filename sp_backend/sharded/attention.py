@@ -97,7 +97,7 @@ def attend_by_head(
     shares = [share_of(x, 1, sharding) for x, sharding in ((q, queries), (k, keys), (v, keys))]
     row_multiple = len(queries) if in_true_order else 1
     ulysses = Ulysses(
-        q.shape[2], queries.counts, keys.group, in_fp8, row_multiple, key_tokens=keys.counts, most_pieces=1
+        q.shape[2], queries.counts, keys.group, in_fp8, row_multiple, key_tokens=keys.counts, max_pieces=1
     )
     ulysses.send_queries(shares[:1])
     ulysses.send_kv("key", shares[1])

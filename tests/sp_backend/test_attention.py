@@ -1,8 +1,15 @@
+import gc
+import sys
+import weakref
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from support.matrix import exhaustive
+from wan_sp.sp_backend import partition
+from wan_sp.sp_backend.attention import plan
 from wan_sp.sp_backend.attention import ulysses as ulysses_module
 from wan_sp.sp_backend.attention.ulysses import Ulysses
 from wan_sp.sp_backend.group import Group, Transfer
@@ -82,3 +89,35 @@ def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_le
     assert ranks(2).run(count_transfers_in_flight)[0] == [
         a + b for a, b in zip(arriving, leaving, strict=True)
     ]
+
+
+def count_planning_calls(mesh):
+    """Return the Python calls into the planning modules by a first call, a second, and one at other speeds."""
+    files, counts = {plan.__file__, partition.__file__}, []
+    plan.plan_exchange.cache_clear()
+    for speeds in (1, 1), (1, 1), (1, 0.3):
+        calls, group = Counter(), mesh.at_speeds(speeds).sp
+        sys.setprofile(lambda frame, *_, calls=calls: calls.update([frame.f_code.co_filename]))
+        try:
+            ulysses_attention(torch.zeros(1, 4, 5, 3, 8), [4, 4], group, attend)
+        finally:
+            sys.setprofile(None)
+        counts.append(sum(calls[file] for file in files))
+    return counts
+
+
+def test_a_warm_call_plans_nothing(ranks):
+    for cold, warm, at_other_speeds in ranks(2).run(count_planning_calls):
+        assert warm == 0 < min(cold, at_other_speeds)
+
+
+def test_cached_plans_are_few_and_keep_no_group_or_tensor_alive():
+    group, qkv = Group(torch.device("cpu")), torch.zeros(1, 4, 2, 3, 8)
+    ulysses_attention(qkv, [4], group, attend)
+    held = weakref.ref(group), weakref.ref(qkv)
+    del group, qkv
+    gc.collect()
+    assert [x() for x in held] == [None, None]
+    for tokens in range(1, 2 * plan.MAX_CACHED_PLANS):
+        Ulysses(2, [tokens], Group(torch.device("cpu")))
+    assert plan.plan_exchange.cache_info().currsize == plan.MAX_CACHED_PLANS
