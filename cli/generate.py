@@ -16,7 +16,8 @@ from wan_sp.cli.arguments import add_flags, file_and_strength, number, positive_
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.cli.record import write_sidecar
 from wan_sp.media.video_write import check_writable
-from wan_sp.models.options import ATTENTION_BACKEND, OPTIONS
+from wan_sp.models.options import OPTIONS
+from wan_sp.ops.attention import KERNELS
 from wan_sp.sp_backend.errors import InputError, WanSPError
 from wan_sp.sp_backend.recording.log import Log
 
@@ -120,9 +121,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     ranks = parser.add_argument_group("the ranks")
     add_flags(ranks, OPTIONS.values())
-    kernels = [name for name in ATTENTION_BACKEND.choices if name != "auto"]
     ranks.add_argument(
-        "--attention-backend", choices=kernels, help="the kernel (default: native, torch's own)"
+        "--attention-backend", choices=list(KERNELS), help="the kernel (default: native, torch's own)"
     )
 
 

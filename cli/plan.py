@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from wan_sp.cli.arguments import add_flags, add_rank_arguments, number, whole_number
 from wan_sp.cli.console import quiet_imports, say
 from wan_sp.models.options import FP8_EXCHANGE, FP8_MATMUL
+from wan_sp.ops.attention import NATIVE, SAGE
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.text_table import format_table
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, help="1.3B, 5B, 14B or A14B, or a folder or hub id as for generate")
     add("--weights", metavar="FORMAT", help="bf16 (the default), fp8, int8, or a GGUF type such as Q4_K")
     add("--comfyui", action="store_true", help="predict our ComfyUI node, not scripts and generate")
-    add("--attention-backend", choices=("native", "sage"), default="native", help="sage is SageAttention 2")
+    kernels = NATIVE.name, SAGE.name  # The planner knows the rates of these.
+    add("--attention-backend", choices=kernels, default=NATIVE.name, help=f"{SAGE.name} is {SAGE.title} 2")
     ranks: dict[str, Any] = {"type": whole_number(1, 4096), "action": "append", "default": []}
     add("--lora-rank", **ranks, metavar="R", help="a LoRA of this rank on every expert; may be repeated")
     add_flags(parser, (FP8_MATMUL, FP8_EXCHANGE))
@@ -79,7 +81,7 @@ def main(args: argparse.Namespace) -> None:
         args.model,
         **{name: getattr(args, name) for name in names},
         dtype=dtype,
-        is_sage=args.attention_backend == "sage",
+        is_sage=args.attention_backend == SAGE.name,
         lora_rank=sum(args.lora_rank),
         in_comfyui=args.comfyui,
     )
@@ -116,7 +118,7 @@ def main(args: argparse.Namespace) -> None:
 
 def _how(forward: "ForwardWorkload") -> Iterator[str]:
     yield "in ComfyUI with Use All GPUs" if forward.in_comfyui else "in a script or by generate"
-    yield "SageAttention" if forward.is_sage else "torch's attention"
+    yield (SAGE if forward.is_sage else NATIVE).title
     yield from (name.replace("_", " ") for name in _SWITCHES if getattr(forward, name))
     if forward.lora_rank:
         yield f"LoRAs of rank {forward.lora_rank} in all"
@@ -170,15 +172,17 @@ def _settings(best: "Candidate", forward: "ForwardWorkload") -> Iterator[str]:
     options, switches = best.options, [name for name in _SWITCHES if getattr(forward, name)]
     if forward.in_comfyui:
         del options["vae_split"]
-        options |= dict.fromkeys(switches, True) | ({"attention_backend": "sage"} if forward.is_sage else {})
+        options |= dict.fromkeys(switches, True) | (
+            {"attention_backend": SAGE.name} if forward.is_sage else {}
+        )
         yield "Wan SP Settings: " + ", ".join(f"{name} {value}" for name, value in _in_words(options))
         return
     if forward.is_sage:
-        yield 'transformer.set_attention_backend("sage") on each expert, and'
+        yield f'transformer.set_attention_backend("{SAGE.name}") on each expert, and'
     keywords = options | dict.fromkeys(switches, True)
     yield ", ".join(f"{name}={value!r}" for name, value in keywords.items()).replace("'", '"')
     flags = [*(f"--{name} {value}" for name, value in _in_words(options)), *(f"--{x}" for x in switches)]
-    yield " ".join(flags + ["--attention-backend sage"] * forward.is_sage).replace("_", "-")
+    yield " ".join(flags + [f"--attention-backend {SAGE.name}"] * forward.is_sage).replace("_", "-")
 
 
 def _in_words(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -11,15 +11,16 @@ import importlib.util
 import logging
 import traceback
 
+from wan_sp.ops.attention import FLASH, FLASH_3, SAGE, XFORMERS
 from wan_sp.sp_backend.imports import broken_modules
 
 logger = logging.getLogger(__name__)
 
 _KERNELS = {
-    "flash_attn": "_flash_attn_available",
-    "flash_attn_interface": "_flash_attn_3_available",
-    "sageattention": "_sageattention_available",
-    "xformers.ops": "_xformers_available",
+    FLASH.module: "_flash_attn_available",
+    FLASH_3.module: "_flash_attn_3_available",
+    SAGE.module: "_sageattention_available",
+    XFORMERS.module: "_xformers_available",
     "aiter": "_aiter_available",
 }
 """Each module that diffusers imports, and its flag in `diffusers.utils.import_utils`."""

@@ -8,6 +8,7 @@ import torch.
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from wan_sp.ops.attention import KERNELS
 from wan_sp.sp_backend.errors import check_choice, check_count
 from wan_sp.weights import PLACEMENTS
 
@@ -182,7 +183,7 @@ COMPUTE_DTYPE = Option[str](
 ATTENTION_BACKEND = Option[str](
     "attention_backend",
     default="auto",
-    choices=("auto", "native", "sage", "flash", "_flash_3", "xformers"),
+    choices=("auto", *KERNELS),
     node=NodeInput("The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention."),
 )
 

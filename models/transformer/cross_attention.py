@@ -10,9 +10,11 @@ from diffusers.models.transformers.transformer_wan import WanAttention
 from torch import Tensor, nn
 
 from wan_sp.models.layers.linear import Input, prepared, project
-from wan_sp.models.patching import active_attention_backend, attention_backend_of
+from wan_sp.models.patching import attention_backend_of
 from wan_sp.models.transformer.attention import LeanProcessor
+from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import rms_normed
+from wan_sp.ops.attention import NATIVE, is_8_bit
 
 _TEXT_TOKENS = 512
 """With an image, stock takes this many of the context's last tokens for the text."""
@@ -54,6 +56,5 @@ def cross_attend(attn: WanAttention, x: Tensor, text: Tensor, image: Tensor | No
 
 
 def _in_full_precision(backend: Any) -> Any:
-    """Replace SageAttention with the native backend. It can give NaN on an image's few tokens."""
-    name = active_attention_backend() if backend is None else backend
-    return "native" if "sage" in getattr(name, "value", name) else backend
+    """Replace an 8-bit kernel with torch's own. SageAttention can give NaN on an image's few tokens."""
+    return NATIVE.name if is_8_bit(backend_name(backend)) else backend

@@ -3,7 +3,7 @@
 Shapes:  B batch    s queries    p the keys of one piece    H heads    D head size
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -12,26 +12,14 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from wan_sp.models.patching import active_attention_backend
-from wan_sp.ops.kitchen import sample, try_kernel
+from wan_sp.ops.attention import KERNELS, NATIVE, SAGE, AttentionWithLse, gives_lse
 from wan_sp.sp_backend.torch_internals import native_attention_with_lse, without_dispatch_modes
-
-PartialKernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Queries (B, s, H, D), keys and values (B, p, H, D) -> the output (B, s, H, D) and log-sum-exp (B, s, H)."""
-
-_WITH_LSE = ("native", "flash", "_flash_3", "sage")
-_TOLERANCE = 0.1
-"""For the trial of a kernel, which 8-bit attention must pass."""
 
 
 def backend_name(backend: Any) -> str:
     """Return the name of a processor's attention backend, or of the default one."""
     backend = backend or active_attention_backend()
     return getattr(backend, "value", backend)
-
-
-def gives_lse(backend: str) -> bool:
-    """Whether this backend is meant to give a log-sum-exp."""
-    return backend in _WITH_LSE
 
 
 def attend_in_pieces(query: Tensor, pieces: Iterable[tuple[Tensor, Tensor]], backend: str) -> Tensor:
@@ -41,7 +29,9 @@ def attend_in_pieces(query: Tensor, pieces: Iterable[tuple[Tensor, Tensor]], bac
     if kernel is None:
         key, value = (torch.cat(x, 1) for x in zip(*pieces, strict=True))
         return dispatch_attention_fn(query, key, value, backend=backend).type_as(query)
-    return _joined(kernel(query, *piece) for piece in (_centred(pieces) if backend == "sage" else pieces))
+    if backend == SAGE.name:
+        pieces = _centred(pieces)
+    return _joined(kernel(query, *piece) for piece in pieces)
 
 
 def _centred(pieces: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -56,6 +46,7 @@ def _centred(pieces: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, 
 
 
 def _joined(results: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+    """Merge the pieces' outputs, each weighted by its share of the softmax's denominator."""
     output, total = next(results)
     for part, lse in results:
         output.lerp_(part, torch.sigmoid(lse - total).to(output.dtype)[..., None])
@@ -66,26 +57,19 @@ def _joined(results: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
 @cache
 def _partial_kernel(
     backend: str, device: torch.device, dtype: torch.dtype, size: int
-) -> PartialKernel | None:
+) -> AttentionWithLse | None:
     """Return the first way to a log-sum-exp that passes a trial. Builds and releases differ in them."""
     if not gives_lse(backend):
         return None
     native = [partial(_heads_first, kernel) for kernel in native_attention_with_lse(device)]
     dispatched = [partial(_dispatched, backend, has_heads_first) for has_heads_first in (True, False)]
-
-    def trial(kernel: PartialKernel) -> tuple[Tensor, Tensor]:
-        """Compare the output, and the sum of the exponentials relative to the true one."""
-        query, key, value = (sample(device, dtype, 1, tokens, 2, size) for tokens in (200, 136, 136))
-        scores = torch.einsum("bqhd,bkhd->bqhk", query.float(), key.float()) / size**0.5
-        exact = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), value.float())
-        output, lse = kernel(query, key, value)
-        return output * (lse - scores.logsumexp(-1)).exp()[..., None], exact
-
-    kernels = native if backend == "native" else dispatched
-    return next((x for x in kernels if try_kernel(partial(trial, x), _TOLERANCE) is None), None)
+    ways: list[AttentionWithLse] = [*(native if backend == NATIVE.name else dispatched)]
+    return next((run for run in ways if KERNELS[backend].trial(run, device, dtype, size) is None), None)
 
 
-def _heads_first(kernel: PartialKernel, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _heads_first(
+    kernel: AttentionWithLse, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
     output, lse = kernel(*(x.transpose(1, 2) for x in (query, key, value)))
     return output.transpose(1, 2), lse.transpose(1, 2)
 
