@@ -12,21 +12,26 @@ from torch import Tensor
 from wan_sp.models.layers.linear import Input, has_fp8_weight, prepared, project, reads_only_fp8, takes_pieces
 from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.partial_attention import attend_in_pieces, gives_lse
+from wan_sp.models.transformer.partial_attention import attend_in_pieces
 from wan_sp.models.transformer.projections import rotated
 from wan_sp.models.transformer.rope import Positions
-from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, Kernels, choose_exchange
+from wan_sp.ops.attention import gives_lse, is_8_bit
+from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, choose_exchange
 from wan_sp.sp_backend.attention.input_exchange import InputExchange
 from wan_sp.sp_backend.attention.ulysses import PIECES
+from wan_sp.sp_backend.attention.vote import Kernels
 
 
 def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: str) -> Exchange:
     """Choose the exchange. Gradients, masks, caches, fused projections and `fp8_exchange` need Ulysses."""
 
+    def own_kernels(layer: WanAttention) -> Kernels:
+        return Kernels(is_8_bit(backend), gives_lse(backend), _rounds_to_fp8(layer))
+
     def agree() -> Kernels:
-        layers = attn.to_k, attn.to_v
-        rounds_to_fp8 = all(map(has_fp8_weight, layers)) and reads_only_fp8(*layers)
-        return Kernels(*layout.group.all("sage" in backend, gives_lse(backend), rounds_to_fp8))
+        agreed = layout.vote.result(attn, layout.group, own_kernels)
+        # A script's hook may have changed the layers since the vote.
+        return agreed._replace(rounds_to_fp8=agreed.rounds_to_fp8 and _rounds_to_fp8(attn))
 
     size = AttentionSize(
         len(x), layout.tokens, attn.heads, x.shape[2], 1 if layout.fp8_exchange else x.itemsize
@@ -34,6 +39,12 @@ def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: st
     is_plain = layout.frame_metadata == FrameMetadata() and not layout.fp8_exchange
     needs_ulysses = not is_plain or torch.is_grad_enabled() or attn.fused_projections
     return choose_exchange(size, layout.group, None if needs_ulysses else agree)
+
+
+def _rounds_to_fp8(attn: WanAttention) -> bool:
+    """Whether the key and value layers would give the same results for an input that was rounded to fp8."""
+    layers = attn.to_k, attn.to_v
+    return all(map(has_fp8_weight, layers)) and reads_only_fp8(*layers)
 
 
 @torch.compiler.disable

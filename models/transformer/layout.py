@@ -7,13 +7,14 @@ Shapes:  B batch    C channels    F latent frames    H, W latent rows and column
          P patches in a frame     k this rank's patches in a frame    ph, pw patch size
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.sp_backend.attention.token_order import TokenOrder
+from wan_sp.sp_backend.attention.vote import Vote
 from wan_sp.sp_backend.collectives import all_gather, all_to_all
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split, within
@@ -29,6 +30,7 @@ class TokenLayout:
     patch: tuple[int, int, int]
     fp8_exchange: bool = False
     frame_metadata: FrameMetadata = FrameMetadata()  # noqa: RUF009 - it is frozen
+    vote: Vote = field(kw_only=True, compare=False)
 
     @property
     def grid(self) -> tuple[int, int, int]:

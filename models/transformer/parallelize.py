@@ -33,6 +33,7 @@ from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.rope import Positions, WholeTable, forget_table, own_table, rope_input
 from wan_sp.models.transformer.step_caches import ShardedForward, cache_settings, check_cache, share_decisions
 from wan_sp.models.transformer.weight_placement import placement_of
+from wan_sp.sp_backend.attention.vote import Vote
 from wan_sp.sp_backend.consistency import check_same, propagate_failure
 from wan_sp.sp_backend.errors import UnsupportedError, check_choice
 from wan_sp.sp_backend.mesh import Mesh
@@ -231,6 +232,7 @@ class ParallelHooks:
             patch,
             self.fp8_exchange and self.mesh.sp.size > 1,
             frame_metadata or FrameMetadata(),
+            vote=Vote(block.attn1 for block in blocks_of(transformer)),
         )
         if layout.frame_metadata.prompts:
             self.handles += allow_prompts(transformer)

@@ -1,35 +1,253 @@
-"""ComfyUI's attention kernels, by the names that the settings give them."""
+"""ComfyUI's attention: its kernels, the arguments of a call to one, and its self-attention layers.
 
-import importlib.util
+ComfyUI is imported only by the functions that need it, so the planner can import this module without it.
 
+Shapes:  B batch    L tokens    H heads    D head size
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wan_sp.nodes.comfy import names, rebinding
+from wan_sp.nodes.mirror.stand_ins import describe
+from wan_sp.ops.attention import FLASH, KERNELS, NATIVE, SAGE, XFORMERS, Attention
 from wan_sp.sp_backend.errors import UnsupportedError
+
+Function = Callable[..., Any]
 
 OVERRIDE = "optimized_attention_override"
 """The key of `transformer_options` under which a node replaces attention."""
 
-_PACKAGES = {
-    "sage": ("sageattention", "sageattention"),
-    "flash": ("flash_attn", "flash-attn"),
-    "_flash_3": ("flash_attn_interface", "flash-attn-3"),
-    "xformers": ("xformers", "xformers"),
+_MODULE = "comfy.ldm.modules.attention"
+_FUNCTIONS = {
+    NATIVE.name: "attention_pytorch",
+    SAGE.name: "attention_sage",
+    FLASH.name: "attention_flash",
+    XFORMERS.name: "attention_xformers",
 }
-"""The module that each attention kernel needs, and its package."""
+"""ComfyUI's own function for a kernel of the table. Any other kernel is called as its row says."""
+_DECORATOR = "wrap_attn"
+"""It makes a function follow a node's override, and unpack containers."""
+_DENSE = {
+    *_FUNCTIONS.values(),
+    *("attention_basic", "attention_sub_quad", "attention_split"),
+    *("attention3_sage", "attention_comfy_kitchen_int8"),
+}
+_DEFAULT_NAMES = ("optimized_attention", "optimized_attention_masked")
+"""The globals by which models call the default kernel."""
+
+_PARAMETERS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_INPUTS = _PARAMETERS[:3]
+
+
+# The kernel that the settings name.
 
 
 def check_attention(name: str) -> None:
-    if name in _PACKAGES and importlib.util.find_spec(_PACKAGES[name][0]) is None:
+    """Raise if the package of an `attention_backend` is not installed."""
+    if name in KERNELS and not KERNELS[name].is_installed():
         raise UnsupportedError(
-            f"attention_backend={name!r} needs the package {_PACKAGES[name][1]}; install it into ComfyUI's "
-            "Python, or choose 'auto'."
+            f"attention_backend={name!r} needs the package {KERNELS[name].package}; install it into "
+            "ComfyUI's Python, or choose 'auto'."
         )
 
 
-KERNELS = {"native": "attention_pytorch", "sage": "attention_sage", "flash": "attention_flash"}
-KERNELS |= {"xformers": "attention_xformers"}
-"""ComfyUI's function for each `attention_backend`."""
+def check_kernel(name: str) -> None:
+    """Raise if ComfyUI lacks a function that `function_for` needs for an `attention_backend`."""
+    if name in KERNELS:
+        needed = [_FUNCTIONS[name]] if name in _FUNCTIONS else [_DECORATOR, _FUNCTIONS[NATIVE.name]]
+        gone = names.missing(f"{_MODULE}.{function}" for function in needed)
+        names.require(gone, f"attention_backend={name!r}", "choose 'auto'")
 
 
-def names_for_kernel(attention_backend: str) -> list[str]:
-    """Return the dotted names of the functions of ComfyUI's that an `attention_backend` runs."""
-    by_backend = {name: [x] for name, x in KERNELS.items()} | {"_flash_3": ["wrap_attn", KERNELS["native"]]}
-    return [f"comfy.ldm.modules.attention.{name}" for name in by_backend.get(attention_backend, ())]
+def name_in_use(attention_backend: str, transformer_options: Mapping[str, Any]) -> str:
+    """Name the attention kernel that a forward uses, as in "sage"."""
+    if override := transformer_options.get(OVERRIDE):
+        function_name = describe(override).partition(" ")[0].lower()
+        return SAGE.name if SAGE.name in function_name else "a node's attention"
+    if attention_backend != "auto":
+        return attention_backend
+    return default_function().__name__.removeprefix("attention_")
+
+
+@functools.cache
+def function_for(name: str) -> Function:
+    """Return the kernel that an `attention_backend` names, with the signature of ComfyUI's own.
+
+    It does not ask ComfyUI's registry, which has xformers only if that is the default, and which holds our
+    wrappers in a worker.
+    """
+    kernel, scope = KERNELS[name], vars(names.find(_MODULE))
+    if name not in _FUNCTIONS:
+        assert kernel.function is not None
+        return scope[_DECORATOR](_with_comfyui_signature(kernel.function))
+    if kernel is XFORMERS:  # ComfyUI imports it only if it is the default.
+        importlib.import_module(kernel.module)
+        scope["xformers"] = sys.modules["xformers"]
+    return stock_functions()[_FUNCTIONS[name]]
+
+
+def _with_comfyui_signature(kernel: Attention) -> Function:
+    """Adapt a kernel that ComfyUI lacks. Calls with a mask go to torch's."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs.get("mask") is not None:
+            return function_for(NATIVE.name)(q, k, v, heads, *args, **kwargs)
+        size = q.shape[-1] // heads
+        q, k, v = (
+            x.transpose(1, 2) if kwargs.get("skip_reshape") else x.unflatten(2, (-1, size)) for x in (q, k, v)
+        )
+        output = kernel(q, k, v, kwargs.get("scale"))
+        return output.transpose(1, 2) if kwargs.get("skip_output_reshape") else output.flatten(2)
+
+    return attention
+
+
+# ComfyUI's functions, and the places that hold them.
+
+
+def default_function() -> Function:
+    """Return the kernel that ComfyUI has chosen by its flags."""
+    from comfy.ldm.modules.attention import get_attention_function
+
+    return get_attention_function("optimized")
+
+
+@functools.cache
+def stock_functions() -> Mapping[str, Function]:
+    """Return ComfyUI's attention functions by name, as they were before `replace_functions`."""
+    scope = vars(names.find(_MODULE))
+    return {name: x for name, x in scope.items() if name.startswith("attention") and callable(x)}
+
+
+def is_dense(function: Function) -> bool:
+    """Whether this is one of ComfyUI's kernels for which neither a token's place nor a head's matters."""
+    return function.__name__ in _DENSE
+
+
+def default_globals() -> list[tuple[dict[str, Any], str]]:
+    """Return each global that holds the default kernel in one of ComfyUI's modules: its scope and name."""
+    return [(scope, name) for scope in rebinding.scopes() for name in _DEFAULT_NAMES if name in scope]
+
+
+def replace_functions(wrappers: Mapping[Function, Function]) -> None:
+    """Put each wrapper in the place of its function, in ComfyUI's modules and in its registry of kernels."""
+    stock_functions()
+    rebinding.replace_functions(wrappers, names.find(f"{_MODULE}.REGISTERED_ATTENTION_FUNCTIONS", {}))
+
+
+# A call of one of those functions.
+
+
+def is_nested(kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call with these keywords has already passed the override, inside another such call."""
+    return "_inside_attn_wrapper" in kwargs
+
+
+class AttentionCall:
+    """One call, which can be made again with other tensors, passed as the model passed its own."""
+
+    def __init__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.function, self._positional, self._more = function, len(args), args[len(_PARAMETERS) :]
+        self._values = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+        # Newer ComfyUI hands over the three in containers, so that a kernel can free them early.
+        self._container = None if isinstance(self._values["q"], Tensor) else type(self._values["q"])
+        self._options: Mapping[str, Any] = self._values.get("transformer_options") or {}
+        self.heads: int = self._values["heads"]
+        self.has_heads_first = bool(self._values.get("skip_reshape"))
+        self.returns_heads_first = bool(self._values.get("skip_output_reshape"))
+
+    @property
+    def override(self) -> Function | None:
+        """The function by which a node replaces attention."""
+        return self._options.get(OVERRIDE)
+
+    @property
+    def run(self) -> tuple[Hashable, ...]:
+        """The ids of the conditions, which are new for each run of a sampler. Empty outside a sampler."""
+        return tuple(self._options.get("uuids") or ())
+
+    @property
+    def block_index(self) -> int | None:
+        return self._options.get("block_index")
+
+    def preferred_functions(self) -> Iterator[Function]:
+        """In newer ComfyUI, a module among the arguments holds the kernel that the model's file prefers."""
+        modules = (x for x in self._values.values() if isinstance(x, nn.Module))
+        return (x for module in modules for x in vars(module).values() if callable(x))
+
+    def take_tensors(self) -> list[Any]:
+        """Return the queries, keys, values and mask, and keep no reference to the first three."""
+        q, k, v = (self._values.pop(name) for name in _INPUTS)
+        return [*((x.take() for x in (q, k, v)) if self._container else (q, k, v)), self._values.get("mask")]
+
+    def with_tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int) -> Tensor:
+        """Make the call with these tensors, which are laid out as the model's own were."""
+        inputs = [self._container(x) for x in (q, k, v)] if self._container else (q, k, v)
+        values = self._values | dict(zip(_INPUTS, inputs, strict=True), heads=heads)
+        values |= {"mask": mask} if "mask" in values else {}
+        args = [values.pop(name) for name in _PARAMETERS[: self._positional]]
+        return self.function(*args, *self._more, **values)
+
+    def kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Make the call with (B, L, H, D) tensors, and return one."""
+        heads = q.shape[2]
+        q, k, v = (x.transpose(1, 2) if self.has_heads_first else x.flatten(2) for x in (q, k, v))
+        output = self.with_tensors(q, k, v, mask, heads)
+        return output.transpose(1, 2) if self.returns_heads_first else output.unflatten(2, (heads, -1))
+
+
+# Self-attention layers.
+
+
+class SelfAttention(NamedTuple):
+    """A view of a block's self-attention, where it has a layer each for queries, keys and values."""
+
+    module: Any
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "SelfAttention | None":
+        module = getattr(block, "self_attn", None)
+        return cls(module) if all(hasattr(module, x) for x in ("q", "k", "v", "num_heads")) else None
+
+    @property
+    def heads(self) -> int:
+        return self.module.num_heads
+
+    @property
+    def query_layer(self) -> nn.Module:
+        return self.module.q
+
+    @property
+    def kv_layers(self) -> list[nn.Module]:
+        return [self.module.k, self.module.v]
+
+    @property
+    def has_stock_forward(self) -> bool:
+        is_comfyuis = type(self.module).forward.__module__.startswith("comfy.")
+        return is_comfyuis and "forward" not in vars(self.module)
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        """Whether the key and value weights are stored in fp8. They need not be on the device."""
+        return all(
+            getattr(layer, "quant_format", None) == "float8_e4m3fn"
+            or getattr(getattr(layer, "weight", None), "dtype", None) == torch.float8_e4m3fn
+            for layer in self.kv_layers
+        )
+
+    @property
+    def kv_patch_counts(self) -> tuple[int, ...]:
+        """How many patches the key and the value layer apply to their weights at each call."""
+        return tuple(len(getattr(layer, "weight_function", ())) for layer in self.kv_layers)
+
+    @property
+    def kv_input_scale(self) -> Tensor | None:
+        """The scale by which the key layer rounds its input to fp8, if its file has one."""
+        return getattr(self.module.k, "input_scale", None)

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from wan_sp.sp_backend.attention.plan import HEAD_GROUPS
 from wan_sp.sp_backend.attention.ulysses import PIECES
+from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.errors import check_choice
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.rates import GroupRates
@@ -27,7 +28,7 @@ _LOW_BIT_GAIN = 2.0
 """About how much faster an 8-bit matmul or attention is than the 16-bit one that was measured."""
 _PROJECTIONS_IN_A_BLOCK = 11.4
 """Wan's linear layers, counted in square ones: four and two in the attentions, and a wider feed-forward."""
-_LEAST_SECONDS = 0.002
+MIN_GAIN_SECONDS = 0.002
 """A smaller difference in a block is within the error of these estimates."""
 
 
@@ -42,19 +43,6 @@ class AttentionSize(NamedTuple):
     itemsize: int
 
 
-class Kernels(NamedTuple):
-    """What every rank's kernels are like. They depend on its GPU, so the ranks must agree on this."""
-
-    is_8_bit: bool = False
-    """Whether attention is SageAttention, or as fast."""
-    attends_in_pieces: bool = False
-    """Whether attention can begin before all the keys are there."""
-    rounds_to_fp8: bool = False
-    """Whether the key and value layers round their input to fp8."""
-    is_probed: bool = False
-    """Whether attention to whole keys is first tried on one head, as that of a ComfyUI node is."""
-
-
 def read_exchange() -> str:
     """Return the exchange that `WAN_SP_EXCHANGE` asks for."""
     wanted = os.environ.get(EXCHANGE_VARIABLE, "").strip().lower() or "auto"
@@ -65,8 +53,8 @@ def read_exchange() -> str:
 def choose_exchange(size: AttentionSize, group: Group, agree: Callable[[], Kernels] | None) -> Exchange:
     """Return the faster exchange, and warn if even that loses to one rank. All ranks get the same answer.
 
-    `agree` may be a collective, and is called only if the answer depends on it. It is None where only
-    Ulysses will do.
+    `agree` returns the result of the ranks' `Vote`, and is called only if the answer depends on it. It is
+    None where only Ulysses will do.
     """
     kernels, rates, sends_input = Kernels(), group.state.rates, False
     if agree and may_send_input(size, group):
@@ -75,8 +63,8 @@ def choose_exchange(size: AttentionSize, group: Group, agree: Callable[[], Kerne
         sends_input = is_forced or (rates is not None and _Times(size, rates, kernels).input_pays)
     if rates is not None and group.is_leader:
         times = _Times(size, rates, kernels)
-        if (times.input if sends_input else times.ulysses) > times.saved + _LEAST_SECONDS:
-            _say_slower_than_one(group.size, rates.link)
+        if (times.input if sends_input else times.ulysses) > times.saved + MIN_GAIN_SECONDS:
+            _warn_slower_than_one(group.size, rates.link)
     return "ulysses" if not sends_input else "fp8 input" if kernels.rounds_to_fp8 else "input"
 
 
@@ -118,11 +106,11 @@ class _Times:
 
     @property
     def input_pays(self) -> bool:
-        return self.input + _LEAST_SECONDS < self.ulysses
+        return self.input + MIN_GAIN_SECONDS < self.ulysses
 
 
 @functools.cache
-def _say_slower_than_one(ranks: int, link: float) -> None:
+def _warn_slower_than_one(ranks: int, link: float) -> None:
     logger.warning(
         "The link between the GPUs carries only %.2g GB/s, so for this video %d are likely to be slower than "
         "one. Put each card in a wider slot, with no riser; or use guidance, whose two passes need no link; "

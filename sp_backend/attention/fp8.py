@@ -9,7 +9,7 @@ from torch import Tensor
 
 _TOP = 8
 """A vector's largest value is scaled to below 2 to this power. e4m3 ends at 448."""
-_LEAST_POWER = -112
+MIN_EXPONENT = -112
 """The smallest exponent, which keeps the scale within fp32."""
 _MANTISSA_BITS = 23
 
@@ -18,7 +18,7 @@ def scales_of(x: Tensor) -> Tensor:
     """(..., D) -> (..., 1): the power of two, in fp32, that brings each vector into range."""
     least, most = torch.aminmax(x, dim=-1, keepdim=True)  # One pass, where `abs().amax()` would make three.
     _, power = torch.frexp(torch.maximum(most, -least).float())
-    return torch.exp2((_TOP - power.clamp(min=_LEAST_POWER)).float())
+    return torch.exp2((_TOP - power.clamp(min=MIN_EXPONENT)).float())
 
 
 def encode(x: Tensor, scales: Tensor, out: Tensor) -> None:

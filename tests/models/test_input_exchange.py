@@ -17,7 +17,8 @@ from wan_sp.models.layers.linear import QuantizedLinear
 from wan_sp.models.transformer import partial_attention
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.attention import input_exchange
-from wan_sp.sp_backend.attention.choice import AttentionSize, Kernels, choose_exchange
+from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange
+from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group, GroupState
 from wan_sp.sp_backend.rates import GroupRates
@@ -133,7 +134,17 @@ def in_fp8(mesh, exchange, case):
             stored_as, linear = Format(FP8, Scales(input=scale), allows_matmul=True), getattr(attn, name)
             setattr(attn, name, QuantizedLinear(linear, linear.weight.to(FP8).view(torch.uint8), stored_as))
             getattr(attn, name).low_bit_matmul = not (case == "one rank cannot" and mesh.sp.rank == 1)
+    if case == "hooked after the vote":
+        hook_while_it_runs(model.blocks[-1])
     return run(model, mesh, exchange=exchange, size=(2, 3, 4, 8))
+
+
+def hook_while_it_runs(block):
+    handles, to_k = [], block.attn1.to_k
+    block.register_forward_pre_hook(
+        lambda *_: handles.append(to_k.register_forward_pre_hook(lambda _, args: args[0] / 2))
+    )
+    block.register_forward_hook(lambda *_: handles.pop().remove())
 
 
 @pytest.mark.parametrize(
@@ -144,6 +155,21 @@ def test_two_ranks_send_half_and_fp8_only_where_it_changes_nothing(ranks, case, 
     assert sent == share * all_bytes
     if case != "one rank cannot":  # Then it matters which rank projects a key.
         assert_same(output, ulysses)
+
+
+def test_a_layer_that_is_hooked_after_the_vote_gets_its_input_unrounded(ranks):
+    ulysses, output = (ranks(2).run(in_fp8, x, "hooked after the vote")[0][0] for x in ("ulysses", "input"))
+    assert_same(output, ulysses)
+
+
+def count_votes(mesh):
+    with mock.patch.object(Group, "all", autospec=True, side_effect=Group.all) as vote:
+        checked(models.transformer(num_layers=3), mesh)
+    return vote.call_count
+
+
+def test_the_ranks_vote_once_in_a_forward(ranks):
+    assert ranks(2).run(count_votes) == [1, 1]
 
 
 def order_of_events(mesh):

@@ -92,7 +92,7 @@ def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_le
 
 
 def count_planning_calls(mesh):
-    """Return the Python calls into the planning modules by a first call, a second, and one at other speeds."""
+    """Count the calls of planning code in a first attention, a second, and one at other speeds."""
     files, counts = {plan.__file__, partition.__file__}, []
     plan.plan_exchange.cache_clear()
     for speeds in (1, 1), (1, 1), (1, 0.3):

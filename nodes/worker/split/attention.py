@@ -1,12 +1,13 @@
 """Run a call of one of ComfyUI's attention functions on split tokens. Its kernel gets plain tensors."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from wan_sp.nodes.comfy.attention import AttentionCall, function_for, is_nested
 from wan_sp.nodes.mirror.stand_ins import Interrupted, describe
 from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
@@ -16,31 +17,27 @@ from wan_sp.sp_backend.sharded.tensor import gathered, is_split
 
 Function = Callable[..., Any]
 
-_PARAMETERS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
-_TENSORS = ("q", "k", "v", "mask")
-_OVERRIDE = "optimized_attention_override"
-_IS_NESTED = "_inside_attn_wrapper"
-"""The keyword that ComfyUI adds once a call has passed the override."""
-
 _dense_kernels: set[Function] = set()
 """Our wrappers of the kernels for which neither a token's place nor a head's matters."""
 
 
-def split_aware(
-    stock: Function, kernel_named: Callable[[str], Function] | None = None, is_foreign: bool = False
-) -> Function:
-    """Wrap an attention function. The default has `kernel_named`, by which the settings replace it."""
+def split_aware(stock: Function, is_default: bool = False, is_foreign: bool = False) -> Function:
+    """Wrap an attention function, so that it takes split tokens.
+
+    The default one gives way to the kernel that the settings name. A foreign one is probed before it is
+    given only some tokens or heads.
+    """
 
     @functools.wraps(stock)
     def attention(*args: Any, **kwargs: Any) -> Any:
         context = current_context()
-        if context is None or _IS_NESTED in kwargs:
+        if context is None or is_nested(kwargs):
             return stock(*args, **kwargs)
-        function = kernel_named(context.attention) if kernel_named and context.attention != "auto" else stock
+        function = function_for(context.attention) if is_default and context.attention != "auto" else stock
         context.attentions_run += 1
         if context.is_in_kernel or context.group.size == 1:
             return function(*args, **kwargs)
-        return _run(context, _Call(function, args, kwargs, is_foreign))
+        return _run(context, AttentionCall(function, args, kwargs), is_foreign)
 
     wrapper = torch.compiler.disable(attention)
     # Nodes call ComfyUI's `__wrapped__` to go round the override.
@@ -50,58 +47,18 @@ def split_aware(
     return wrapper
 
 
-class _Call:
-    """One call, which can be made again with other tensors, passed as the model passed its own."""
-
-    def __init__(
-        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], is_foreign: bool
-    ) -> None:
-        self._function, self._positional, self._more = function, len(args), args[len(_PARAMETERS) :]
-        self._values = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
-        # Newer ComfyUI hands over the three in containers, so that a kernel can free them early.
-        self._container = None if isinstance(self._values["q"], Tensor) else type(self._values["q"])
-        self._is_foreign = is_foreign
-        self.heads: int = self._values["heads"]
-        self.has_heads_first = bool(self._values.get("skip_reshape"))
-        self.returns_heads_first = bool(self._values.get("skip_output_reshape"))
-        self.options: Mapping[str, Any] = self._values.get("transformer_options") or {}
-
-    def take_tensors(self) -> list[Any]:
-        """Return the queries, keys, values and mask, and keep no reference to them."""
-        q, k, v = (self._values.pop(name) for name in _TENSORS[:3])
-        return [*((x.take() for x in (q, k, v)) if self._container else (q, k, v)), self._values.get("mask")]
-
-    def foreign_code(self) -> Any:
-        """Return any code other than ComfyUI's dense kernels that this call may run."""
-        if self._is_foreign:
-            return self._function
-        # In newer ComfyUI, a module among the arguments holds the kernel that the model's file prefers.
-        modules = (x for x in self._values.values() if isinstance(x, nn.Module))
-        held = (x for module in modules for x in vars(module).values() if callable(x))
-        preferred = (x for x in held if x not in _dense_kernels)
-        return self.options.get(_OVERRIDE) or next(preferred, None)
-
-    def with_tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int) -> Tensor:
-        inputs = [self._container(x) for x in (q, k, v)] if self._container else (q, k, v)
-        values = self._values | dict(zip(_TENSORS, inputs, strict=False), heads=heads)
-        values |= {"mask": mask} if "mask" in values else {}
-        args = [values.pop(name) for name in _PARAMETERS[: self._positional]]
-        return self._function(*args, *self._more, **values)
-
-    def kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """The call as a function of (B, L, H, D) tensors."""
-        heads = q.shape[2]
-        q, k, v = (x.transpose(1, 2) if self.has_heads_first else x.flatten(2) for x in (q, k, v))
-        output = self.with_tensors(q, k, v, mask, heads)
-        return output.transpose(1, 2) if self.returns_heads_first else output.unflatten(2, (heads, -1))
+def _foreign_code(call: AttentionCall) -> Function | None:
+    """Return any code other than ComfyUI's dense kernels to which a dense kernel would pass this call."""
+    return call.override or next((x for x in call.preferred_functions() if x not in _dense_kernels), None)
 
 
-def _run(context: ForwardContext, call: _Call) -> Tensor:
+def _run(context: ForwardContext, call: AttentionCall, is_foreign: bool) -> Tensor:
+    """Attend, and update the forward's records of a compiled block, the input exchange and the gathers."""
     tensors = call.take_tensors()
     if context.replay:
         tensors = context.replay.attention_inputs(tensors)
     with context.having(is_in_kernel=True, trace=None):
-        output = _attend(context, call, *tensors)
+        output = _attend(context, call, is_foreign, *tensors)
     context.whole_inputs.end()
     context.keep_gathers()
     if context.trace:
@@ -110,7 +67,13 @@ def _run(context: ForwardContext, call: _Call) -> Tensor:
 
 
 def _attend(
-    context: ForwardContext, call: _Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    context: ForwardContext,
+    call: AttentionCall,
+    is_foreign: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
 ) -> Tensor:
     if not any(map(is_split, (q, k, v))) or q.ndim != 3 + call.has_heads_first:
         if not is_split(q) and q.shape[-2] >= context.video_tokens and q.shape[-2] % context.frame_size == 0:
@@ -120,10 +83,11 @@ def _attend(
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.
         q, k, v = (x.flatten(2).unflatten(2, (-1, q.shape[2] // call.heads)) for x in (q, k, v))
-    if (code := call.foreign_code()) is None:
+    if (code := call.function if is_foreign else _foreign_code(call)) is None:
         output = sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
     else:
-        output = _attend_foreign(context, Site(call.kernel, describe(code), call.options), q, k, v, mask)
+        site = Site(call.kernel, describe(code), call.run, call.block_index)
+        output = _attend_foreign(context, site, q, k, v, mask)
     if not (is_split(q) or context.is_long(q.shape[1])):
         output = context.gather_few(output)  # It goes back to a stream that every rank has, such as sound.
     return output.transpose(1, 2) if call.returns_heads_first else output.flatten(2)
@@ -151,7 +115,10 @@ def _attend_foreign(
 def _attend_by_head(
     kernel: sharded.Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, in_fp8: bool
 ) -> Tensor:
-    """A node's code may end the forward. All ranks must then end it together, with no exchange in flight."""
+    """Attend by Ulysses with a node's kernel.
+
+    If that ends the forward, all ranks must end it together, with no exchange in flight.
+    """
     endings: list[BaseException | None] = []
 
     def until_ended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -167,6 +134,6 @@ def _attend_by_head(
     if not endings:  # This rank had no head.
         q, k, v = (x.new_zeros(*x.shape[:2], 1, x.shape[3]) for x in (q, k, v))
         until_ended(q, k, v, None)
-    for ending in filter(None, endings):
-        raise ending
+    if raised := next(filter(None, endings), None):
+        raise raised
     return output

@@ -8,9 +8,9 @@ The made-up values are all 1 or -1, which a low-bit kernel rounds alike however 
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from wan_sp.sp_backend.sharded.sharding import Sharding
 
 _SHORT = 128
 """The most tokens in the probe of all the heads."""
-_MOST_VERDICTS = 4096
+MAX_VERDICTS = 4096
 _SHAPE_ERRORS = (RuntimeError, ValueError, LookupError, AssertionError, ArithmeticError)
 """What code raises when a tensor is not of the size that it counts on."""
 
@@ -34,8 +34,9 @@ class Site(NamedTuple):
 
     kernel: Kernel
     name: str
-    options: Mapping[str, Any]
-    """ComfyUI's `transformer_options`."""
+    run: tuple[Hashable, ...]
+    """The same for the forwards of one run of a sampler, and empty outside one."""
+    block_index: int | None
 
 
 @dataclass
@@ -43,8 +44,11 @@ class Verdicts:
     """What the probes of earlier forwards have found."""
 
     passed: OrderedDict[Hashable, bool] = field(default_factory=OrderedDict)
-    changeable: set[str] = field(default_factory=set)
-    """The code whose verdicts have changed within a run, and so are never assumed."""
+    changeable: set[tuple[tuple[int, ...], str]] = field(default_factory=set)
+    """The code whose verdicts have changed within a run, and so are never assumed, by the ranks that saw it.
+
+    Under CFG parallel only one half may have. It must not vote alone when the halves work together again.
+    """
 
 
 class Prober:
@@ -108,18 +112,18 @@ class Prober:
             return []
         own = {name for name, differs in self._assumed if differs}
         names = set().union(*self._group.all_gather_object(own))
-        self._verdicts.changeable |= names
+        self._verdicts.changeable |= {(self._group.ranks, name) for name in names}
         return sorted(names)
 
     def _run_of(self, site: Site) -> Hashable:
-        """ComfyUI gives the conditions new ids for each run of a sampler."""
-        return site.name, self._group.ranks, tuple(site.options.get("uuids") or [self._this_forward])
+        """Return the key under which a verdict holds: for this code, on these ranks, in this run."""
+        return site.name, self._group.ranks, site.run or self._this_forward
 
     def _passes(self, site: Site, question: Hashable, probe: Probe) -> bool:
-        place = self._run_of(site), site.options.get("block_index"), question
+        place = self._run_of(site), site.block_index, question
         self._calls[place] += 1
         key = place, self._calls[place]
-        if key not in self._verdicts.passed or site.name in self._verdicts.changeable:
+        if key not in self._verdicts.passed or (self._group.ranks, site.name) in self._verdicts.changeable:
             self._decide(key, probe)
         elif self._verdicts.passed[key]:
             self._assumed.append((site.name, probe()))
@@ -128,7 +132,7 @@ class Prober:
     def _decide(self, key: Hashable, probe: Probe) -> None:
         passed = self._verdicts.passed
         passed[key] = not self._group.any(bool(probe()))
-        if len(passed) > _MOST_VERDICTS:
+        if len(passed) > MAX_VERDICTS:
             passed.popitem(last=False)
 
     def _inputs(self, like: Tensor, queries: int, keys: int, heads: int) -> tuple[Tensor, Tensor, Tensor]:

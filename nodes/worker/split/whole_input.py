@@ -5,19 +5,21 @@ needs no exchange. So the model's forward is as it was. This rank's three projec
 """
 
 import functools
-import importlib.util
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.comfy.attention import SelfAttention
 from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.layers import is_patched
+from wan_sp.ops.attention import SAGE, is_8_bit
 from wan_sp.ops.fused import FP8, dequantize_fp8, quantize_fp8
 from wan_sp.ops.kitchen import sample
-from wan_sp.sp_backend.attention.choice import AttentionSize, Kernels, choose_exchange
+from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange
 from wan_sp.sp_backend.attention.input_exchange import InputExchange
+from wan_sp.sp_backend.attention.vote import Kernels, Vote
 from wan_sp.sp_backend.sharded.tensor import is_split
 
 Layer = Callable[[Tensor], Tensor]
@@ -28,9 +30,8 @@ class WholeInputs:
 
     def __init__(self, blocks: Iterable[nn.Module], run: Hashable) -> None:
         """`run` is the same for the forwards of one run of a sampler."""
-        attentions: list[Any] = [getattr(block, "self_attn", None) for block in blocks]
-        laid_out = (x for x in attentions if all(hasattr(x, name) for name in ("q", "k", "v", "num_heads")))
-        self._by_query_layer = {x.q: x for x in laid_out}
+        attentions = list(filter(None, map(SelfAttention.of, blocks)))
+        self._by_query_layer, self._vote = {x.query_layer: x for x in attentions}, Vote(attentions)
         self._run, self._is_probed, self._needs_ulysses = run, False, False
         self._current: WholeInput | None = None
 
@@ -58,29 +59,40 @@ class WholeInputs:
         if current:
             current.wait()
 
-    def _start(self, context: ForwardContext, attention: Any, x: Any) -> "WholeInput | None":
+    def _start(self, context: ForwardContext, attention: SelfAttention, x: Any) -> "WholeInput | None":
+        """Start to send `x`, if the ranks choose the input exchange for this attention."""
         if not is_split(x) or (x.ndim, x.axis) != (3, 1):
             return None
-        layers, group = [attention.k, attention.v], x.sharding.group
-
-        def agree() -> Kernels:
-            # Within a run, only a change to their patches makes ComfyUI's layers multiply in another way.
-            patches = tuple(len(getattr(layer, "weight_function", ())) for layer in layers)
-            question = self._run, group.ranks, id(attention), patches
-            rounds = all(map(_has_fp8_weight, layers)) and context.prober.holds(
-                question, functools.partial(_rounding_shows, context, layers, x)
-            )
-            return Kernels(_has_sage(context), rounds_to_fp8=rounds, is_probed=self._is_probed)
-
         # A compiled block runs on plain shares, and its trace must be of the same calls.
         needs_ulysses = (
             self._needs_ulysses or context.trace or context.fp8_exchange or not _is_stock(attention)
         )
+        agree = None if needs_ulysses else functools.partial(self._agree, context, attention, x)
         itemsize = 1 if context.fp8_exchange else x.itemsize
-        size = AttentionSize(len(x), x.sharding.counts, attention.num_heads, x.shape[2], itemsize)
-        if (exchange := choose_exchange(size, group, None if needs_ulysses else agree)) == "ulysses":
+        size = AttentionSize(len(x), x.sharding.counts, attention.heads, x.shape[2], itemsize)
+        if (exchange := choose_exchange(size, x.sharding.group, agree)) == "ulysses":
             return None
-        return WholeInput(x, layers, _input_scale(layers[0], x) if exchange == "fp8 input" else None)
+        scale = _input_scale(attention, x) if exchange == "fp8 input" else None
+        return WholeInput(x, attention.kv_layers, scale)
+
+    def _agree(self, context: ForwardContext, attention: SelfAttention, x: Any) -> Kernels:
+        """Return what holds for this attention on all ranks.
+
+        The vote says whether its weights are fp8. Whether they round their input is then tried, once in a
+        run, in the block itself: only there are the weights sure to be on the device.
+        """
+
+        def own_kernels(each: SelfAttention) -> Kernels:
+            return Kernels(_is_8_bit(context.attention), rounds_to_fp8=each.has_fp8_kv)
+
+        group = x.sharding.group
+        agreed = self._vote.result(attention, group, own_kernels)
+        # Within a run, only a change to their patches makes ComfyUI's layers multiply in another way.
+        rounds = agreed.rounds_to_fp8 and context.prober.holds(
+            (self._run, group.ranks, id(attention.module), attention.kv_patch_counts),
+            functools.partial(_rounding_shows, context, attention, x),
+        )
+        return agreed._replace(rounds_to_fp8=rounds, is_probed=self._is_probed)
 
 
 class WholeInput:
@@ -126,40 +138,29 @@ class WholeInput:
         return results
 
 
-def _has_fp8_weight(layer: Any) -> bool:
-    return FP8 in (layer.weight.dtype, getattr(layer.weight, "storage_dtype", None))
-
-
-def _is_stock(attention: Any) -> bool:
+def _is_stock(attention: SelfAttention) -> bool:
     """Whether no node's code can change the input between the three layers."""
-    return (
-        type(attention).forward.__module__.startswith("comfy.")
-        and "forward" not in vars(attention)
-        and not any(map(is_patched, (attention.q, attention.k, attention.v)))
-    )
-
-
-def _has_sage(context: ForwardContext) -> bool:
-    """Whoever has installed SageAttention uses it, by a flag or by a node."""
-    return context.attention == "sage" or (context.attention == "auto" and _is_installed("sageattention"))
+    layers = attention.query_layer, *attention.kv_layers
+    return attention.has_stock_forward and not any(map(is_patched, layers))
 
 
 @functools.cache
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def _is_8_bit(attention_backend: str) -> bool:
+    """Whether this rank attends in 8 bits. Whoever has SageAttention uses it, by a flag or by a node."""
+    return SAGE.is_installed() if attention_backend == "auto" else is_8_bit(attention_backend)
 
 
-def _rounding_shows(context: ForwardContext, layers: list[nn.Module], like: Tensor) -> bool:
+def _rounding_shows(context: ForwardContext, attention: SelfAttention, like: Tensor) -> bool:
     """Whether rounding their input to fp8 changes any bit of the layers' results.
 
     That depends on the file, the GPU, the flags and the patches, so it is tried: on tokens from below fp8's
     smallest normal number to beyond its largest.
     """
-    scale, noise = _input_scale(layers[0], like), _trial_tokens(like.shape[2], like.device)
+    scale, noise = _input_scale(attention, like), _trial_tokens(like.shape[2], like.device)
     x = (noise * scale).to(like.dtype)
     rounded = dequantize_fp8(_in_fp8(x, scale), FP8, scale, like.dtype)
     with context.having(is_in_kernel=True):  # Nothing is to split them.
-        results = [layer(torch.cat([x, rounded])) for layer in layers]
+        results = [layer(torch.cat([x, rounded])) for layer in attention.kv_layers]
     return not all(torch.equal(*result) for result in results)
 
 
@@ -169,8 +170,8 @@ def _trial_tokens(width: int, device: torch.device) -> Tensor:
     return sample(device, torch.float32, 1, 16, width) * sizes
 
 
-def _input_scale(layer: nn.Module, like: Tensor) -> Tensor:
-    scale = getattr(layer, "input_scale", None)
+def _input_scale(attention: SelfAttention, like: Tensor) -> Tensor:
+    scale = attention.kv_input_scale
     return (
         torch.ones((), device=like.device) if scale is None else scale.to(like.device, torch.float32).view(())
     )
