@@ -11,7 +11,7 @@ import torch
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.comfy import patcher as comfy_patcher
-from wan_sp.nodes.comfy.attention import check_attention
+from wan_sp.nodes.comfy.attention import check_attention, check_kernel
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
 from wan_sp.nodes.common.weights.patches import for_saving, patches_of
@@ -55,7 +55,7 @@ def _adopt(
     patcher: Any, settings: Settings, devices: Sequence[torch.device], status: Status
 ) -> "ParallelPatcher":
     check_attention(settings.attention_backend)
-    model_needs.check_kernel(settings.attention_backend)
+    check_kernel(settings.attention_backend)
     model_needs.check_model(patcher)
     if _STATE not in vars(patcher.model):
         setattr(patcher.model, _STATE, _ModelState(patcher))

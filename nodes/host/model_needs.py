@@ -10,7 +10,6 @@ from torch import nn
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import compat as comfy_compat
-from wan_sp.nodes.comfy.attention import names_for_kernel
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.used_names import used_by
 from wan_sp.nodes.worker.split.rebindings import REBINDINGS
@@ -24,7 +23,6 @@ _IN_WORKERS = (
 """What workers import by name, so that no other code is seen to use it."""
 _FOR_HOOKS = ("comfy.weights.with_hooks",)
 _FOR_PAGED_LORAS = ("comfy.weights.merged_as_paged",)
-_FOR_A_CHOSEN_KERNEL = ("worker.split.attention_bindings._kernel_named",)
 _SELDOM_CALLED = {
     "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",
     "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving": "saving a model may fail",
@@ -73,14 +71,8 @@ def check_patches(has_hooks: bool, has_paged_loras: bool) -> None:
         require(gone, "LoRAs under dynamic VRAM", "start ComfyUI with --disable-dynamic-vram")
 
 
-def check_kernel(attention_backend: str) -> None:
-    """Check what the attention kernel that the settings name needs."""
-    gone = missing(names_for_kernel(attention_backend))
-    require(gone, f"attention_backend={attention_backend!r}", "choose 'auto'")
-
-
 def _of_all_models(entry: str) -> frozenset[str]:
-    rare = (*_FOR_HOOKS, *_FOR_PAGED_LORAS, *_FOR_A_CHOSEN_KERNEL)
+    rare = (*_FOR_HOOKS, *_FOR_PAGED_LORAS)
     return used_by(f"host.model.{entry}", *_IN_WORKERS, without=rare).difference(_SELDOM_CALLED)
 
 

@@ -21,6 +21,7 @@ from support.comfyui.families import GRAPHS
 from support.comfyui.graphs import Ours, Parallelized, Stock, assert_same, decode, latent, lora, sample
 from support.comfyui.server import ROOT, NodeError, Server
 from wan_sp.nodes.comfy import names as comfy_names
+from wan_sp.nodes.comfy.attention import check_kernel
 from wan_sp.nodes.host import first_use, model_needs
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -172,7 +173,7 @@ def test_no_name_is_missing_from_a_comfyui_that_we_support(base, caplog):
         parallelize(load(base, name))
     model_needs.check_patches(has_hooks=True, has_paged_loras=True)
     for backend in ("native", "sage", "flash", "xformers", "_flash_3"):
-        model_needs.check_kernel(backend)
+        check_kernel(backend)
     assert [x.message for x in caplog.records if x.levelno >= logging.WARNING and "has no" in x.message] == []
 
 

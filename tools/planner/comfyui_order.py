@@ -23,7 +23,8 @@ from wan_sp.models.transformer.projections import rotated
 from wan_sp.models.transformer.rope import Positions
 from wan_sp.nodes.worker.split.whole_input import WholeInput
 from wan_sp.ops.fused import layer_norm
-from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, Kernels, choose_exchange
+from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, choose_exchange
+from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded.attention import attend
 from wan_sp.sp_backend.sharded.sharding import Sharding
