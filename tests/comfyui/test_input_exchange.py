@@ -101,3 +101,71 @@ def in_fp8(mesh, case_name):
 )
 def test_the_input_travels_in_fp8_only_where_that_changes_nothing(workers, case, itemsize):
     assert sum(workers(3).run(in_fp8, case)) == 3 * 2 * TOKENS * WIDTH * itemsize
+
+
+def with_sage_on(mesh, ranks, folder):
+    """At these rates Ulysses hides enough of its transfer behind attention, unless that is twice as fast."""
+    from support.comfyui.split import Case, counting_bytes, distance
+    from wan_sp.nodes.worker.split import whole_input
+    from wan_sp.sp_backend.group import Group
+    from wan_sp.sp_backend.rates import GroupRates
+
+    case, group = Case(size={"dim": 288, "num_heads": 24}), mesh.sp
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        mock.patch.object(Group, "all", autospec=True, side_effect=Group.all) as vote,
+        counting_bytes() as sent,
+    ):
+        patch.setattr(group.state, "rates", GroupRates(1.1e5, 1e9, 1e15, 1.1e7))
+        patch.setattr(whole_input, "_is_8_bit", whole_input._is_8_bit.__wrapped__)
+        if group.rank in ranks:
+            patch.syspath_prepend(folder)
+        output, _ = case.split(group)
+    assert distance(output, case.stock()) < 1e-5
+    return sent["of inputs"] > 0, vote.call_count
+
+
+@pytest.mark.parametrize(("ranks", "sends_input"), [((1,), False), ((0, 1, 2), True)])
+def test_ranks_with_unlike_kernels_vote_once_and_send_alike(workers, tmp_path, ranks, sends_input):
+    (tmp_path / "sageattention.py").touch()
+    assert workers(3).run(with_sage_on, ranks, tmp_path) == [(sends_input, 1)] * 3
+
+
+def with_nvfp4_on(mesh, ranks):
+    """Return the distances from stock with and without nvfp4 activations, and between those two."""
+    from support.comfyui.split import Case, comfy, distance
+
+    case = Case()
+    plain = case.model.blocks[-1].ffn[2]
+    layer = comfy.ops.mixed_precision_ops({}, torch.float32).Linear(plain.in_features, WIDTH, device="cpu")
+    weight = comfy.quant_ops.QuantizedTensor.from_float(plain.weight, "TensorCoreNVFP4Layout")
+    note = torch.tensor(list(json.dumps({"format": "nvfp4"}).encode()), dtype=torch.uint8)
+    layer.load_state_dict(
+        weight.state_dict("weight") | {"bias": plain.bias, "comfy_quant": note}, strict=False
+    )
+    case.model.blocks[-1].ffn[2] = layer
+    stock = []
+    for layer._full_precision_mm in (False, True):  # As ComfyUI sets it on an RTX 5090, and on a 4090.
+        stock.append(case.stock())
+    layer._full_precision_mm = mesh.sp.rank not in ranks
+    output, _ = case.split(mesh.sp)
+    return *(distance(output, x) for x in stock), distance(*stock)
+
+
+def test_ranks_share_the_scale_of_nvfp4_activations_only_if_all_quantize_them(workers):
+    for from_quantized, _, rounding in workers(3).run(with_nvfp4_on, (0, 1, 2)):
+        assert from_quantized < rounding / 10
+    for _, from_full_precision, rounding in workers(3).run(with_nvfp4_on, (1,)):
+        assert 0 < from_full_precision < rounding
+
+
+def names_in_use(mesh):
+    import support.comfyui.split  # noqa: F401 - it has ComfyUI choose torch's kernel
+    from wan_sp.nodes.comfy.attention import name_in_use
+
+    asked = ("auto", {}), ("flash", {}), ("flash", {OVERRIDE: like_sage}), ("auto", {OVERRIDE: by_place})
+    return [name_in_use(*each) for each in asked]
+
+
+def test_the_kernel_in_use_is_a_nodes_or_the_settings_or_comfyuis(workers):
+    assert workers(3).run(names_in_use)[0] == ["pytorch", "flash", "sage", "a node's attention"]

@@ -43,6 +43,8 @@ class ForwardContext(Observer):
     fp8_exchange: bool
     prober: "Prober"
     whole_inputs: "WholeInputs"
+    shares_nvfp4_scale: bool = True
+    """False if some ranks' GPUs do not quantize activations to nvfp4, and so would not join the gather."""
 
     is_in_layer: bool = False
     """While all ranks run a layer or a block on plain shares."""

@@ -167,6 +167,8 @@ def nvfp4_with_shared_scale(stock: Function) -> Function:
         context = current_context()
         if context is None or not context.is_in_layer or context.is_in_kernel:
             return None
+        if not context.shares_nvfp4_scale:
+            return None
         least, most = torch.aminmax(x)
         largest = torch.maximum(most, -least).reshape(1)
         return all_gather(largest, [1] * context.group.size, 0, context.group).amax() / _NVFP4_RANGE

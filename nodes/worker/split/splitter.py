@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from wan_sp.nodes.comfy.nvfp4 import count_quantizing, nvfp4_layers
 from wan_sp.nodes.common.arguments import latents_among, options_among
 from wan_sp.nodes.families import token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
@@ -59,6 +60,7 @@ class Splitter:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._blocks = [block for x in model.children() if isinstance(x, nn.ModuleList) for block in x]
+        self._nvfp4_layers = nvfp4_layers(model)
         self._verdicts, self._compiler = Verdicts(), BlockCompiler()
         _bindings().wrap_linear_classes([model], only_comfyuis=False)
         for block in self._blocks:
@@ -89,6 +91,9 @@ class Splitter:
         helpers = Prober(group, self._verdicts), WholeInputs(self._blocks, run)
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
+        if self._nvfp4_layers:
+            counts = group.all_gather_object(count_quantizing(self._nvfp4_layers))
+            context.shares_nvfp4_scale = len(set(counts)) == 1
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
