@@ -1,7 +1,7 @@
 """A call of one of ComfyUI's models: its arguments, its `transformer_options`, and the code that it runs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def count_of_passes(options: Options) -> int:
     return len(options.get("cond_or_uncond", ()))
 
 
-def ids_of_conditions(options: Options) -> Sequence[object]:
+def ids_of_conditions(options: Options) -> Sequence[Hashable]:
     """Return the ids of the batch's conditions, which stay the same for one run of a sampler."""
     return options.get("uuids") or ()
 

@@ -1,6 +1,6 @@
 """ComfyUI's linear layers, and the functions that go round their forward in some formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import comfy.ops
@@ -22,6 +22,11 @@ def is_stock_forward(forward: Callable[..., Any]) -> bool:
     return forward.__module__ == comfy.ops.__name__
 
 
-def has_format(model: nn.Module, name: str) -> bool:
-    """Whether any of a model's linear layers is quantized in a format with this in its name."""
-    return any(name in (getattr(x, "quant_format", None) or "") for x in linear_layers(model))
+def layers_in_format(model: nn.Module, name: str) -> list[nn.Module]:
+    """Return a model's linear layers that are quantized in a format with this in its name."""
+    return [x for x in linear_layers(model) if name in (getattr(x, "quant_format", None) or "")]
+
+
+def count_quantizing(layers: Iterable[nn.Module]) -> int:
+    """Return how many of these nvfp4 layers quantize their input, as they do if this GPU multiplies it."""
+    return sum(not getattr(layer, "_full_precision_mm", False) for layer in layers)

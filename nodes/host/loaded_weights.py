@@ -1,7 +1,7 @@
 """Compute in ComfyUI's process, where the model is never loaded, the weights that the workers have."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import held_dtype, paged_layers
 from wan_sp.nodes.common.weights.merged_weight import MergedWeight, source_refs
-from wan_sp.weights.parts import ParamRef
 from wan_sp.nodes.common.weights.patches import WeightPatches, patches_of
+from wan_sp.weights.parts import ParamRef
 
 if TYPE_CHECKING:
     from wan_sp.nodes.host.model import ParallelPatcher

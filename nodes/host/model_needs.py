@@ -13,7 +13,6 @@ from wan_sp.nodes import families
 from wan_sp.nodes.comfy import linear as comfy_linear
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import patcher as comfy_patcher
-from wan_sp.nodes.comfy.attention import names_for_kernel
 from wan_sp.nodes.comfy.attributes import AS_STRINGS, OF_FP8_LAYERS, is_scaled_fp8
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.objects import Patcher
@@ -25,7 +24,6 @@ _IN_WORKERS = "worker.start.load"
 """What workers import by name, so that no other code is seen to use it."""
 _FOR_HOOKS = ("comfy.weights.merging.with_hooks",)
 _FOR_PAGED_LORAS = ("comfy.weights.merging.merged_as_paged",)
-_FOR_A_CHOSEN_KERNEL = ("worker.split.attention_bindings._kernel_named",)
 _SELDOM_CALLED = {
     "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",
     "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving": "saving a model may fail",
@@ -49,9 +47,9 @@ def check_model(patcher: Patcher) -> None:
     _check_layers(model)
     for rebinding in families.family_of(model).rebindings:
         _check_rebound([rebinding.name, *rebinding.reads], rebinding.needed_for)
-    if comfy_linear.has_format(model, "int8"):
+    if comfy_linear.layers_in_format(model, "int8"):
         _check_rebound([comfy_linear.FUSED_LINEAR])
-    if comfy_linear.has_format(model, "nvfp4"):
+    if comfy_linear.layers_in_format(model, "nvfp4"):
         _check_rebound([comfy_linear.NVFP4_QUANTIZE], "nvfp4 files")
 
 
@@ -64,14 +62,8 @@ def check_patches(has_hooks: bool, has_paged_loras: bool) -> None:
         require(gone, "LoRAs under dynamic VRAM", "start ComfyUI with --disable-dynamic-vram")
 
 
-def check_kernel(attention_backend: str) -> None:
-    """Check what the attention kernel that the settings name needs."""
-    gone = missing(names_for_kernel(attention_backend))
-    require(gone, f"attention_backend={attention_backend!r}", "choose 'auto'")
-
-
 def _of_all_models(entry: str) -> frozenset[str]:
-    rare = (*_FOR_HOOKS, *_FOR_PAGED_LORAS, *_FOR_A_CHOSEN_KERNEL)
+    rare = (*_FOR_HOOKS, *_FOR_PAGED_LORAS)
     return used_by(f"host.model.{entry}", _IN_WORKERS, without=rare).difference(_SELDOM_CALLED)
 
 

@@ -114,7 +114,7 @@ def nvfp4_with_shared_scale(stock: Function) -> Function:
     @torch.compiler.disable
     def shared_scale(x: Tensor) -> Tensor | None:
         context = current_context()
-        if context is None or not context.is_in_layer or context.is_in_kernel:
+        if not (context and context.is_in_layer and context.shares_nvfp4_scale) or context.is_in_kernel:
             return None
         least, most = torch.aminmax(x)
         largest = torch.maximum(most, -least).reshape(1)

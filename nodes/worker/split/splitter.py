@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from wan_sp.nodes.comfy.forward import ids_of_conditions, latents_among, options_among
+from wan_sp.nodes.comfy.linear import count_quantizing, layers_in_format
 from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
@@ -40,6 +41,7 @@ class Splitter:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._blocks = model, blocks_of(model)
+        self._nvfp4_layers = layers_in_format(model, "nvfp4")
         self._verdicts, self._compiler = Verdicts(), BlockCompiler()
         bindings.install_family(family_of(model))
         bindings.wrap_linear_classes([model], only_comfyuis=False)
@@ -67,6 +69,9 @@ class Splitter:
         helpers = Prober(group, self._verdicts), WholeInputs(self._blocks, run)
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
+        if self._nvfp4_layers:
+            counts = group.all_gather_object(count_quantizing(self._nvfp4_layers))
+            context.shares_nvfp4_scale = len(set(counts)) == 1
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
