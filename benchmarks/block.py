@@ -22,7 +22,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import wan_sp
-from support import files
+from testbed import files
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
@@ -30,7 +30,7 @@ from wan_sp.nodes.worker.start import import_comfyui
 from wan_sp.sp_backend.group import Group, GroupState, Transfer
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.tools.selftest.subject import lora_factors
+from wan_sp.tools.measure.files import lora_factors
 
 IS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if IS_GPU else "cpu")

@@ -19,9 +19,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from racing import FLAGS, STEPS, race
 
-from support.comfyui.graphs import Ours, Parallelized, Stock, latent, lora, sample, t2v
-from support.comfyui.server import Node, Server, install
 from support.processes import PROGRAMS, python
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, latent, lora, sample, t2v
+from testbed.comfyui.server import Node, Server, install
 
 TIMED = 384, 12, 2
 """The width, heads and layers of the model in transformer.py, so that a held link is as slow for both."""

@@ -14,9 +14,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from racing import FLAGS, STEPS, race
 
-from support.comfyui.families import GRAPHS
-from support.comfyui.graphs import lora
-from support.comfyui.server import Node, Server, install
+from testbed.comfyui.families import GRAPHS
+from testbed.comfyui.graphs import lora
+from testbed.comfyui.server import Node, Server, install
 
 SIZES = {"ltxv": (8, 24, 32), "ltx23": (8, 24, 32), "h3": (1024, 864, 22), "hunyuan": (512, 384, 29)}
 """About 6,000 tokens each, as Wan has in comfyui.py: LTX's latents, and the others' pixels."""
@@ -41,9 +41,9 @@ def measure(names: list[str], repeats: int) -> None:
 
 def predict() -> None:
     """Both sides have their weights on the GPU, 8-bit matmuls and SageAttention."""
-    import support.comfyui.in_process  # noqa: F401
-    from support.comfyui.family_cost import RealCase
-    from support.comfyui.split_cost import work_of
+    import testbed.comfyui.in_process  # noqa: F401
+    from testbed.comfyui.family_cost import RealCase
+    from testbed.comfyui.split_cost import work_of
     from wan_sp.tools.planner.hardware import named_machine
     from wan_sp.tools.planner.simulator import Trace, play
 

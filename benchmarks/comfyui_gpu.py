@@ -21,16 +21,16 @@ from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import support.comfyui.in_process  # noqa: F401
+import testbed.comfyui.in_process  # noqa: F401
 
 # isort: split
 import comfy.ops
 from comfy.ldm.wan.model import WanModel
 from comfy.ldm.wan.vae import WanVAE
 
-from support.comfyui.graphs import Ours, Stock, decode, latent, lora, sample
-from support.comfyui.server import IS_ON_GPU, Node, Server, install
-from wan_sp.tools.selftest.subject import lora_factors, quantized
+from testbed.comfyui.graphs import Ours, Stock, decode, latent, lora, sample
+from testbed.comfyui.server import IS_ON_GPU, Node, Server, install
+from wan_sp.tools.measure.files import lora_factors, quantized
 
 WIDTH, HIDDEN, LAYERS, VAE_WIDTH = (5120, 13824, 40, 96) if IS_ON_GPU else (256, 512, 3, 8)
 LATENT = (21, 60, 104) if IS_ON_GPU else (3, 6, 10)

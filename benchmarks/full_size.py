@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import wan_sp
-from support import files
+from testbed import files
 from wan_sp.media.video_write import write_video
 from wan_sp.models.catalog import SIZES
 from wan_sp.tools import tiny_models

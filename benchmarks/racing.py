@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from safetensors.torch import load_file
 
-from support.comfyui.graphs import Parallelized, Stock
-from support.comfyui.server import Node, Server
+from testbed.comfyui.graphs import Parallelized, Stock
+from testbed.comfyui.server import Node, Server
 
 STEPS = 4
 FLAGS = ("--cache-lru", "20", "--use-pytorch-cross-attention")

@@ -18,7 +18,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support import faults, files, models
+from support import models
+from testbed import faults, files
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.sp_backend.pool.future import polling
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support import traffic
 from support.ranks import Ranks
+from testbed import traffic
 from wan_sp.sp_backend.devices import CPU
 
 

@@ -31,10 +31,10 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.mesh import check_not_launched
         from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
         from wan_sp.sp_backend.pool.worker import nothing
-        from wan_sp.tools.benchmark import table
-        from wan_sp.tools.benchmark.case import Case
-        from wan_sp.tools.benchmark.runner import run_benchmark
-        from wan_sp.tools.benchmark.variants import workloads
+        from wan_sp.tools.measure import table
+        from wan_sp.tools.measure.benchmark import workloads
+        from wan_sp.tools.measure.case import Case
+        from wan_sp.tools.measure.runner import run_benchmark
 
     check_not_launched("wan-sp benchmark")
     has_choice = args.sp_degree or args.devices or torch.cuda.is_available()

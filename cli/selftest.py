@@ -32,12 +32,12 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.pool.pool import Pool
         from wan_sp.sp_backend.tempdir import ScratchDir
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
-        from wan_sp.tools.benchmark.table import describe_ranks
-        from wan_sp.tools.selftest import comfyui
-        from wan_sp.tools.selftest.checks import checks
-        from wan_sp.tools.selftest.report import SelftestReport, verdict
-        from wan_sp.tools.selftest.runner import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
-        from wan_sp.tools.selftest.subject import Subject
+        from wan_sp.tools.measure import comfyui
+        from wan_sp.tools.measure.files import Subject
+        from wan_sp.tools.measure.selftest import checks
+        from wan_sp.tools.measure.selftest_report import SelftestReport, verdict
+        from wan_sp.tools.measure.table import describe_ranks
+        from wan_sp.tools.measure.time_limit import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
 
     check_not_launched("wan-sp selftest")
     available = resolve_devices(None, args.devices)

@@ -50,7 +50,8 @@ def pytest_runtest_setup(item):
 def traces(tmp_path_factory):
     """Every process that a test starts runs under the checker of NCCL's rules, and logs to this folder."""
     folder = tmp_path_factory.mktemp("traces")
-    paths = [TESTS / "support" / "site", TESTS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [TESTS / "support" / "site", TESTS, TESTS.parent / "benchmarks"]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NCCL_RULES_TRACES", str(folder))
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))

@@ -8,17 +8,18 @@ import torch
 import torch.distributed as dist
 
 import wan_sp
-from support import files, models
+from support import models
 from support.models import assert_same, distance, request
 from support.processes import python
 from support.ranks import Ranks
 from support.training import curve, write_clips, write_config
+from testbed import files
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend import gpu_visibility
 from wan_sp.sp_backend.devices import CPU, resolve_devices
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.torch_internals import cuda_sleep
-from wan_sp.tools.selftest.delays import delayed
+from wan_sp.tools.measure.delays import delayed
 from wan_sp.training import loop
 from wan_sp.training.config import read_config
 from wan_sp.training.run_spec import RunSpec

@@ -16,8 +16,9 @@ import torch
 from support import pythons
 from support.matrix import exhaustive
 from support.models import assert_same, request
-from support.processes import PROGRAMS, eventually, is_alive, python
+from support.processes import PROGRAMS, is_alive, python
 from support.training import curve, write_clips, write_config
+from testbed.waiting import eventually
 from wan_sp.cli.main import main
 from wan_sp.remote import model_runner
 from wan_sp.sp_backend import gpu_visibility, torch_build

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import wan_sp
-from support import models, streams, traffic
+from support import models, streams
 from support.processes import PROGRAMS, python
+from testbed import traffic
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses

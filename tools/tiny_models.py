@@ -4,6 +4,7 @@ import string
 from pathlib import Path
 from typing import Any
 
+import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
@@ -11,6 +12,10 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 TEXT_WIDTH = 32
 TOY = Path(__file__).parents[1] / "pipelines" / "toy"
 """A pipeline that moves coloured shapes. `scripts/toy/make.py` trained it."""
+
+
+def randn(*shape: int, seed: int = 0) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def transformer(model_cls: Any = WanTransformer3DModel, **config: Any) -> Any:

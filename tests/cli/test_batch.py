@@ -13,9 +13,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from support import faults, files, models
+from support import models
 from support.hub import publish
 from support.matrix import exhaustive
+from testbed import faults, files
 from wan_sp.cli import batch, record, record_v1, video_maker
 from wan_sp.cli.main import main
 from wan_sp.cli.prompt_file import read_prompts

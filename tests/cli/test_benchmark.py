@@ -13,9 +13,9 @@ from support.variants import run_out_on_the_first_rank as run_out
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import SIZES, ModelSize
 from wan_sp.sp_backend.group import Group
-from wan_sp.tools.benchmark import case as cases
-from wan_sp.tools.benchmark import runner, variants
-from wan_sp.tools.benchmark.case import Case
+from wan_sp.tools.measure import case as cases
+from wan_sp.tools.measure import runner, variants
+from wan_sp.tools.measure.case import Case
 
 CPU = torch.device("cpu")
 STOCK, THEIRS = "stock diffusers, one rank", "diffusers context parallel"

@@ -13,10 +13,11 @@ from diffusers.models.attention_dispatch import attention_backend
 from PIL import Image
 from safetensors.torch import save_file
 
-from support import files, models
+from support import models
 from support.matrix import exhaustive
 from support.processes import children, python
 from support.traces import lies_within, slices_by_track
+from testbed import files
 from wan_sp import WanSPCausalPipeline
 from wan_sp.cli import video_maker
 from wan_sp.cli.main import main

@@ -10,8 +10,8 @@ from support.ranks import job, spin
 from wan_sp.cli.main import main
 from wan_sp.sp_backend.attention.messages import MessageFormat
 from wan_sp.sp_backend.pool.pool import Pool
-from wan_sp.tools.selftest import checks, delays, runner, specimens
-from wan_sp.tools.selftest.subject import SubjectSize
+from wan_sp.tools.measure import checks, delays, runner, specimens
+from wan_sp.tools.measure.files import SubjectSize
 
 ROWS = re.compile(r"^\| (?!Check)(.+?) \| (.+?) \|", re.MULTILINE)
 

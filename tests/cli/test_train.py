@@ -17,10 +17,10 @@ import torch
 from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from support import files, models
+from support import models
 from support.matrix import exhaustive
 from support.permissions import mode, umask
-from support.processes import PROGRAMS, eventually, python
+from support.processes import PROGRAMS, python
 from support.training import (
     assert_same_run,
     curve,
@@ -32,6 +32,8 @@ from support.training import (
     write_config,
     write_mixed_clips,
 )
+from testbed import files
+from testbed.waiting import eventually
 from wan_sp import __file__ as package
 from wan_sp.cli.main import main
 from wan_sp.pipelines.causal.recipes import Recipe, recipe_of

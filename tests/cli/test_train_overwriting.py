@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import files, models
+from support import models
 from support.films import write_film
 from support.training import pixels, train, write_clips, write_config
+from testbed import files
 from wan_sp.training import loop
 
 SETTINGS = {

@@ -16,8 +16,9 @@ import torch
 from diffusers import UniPCMultistepScheduler
 
 from support.matrix import exhaustive
-from support.processes import PROGRAMS, eventually, is_alive
+from support.processes import PROGRAMS, is_alive
 from support.training import assert_same_run, curve, on_ranks, train, write_clips, write_config
+from testbed.waiting import eventually
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.training import event_log, export, latent_cache, loop, validation
 from wan_sp.training.failures import RunStopped

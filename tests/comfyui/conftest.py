@@ -3,13 +3,16 @@
 import functools
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from support import nccl_rules
-from support.comfyui.graphs import ROUTES, Stock, assert_same
-from support.comfyui.server import Server, install
+from testbed.comfyui.graphs import ROUTES, Stock, assert_same
+from testbed.comfyui.server import ROOT, Server, install
+
+SUPPORT = Path(nccl_rules.__file__).parent
 
 
 @pytest.fixture(scope="session")
@@ -17,8 +20,8 @@ def traces(tmp_path_factory):
     """The workers run under the checker of NCCL's rules, and log to this folder."""
     folder = tmp_path_factory.mktemp("traces")
     os.environ["NCCL_RULES_TRACES"] = str(folder)
-    paths = str(Path(nccl_rules.__file__).with_name("site")), os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    paths = SUPPORT / "site", os.environ.get("PYTHONPATH"), ROOT / "tests", ROOT / "benchmarks"
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
     return folder
 
 
@@ -35,7 +38,10 @@ def _nccl_rules_hold(referee):
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory, traces):
-    return install(tmp_path_factory.mktemp("Comfy UI v0.30 é"))
+    base = install(tmp_path_factory.mktemp("Comfy UI v0.30 é"))
+    shutil.copy(SUPPORT / "comfyui/probe_route.py", base / "custom_nodes")
+    shutil.copytree(SUPPORT / "comfyui/patch_pack", base / "custom_nodes/Patch-Pack")
+    return base
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +69,7 @@ def page(_browser_page):
 @pytest.fixture(scope="module")
 def workers(traces):
     """`workers(degree)`: a pool that runs the tests' own functions, with no server."""
-    import support.comfyui.in_process  # noqa: F401
+    import testbed.comfyui.in_process  # noqa: F401
     from support.ranks import Ranks
     from wan_sp.sp_backend.devices import resolve_devices
 

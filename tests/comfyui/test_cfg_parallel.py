@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.comfyui.graphs import Ours, assert_same, decode, latent, sample, t2v, text
 from support.matrix import exhaustive
+from testbed.comfyui.graphs import Ours, assert_same, decode, latent, sample, t2v, text
 
 
 @pytest.mark.parametrize(

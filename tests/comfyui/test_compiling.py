@@ -3,7 +3,8 @@
 import psutil
 import pytest
 
-from support.comfyui.graphs import (
+from support.matrix import exhaustive, matrix
+from testbed.comfyui.graphs import (
     SLG,
     Ours,
     Stock,
@@ -17,8 +18,7 @@ from support.comfyui.graphs import (
     t2v,
     windowed,
 )
-from support.comfyui.server import Node, Server
-from support.matrix import exhaustive, matrix
+from testbed.comfyui.server import Node, Server
 
 OURS = Ours(2)
 

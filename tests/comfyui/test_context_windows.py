@@ -1,6 +1,7 @@
 """ComfyUI cuts the video into windows, and each is a forward on all the ranks."""
 
-from support.comfyui.graphs import (
+from support.matrix import matrix
+from testbed.comfyui.graphs import (
     EASY,
     ROUTES,
     assert_differ,
@@ -14,8 +15,7 @@ from support.comfyui.graphs import (
     vision,
     windowed,
 )
-from support.comfyui.server import Node
-from support.matrix import matrix
+from testbed.comfyui.server import Node
 
 LENGTH = 25  # Seven latent frames.
 

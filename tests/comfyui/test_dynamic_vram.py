@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file as read_tensors
 
-import support.comfyui.in_process  # noqa: F401
+import testbed.comfyui.in_process  # noqa: F401
 
 # isort: split
 import comfy.memory_management

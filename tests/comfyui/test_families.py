@@ -7,8 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from support.comfyui.families import FORMS, GRAPHS, flux, hunyuan, ltx, prompt
-from support.comfyui.graphs import (
+from support.matrix import matrix
+from testbed.comfyui.families import FORMS, GRAPHS, flux, hunyuan, ltx, prompt
+from testbed.comfyui.graphs import (
     EASY,
     TOLERANCE,
     Ours,
@@ -24,8 +25,7 @@ from support.comfyui.graphs import (
     t2v,
     text,
 )
-from support.comfyui.server import IS_ON_GPU, Node, NodeError, Server
-from support.matrix import matrix
+from testbed.comfyui.server import IS_ON_GPU, Node, NodeError, Server
 
 PLACEMENTS = ["replicate", "shard", "offload"]
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from support.comfyui.changes import FORMATS, from_file, merged
-from support.comfyui.graphs import ROUTES, Stock, assert_differ, assert_same, lora, nudged, sample
-from support.comfyui.server import IS_ON_GPU, Node
-from support.comfyui.variants import SCAIL_IN_INT8
 from support.matrix import matrix
+from testbed.comfyui.graphs import ROUTES, Stock, assert_differ, assert_same, lora, nudged, sample
+from testbed.comfyui.server import IS_ON_GPU, Node
+from testbed.comfyui.variants import SCAIL_IN_INT8
 
 PLACEMENTS = ["replicate", "shard", "offload"]
 GGUF = {

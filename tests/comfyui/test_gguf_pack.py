@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import support.comfyui.in_process  # noqa: F401
+import testbed.comfyui.in_process  # noqa: F401
 
 # isort: split
 import comfy.lora

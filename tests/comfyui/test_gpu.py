@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support.comfyui.changes import from_file, one_forward
-from support.comfyui.families import GRAPHS
-from support.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, pack, sample, two_experts
-from support.comfyui.server import IS_ON_GPU, Server
+from testbed.comfyui.families import GRAPHS
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, pack, sample, two_experts
+from testbed.comfyui.server import IS_ON_GPU, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_ON_GPU, reason="needs COMFYUI_GPU=1")]
 

@@ -3,10 +3,10 @@
 import psutil
 import pytest
 
-from support.comfyui.graphs import Ours, Parallelized, assert_same, decode, t2v
-from support.comfyui.server import Server
 from support.comfyui.status import texts_of
 from support.inert_gpus import touched_by, uuid_of
+from testbed.comfyui.graphs import Ours, Parallelized, assert_same, decode, t2v
+from testbed.comfyui.server import Server
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ WIDTH = 96
 
 def bytes_of_inputs(case, group, options=(), tolerance=1e-5, **transformer_options):
     """Return the bytes of inputs that this rank sent, and of all else, if the result is stock's."""
-    from support.comfyui.split import counting_bytes, distance
+    from testbed.comfyui.split import counting_bytes, distance
 
     with mock.patch.object(group.state, "exchange", "input"), counting_bytes() as sent:
         output, report = case.split(group, options, **transformer_options)
@@ -24,7 +24,7 @@ def bytes_of_inputs(case, group, options=(), tolerance=1e-5, **transformer_optio
 
 
 def of_kind(mesh, kind):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case = Case(kind, batch=2, latents=(3, 16, 20) if kind == "s2v" else (3, 10, 14))
     return bytes_of_inputs(case, mesh.at_speeds((1.0, 2.5, 0.7)).sp)[0]
@@ -45,7 +45,7 @@ def by_place(stock, q, k, v, heads, **options):
 
 
 def blocks_that_send_their_input(mesh, patch):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case, options = Case(), {OVERRIDE: globals()[patch]} if patch in globals() else {}
     if patch == "a hook that writes to the input":
@@ -68,7 +68,7 @@ def test_a_block_sends_its_input_unless_a_node_needs_ulysses(workers, patch, blo
 
 def in_fp8(mesh, case_name):
     """The key and value layers are ComfyUI's for an fp8 file, on a GPU that can multiply in fp8 or not."""
-    from support.comfyui.split import Case, comfy
+    from testbed.comfyui.split import Case, comfy
     from wan_sp.nodes.worker.split import whole_input
 
     case = Case()

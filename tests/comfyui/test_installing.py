@@ -7,9 +7,9 @@ from importlib.metadata import version
 
 import pytest
 
-from support.comfyui.graphs import Ours, Stock, assert_same, decode, t2v
-from support.comfyui.server import ROOT, NodeError, Server
-from support.processes import PROGRAMS, python
+from support.processes import python
+from testbed.comfyui.graphs import Ours, Stock, assert_same, decode, t2v
+from testbed.comfyui.server import ROOT, NodeError, Server
 
 NODES = {
     "WanSPSettings": (
@@ -47,7 +47,12 @@ def test_the_script_that_comfyui_manager_runs_changes_nothing_that_is_sound(tmp_
 
 def test_loading_imports_no_library_and_changes_no_setting_and_a_second_copy_is_refused(base, tmp_path):
     clone = base / "custom_nodes/wan-sp"
-    done = python(PROGRAMS / "load_plugin.py", clone, shutil.copytree(clone, tmp_path / "copy"), cwd=tmp_path)
+    done = python(
+        ROOT / "benchmarks/testbed/comfyui/load_plugin.py",
+        clone,
+        shutil.copytree(clone, tmp_path / "copy"),
+        cwd=tmp_path,
+    )
     first, second = map(json.loads, done.stdout.splitlines())
     assert (first["loaded"], first["changed settings"]) == (True, False)
     assert set(first["imported"]) - {"tomli"} == {"wan_sp"}  # With that, ComfyUI reads our pyproject.toml.

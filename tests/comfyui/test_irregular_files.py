@@ -7,8 +7,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from support.comfyui.graphs import Ours, assert_same, decode, latent, sample
-from support.comfyui.server import NodeError
+from testbed.comfyui.graphs import Ours, assert_same, decode, latent, sample
+from testbed.comfyui.server import NodeError
 
 OURS = Ours(3)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import support.comfyui.in_process  # noqa: F401 - before ComfyUI
+import testbed.comfyui.in_process  # noqa: F401 - before ComfyUI
 
 # isort: split
 import comfy.quant_ops
@@ -17,9 +17,9 @@ import comfy.utils
 from comfyui_version import __version__ as version
 
 from support.comfyui.changes import hooked
-from support.comfyui.families import GRAPHS
-from support.comfyui.graphs import Ours, Parallelized, Stock, assert_same, decode, latent, lora, sample
-from support.comfyui.server import ROOT, NodeError, Server
+from testbed.comfyui.families import GRAPHS
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, assert_same, decode, latent, lora, sample
+from testbed.comfyui.server import ROOT, NodeError, Server
 from wan_sp.nodes.comfy import names as comfy_names
 from wan_sp.nodes.host import first_use, model_needs
 from wan_sp.nodes.host.settings import Settings

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-import support.comfyui.in_process  # noqa: F401 - before ComfyUI
+import testbed.comfyui.in_process  # noqa: F401 - before ComfyUI
 
 # isort: split
 import comfy.sd
 import comfy.utils
 from comfy.cli_args import args
 
-from support.comfyui.graphs import assert_same
+from testbed.comfyui.graphs import assert_same
 from wan_sp.nodes.comfy import compat as comfy_compat
 from wan_sp.nodes.host.model import parallelize
 from wan_sp.nodes.host.settings import Settings

@@ -8,10 +8,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.comfyui.graphs import Ours, Stock, decode, latent, lora, sample, t2v, text, two_experts
 from support.comfyui.page import OFFICIAL, nodes_in, official
-from support.comfyui.server import Node
 from support.matrix import exhaustive, matrix
+from testbed.comfyui.graphs import Ours, Stock, decode, latent, lora, sample, t2v, text, two_experts
+from testbed.comfyui.server import Node
 
 ALL, ONE = "UseAllGPUs", "UseOneGPU"
 PARALLELIZE, OUR_VAE = "WanSPParallelize", "WanSPVAELoader"

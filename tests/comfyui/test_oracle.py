@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support.comfyui.changes import FORMATS, PATCHES
-from support.comfyui.graphs import Stock
-from support.comfyui.server import Server
-from support.comfyui.variants import VARIANTS
+from testbed.comfyui.graphs import Stock
+from testbed.comfyui.server import Server
+from testbed.comfyui.variants import VARIANTS
 
 
 @pytest.mark.exhaustive

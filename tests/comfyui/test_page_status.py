@@ -12,9 +12,9 @@ import pytest
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
-from support.comfyui.graphs import Parallelized, assert_same, t2v
 from support.comfyui.page import official, usual_files
-from support.comfyui.server import Node
+from testbed.comfyui.graphs import Parallelized, assert_same, t2v
+from testbed.comfyui.server import Node
 
 FIGURES = r"Rank \d: \d+% busy, \d+% waiting"
 MARKUP = "<a href='#'>a</a> <img src=x> &amp;"

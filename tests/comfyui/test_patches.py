@@ -3,8 +3,8 @@
 import pytest
 
 from support.comfyui.changes import PATCHES
-from support.comfyui.graphs import Parallelized, Stock, assert_differ, assert_same, lora, pack, sample, t2v
 from support.matrix import matrix
+from testbed.comfyui.graphs import Parallelized, Stock, assert_differ, assert_same, lora, pack, sample, t2v
 
 STATEFUL = ["draws_from_a_generator", "counter", "growing_list", "shared_closure_cell", "module_globals"]
 STATEFUL += ["class_attribute", "small_tensor_written_in_place", "large_tensor_written_in_place"]

@@ -12,7 +12,7 @@ def real_and_planned(mesh, ranks, exchange):
 
     import numpy as np
 
-    from support.comfyui.split_cost import FULL_SIZE, META, Work, on_meta
+    from testbed.comfyui.split_cost import FULL_SIZE, META, Work, on_meta
     from wan_sp.sp_backend.group import Group, Transfer
     from wan_sp.sp_backend.rates import GroupRates
     from wan_sp.tools.planner.tracing import TransformerTracer

@@ -7,7 +7,8 @@ import uuid
 import pytest
 
 from support.comfyui.changes import with_patch
-from support.comfyui.graphs import (
+from support.matrix import matrix
+from testbed.comfyui.graphs import (
     Ours,
     Parallelized,
     Stock,
@@ -22,8 +23,7 @@ from support.comfyui.graphs import (
     t2v,
     text,
 )
-from support.comfyui.server import Node, NodeError
-from support.matrix import matrix
+from testbed.comfyui.server import Node, NodeError
 
 OURS = Ours(3)
 MODEL, SETTINGS, VAE = "WanSPModelLoader", "WanSPSettings", "WanSPVAELoader"

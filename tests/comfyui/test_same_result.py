@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support.comfyui.graphs import (
+from support.matrix import matrix
+from testbed.comfyui.graphs import (
     EASY,
     ROPE,
     ROUTES,
@@ -25,8 +26,7 @@ from support.comfyui.graphs import (
     two_experts,
     vision,
 )
-from support.comfyui.server import Node
-from support.matrix import matrix
+from testbed.comfyui.server import Node
 
 TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
 

@@ -19,7 +19,7 @@ TOLERANCE = 1e-5
 
 def assert_right(case, group, options=(), **transformer_options):
     """Return the report of a split forward, if it gives the stock result."""
-    from support.comfyui.split import distance
+    from testbed.comfyui.split import distance
 
     output, report = case.split(group, options, **transformer_options)
     assert type(output) is torch.Tensor
@@ -40,7 +40,7 @@ def raw_attention(stock, q, k, v, heads, **options):
 
 
 def split_unevenly(mesh, kind, speeds, latents):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     return assert_right(Case(kind, latents=latents, batch=2), mesh.at_speeds(speeds).sp).gathers
 
@@ -59,7 +59,7 @@ def test_unequal_and_empty_shares_give_the_stock_result_with_no_gather(workers, 
 
 
 def bytes_and_distance(mesh, fp8_exchange=False, override=None):
-    from support.comfyui.split import Case, counting_bytes, distance
+    from testbed.comfyui.split import Case, counting_bytes, distance
 
     case, options = Case(size={"num_heads": 6}), {OVERRIDE: globals()[override]} if override else {}
     with counting_bytes() as sent:
@@ -107,7 +107,7 @@ def silences_the_third_head(stock, q, k, v, heads, **options):
 
 
 def gathers_under_override(mesh, name):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case, options = Case(), {OVERRIDE: globals()[name], "uuids": ["a run"]}
     first, later = (assert_right(case, mesh.sp, **options).gathers for _ in range(2))
@@ -130,7 +130,7 @@ def test_an_override_is_right_and_gathers_only_where_it_needs_all_heads(workers,
 
 
 def override_that_starts_late(mesh):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     def from_the_second_step(stock, *args, **options):
         is_late = options["transformer_options"]["step"] > 0
@@ -150,7 +150,7 @@ def test_an_override_that_changes_within_a_run_is_refused_once_and_then_right(wo
 
 
 def override_that_ends_the_forward(mesh):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
     from wan_sp.sp_backend.errors import UnsupportedError
 
     def in_the_last_block(stock, q, k, v, heads, **options):
@@ -169,7 +169,7 @@ def test_a_refusal_inside_an_override_ends_the_forward_on_all_ranks(workers):
 
 
 def replace_attention(mesh):
-    from support.comfyui.split import Case, wan
+    from testbed.comfyui.split import Case, wan
 
     def replacement(q, k, v, heads, **options):
         return raw_attention(None, q * ramp(q), k, v, heads)
@@ -185,7 +185,7 @@ def test_a_replacement_of_the_attention_function_is_the_kernel(workers):
 
 
 def choose_a_kernel(mesh, is_alone):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
     from wan_sp.sp_backend.group import Group
 
     def flash_attn_func(q, k, v, softmax_scale):
@@ -206,7 +206,7 @@ def test_the_settings_choose_the_kernel(workers, is_alone):
 
 
 def give_tokens_to_raw_kernels(mesh):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
     from wan_sp.sp_backend.errors import UnsupportedError
 
     def in_python(inputs):
@@ -227,7 +227,7 @@ def test_a_raw_kernel_gets_all_the_tokens_or_is_refused_by_name(workers):
 
 def change_upstream(mesh):
     """Blocks that get their tokens in another shape, and an operator that has no rule."""
-    from support.comfyui.split import Case, wan
+    from testbed.comfyui.split import Case, wan
 
     def without_attention(block, x, **options):
         return x + block.ffn(x)
@@ -258,7 +258,7 @@ def as_in_newer_comfyui(mesh, is_sparse):
     """Newer blocks call a fused norm on GPUs, box attention's inputs, and name a kernel for each layer."""
     import comfy_kitchen
 
-    from support.comfyui.split import Case, attention, wan
+    from testbed.comfyui.split import Case, attention, wan
     from wan_sp.nodes.worker.split.attention import split_aware
 
     class Box:
@@ -297,8 +297,8 @@ def fuse_norms_in_hunyuan(mesh, text_tokens):
     """Newer blocks call the fused norm on the text too, which is split, and may leave a rank no token."""
     import comfy_kitchen
 
-    from support.comfyui import family_models
-    from support.comfyui.split import distance, randomized, splitter, wan
+    from testbed.comfyui import family_models
+    from testbed.comfyui.split import distance, randomized, splitter, wan
 
     model = randomized(family_models.build(*family_models.hunyuan(2), operations=wan.comfy.ops.manual_cast))
     for block in model.double_blocks:
@@ -321,7 +321,7 @@ def test_fused_norms_on_a_text_that_joins_the_video_need_no_gather(workers, text
 
 def add_a_residual_in_int8(mesh, batch):
     """There are as many tokens as the weight has rows, so only its name tells it from the residual."""
-    from support.comfyui.split import distance
+    from testbed.comfyui.split import distance
     from wan_sp.sp_backend.sharded.sharding import Sharding
     from wan_sp.sp_backend.sharded.tensor import gathered, is_split, shard
 
@@ -347,7 +347,7 @@ def test_an_int8_linear_that_adds_a_residual_needs_no_gather(workers, batch):
 
 
 def compile_blocks(mesh, kind, patches):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case, calls = Case(kind, latents=(3, 16, 20)), []
     options = {"patches": {"attn2_patch": [lambda inputs: inputs["x"] * ramp(inputs["x"])] * patches}}
@@ -363,7 +363,7 @@ def compile_blocks(mesh, kind, patches):
 
 
 def graphs_for_more_blocks(mesh):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
     from wan_sp.sp_backend.group import Group
 
     graphs, counts = [], []

@@ -19,7 +19,7 @@ LATENTS_480P = (21, 60, 104)
 
 def busiest_rank(mesh, kind):
     """With equal speeds, the first rank has the most tokens, and all have as much of attention."""
-    from support.comfyui.split_cost import FULL_SIZE, on_meta, work_of
+    from testbed.comfyui.split_cost import FULL_SIZE, on_meta, work_of
 
     case = on_meta(kind, LATENTS_480P, **FULL_SIZE, **MODELS[kind])
     whole, _ = work_of(case)
@@ -37,7 +37,7 @@ def test_at_14b_the_busiest_rank_does_its_share_and_nothing_in_the_blocks_gather
 
 def block_traffic(mesh, kind, size):
     """A model of two blocks, less one of one."""
-    from support.comfyui.split_cost import on_meta, work_of
+    from testbed.comfyui.split_cost import on_meta, work_of
 
     def traffic(layers, ranks):
         case = on_meta(kind, LATENTS_480P, **size, num_layers=layers)
@@ -61,7 +61,7 @@ def test_a_block_on_two_ranks_moves_little_more_memory_than_stock(workers, kind,
 
 
 def cost_of_a_family(mesh, form):
-    from support.comfyui.family_cost import cost_of
+    from testbed.comfyui.family_cost import cost_of
 
     return cost_of(form, ranks=4)
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from support.comfyui.graphs import Ours, Parallelized, Stock, decode, pack, sample, t2v
-from support.comfyui.server import Node, NodeError
 from support.comfyui.status import texts_of
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, pack, sample, t2v
+from testbed.comfyui.server import Node, NodeError
 
 FIGURES = r"Rank \d: (\d+)% busy, (\d+)% waiting, peak \d+\.\d GiB"
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.comfyui.graphs import Stock, assert_differ, assert_same, lora, sample
 from support.films import write_film
 from support.processes import python
+from testbed.comfyui.graphs import Stock, assert_differ, assert_same, lora, sample
 
 SAVE_PIPELINE = """
 from diffusers import WanPipeline

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.comfyui.graphs import (
+from support.matrix import exhaustive, matrix
+from testbed.comfyui.graphs import (
     EASY,
     ROPE,
     ROUTES,
@@ -18,8 +19,7 @@ from support.comfyui.graphs import (
     t2v,
     text,
 )
-from support.comfyui.server import Node
-from support.matrix import exhaustive, matrix
+from testbed.comfyui.server import Node
 
 POSE = {"control_video": picture(1, 9)}
 INPAINT = {"control_video": picture(2, 9), "control_masks": Node("ProbeMask", seed=3, frames=9)}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support.comfyui.graphs import ROUTES, assert_differ
-from support.comfyui.variants import VARIANTS
 from support.matrix import matrix
+from testbed.comfyui.graphs import ROUTES, assert_differ
+from testbed.comfyui.variants import VARIANTS
 
 
 @pytest.mark.parametrize("case", VARIANTS)

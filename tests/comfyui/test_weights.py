@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file as read_tensors
 from safetensors.torch import save_file
 
-import support.comfyui.in_process  # noqa: F401
+import testbed.comfyui.in_process  # noqa: F401
 
 # isort: split
 import comfy.hooks

@@ -9,7 +9,9 @@ from functools import partial
 import psutil
 import pytest
 
-from support.comfyui.graphs import (
+from support.matrix import exhaustive
+from support.processes import is_alive, listening, python
+from testbed.comfyui.graphs import (
     Ours,
     Stock,
     assert_same,
@@ -21,9 +23,8 @@ from support.comfyui.graphs import (
     t2v,
     two_experts,
 )
-from support.comfyui.server import Node, NodeError, Server
-from support.matrix import exhaustive
-from support.processes import eventually, is_alive, listening, python
+from testbed.comfyui.server import Node, NodeError, Server
+from testbed.waiting import eventually
 
 OURS = Ours(2)
 

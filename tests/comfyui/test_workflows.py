@@ -6,10 +6,10 @@ from urllib.parse import quote
 import pytest
 from PIL import Image
 
-from support.comfyui.graphs import vision
 from support.comfyui.page import OFFICIAL, saved_frames, usual_files
-from support.comfyui.server import ROOT
-from support.comfyui.variants import COLOURS, SOUND
+from testbed.comfyui.graphs import vision
+from testbed.comfyui.server import ROOT
+from testbed.comfyui.variants import COLOURS, SOUND
 
 WORKFLOWS = sorted(file.stem for file in (ROOT / "workflows").glob("*.json"))
 

@@ -1,7 +1,8 @@
 import pytest
 
-from support import faults, files, models
+from support import models
 from support.models import request
+from testbed import faults, files
 
 
 @pytest.fixture(autouse=True)

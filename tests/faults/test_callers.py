@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support import faults, models
+from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, request
-from support.processes import eventually
+from testbed import faults
+from testbed.waiting import eventually
 from wan_sp import WanSPError
 from wan_sp.models.limits import check_request
 from wan_sp.sp_backend.pool.future import polling

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from support.models import assert_same, request
-from support.processes import PROGRAMS, eventually, is_alive
+from support.processes import PROGRAMS, is_alive
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.exhaustive
 

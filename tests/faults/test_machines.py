@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from support import models
-from support.processes import PROGRAMS, eventually, is_alive, listening, python
+from support.processes import PROGRAMS, is_alive, listening, python
+from testbed.waiting import eventually
 from wan_sp.cli.main import main
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.pool import worker

@@ -12,7 +12,8 @@ import wan_sp
 from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, request
-from support.processes import PROGRAMS, eventually, is_alive, listening
+from support.processes import PROGRAMS, is_alive, listening
+from testbed.waiting import eventually
 
 slow = pytest.mark.exhaustive
 

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from support.matrix import exhaustive
-from support.processes import PROGRAMS, eventually, is_alive
+from support.processes import PROGRAMS, is_alive
+from testbed.waiting import eventually
 
 RUN = ["-m", "wan_sp", "run", "--sp-degree", "2", "--devices", "cpu"]
 TIMEOUT = 3

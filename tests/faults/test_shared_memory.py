@@ -11,13 +11,15 @@ import pytest
 import torch
 
 import wan_sp
-from support import faults, models
+from support import models
 from support.matrix import matrix
 from support.models import assert_same, request
-from support.processes import eventually, is_alive
+from support.processes import is_alive
 from support.rings import on_rings
+from testbed import faults
+from testbed.waiting import eventually
 from wan_sp.sp_backend.pool import worker
-from wan_sp.tools.selftest.delays import delayed
+from wan_sp.tools.measure.delays import delayed
 
 SAID = {
     "kill": "rank 1 was killed by SIGKILL",

@@ -11,7 +11,8 @@ import torch
 
 from support.matrix import exhaustive
 from support.models import assert_same, request
-from support.processes import children, eventually, is_alive
+from support.processes import children, is_alive
+from testbed.waiting import eventually
 from wan_sp import WanSPError
 from wan_sp.sp_backend.pool.future import polling
 

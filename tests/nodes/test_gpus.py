@@ -7,7 +7,8 @@ import pytest
 
 from support.inert_gpus import touched_by, uuid_of
 from support.matrix import exhaustive
-from support.processes import eventually, is_alive, python
+from support.processes import is_alive, python
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates Windows on Linux")
 

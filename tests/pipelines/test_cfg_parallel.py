@@ -3,11 +3,12 @@
 import pytest
 
 import wan_sp
-from support import caches, faults, models
+from support import caches, models
 from support.matrix import matrix
 from support.models import assert_same, distance, request
-from support.processes import eventually
 from support.ranks import job
+from testbed import faults
+from testbed.waiting import eventually
 from wan_sp.models.transformer import memory_estimate
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.memory import DeviceMemory

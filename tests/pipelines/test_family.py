@@ -9,9 +9,10 @@ from diffusers.loaders import single_file_utils
 from safetensors.torch import save_file
 
 import wan_sp
-from support import files, models
+from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, request
+from testbed import files
 
 KINDS = ("v2v", "vace", "animate")
 TWO = {"sp_degree": 2, "devices": "cpu"}

@@ -13,8 +13,9 @@ import wan_sp
 from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, request, weights_in
-from support.processes import children, eventually
+from support.processes import children
 from support.ranks import job
+from testbed.waiting import eventually
 from wan_sp import WanSPError, WanSPImageToVideoPipeline, WanSPPipeline
 from wan_sp.models import source
 

@@ -9,10 +9,11 @@ import torch
 from diffusers.hooks import apply_first_block_cache
 
 import wan_sp
-from support import faults, models
+from support import models
 from support.caches import CACHES, STEPS, enable
 from support.matrix import exhaustive
 from support.models import assert_same, distance, request
+from testbed import faults
 
 
 def latents(pipe, kind="t2v", **changes):

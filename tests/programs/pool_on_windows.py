@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import wan_sp
-from support import faults
 from support.models import request
+from testbed import faults
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.pool import Pool
 

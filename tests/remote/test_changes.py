@@ -13,8 +13,9 @@ from diffusers.models.transformers import transformer_wan
 from peft import LoraConfig
 
 import wan_sp
-from support import files, models
+from support import models
 from support.models import assert_same, distance, randn, request
+from testbed import files
 from wan_sp import WanSPError
 from wan_sp.models.patching import has_accelerate_hook
 from wan_sp.models.transformer.lora_methods import METHODS

@@ -11,9 +11,10 @@ import torch
 from diffusers import FirstBlockCacheConfig
 from safetensors.torch import save_file
 
-from support import files, models
+from support import models
 from support.models import assert_same, request
-from support.processes import eventually
+from testbed import files
+from testbed.waiting import eventually
 from wan_sp import WanSPError
 from wan_sp.sp_backend.pool.future import polling
 

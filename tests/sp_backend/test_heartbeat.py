@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support.processes import eventually
+from testbed.waiting import eventually
 from wan_sp.sp_backend import group
 from wan_sp.sp_backend.health.heartbeat import StackSampler, waits_for_peers
 from wan_sp.sp_backend.launch.supervisor import first_cause, note_error

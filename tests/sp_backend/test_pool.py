@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from support.matrix import exhaustive
-from support.processes import PROGRAMS, eventually, is_alive
+from support.processes import PROGRAMS, is_alive
 from support.ranks import TIMEOUT, job
+from testbed.waiting import eventually
 from wan_sp import WanSPError
 from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.devices import CPU

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from support.processes import eventually
+from testbed.waiting import eventually
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.health.heartbeat import Heartbeat
 from wan_sp.sp_backend.health.watchdog import Watchdog, cause_of_death

@@ -9,6 +9,7 @@ from PIL import Image
 
 import wan_sp
 from wan_sp.tools import tiny_models
+from wan_sp.tools.tiny_models import randn
 
 needs_group_offload = pytest.mark.skipif(
     Version(diffusers.__version__) < Version("0.37") and not torch.cuda.is_available(),
@@ -59,10 +60,6 @@ VAES = {
         "latents_std": [1.5] * 48,
     },
 }
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def assert_same(ours, stock, tolerance=TOLERANCE):

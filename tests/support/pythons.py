@@ -15,7 +15,14 @@ def embedded(folder):
     folder.mkdir()
     (folder / "wan_sp").symlink_to(Path(wan_sp.__file__).parent)
     standard = sysconfig.get_path("stdlib")
-    path = [standard, f"{standard}/lib-dynload", folder, TESTS / "support/site", TESTS]
+    path = [
+        standard,
+        f"{standard}/lib-dynload",
+        folder,
+        TESTS / "support/site",
+        TESTS,
+        TESTS.parent / "benchmarks",
+    ]
     lines = [*path, sysconfig.get_path("purelib"), "import site"]
     (folder / "python._pth").write_text("".join(f"{line}\n" for line in lines))
     return shutil.copy(sys._base_executable, folder / "python")

@@ -2,7 +2,7 @@
 
 import torch
 
-from wan_sp.tools.benchmark.variants import _forward
+from wan_sp.tools.measure.benchmark import _forward
 
 
 def attend_locally(model, case, mesh):

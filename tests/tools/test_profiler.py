@@ -9,8 +9,9 @@ import torch
 import wan_sp
 from support import models
 from support.models import assert_same, request
-from support.processes import eventually, is_alive
+from support.processes import is_alive
 from support.traces import lies_within, slices_by_track
+from testbed.waiting import eventually
 from wan_sp.sp_backend.errors import InputError
 
 FORWARD, VAE = "transformer forward", "VAE round"

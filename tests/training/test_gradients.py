@@ -9,9 +9,10 @@ from diffusers import WanTransformer3DModel
 from peft import LoraConfig, inject_adapter_in_model
 
 import wan_sp
-from support import files, models
+from support import models
 from support.matrix import exhaustive, matrix
 from support.training import assert_same_gradients, example, reference_loss
+from testbed import files
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.sp_backend import gradients
 from wan_sp.sp_backend.mesh import build_mesh

@@ -15,8 +15,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wan_sp
-from support import files, models
+from support import models
 from support.models import assert_same, distance
+from testbed import files
 from wan_sp.models.transformer.block import is_lean
 from wan_sp.models.transformer.lora import adapters_of
 from wan_sp.models.transformer.parallelize import restore_transformer

@@ -3,7 +3,8 @@ import functools
 import pytest
 import torch
 
-from support import files, models
+from support import models
+from testbed import files
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,11 @@ from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from diffusers.loaders import single_file_utils
 from safetensors.torch import load_file, save_file
 
-from support import files, models
+from support import models
 from support.matrix import matrix
 from support.models import assert_same, distance, request
 from support.processes import children
+from testbed import files
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.weights import PLACEMENTS

@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support import files, models
+from support import models
 from support.matrix import matrix
 from support.models import assert_same
+from testbed import files
 from wan_sp import WanSPPipeline
 from wan_sp.models.loading.checkpoint import read_model
 from wan_sp.models.source import Source, find_sources

@@ -8,8 +8,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 import wan_sp
-from support import files, models
+from support import models
 from support.models import assert_same, randn, request
+from testbed import files
 from wan_sp import WanSPError
 
 DOWN, UP = randn(4, 48) / 3, randn(48, 4, seed=1) / 3

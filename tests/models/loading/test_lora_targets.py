@@ -5,8 +5,9 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 
-from support import files, models
+from support import models
 from support.models import assert_same, randn
+from testbed import files
 from wan_sp import WanSPError
 
 EXPERTS = {"high": "transformer", "low": "transformer_2"}

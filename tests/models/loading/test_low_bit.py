@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wan_sp
-from support import files, models
+from support import models
 from support.matrix import exhaustive
 from support.models import assert_same, distance
 from support.processes import python
+from testbed import files
 from wan_sp.models.layers import formats
 from wan_sp.models.source import Source
 from wan_sp.models.transformer.lora import adapters_of

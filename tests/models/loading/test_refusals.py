@@ -11,7 +11,8 @@ import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from support import files, models
+from support import models
+from testbed import files
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.models.loading.checkpoint import read_model, skeleton
 

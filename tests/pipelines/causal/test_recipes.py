@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import files, models
+from support import models
+from testbed import files
 from wan_sp import WanSPCausalPipeline, WanSPError
 from wan_sp.pipelines.causal.recipes import METADATA, RECIPES, Recipe, recipe_of
 from wan_sp.pipelines.causal.sampler import BlockSampler

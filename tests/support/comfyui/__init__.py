@@ -1,1 +1,1 @@
-"""A real ComfyUI server, and what it needs to run without real weights. The benchmark uses it too."""
+"""What only the tests need of a ComfyUI server. The server itself is in `benchmarks/testbed`."""

@@ -1,7 +1,7 @@
 """Graphs for each format of weights, each way to change them, and each patch of `patch_pack`."""
 
-from support.comfyui.graphs import Stock, lora, pack, sample, t2v, text
-from support.comfyui.server import Node
+from testbed.comfyui.graphs import Stock, lora, pack, sample, t2v, text
+from testbed.comfyui.server import Node
 
 
 def from_file(name, change=lambda model: model, weight_dtype="default"):

@@ -8,7 +8,10 @@ import comfy.model_prefetch
 import torch
 from torch._dynamo.utils import counters
 
-from support.faults import count_attentions, plant  # noqa: F401
+from testbed.faults import (
+    count_attentions,  # noqa: F401
+    plant,  # noqa: F401
+)
 from wan_sp.nodes.comfy import weights as comfy_weights
 from wan_sp.nodes.worker.runner import RankModel
 from wan_sp.weights.head_start import HeadStart

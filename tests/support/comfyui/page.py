@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from support.comfyui.graphs import picture
-from support.comfyui.server import Node
+from testbed.comfyui.graphs import picture
+from testbed.comfyui.server import Node
 
 OFFICIAL = files("comfyui_workflow_templates_json") / "templates"
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import aiohttp
 
-from support.comfyui.server import Node
+from testbed.comfyui.server import Node
 
 TEXT = 3
 """ComfyUI's number for a binary message that holds a node's text."""

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from wan_sp.ops import kitchen
 from wan_sp.sp_backend.pool.nccl_fallbacks import NcclFallback
-from wan_sp.tools.benchmark.table import RankDescription, describe_machine, line
-from wan_sp.tools.selftest.checks import Finding
-from wan_sp.tools.selftest.runner import CheckOutcome
-from wan_sp.tools.selftest.subject import BLOCKS, Subject
+from wan_sp.tools.measure.files import BLOCKS, Subject
+from wan_sp.tools.measure.selftest import Finding
+from wan_sp.tools.measure.table import RankDescription, describe_machine, line
+from wan_sp.tools.measure.time_limit import CheckOutcome
 
 _COLUMNS = ("Check", "Result", "Error", "Allowed", "Seconds", "Stock's", "Speed-up")
 _TRACEBACK_LINES = 12

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 
-from support.comfyui.server import ROOT
+from testbed.comfyui.server import ROOT
 
 sys.path.append(os.environ["COMFYUI_DIR"])
 importlib.import_module("comfy.cli_args").args.cpu = True

@@ -20,7 +20,7 @@ from wan_sp.models.video_size import latent_frames
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.units import GIB
-from wan_sp.tools.benchmark.case import random_model
+from wan_sp.tools.measure.case import random_model
 
 BLOCKS = 3
 """The fewest with which `shard` and `offload` use a slot twice."""

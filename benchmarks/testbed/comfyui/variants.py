@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from support.comfyui.graphs import (
+from testbed.comfyui.graphs import (
     Stock,
     conditioned,
     controlled,
@@ -16,7 +16,7 @@ from support.comfyui.graphs import (
     text,
     vision,
 )
-from support.comfyui.server import Node
+from testbed.comfyui.server import Node
 
 
 class Variant(NamedTuple):

@@ -17,11 +17,11 @@ from wan_sp.nodes.worker.start import import_comfyui
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.pool.pool import Pool
-from wan_sp.tools.selftest import specimens
-from wan_sp.tools.selftest.checks import Check, Finding, relative_error
-from wan_sp.tools.selftest.delays import delayed
-from wan_sp.tools.selftest.specimens import Specimen
-from wan_sp.tools.selftest.subject import Subject, Timed, lora_factors, noise, quantized, timed
+from wan_sp.tools.measure import specimens
+from wan_sp.tools.measure.delays import delayed
+from wan_sp.tools.measure.files import Subject, Timed, lora_factors, noise, quantized, timed
+from wan_sp.tools.measure.selftest import Check, Finding, relative_error
+from wan_sp.tools.measure.specimens import Specimen
 
 _MARK = "comfy/model_patcher.py"
 _FP32_TOLERANCE = 1e-4

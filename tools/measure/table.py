@@ -14,8 +14,8 @@ import wan_sp
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.units import GIB
-from wan_sp.tools.benchmark.case import Case
-from wan_sp.tools.benchmark.runner import REPEATS, Outcome
+from wan_sp.tools.measure.case import Case
+from wan_sp.tools.measure.runner import REPEATS, Outcome
 
 _CHECK_BYTES = 2**24
 _COLUMNS = ("Work", "Variant", "Seconds", "Speed-up", "Range", "Peak GiB", "Error against stock")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from support.processes import eventually
+from testbed.waiting import eventually
 from wan_sp.models.source import Source
 
 

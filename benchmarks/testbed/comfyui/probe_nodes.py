@@ -1,4 +1,4 @@
-"""Nodes for the tests alone: seeded inputs, a way to read results, and a few changes to a model.
+"""Nodes for tests and benchmarks: seeded inputs, a way to read results, and a few changes to a model.
 
 The text encoder and the 2.2 VAE have one size in ComfyUI, so the one is replaced and the other shrunk.
 """
@@ -12,10 +12,8 @@ import comfy.model_management
 import comfy.sd
 import folder_paths
 import torch
-from aiohttp import web
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from safetensors.torch import save_file
-from server import PromptServer
 
 NODE_CLASS_MAPPINGS = {}
 NUMBER, WORDS = ("INT", {"min": -1, "max": 2**62}), ("STRING", {})
@@ -170,25 +168,6 @@ def probe_save(value, name):
         {key: x.clone().contiguous() for key, x in streams}, Path(folder_paths.get_output_directory(), name)
     )
     return ()
-
-
-@PromptServer.instance.routes.post("/probe")
-async def probe(request):
-    """Not a node: a prompt without our loaders would make ComfyUI drop their models."""
-    from support.comfyui import in_workers
-    from wan_sp.sp_backend.pool.pool import Pool
-
-    job, argument = await request.json()
-    if job == "loaded in comfyui":
-        loaded = comfy.model_management.loaded_models()
-        return web.json_response([type(patcher.model).__name__ for patcher in loaded])
-    if job == "swap torch version":
-        before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
-        return web.json_response(before)
-    (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
-    if job == "replay_log":
-        return web.json_response({key: len(each.log) for key, each in pool._objects.items()})
-    return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
 
 
 def halved(executor, *inputs, **extras):

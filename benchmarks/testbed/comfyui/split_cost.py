@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from support.comfyui.split import Case
+from testbed.comfyui.split import Case
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor
 from wan_sp.sp_backend.torch_internals import is_composite

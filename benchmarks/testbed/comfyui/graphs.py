@@ -2,7 +2,7 @@
 
 import torch
 
-from support.comfyui.server import IS_ON_GPU, Node
+from testbed.comfyui.server import IS_ON_GPU, Node
 
 SLG = {"double_layers": "0, 2, 9", "single_layers": "1", "start_percent": 0.0, "end_percent": 1.0}
 ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": 0.0, "scale_t": 2.0, "shift_t": -1.0}

@@ -21,8 +21,8 @@ from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.tools.benchmark.case import Case, random_model
-from wan_sp.tools.benchmark.variants import TimedFn, Variant, Workload
+from wan_sp.tools.measure.benchmark import TimedFn, Variant, Workload
+from wan_sp.tools.measure.case import Case, random_model
 
 REPEATS = 5
 

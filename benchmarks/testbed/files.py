@@ -8,7 +8,7 @@ import torch
 from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 from safetensors.torch import save_file
 
-from support import models
+from wan_sp.tools.tiny_models import randn
 
 FORMATS = ("fp32", "fp16", "bf16", "fp8", "scaled fp8", "comfy fp8", "int8", "gguf")
 LOW_BIT_FORMATS = ("int8 convrot", "mxfp8", "nvfp4")
@@ -162,12 +162,12 @@ def distillation_lora(model, seed=0):
     for index, (name, x) in enumerate(model.state_dict().items(), 1000 * seed):
         layer, _, leaf = f"diffusion_model.{original(name)}".rpartition(".")
         if x.ndim == 2:
-            down, up = models.randn(4, x.shape[1], seed=index) / 8, models.randn(len(x), 4, seed=-index) / 8
+            down, up = randn(4, x.shape[1], seed=index) / 8, randn(len(x), 4, seed=-index) / 8
             tensors |= {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}
             tensors[f"{layer}.alpha"], added[name] = torch.tensor(2.0), up @ down * 2 / 4
         else:
             role = {"weight": "diff", "bias": "diff_b", "modulation": "diff_m"}[leaf]
-            tensors[f"{layer}.{role}"] = added[name] = models.randn(*x.shape, seed=index) / 20
+            tensors[f"{layer}.{role}"] = added[name] = randn(*x.shape, seed=index) / 20
     return tensors, added
 
 

@@ -18,7 +18,7 @@ from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.quiet import quiet
-from wan_sp.tools.benchmark.case import Case
+from wan_sp.tools.measure.case import Case
 
 TimedFn = Callable[[], Tensor]
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wan_sp.tools.selftest.subject import BLOCKS, SubjectSize
+from wan_sp.tools.measure.files import BLOCKS, SubjectSize
 
 _HEAD_WIDTH = 128
 _MOST_HEADS = 16

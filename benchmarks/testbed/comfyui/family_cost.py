@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
-from support.comfyui import family_models
-from support.comfyui.split import Case, comfy, h3_code
-from support.comfyui.split_cost import META, work_of
+from testbed.comfyui import family_models
+from testbed.comfyui.split import Case, comfy, h3_code
+from testbed.comfyui.split_cost import META, work_of
 from wan_sp.nodes.families import family_of, token_counts
 from wan_sp.nodes.worker.activations import Activations, Load
 from wan_sp.sp_backend.group import Group

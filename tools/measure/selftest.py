@@ -23,9 +23,9 @@ from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.tools.benchmark.case import random_model
-from wan_sp.tools.selftest.delays import Delays, delayed
-from wan_sp.tools.selftest.subject import (
+from wan_sp.tools.measure.case import random_model
+from wan_sp.tools.measure.delays import Delays, delayed
+from wan_sp.tools.measure.files import (
     ABSENT,
     Subject,
     SubjectSize,

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from safetensors.torch import load_file
 
-from support.processes import eventually
+from testbed.waiting import eventually
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -41,7 +41,6 @@ def install(base, *model_arguments):
             (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
     shutil.copy(HERE / "probe_nodes.py", base / "custom_nodes")
-    shutil.copytree(HERE / "patch_pack", base / "custom_nodes/Patch-Pack")
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
@@ -66,9 +65,7 @@ class Server:
         command += ["--force-fp32", "--disable-dynamic-vram"] * is_exact if IS_ON_GPU else ["--cpu"]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
         command += ["--database-url", "sqlite:///:memory:", *flags]
-        paths = os.pathsep.join(
-            filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests"), str(libraries)])
-        )
+        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(libraries)]))
         env = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONPATH": paths}
         if IS_ON_GPU and is_exact:
             env |= {"NVIDIA_TF32_OVERRIDE": "0", "SIMULATE": f"{env.get('SIMULATE', '')} no-fp8-matmul"}
@@ -152,7 +149,7 @@ class Server:
         return [self.run(reseeded(offset)) for offset in (0, 1)]
 
     def ask_workers(self, job, argument=0):
-        """Run a function of `in_workers` in the pool that is up, and give each rank's answer."""
+        """Return each rank's answer to a job. It needs the route that the tests install."""
         return self.post("/probe", [job, argument])
 
 

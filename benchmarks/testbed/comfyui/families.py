@@ -1,9 +1,9 @@
 """A graph for each form of the other families, through the conditioning nodes of the official templates."""
 
-from support.comfyui.family_models import TEXT_WIDTH
-from support.comfyui.graphs import latent, picture, sample, vision
-from support.comfyui.server import Node
-from support.comfyui.variants import Variant, mask, video
+from testbed.comfyui.family_models import TEXT_WIDTH
+from testbed.comfyui.graphs import latent, picture, sample, vision
+from testbed.comfyui.server import Node
+from testbed.comfyui.variants import Variant, mask, video
 
 LTX_VAE = Node("ProbeEncoder", channels=128, space=32, time=8)
 H3_VAE = Node("ProbeEncoder", channels=24, space=16, time=4)

@@ -1,0 +1,1 @@
+"""A real ComfyUI server, and what it needs to run without real weights."""
