@@ -31,10 +31,11 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.mesh import check_not_launched
         from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
         from wan_sp.sp_backend.pool.worker import nothing
-        from wan_sp.tools.measure import table
-        from wan_sp.tools.measure.benchmark import workloads
+        from wan_sp.tools.measure import benchmark
         from wan_sp.tools.measure.case import Case
-        from wan_sp.tools.measure.runner import run_benchmark
+        from wan_sp.tools.measure.machine import describe_ranks
+        from wan_sp.tools.measure.on_ranks import Bench
+        from wan_sp.tools.measure.runner import take_turns
 
     check_not_launched("wan-sp benchmark")
     has_choice = args.sp_degree or args.devices or torch.cuda.is_available()
@@ -44,12 +45,16 @@ def main(args: argparse.Namespace) -> None:
     )
 
     with closing(RemoteHandle(pool := Pool.shared(devices), nothing)):  # The workers last as long as it does.
-        ranks = table.describe_ranks(pool)
-        work = workloads(case, len(ranks), ranks[0].is_staged)
-        outcomes = run_benchmark(pool, case, tqdm(work, desc="Timing", unit="kind of work", leave=False))
-    # All at once, so that nothing which the workers print lands within it.
-    say("\n".join([*table.heading(case, ranks), *map(table.row, outcomes)]))
-    if any(each.is_wrong and each.variant.is_ours for each in outcomes):
+        ranks = describe_ranks(pool)
+        with closing(RemoteHandle(pool, Bench, pool.speeds("auto"))) as bench:
+            workloads = benchmark.workloads(case, bench, ranks[0].is_staged)
+            outcomes = [
+                (work.name, outcome)
+                for work in tqdm(workloads, desc="Timing", unit="kind of work", leave=False)
+                for outcome in take_turns(work.variants, benchmark.REPEATS)
+            ]
+    say(benchmark.report(case, ranks, outcomes))  # At once, so that nothing the workers print lands in it.
+    if any(each.is_wrong and each.variant.name.startswith(benchmark.OURS) for _, each in outcomes):
         raise WanSPError("A result of wan-sp's is not the stock one; please report this table as a bug.")
-    if all(each.failure for each in outcomes):
+    if not any(each.has_run for _, each in outcomes):
         raise WanSPError("No variant could run; ask for a smaller video or fewer blocks.")

@@ -32,12 +32,11 @@ def main(args: argparse.Namespace) -> None:
         from wan_sp.sp_backend.pool.pool import Pool
         from wan_sp.sp_backend.tempdir import ScratchDir
         from wan_sp.sp_backend.transport import TRANSPORT_VARIABLE, has_nccl, read_transport
-        from wan_sp.tools.measure import comfyui
-        from wan_sp.tools.measure.files import Subject
-        from wan_sp.tools.measure.selftest import checks
-        from wan_sp.tools.measure.selftest_report import SelftestReport, verdict
-        from wan_sp.tools.measure.table import describe_ranks
-        from wan_sp.tools.measure.time_limit import LAST_SECOND, CheckOutcome, CheckRunner, survey_kernels
+        from wan_sp.tools.comfyui import find_comfyui, start_comfyui
+        from wan_sp.tools.measure.machine import describe_ranks, survey_kernels
+        from wan_sp.tools.measure.selftest import Selftest
+        from wan_sp.tools.measure.selftest_report import Row, SelftestReport
+        from wan_sp.tools.measure.time_limit import LAST_SECOND, Attempt, TimeLimit
 
     check_not_launched("wan-sp selftest")
     available = resolve_devices(None, args.devices)
@@ -57,9 +56,10 @@ def main(args: argparse.Namespace) -> None:
         stack.enter_context(quiet_loading())
         stack.enter_context(quiet_imports())  # What matters of the logs is in the report.
         scratch = ScratchDir.temporary()
-        report = SelftestReport(subject := Subject(devices, stack.enter_context(scratch)))
-        report.no_comfyui = comfyui.start_comfyui(comfyui.find_comfyui(args.comfyui), devices[0])
-        runner = stack.enter_context(closing(CheckRunner(pool := Pool.shared(devices))))
+        selftest = Selftest(pool := Pool.shared(devices), stack.enter_context(scratch))
+        report = SelftestReport(selftest.case, devices)
+        report.no_comfyui = start_comfyui(find_comfyui(args.comfyui), devices[0])
+        limit = stack.enter_context(closing(TimeLimit(pool)))
         stack.callback(lambda: say(str(report)))  # Also after Ctrl-C, with what there is.
 
         def give_up() -> None:
@@ -80,21 +80,26 @@ def main(args: argparse.Namespace) -> None:
         if tries_nccl:
             os.environ[TRANSPORT_VARIABLE] = "nccl"
             stack.callback(os.environ.pop, TRANSPORT_VARIABLE, None)
-        links = runner.run(partial(describe_ranks, pool))
+        links = limit.run(partial(describe_ranks, pool))
         if tries_nccl and links.failure:
             del os.environ[TRANSPORT_VARIABLE]
-        kernels = runner.run(lambda: pool.submit(survey_kernels).result())
+        kernels = limit.run(lambda: pool.submit(survey_kernels).result())
         report.ranks, report.kernels = links.value or (), kernels.value or ()
         report.fallbacks = pool.fallbacks
-        for name, outcome in (("links", links), ("kernels", kernels)):
-            if outcome.failure:
-                report.outcomes[name] = CheckOutcome(failure=outcome.failure, details=outcome.details)
+        for name, attempt in (("links", links), ("kernels", kernels)):
+            if attempt.failure:
+                report.rows[name] = Row.of(Attempt(failure=attempt.failure, details=attempt.details))
 
-        of_nodes = () if report.no_comfyui else comfyui.checks(subject)
-        for name, run, obstacle in chain(of_nodes, checks(subject)):
-            report.outcomes[name] = (
-                CheckOutcome(skipped=obstacle) if obstacle else runner.run(partial(run, subject, pool))
+        checks = selftest.checks()
+        if not report.no_comfyui:
+            from wan_sp.tools.measure import selftest_comfyui
+
+            checks = chain(selftest_comfyui.checks(selftest), checks)
+        for check in checks:
+            run = partial(selftest.run, check)
+            report.rows[check.name] = Row.of(
+                Attempt(skipped=check.obstacle) if check.obstacle else limit.run(run)
             )
-            print(f"{name}: {verdict(report.outcomes[name])}", file=sys.stderr, flush=True)
+            print(f"{check.name}: {report.rows[check.name].verdict}", file=sys.stderr, flush=True)
     if report.failed:
         raise WanSPError(f"{len(report.failed)} check(s) failed; please report this table as a bug.")

@@ -1,6 +1,7 @@
 """The benchmark, on a miniature size. Nothing here depends on how long anything takes."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from support.variants import run_out_on_the_first_rank as run_out
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import SIZES, ModelSize
 from wan_sp.sp_backend.group import Group
+from wan_sp.tools.measure import benchmark
 from wan_sp.tools.measure import case as cases
-from wan_sp.tools.measure import runner, variants
 from wan_sp.tools.measure.case import Case
 
 CPU = torch.device("cpu")
@@ -35,7 +36,7 @@ def measure(ranks, monkeypatch, capsys):
     monkeypatch.setattr(
         ModelSize, "vae", property(lambda size: VAES["2.2" if size.spatial_stride == 16 else "2.1"])
     )
-    monkeypatch.setattr(runner, "REPEATS", 2)
+    monkeypatch.setattr(benchmark, "REPEATS", 2)
 
     def run(degree, words="", devices="cpu"):
         ranks(degree, devices)
@@ -78,7 +79,7 @@ def test_every_variant_is_timed_and_gives_the_stock_result(measure):
 def test_four_ranks_in_bf16_keep_within_what_gpus_are_allowed(measure, monkeypatch, model):
     of = Case.of
     monkeypatch.setattr(Case, "of", lambda *x, **y: dataclasses.replace(of(*x, **y), dtype=torch.bfloat16))
-    monkeypatch.setitem(runner._TOLERANCES, "cpu", runner._TOLERANCES["cuda"])
+    monkeypatch.setitem(benchmark._TOLERANCES, "cpu", benchmark._TOLERANCES["cuda"])
     status, heading, rows = measure(4, f"--model {model}")
     assert (status, len(errors(rows))) == (0, 5)
     assert "bfloat16" in heading
@@ -99,22 +100,30 @@ def test_what_diffusers_cannot_divide_is_a_row_that_says_why(measure):
 )
 def test_its_other_obstacles_are_known_beforehand(ranks, is_staged, reason):
     case = Case.of("1.3B", CPU, height=16, width=48, frames=5)
-    assert reason in variants.workloads(case, ranks, is_staged)[0].variants[1].obstacle
+    assert reason in benchmark.obstacle_to_theirs(case, ranks, is_staged)
 
 
 def with_forwards(monkeypatch, change):
     """Only the race of one forward, with other variants."""
-    events = variants.workloads
+    events = benchmark.workloads
 
     def changed(*arguments):
         forward = events(*arguments)[0]
         return [forward._replace(variants=change(*forward.variants))]
 
-    monkeypatch.setattr(variants, "workloads", changed)
+    monkeypatch.setattr(benchmark, "workloads", changed)
+
+
+def built_by(variant, build):
+    """The variant with another way to set up its model."""
+    case = variant.set_up.build.args[1]
+    return variant._replace(
+        set_up=variant.set_up._replace(build=partial(benchmark.on_transformer, build, case))
+    )
 
 
 def test_ranks_that_keep_to_their_own_tokens_are_caught(measure, monkeypatch):
-    with_forwards(monkeypatch, lambda stock, theirs, ours, fp8: [stock, fp8._replace(set_up=attend_locally)])
+    with_forwards(monkeypatch, lambda stock, theirs, ours, fp8: [stock, built_by(fp8, attend_locally)])
     status, _, rows = measure(2)
     assert status == 1
     assert rows["Forward", "wan-sp, fp8 exchange"]["Error against stock"].endswith("WRONG")
@@ -125,9 +134,9 @@ def test_the_others_go_on_when_one_runs_out_of_memory(measure, monkeypatch):
     with_forwards(
         monkeypatch,
         lambda stock, theirs, ours, fp8: [
-            stock._replace(set_up=run_out),
+            built_by(stock, run_out),
             theirs,
-            ours._replace(set_up=run_out),
+            built_by(ours, run_out),
         ],
     )
     status, _, rows = measure(2)

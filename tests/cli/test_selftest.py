@@ -10,8 +10,9 @@ from support.ranks import job, spin
 from wan_sp.cli.main import main
 from wan_sp.sp_backend.attention.messages import MessageFormat
 from wan_sp.sp_backend.pool.pool import Pool
-from wan_sp.tools.measure import checks, delays, runner, specimens
-from wan_sp.tools.measure.files import SubjectSize
+from wan_sp.tools.measure import delays, specimens, time_limit
+from wan_sp.tools.measure.runner import Variant
+from wan_sp.tools.measure.selftest import Selftest, case_as_wide_as
 
 ROWS = re.compile(r"^\| (?!Check)(.+?) \| (.+?) \|", re.MULTILINE)
 
@@ -29,7 +30,7 @@ def test_the_rehearsal_passes_every_check(tmp_path):
 
 @pytest.mark.parametrize(("name", "width", "others"), [("14B", 5120, 2048), ("1.3B", 1536, 1536)])
 def test_a_gpus_models_have_the_real_widths(name, width, others):
-    size = SubjectSize.of_wan(name)
+    size = case_as_wide_as(name)
     assert specimens.wan(size).config["dim"] == width
     assert {x.config.get("hidden_size", others) for x in specimens.other_families(size)} == {others}
 
@@ -43,27 +44,28 @@ def lose_the_peers_parts(worker):
 
 @pytest.mark.exhaustive
 def test_a_check_that_is_wrong_raises_or_hangs_does_not_stop_the_others(monkeypatch, capsys):
-    def chosen(subject):
-        sound = {check.name: check for check in every_check(subject)}
+    def chosen(selftest):
+        sound = {check.name: check for check in every_check(selftest)}
+        pool = selftest.pool
 
-        def broken(subject, pool):
+        def broken():
             pool.submit(*job(lose_the_peers_parts)).result()
-            return sound["fp8_exchange"].run(subject, pool)
+            return sound["fp8_exchange"].set_up()
 
-        def hang(subject, pool):
+        def hang():
             pool.submit(spin).result()
 
-        yield checks.Check("wrong", broken)
-        yield checks.Check("raises", lambda subject, pool: 1 / 0)
-        monkeypatch.setattr(runner, "CHECK_SECONDS", 10.0)
-        yield checks.Check("hangs", hang)
-        monkeypatch.setattr(runner, "CHECK_SECONDS", 180.0)
+        yield sound["fp8_exchange"]._replace(name="wrong", set_up=broken)
+        yield Variant("raises", lambda: 1 / 0)
+        monkeypatch.setattr(time_limit, "CHECK_SECONDS", 10.0)
+        yield Variant("hangs", hang)
+        monkeypatch.setattr(time_limit, "CHECK_SECONDS", 180.0)
         yield sound["bf16"]
-        monkeypatch.setattr(runner, "_LEAST_SECONDS", runner.SECONDS)
+        monkeypatch.setattr(time_limit, "MIN_SECONDS", time_limit.SECONDS)
         yield sound["fp16"]
 
-    every_check = checks.checks
-    monkeypatch.setattr(checks, "checks", chosen)
+    every_check = Selftest.checks
+    monkeypatch.setattr(Selftest, "checks", chosen)
     monkeypatch.setattr(Pool, "_shared", weakref.WeakValueDictionary())  # The other tests keep their workers.
     assert main(["selftest", "--devices", "cpu", "--sp-degree", "2"]) == 1
     assert dict(ROWS.findall(capsys.readouterr().out)) == {

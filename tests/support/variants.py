@@ -2,14 +2,14 @@
 
 import torch
 
-from wan_sp.tools.measure.benchmark import _forward
+from wan_sp.tools.measure.benchmark import forward
 
 
 def attend_locally(model, case, mesh):
     """As if each half of the tokens never saw the other's keys."""
     for block in model.blocks:
         block.attn1.register_forward_pre_hook(_mask_the_other_half)
-    return _forward(model, case, mesh)
+    return forward(model, case, mesh)
 
 
 def _mask_the_other_half(attention, args):

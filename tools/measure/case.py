@@ -1,7 +1,8 @@
-"""What is timed: the first blocks of a transformer, its VAE, and a video. Weights and inputs are random."""
+"""What is measured: the first blocks of a transformer, its VAE, and a video, with random values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ BLOCKS = 4
 DECODED_FRAMES = 17
 """The most frames to decode. A decode goes a few at a time, so more would show the same."""
 
-_TEXT_TOKENS = 512
 _CPU_VIDEO = {"width": 128, "height": 64, "frames": 5}
 _GAIN = 3.0
 """Scales self-attention's queries and result.
@@ -34,15 +34,17 @@ Otherwise it is near a mean, and a mistake would hardly show.
 class Case:
     name: str
     transformer: Mapping[str, Any]
-    """Its whole config, with `num_layers` cut to those that are run."""
-    all_blocks: int
+    """Its config, with `num_layers` cut to those that are run."""
     vae: Mapping[str, Any]
     width: int
     height: int
     frames: int
-    spatial_stride: int
-    timestep_per_token: bool
-    dtype: torch.dtype
+    dtype: torch.dtype = torch.float32
+    text_tokens: int = 512
+    spatial_stride: int = 8
+    timestep_per_token: bool = False
+    all_blocks: int | None = None
+    """How many blocks the real model has."""
 
     @classmethod
     def of(cls, model: str, device: torch.device, blocks: int | None = None, **video: int | None) -> "Case":
@@ -63,20 +65,12 @@ class Case:
         if blocks and blocks > all_blocks:
             raise InputError(f"The {name} model has {all_blocks} blocks, not {blocks}; ask for fewer.")
         config["num_layers"] = blocks or min(BLOCKS, all_blocks)
-        vae = size.vae
         dtype = torch.float32 if is_cpu else torch.bfloat16
-        case = cls(
-            name,
-            config,
-            all_blocks,
-            vae,
-            width,
-            height,
-            frames,
-            size.spatial_stride,
-            size.timestep_per_token,
-            dtype,
-        )
+        layout: dict[str, Any] = {
+            "spatial_stride": size.spatial_stride,
+            "timestep_per_token": size.timestep_per_token,
+        }
+        case = cls(name, config, size.vae, width, height, frames, dtype, all_blocks=all_blocks, **layout)
         case._check()
         return case
 
@@ -108,7 +102,7 @@ class Case:
         """Return the arguments of the guided pass and of the unguided one."""
         config, generator = self.transformer, torch.Generator().manual_seed(0)
         latents = torch.randn(1, config["in_channels"], *self.latents, generator=generator)
-        prompts = torch.randn(2, 1, _TEXT_TOKENS, config["text_dim"], generator=generator)
+        prompts = torch.randn(2, 1, self.text_tokens, config["text_dim"], generator=generator)
         timestep = torch.full((1, self.tokens) if self.timestep_per_token else (1,), 500.0, device=device)
         shared = {"hidden_states": latents.to(device, self.dtype), "timestep": timestep, "return_dict": False}
         return [{**shared, "encoder_hidden_states": prompt} for prompt in prompts.to(device, self.dtype)]
@@ -142,3 +136,9 @@ def random_model(
         weights[name] = x
     model.load_state_dict(weights, assign=True)
     return model.to(group.device).eval().requires_grad_(False)
+
+
+@cache
+def noise(*shape: int) -> Tensor:
+    """Return seeded noise. It is cached, so that making it is not timed."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -7,7 +7,7 @@ that is read too early often still holds the right values, from the run before.
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ import torch
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.torch_internals import TorchDispatchMode, cuda_sleep
+from wan_sp.tools.measure.runner import Sample, Work
 
 _CHANCE = 0.1
-_LONGEST_SECONDS = {"cuda": 0.01, "cpu": 0.0005}
+_MAX_SECONDS = {"cuda": 0.01, "cpu": 0.0005}
 _CYCLES_A_SECOND = 1.5e9
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 
@@ -31,7 +32,7 @@ class Delays(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view and self._random.random() < _CHANCE:
-            seconds = self._random.random() * _LONGEST_SECONDS[self._device.type]
+            seconds = self._random.random() * _MAX_SECONDS[self._device.type]
             if self._device.type == "cuda":
                 cuda_sleep(int(seconds * _CYCLES_A_SECOND))
             else:
@@ -56,3 +57,17 @@ def _start(worker: Worker) -> None:
 
 def _stop(worker: Worker) -> None:
     vars(worker).pop("delays").__exit__(None, None, None)
+
+
+def warming_up_delayed(work: Work, pool: Pool | None) -> Work:
+    """Return work whose warm-up runs under the pool's delays, if there is a pool, and then without them."""
+
+    def run(turn: int) -> Sample:
+        if turn:
+            return work(turn)
+        with delayed(pool) if pool else nullcontext():
+            first = work(turn)
+        work(turn)
+        return first
+
+    return run

@@ -1,148 +1,182 @@
-"""Time the variants on a pool of ranks.
+"""Run variants of one piece of work in turns, and compare their times and results with stock's.
 
-They take turns, so that a change in the GPUs' speed falls on all. One that fails ends the workers,
-and the pool starts fresh ones for the others: so it can neither hang them nor spoil their links.
+Taking turns makes a change in the machine's speed fall on all of them. A variant whose workers fail is
+dropped, and the pool starts fresh workers for the others.
 """
 
-import copy
-import gc
-import itertools
 import time
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from diffusers import AutoencoderKLWan, ModelMixin
 from torch import Tensor
 
-from wan_sp.sp_backend.errors import Symptom, WorkerError
-from wan_sp.sp_backend.partition import Speeds
-from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
-from wan_sp.sp_backend.pool.worker import Worker
-from wan_sp.tools.measure.benchmark import TimedFn, Variant, Workload
-from wan_sp.tools.measure.case import Case, random_model
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.errors import WorkerError
+from wan_sp.sp_backend.group import Group
 
-REPEATS = 5
+FP32_TOLERANCE = 1e-4
 
-_TOLERANCES = {"cpu": 1e-4, "cuda": 0.04}
-"""The relative error allowed. GPUs work in bfloat16, and for the VAE in TF32."""
-_APPROXIMATE_TOLERANCE = 0.1
-"""On four narrow blocks, bfloat16 costs 0.01, the fp8 exchange 0.03, and losing half of the keys 0.2."""
+
+class Sample(NamedTuple):
+    """One run of a variant."""
+
+    output: Tensor | None = None
+    """None if this run is not to be compared."""
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    parts: Mapping[str, float] = {}
+    """Any other figures of the run, such as the seconds of each of its stages."""
+
+
+Work = Callable[[int], Sample]
+"""Runs once, given the number of the turn. Turn 0 warms up: its result counts, and its time does not."""
+
+
+class Reference(NamedTuple):
+    """Stock's result and times, taken beforehand."""
+
+    output: Tensor
+    seconds: Sequence[float]
+    error: float = 0.0
+    """How far the timed runs were from `output`. A variant may be twice as far."""
+
+    @classmethod
+    def of(cls, work: Work, repeats: int) -> "Reference":
+        _, first, *others = map(work, range(1 + repeats))
+        assert first.output is not None
+        return cls(first.output, [sample.seconds for sample in (first, *others)])
+
+    def against(self, in_fp32: Tensor) -> "Reference":
+        """Return the reference for a 16-bit run, given stock's result in fp32."""
+        return Reference(in_fp32, self.seconds, relative_error(self.output, in_fp32))
+
+
+class Variant(NamedTuple):
+    name: str
+    set_up: Callable[[], AbstractContextManager[Work]]
+    tolerance: float = FP32_TOLERANCE
+    """The relative error that it may have."""
+    obstacle: str | None = None
+    """Why it cannot run, where that is known beforehand."""
+    reference: Callable[[], Reference] | None = None
+    """Runs stock before the set-up, where the two cannot stay loaded side by side."""
+
+    @classmethod
+    def of(cls, name: str, work: Work, tolerance: float = FP32_TOLERANCE) -> "Variant":
+        """Return a variant that needs no set-up."""
+        return cls(name, partial(nullcontext, work), tolerance)
 
 
 @dataclass
 class Outcome:
-    workload: str
     variant: Variant
-    failure: str | None
-    seconds: list[float] = field(default_factory=list)
-    """The time of each repeat, on the slowest rank."""
-    stock_seconds: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
-    """The peak memory of the fullest GPU."""
-    error: float | None = None
-    """The norm of its difference from stock's result, over the norm of that."""
-    is_wrong: bool = False
+    failure: Exception | None = None
+    warm_up_seconds: float = 0.0
+    samples: list[Sample] = field(default_factory=list)
+    """The timed runs, without their outputs."""
+    stock: "Outcome | Reference | None" = field(default=None, repr=False, compare=False)
+    errors: list[float] = field(default_factory=list)
+
+    @property
+    def has_run(self) -> bool:
+        return not (self.variant.obstacle or self.failure)
+
+    @property
+    def seconds(self) -> list[float]:
+        return [sample.seconds for sample in self.samples]
+
+    @property
+    def speed_ups(self) -> list[float]:
+        """Stock's time over this variant's, turn by turn."""
+        stock = self.stock.seconds if self.stock else ()
+        return [theirs / own for theirs, own in zip(stock, self.seconds, strict=False)]
+
+    @property
+    def error(self) -> float | None:
+        """The largest relative error, NaN if any run had one, or None if no run was compared."""
+        return float(torch.tensor(self.errors, dtype=torch.float64).max()) if self.errors else None
+
+    @property
+    def allowed_error(self) -> float:
+        return max(self.variant.tolerance, 2 * self.stock.error if isinstance(self.stock, Reference) else 0.0)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error is not None and not self.error <= self.allowed_error  # NaN is wrong too.
 
 
-class _Sample(NamedTuple):
-    seconds: float = 0.0
-    peak_bytes: int = 0
-    output: Tensor | None = None
+def take_turns(
+    variants: Sequence[Variant], repeats: int, after_turn: Callable[[], object] = lambda: None, keeps_going: bool = True
+) -> list[Outcome]:
+    """Warm the variants up, and time each `repeats` times.
 
-
-def run_benchmark(pool: Pool, case: Case, workloads: Iterable[Workload]) -> list[Outcome]:
-    with closing(RemoteHandle(pool, _Bench, case, pool.speeds("auto"))) as bench:
-        return [outcome for workload in workloads for outcome in _run_workload(bench, workload)]
-
-
-def _run_workload(bench: RemoteHandle, workload: Workload) -> list[Outcome]:
-    outcomes = [Outcome(workload.name, each, each.obstacle) for each in workload.variants]
-    stock, expected = outcomes[0], None
-    for repeat, (index, outcome) in itertools.product(range(REPEATS), enumerate(outcomes)):
-        if outcome.failure:
-            continue
-        try:
-            samples = bench.submit(_run_sample, workload, index, repeat == 0).result()
-        except WorkerError as error:
-            outcome.failure = _cause(error)
-            continue
-        outcome.seconds.append(max(sample.seconds for sample in samples))
-        outcome.peak_bytes = max(outcome.peak_bytes, *(sample.peak_bytes for sample in samples))
-        if outcome is stock and repeat == 0:
-            expected = samples[0].output
-        elif expected is not None and repeat == 0:
-            _judge(outcome, samples[0].output, expected, bench.pool.devices[0])
-    for outcome in outcomes:
-        outcome.stock_seconds = stock.seconds
+    The first is stock, unless they have references. Without `keeps_going`, a worker's failure is raised.
+    """
+    outcomes, works = [Outcome(variant) for variant in variants], {}
+    with ExitStack() as stack:
+        for index, outcome in enumerate(outcomes):
+            if outcome.has_run:
+                with _noting_failure(outcome, keeps_going):
+                    reference = outcome.variant.reference
+                    outcome.stock = reference() if reference else outcomes[0]
+                    works[index] = stack.enter_context(outcome.variant.set_up())
+        for turn in range(1 + repeats):
+            expected = None
+            for index, work in works.items():
+                if (outcome := outcomes[index]).has_run:
+                    with _noting_failure(outcome, keeps_going):
+                        _record(outcome, turn, sample := work(turn), expected)
+                        expected = sample.output if outcome is outcome.stock else expected
+            after_turn()
     return outcomes
 
 
-def _judge(outcome: Outcome, output: Tensor, expected: Tensor, device: torch.device) -> None:
-    output, expected = output.float(), expected.float()
-    outcome.error = float((output - expected).norm() / expected.norm())
-    tolerance = _APPROXIMATE_TOLERANCE if outcome.variant.is_approximate else _TOLERANCES[device.type]
-    outcome.is_wrong = not outcome.error <= tolerance  # NaN is wrong too.
+@contextmanager
+def _noting_failure(outcome: Outcome, keeps_going: bool) -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        if not keeps_going:
+            raise
+        outcome.failure = error.with_traceback(None)  # Its frames would keep the variant's tensors alive.
 
 
-def _cause(error: WorkerError) -> str:
-    if error.is_caused_by(torch.OutOfMemoryError) or Symptom.HOST_OUT_OF_MEMORY in error.symptoms:
-        return f"out of memory on rank {error.rank}"
-    line = error.summary.partition("\n")[0].rstrip(".")
-    return line[0].lower() + line[1:]
+def _record(outcome: Outcome, turn: int, sample: Sample, expected: Tensor | None) -> None:
+    if turn:
+        outcome.samples.append(sample._replace(output=None))
+    else:
+        outcome.warm_up_seconds = sample.seconds
+    if isinstance(outcome.stock, Reference):
+        expected = outcome.stock.output
+    if sample.output is not None and expected is not None:
+        outcome.errors.append(relative_error(sample.output, expected))
 
 
-# In the workers.
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference, over the norm of what is expected."""
+    return float((result.float() - expected.float()).norm() / expected.float().norm())
 
 
-class _Bench:
-    """Holds one model's weights at a time, which its variants share."""
+def timed(
+    function: Callable[[], Tensor | None], device: torch.device = CPU, group: Group | None = None
+) -> Work:
+    """Return work that times `function` in this process. The ranks of a `group` start and end together."""
 
-    def __init__(self, worker: Worker, case: Case, speeds: Speeds) -> None:
-        self.case, self.speeds = case, speeds
-        self.works: dict[tuple[str, int], TimedFn] = {}
-        self._model: ModelMixin | None = None
+    def meet() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        if group:
+            group.barrier()
 
-    def model(self, worker: Worker, model_cls: type[ModelMixin]) -> ModelMixin:
-        """Return a copy of the model's layers that shares its weights. Every rank must call this."""
-        if not isinstance(self._model, model_cls):
-            self._model, self.works = None, {}
-            gc.collect()
-            torch.cuda.empty_cache()
-            is_vae = model_cls is AutoencoderKLWan  # It stays in fp32, as in `wan-sp generate`.
-            config, dtype = (
-                (self.case.vae, torch.float32) if is_vae else (self.case.transformer, self.case.dtype)
-            )
-            self._model = random_model(model_cls, config, dtype, worker.mesh.sp)
-        shared = itertools.chain(self._model.parameters(), self._model.buffers())
-        return copy.deepcopy(self._model, {id(x): x for x in shared})
+    def work(turn: int) -> Sample:
+        meet()
+        start = time.perf_counter()
+        output = function()
+        meet()
+        return Sample(output, time.perf_counter() - start)
 
-
-@torch.no_grad()
-def _run_sample(worker: Worker, bench: _Bench, workload: Workload, index: int, keeps: bool) -> _Sample:
-    """Time one run of a variant. In fresh workers it is first set up, and run once untimed."""
-    worker.set_speeds(bench.speeds)
-    mesh, key = worker.mesh, (workload.name, index)
-    is_alone, is_gpu = index == 0, mesh.device.type == "cuda"
-    if is_cold := key not in bench.works:
-        work = workload.variants[index].set_up(bench.model(worker, workload.model_cls), bench.case, mesh)
-        bench.works[key] = work
-    if is_alone and not mesh.sp.is_leader:
-        return _Sample()
-    if is_cold:
-        bench.works[key]()
-
-    if is_gpu:
-        torch.cuda.synchronize(mesh.device)
-        torch.cuda.reset_peak_memory_stats(mesh.device)
-    if not is_alone:
-        mesh.sp.barrier()
-    start = time.perf_counter()
-    output = bench.works[key]()
-    if is_gpu:
-        torch.cuda.synchronize(mesh.device)
-    seconds = time.perf_counter() - start
-    peak = torch.cuda.max_memory_allocated(mesh.device) if is_gpu else 0
-    return _Sample(seconds, peak, output if keeps and mesh.sp.is_leader else None)
+    return work

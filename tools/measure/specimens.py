@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wan_sp.tools.measure.files import BLOCKS, SubjectSize
+from wan_sp.tools.measure.case import Case
 
 _HEAD_WIDTH = 128
-_MOST_HEADS = 16
+_MAX_HEADS = 16
 """Of the other families. That is HunyuanVideo's number, and it keeps their files quick to make."""
 _SOUND_STEPS = 51
 
@@ -27,22 +27,22 @@ class Specimen(NamedTuple):
     """Whether ComfyUI reads the config from the file's metadata."""
 
 
-def wan(size: SubjectSize) -> Specimen:
-    heads = size.transformer["num_attention_heads"]
-    config = {"dim": heads * _HEAD_WIDTH, "ffn_dim": size.transformer["ffn_dim"]}
-    config |= {"num_heads": heads, "num_layers": BLOCKS}
-    return Specimen("Wan", "wan.model.WanModel", config, [(1, 16, *size.latents)], 4096)
+def wan(case: Case) -> Specimen:
+    heads = case.transformer["num_attention_heads"]
+    config = {"dim": heads * _HEAD_WIDTH, "ffn_dim": case.transformer["ffn_dim"]}
+    config |= {"num_heads": heads, "num_layers": case.transformer["num_layers"]}
+    return Specimen("Wan", "wan.model.WanModel", config, [(1, 16, *case.latents)], 4096)
 
 
-def other_families(size: SubjectSize) -> Iterator[Specimen]:
-    """Each has as many video tokens as Wan."""
-    heads = min(size.transformer["num_attention_heads"], _MOST_HEADS)
-    width, (frames, rows, columns) = heads * _HEAD_WIDTH, size.latents
-    grid = frames, rows // 2, columns // 2
+def other_families(case: Case) -> Iterator[Specimen]:
+    """Yield the other families' models. Each has as many video tokens as Wan."""
+    heads = min(case.transformer["num_attention_heads"], _MAX_HEADS)
+    width, (frames, rows, columns) = heads * _HEAD_WIDTH, case.latents
+    grid, blocks = (frames, rows // 2, columns // 2), case.transformer["num_layers"]
 
-    ltx: dict[str, Any] = {"num_layers": BLOCKS, "num_attention_heads": heads}
+    ltx: dict[str, Any] = {"num_layers": blocks, "num_attention_heads": heads}
     ltx |= {"attention_head_dim": _HEAD_WIDTH, "cross_attention_dim": width, "caption_channels": width}
-    padded = {"attention_mask": (torch.arange(size.text_tokens) < size.text_tokens - 2).long()[None]}
+    padded = {"attention_mask": (torch.arange(case.text_tokens) < case.text_tokens - 2).long()[None]}
     yield Specimen("LTXV", "lightricks.model.LTXVModel", ltx, [(1, 128, *grid)], width, padded, True)
 
     ltx = ltx | {"audio_num_attention_heads": heads, "audio_cross_attention_dim": width // 2}
@@ -54,12 +54,12 @@ def other_families(size: SubjectSize) -> Iterator[Specimen]:
     yield Specimen("LTX-2.3", "lightricks.av_model.LTXAVModel", ltx, latents, width * 3 // 2, raw, True)
 
     h3 = {"hidden_size": width, "num_attention_heads": heads, "ffn_hidden_size": 3 * width}
-    h3 |= {"num_layers": BLOCKS, "token_refiner_num_layers": 1, "time_embed_dim": 8, "adaln_curve_grid": 17}
-    latents = [(1, 24, *size.latents), (1, 32, 2, _SOUND_STEPS)]
+    h3 |= {"num_layers": blocks, "token_refiner_num_layers": 1, "time_embed_dim": 8, "adaln_curve_grid": 17}
+    latents = [(1, 24, *case.latents), (1, 32, 2, _SOUND_STEPS)]
     yield Specimen("MiniMax H3", "minimax.model.MiniMaxH3Model", h3, latents, 5120)
 
     hunyuan: dict[str, Any] = {"hidden_size": width, "num_heads": heads, "mlp_ratio": 4.0, "qkv_bias": True}
-    hunyuan |= {"depth": BLOCKS, "depth_single_blocks": 0, "axes_dim": [16, 56, 56], "theta": 256}
+    hunyuan |= {"depth": blocks, "depth_single_blocks": 0, "axes_dim": [16, 56, 56], "theta": 256}
     hunyuan |= {"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "context_in_dim": 3584}
     hunyuan |= {"vec_in_dim": None, "vision_in_dim": 1152, "use_cond_type_embedding": True}
     hunyuan |= {"guidance_embed": False, "byt5": False, "meanflow": False, "meanflow_sum": True}
