@@ -65,6 +65,7 @@ def main(args: argparse.Namespace) -> None:
         import torch
 
         from wan_sp.sp_backend.devices import resolve_devices
+        from wan_sp.tools.comfyui import find_comfyui, start_comfyui
         from wan_sp.tools.planner.advice import advice
         from wan_sp.tools.planner.hardware import named_machine
         from wan_sp.tools.planner.measuring import measured_machine
@@ -98,10 +99,15 @@ def main(args: argparse.Namespace) -> None:
     check_kernels(video.forward, machine)
     say("\n".join(_describe(machine, video.forward)))
 
-    planner = Planner(video)
+    with quiet_imports():
+        has_comfyui = start_comfyui(find_comfyui(None), torch.device("cpu")) is None
+    planner = Planner(replace(video, forward=replace(video.forward, has_comfyui=has_comfyui)))
     candidates = planner.candidates(machine)
     stock = planner.stock(candidates[0].gpus[0])
     say(f"Stock ComfyUI on one {candidates[0].gpus[0].name}: {', '.join(_describe_stock(stock))}")
+    if not planner.baseline.tracer.forward.traces_comfyui:
+        remedy = "" if has_comfyui else " To trace ComfyUI's own, run this in its folder, with its Python."
+        say(f"The lean block of scripts stands in for ComfyUI's block.{remedy}")
     say("\n" + _table(candidates, stock))
     say("\nLoading, the encoders and writing the file come on top.")
     best = choose(candidates)

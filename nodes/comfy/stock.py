@@ -1,4 +1,4 @@
-"""Load and sample with stock ComfyUI, with no server. The selftest and the benchmarks compare us with it."""
+"""Load and sample with stock ComfyUI, with no server. The tools and the benchmarks compare us with it."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from typing import Any
 
 import comfy.model_management as management
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 LORA_PREFIX = "diffusion_model."
+
+_CLIP_WIDTH = 1280
 
 
 def shapes_of(network: str, config: Mapping[str, Any]) -> dict[str, torch.Size]:
@@ -55,3 +57,32 @@ def in_fp32(patcher: Any) -> Any:
     """Make a model compute in fp32, which also turns the fp8 matmul off, and return it."""
     patcher.set_model_compute_dtype(torch.float32)
     return patcher
+
+
+def wan_model(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
+    """Build ComfyUI's Wan from a config of diffusers', with weights that are not initialized."""
+    import comfy.ops
+    from comfy.ldm.wan.model import WanModel
+
+    heads = config["num_attention_heads"]
+    return WanModel(
+        model_type="i2v" if config["image_dim"] else "t2v",
+        in_dim=config["in_channels"],
+        out_dim=config["out_channels"],
+        dim=heads * config["attention_head_dim"],
+        num_heads=heads,
+        **{key: config[key] for key in ("patch_size", "ffn_dim", "freq_dim", "text_dim", "num_layers")},
+        operations=comfy.ops.disable_weight_init,
+        dtype=dtype,
+    )
+
+
+def wan_blocks(model: Any) -> list[tuple[nn.Module, nn.Module]]:
+    """Return each block with its cross-attention."""
+    return [(block, block.cross_attn) for block in model.blocks]
+
+
+def wan_keywords(image: Tensor | None) -> dict[str, Any]:
+    """Return the keywords of a forward in a sampler's run. `image` has CLIP's features of each picture."""
+    features = None if image is None else image.new_empty(1, len(image) * image.shape[1], _CLIP_WIDTH)
+    return {"clip_fea": features, "transformer_options": {"uuids": [0]}}

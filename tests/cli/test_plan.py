@@ -44,6 +44,7 @@ def test_the_users_kernels_reach_the_baseline_and_the_settings(folder, capsys):
     assert "SageAttention, fp8 matmul, LoRAs of rank 12" in printed
     assert "Link: 3 GB/s from each GPU, assumed for PCIe 4.0 x4" in printed
     assert "Stock ComfyUI on one 4090: " in printed
+    assert "The lean block of scripts stands in for ComfyUI's block" in printed
     assert "Several GPUs would lose to one" in printed  # So small a video is all latency.
     assert "1.00x one GPU and 1.00x stock ComfyUI" in printed
     assert re.search("Wan SP Settings: sp_degree 1, .*fp8_matmul on, attention_backend sage\n$", printed)

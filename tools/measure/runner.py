@@ -110,7 +110,10 @@ class Outcome:
 
 
 def take_turns(
-    variants: Sequence[Variant], repeats: int, after_turn: Callable[[], object] = lambda: None, keeps_going: bool = True
+    variants: Sequence[Variant],
+    repeats: int,
+    after_turn: Callable[[], object] = lambda: None,
+    keeps_going: bool = True,
 ) -> list[Outcome]:
     """Warm the variants up, and time each `repeats` times.
 

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_flop_count
 
-from wan_sp.sp_backend.torch_internals import CPU_FLASH_ATTENTION, TorchDispatchMode, is_mutating, tree_leaves
+from wan_sp.sp_backend.patching import patch_attr
+from wan_sp.sp_backend.sharded.tensor import ShardedTensor
+from wan_sp.sp_backend.torch_internals import (
+    CPU_FLASH_ATTENTION,
+    TorchDispatchMode,
+    is_composite,
+    is_mutating,
+    tree_leaves,
+)
+
+aten = torch.ops.aten
 
 Kind = Literal["matmul", "attention", "convolution", "elementwise", "fp8_matmul", "sage"]
 Work = Counter[Kind]
@@ -19,11 +30,15 @@ Work = Counter[Kind]
 
 CPU_FORMULAS = {
     CPU_FLASH_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value),
-    torch.ops.aten.mkldnn_convolution: lambda x, weight, *_, out_shape, **__: conv_flop_count(
-        x, weight, out_shape
-    ),
+    aten.mkldnn_convolution: lambda x, weight, *_, out_shape, **__: conv_flop_count(x, weight, out_shape),
 }
 """The kernels that torch's counter leaves out."""
+_WHOLE_FORMULAS = {
+    aten.linear: lambda x, *_, out_val: 2 * out_val.numel() * x.shape[-1],
+    aten.scaled_dot_product_attention: lambda _, key, *__, out_val, **___: 4 * out_val.numel() * key.shape[2],
+}
+_ONE_KERNEL = {*_WHOLE_FORMULAS, aten.layer_norm, aten.rms_norm}
+"""torch defines these by other operators, but a GPU runs each as one kernel."""
 _SAGE_PASSES = (1.5, 2.5, 3.5)
 """The bytes that SageAttention moves to quantize the queries, keys and values, over the size of each."""
 _NARROW = 8
@@ -38,7 +53,7 @@ class PeakMemory(TorchDispatchMode):
         self.alive = self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = self._run(func, args, kwargs or {})
         if func.is_view or not (made := storages(result)):
             return result
         new = made - storages((args, kwargs))
@@ -48,6 +63,9 @@ class PeakMemory(TorchDispatchMode):
         if new or is_mutating(func):
             self._ran(func, args, kwargs or {}, result)
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     def _add(self, size: int) -> None:
         self.alive += size
@@ -64,9 +82,13 @@ class WorkCounter(PeakMemory):
         """With `is_sage`, attention counts as SageAttention would run it."""
         super().__init__()
         self.work = Work()
+        self.moved = Counter[str]()
+        """The bytes that each operator reads and writes, even one that is bound by its arithmetic."""
+        self.is_on = True
         self._is_sage = is_sage
         self._formulas = FlopCounterMode(display=False, custom_mapping=CPU_FORMULAS).flop_registry
-        self._norms = _WholeNorms(self)
+        self._formulas |= _WHOLE_FORMULAS
+        self._norms: AbstractContextManager[object] = _WholeNorms(self)
 
     def __enter__(self) -> "WorkCounter":
         self._norms.__enter__()
@@ -76,24 +98,73 @@ class WorkCounter(PeakMemory):
         super().__exit__(*error)
         self._norms.__exit__(*error)
 
+    def add_kernel(self, name: str, *tensors: Any) -> None:
+        """Count an element-wise kernel that reads or writes these tensors."""
+        if self.is_on:
+            self.moved[name] += (size := _bytes_in(tensors))
+            self.work["elementwise"] += size
+
     def _ran(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = func.overloadpacket.__name__
+        if not self.is_on or "empty" in name or func.namespace == "c10d":
+            return
         if formula := self._formulas.get(func.overloadpacket):
             kind = self._kind_of(name)
             self.work[kind] += formula(*args, **kwargs, out_val=result)
+            self.moved[name] += _bytes_in((args, result))
             if kind == "sage":
                 passes = zip(_SAGE_PASSES, args, strict=False)
                 self.work["elementwise"] += int(sum(count * x.nbytes for count, x in passes))
-            elif name == "mm" and result.numel() * _NARROW <= args[0].numel():
+            elif name in ("mm", "linear") and result.numel() * _NARROW <= args[0].numel():
                 self.work["elementwise"] += args[0].nbytes
-        elif "empty" not in name:
-            read = args[1:] if name == "copy_" or name.startswith("new_") else args
-            self.work["elementwise"] += _bytes_in((read, result))
+        elif name == "index_select":  # It reads only the rows that it takes.
+            self.add_kernel(name, result, args[-1], result)
+        else:
+            is_first_unread = name == "copy_" or name.startswith("new_") or name.endswith("_like")
+            self.add_kernel(name, args[is_first_unread:], result)
 
     def _kind_of(self, name: str) -> Kind:
         if "attention" in name:
             return "sage" if self._is_sage else "attention"
         return "convolution" if "conv" in name else "fp8_matmul" if "scaled_mm" in name else "matmul"
+
+
+class InferenceWorkCounter(WorkCounter):
+    """The counter for inference mode, as ComfyUI's models run, on fake or meta tensors.
+
+    There an operator arrives whole even if torch defines it by others, and tokens may be a `ShardedTensor`.
+    """
+
+    def __init__(self, is_sage: bool = False) -> None:
+        super().__init__(is_sage)
+        self._norms = nullcontext()
+        self._geometries: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if ShardedTensor in types:
+            return NotImplemented  # It calls again with this rank's share.
+        if func.namespace == "aten" and is_composite(func) and func.overloadpacket not in _ONE_KERNEL:
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Meta kernels are slow, and blocks repeat each other, so a result's geometry is remembered."""
+        if func.overloadpacket is aten.scaled_dot_product_attention:  # With the strides of a GPU's kernels.
+            by_token = torch.empty_like(args[0].transpose(1, 2), memory_format=torch.contiguous_format)
+            return by_token.transpose(1, 2)
+        if func is aten.copy_.default:
+            return args[0]
+        if func.is_view or is_mutating(func) or func.overloadpacket is aten._unsafe_view:
+            return func(*args, **kwargs)
+        leaves = tree_leaves((args, kwargs))
+        key = func, *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
+        if known := self._geometries.get(key):
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device="meta")
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and result.is_meta:
+            self._geometries[key] = result.shape, result.stride(), result.dtype
+        return result
 
 
 class _WholeNorms(TorchFunctionMode):
@@ -106,9 +177,9 @@ class _WholeNorms(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.rms_norm, torch.rms_norm):
             return func(*args, **(kwargs or {}))
-        before = self._counter.work["elementwise"]
-        result = func(*args, **(kwargs or {}))
-        self._counter.work["elementwise"] = before + _bytes_in((args, kwargs, result))
+        with patch_attr(self._counter, "is_on", False):
+            result = func(*args, **(kwargs or {}))
+        self._counter.add_kernel("rms_norm", args, kwargs, result)
         return result
 
 

@@ -5,8 +5,8 @@ No process group is made: the rank's `Group` only takes notes.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
 from wan_sp.models.layers.deltas import ATTRIBUTE, CombinedDelta, LayerLoras
-from wan_sp.models.layers.linear import QuantizedLinear
+from wan_sp.models.layers.linear import QuantizedLinear, has_fp8_weight, project, reads_only_fp8
 from wan_sp.models.loading.checkpoint import build, skeleton
 from wan_sp.models.registry import blocks_of
 from wan_sp.models.transformer import attention
@@ -32,10 +32,11 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.sp_backend.sharded.tensor import is_split
 from wan_sp.sp_backend.torch_internals import FakeTensorMode, tree_map_only
-from wan_sp.tools.planner.comfyui_order import in_comfyui_order
-from wan_sp.tools.planner.counting import Work, WorkCounter
-from wan_sp.tools.planner.simulator import Step, Trace, TraceEvent
+from wan_sp.tools.planner.counting import InferenceWorkCounter, Work, WorkCounter
+from wan_sp.tools.planner.simulator import Step, Trace
+from wan_sp.tools.planner.stub_group import Notes, StubGroup
 from wan_sp.tools.planner.workload import ForwardWorkload
 from wan_sp.weights.placement_choice import placement_bytes
 
@@ -45,8 +46,13 @@ _MERGE_BYTES = 12
 _REQUANTIZE_BYTES = 18
 """What a quantized value adds to that: unpacking it, finding a new scale, and rounding at random."""
 
+_Traceable = tuple[Callable[[], object], Sequence[tuple[nn.Module, nn.Module]]]
+"""A forward, and each of its blocks with the layer that follows the block's exchange."""
+
 
 class TransformerTracer:
+    """Traces a transformer's forward, and keeps the traces."""
+
     def __init__(self, forward: ForwardWorkload) -> None:
         self.forward = forward
         self._model = build(forward.checkpoint(), forward.dtype)[0]
@@ -89,44 +95,69 @@ class TransformerTracer:
         return self._traces[key]
 
     def _trace(self, speeds: Speeds, rank: int, rates: GroupRates | None) -> Trace:
-        notes = _Notes(self.forward.is_sage)
-        seen: dict[object, tuple[list[Step], Any]] = {}
-        counts: Counter[object] = Counter()
-
-        def run_or_repeat(block: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """Run two blocks of each kind, and repeat the second's steps. The first does one-off work."""
-            notes.note("block")
-            kind = (type(block), *(name for name, _ in block.named_children()))
-            counts[kind] += 1
-            if counts[kind] > 2:
-                steps, output = seen[kind]
-                notes.steps += steps
-                return tree_map_only(_Like, _Like.make, output)
-            start, output = len(notes.steps), run(*args, **kwargs)
-            notes.note("end")
-            seen[kind] = notes.steps[start:], tree_map_only(Tensor, _Like.of, output)
-            return output
-
+        is_comfyuis = self.forward.traces_comfyui
+        notes = Notes((InferenceWorkCounter if is_comfyuis else WorkCounter)(self.forward.is_sage))
+        mesh, repeater = _mesh(speeds, rank, notes), _BlockRepeater(notes)
+        if rates:
+            mesh.sp.state.rates, mesh.sp.state.exchange = rates, choice.read_exchange()
         with _faking(self._fake), ExitStack() as stack:
-            mesh = _mesh(speeds, rank, notes)
-            if rates:
-                mesh.sp.state.rates, mesh.sp.state.exchange = rates, choice.read_exchange()
             stack.enter_context(patch_attr(choice.logger, "disabled", True))  # The plan gives its own advice.
-            parallelize_transformer(self._model, mesh, fp8_exchange=self.forward.fp8_exchange)
-            if self.forward.in_comfyui:
-                stack.enter_context(in_comfyui_order(self._model, self.forward.is_sage))
-            elif self.forward.is_sage:
-                stack.enter_context(patch_attr(attention, "exchange_for", _exchange_for_sage))
-            for block in blocks_of(self._model):
+            run, blocks = stack.enter_context((self._comfyuis if is_comfyuis else self._lean)(mesh))
+            for block, after_exchange in blocks:
+                stack.enter_context(patch_attr(block, "forward", partial(repeater.run, block, block.forward)))
                 stack.enter_context(
-                    patch_attr(block, "forward", partial(run_or_repeat, block, block.forward))
+                    after_exchange.register_forward_pre_hook(lambda *_: notes.note("prefetch"))
                 )
-                stack.enter_context(block.attn2.register_forward_pre_hook(lambda *_: notes.note("prefetch")))
-            inputs = _inputs(self.forward, self._model.config)
             with notes.counter:
-                self._model(**inputs)
+                run()
+        return notes.finish()
+
+    @contextmanager
+    def _lean(self, mesh: Mesh) -> Iterator[_Traceable]:
+        parallelize_transformer(self._model, mesh, fp8_exchange=self.forward.fp8_exchange)
+        run = partial(self._model, **_inputs(self.forward, self._model.config))
+        with (
+            patch_attr(attention, "exchange_for", _exchange_for_sage)
+            if self.forward.is_sage
+            else nullcontext()
+        ):
+            yield run, [(block, block.attn2) for block in blocks_of(self._model)]
+
+    @contextmanager
+    def _comfyuis(self, mesh: Mesh) -> Iterator[_Traceable]:
+        """ComfyUI's model, whose blocks multiply with our layers: those know each format of weights."""
+        from wan_sp.nodes.worker.traced_wan import TracedWan
+
+        forward, block = self.forward, blocks_of(self._model)[0]
+        layers = (x for x in block.modules() if isinstance(x, nn.Linear | QuantizedLinear))
+        products = {(x.in_features, x.out_features): partial(project, x) for x in layers}
+        wan = TracedWan(self._model.config, forward.dtype, products)
+        rounds = has_fp8_weight(block.attn1.to_k) and reads_only_fp8(block.attn1.to_k, block.attn1.to_v)
+        kernels = choice.Kernels(forward.is_sage, rounds_to_fp8=rounds)
+        inputs = _inputs(forward, self._model.config).values()
+        with torch.inference_mode():
+            yield partial(wan.run, mesh.sp, kernels, forward.fp8_exchange, *inputs), wan.blocks
+
+
+class _BlockRepeater:
+    """Runs two blocks of each kind, and repeats the second's steps. The first does one-off work."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes, self._counts = notes, Counter[object]()
+        self._seen: dict[object, tuple[list[Step], Any]] = {}
+
+    def run(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        notes, kind = self._notes, (type(block), *(name for name, _ in block.named_children()))
+        notes.note("block")
+        self._counts[kind] += 1
+        if self._counts[kind] > 2:
+            steps, output = self._seen[kind]
+            notes.steps += steps
+            return args[0] if args and is_split(args[0]) else tree_map_only(_Like, _Like.make, output)
+        start, output = len(notes.steps), forward(*args, **kwargs)
         notes.note("end")
-        return Trace(notes.steps, notes.counter.peak)
+        self._seen[kind] = notes.steps[start:], tree_map_only(Tensor, _Like.of, output)
+        return output
 
 
 class DecoderTracer:
@@ -148,7 +179,7 @@ class DecoderTracer:
 
     def _trace(self, speeds: Speeds) -> Trace:
         """Trace two latent frames, and repeat the second: every frame after the first costs the same."""
-        notes, (frames, *size) = _Notes(), self._latents
+        notes, (frames, *size) = Notes(WorkCounter()), self._latents
         with _faking(self._fake):
             parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
             codec = codec_of(self._vae)
@@ -159,56 +190,6 @@ class DecoderTracer:
         notes.note("end")
         last = max(index for index, step in enumerate(notes.steps) if step.event == "round")
         return Trace(notes.steps + notes.steps[last + 1 :] * (frames - 2), notes.counter.peak)
-
-
-class _Notes:
-    def __init__(self, is_sage: bool = False) -> None:
-        self.counter = WorkCounter(is_sage)
-        self.steps: list[Step] = []
-
-    def note(self, event: TraceEvent, *details: int) -> None:
-        self.steps.append(Step(self.counter.work, event, *details))
-        self.counter.work = Work()
-
-
-class _Posted:
-    """A traced transfer. Like a real one, it keeps its buffers alive until it is awaited."""
-
-    def __init__(self, notes: _Notes, sent: int, received: int, buffers: object) -> None:
-        self._notes, self._number, self._buffers = notes, len(notes.steps), buffers
-        notes.note("post", self._number, sent, received)
-
-    def wait(self) -> None:
-        self._buffers = None
-        self._notes.note("wait", self._number)
-
-
-@dataclass(frozen=True, eq=False)
-class _NotingGroup(Group):
-    notes: _Notes = field(default_factory=_Notes)
-
-    def start_all_to_all(
-        self,
-        send: Tensor,
-        send_sizes: Sequence[int],
-        receive: Tensor,
-        receive_sizes: Sequence[int],
-        *_: Any,
-        **__: Any,
-    ) -> Any:
-        sent = send.nbytes - send_sizes[self.rank] * send.itemsize
-        received = receive.nbytes - receive_sizes[self.rank] * receive.itemsize
-        return _Posted(self.notes, sent, received, (send, receive))
-
-    def start_send_recv(
-        self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor], *_: Any, **__: Any
-    ) -> Any:
-        sent, received = (sum(x.nbytes for x in flats.values()) for flats in (send, receive))
-        return _Posted(self.notes, sent, received, (send, receive))
-
-    def _count(self, flags: Sequence[bool]) -> list[int]:
-        """The other ranks would say the same."""
-        return [flag * self.size for flag in flags]
 
 
 @dataclass(frozen=True)
@@ -231,11 +212,9 @@ def _exchange_for_sage(attn: Any, x: Tensor, layout: TokenLayout, backend: str) 
     return exchange_for(attn, x, layout, "sage")
 
 
-def _mesh(speeds: Speeds, rank: int, notes: _Notes) -> Mesh:
+def _mesh(speeds: Speeds, rank: int, notes: Notes) -> Mesh:
     ranks = tuple(range(len(speeds)))
-    return Mesh(
-        _NotingGroup(CPU, ranks, rank, is_supervised=True, known_speeds=speeds, notes=notes), Group(CPU)
-    )
+    return Mesh(StubGroup(CPU, ranks, rank, is_supervised=True, known_speeds=speeds, notes=notes), Group(CPU))
 
 
 def _make_fake(model: nn.Module) -> FakeTensorMode:

@@ -58,10 +58,17 @@ class ForwardWorkload:
     """The summed ranks of the LoRAs, each of which is on every linear layer of the blocks."""
     in_comfyui: bool = False
     """Whether the ranks run ComfyUI's block, as under our node, or the lean block, as in scripts."""
+    has_comfyui: bool = False
+    """Whether this process has imported ComfyUI. If not, the lean block stands in for ComfyUI's."""
 
     def __post_init__(self) -> None:
         if self.fp8_matmul and self.weights != "fp8":
             raise InputError("--fp8-matmul is for fp8 weights; add --weights fp8, or leave it out.")
+
+    @property
+    def traces_comfyui(self) -> bool:
+        """Whether ComfyUI's own model is traced. The lean blocks stand in for VACE's and Animate's."""
+        return self.in_comfyui and self.has_comfyui and self.model_cls is WanTransformer3DModel
 
     @property
     def is_gguf(self) -> bool:

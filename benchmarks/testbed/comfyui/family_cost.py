@@ -12,7 +12,6 @@ from wan_sp.nodes.worker.activations import Activations, Load
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.sharded.sharding import Sharding
-from wan_sp.tools.planner.counting import PeakMemory
 
 DTYPE = torch.bfloat16
 
@@ -81,14 +80,15 @@ def cost_of(form, ranks):
         return whole
 
     whole, _ = work_of(case)
-    with mock.patch.object(Sharding, "all_gather", counted), PeakMemory() as memory:
+    with mock.patch.object(Sharding, "all_gather", counted):
         work, gathers = work_of(case, 0, ranks)
     video = case.args[0][0] if isinstance(case.args[0], list) else case.args[0]
     tokens = family_of(case.model).tokens(case.keywords) or token_counts(case.model, video.shape)[1]
     estimate = Activations(case.model).bytes_for(Load(tokens, DTYPE), Group(META, tuple(range(ranks))))
     return {
         "of its share": work.flops * ranks / whole.flops,
-        "gathered over exchanged": sum(gathered) / (sum(x.received for x in work.steps) - sum(gathered)),
+        "gathered over exchanged": sum(gathered)
+        / (sum(x.received for x in work.trace.steps) - sum(gathered)),
         "gathers": gathers,
-        "peak over estimate": memory.peak / (estimate - HEADROOM_BYTES),
+        "peak over estimate": work.trace.peak / (estimate - HEADROOM_BYTES),
     }
