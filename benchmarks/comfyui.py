@@ -1,107 +1,208 @@
-"""The nodes against stock ComfyUI, in a real server. Run it as `python scripts/dev.py benchmark-comfyui`.
+"""The nodes against stock ComfyUI, in real servers. Run it as `python scripts/dev.py benchmark-comfyui`."""
 
-It times sampling on two one-thread workers, on an open and a held link, and Cancel, and loading the plugin.
-Then it measures host memory. It needs Linux.
-"""
+import testbed.comfyui.in_process  # noqa: F401 - it makes this checkout importable as `wan_sp`
 
-import argparse
+# isort: split
+import functools
 import json
+import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import psutil
-from links import link_name, run_on_link
+import torch
+from driver import STOCK, halved, link_name, main, relaunched, report
+from in_servers import prompted
+from pss import growth_of
+from safetensors.torch import save_file
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from testbed.comfyui.families import GRAPHS
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, sample, t2v
+from testbed.comfyui.server import HERE, IS_ON_GPU, Node, Server, install
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.tools.measure.runner import Variant, take_turns
+from wan_sp.tools.measure.table import markdown
 
-from racing import FLAGS, STEPS, race
+Graph = Callable[[Stock | Ours, int], Node]
+"""Builds a graph from its loaders and a seed."""
 
-from support.processes import PROGRAMS, python
-from testbed.comfyui.graphs import Ours, Parallelized, Stock, latent, lora, sample, t2v
-from testbed.comfyui.server import Node, Server, install
-
-TIMED = 384, 12, 2
-"""The width, heads and layers of the model in transformer.py, so that a held link is as slow for both."""
-LATENT = (8, 48, 64)  # 6,144 tokens.
-LARGE = 640, 5, 40
-"""Those of a model of 1 GB, with as many layers as the 14B."""
-
-
-def sampled(loaders: Stock | Parallelized, seed: int) -> Node:
-    return t2v(loaders, lora, latent_image=latent(*LATENT), steps=STEPS, cfg=1.0, seed=seed)
-
-
-def cancel(server: Server) -> None:
-    prompt = server.queue(Node("ProbeSave", value=sampled(Parallelized(2), 1000), name="cancelled").prompt())
-    time.sleep(0.5)
-    start = time.perf_counter()
-    server.post("/interrupt", {})
-    event = server.wait(prompt)["status"]["messages"][-1][0]
-    print(f"Cancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
+STEPS = 4
+FLAGS = ("--cache-lru", "20", "--use-pytorch-cross-attention")
+"""Both models stay loaded between their turns, and stock gets its fastest attention on a CPU."""
+FAMILIES = {
+    "ltxv": {"size": (8, 24, 32), "text_width": 32},
+    "ltx23": {"size": (8, 24, 32), "text_width": 384 + 192},
+    "h3": {"size": (1024, 864, 22)},
+    "hunyuan": {"size": (512, 384, 29)},
+}
+"""About 6,000 tokens each, as Wan has. The sizes are of LTX's latents, and of the others' pixels."""
+GPU_LATENT = (21, 60, 104) if IS_ON_GPU else (3, 6, 10)
 
 
-def speed(repeats: int) -> None:
+@contextmanager
+def installed(*model_arguments: object) -> Iterator[Path]:
+    """Yield a base folder for servers. The arguments are Wan's width, heads and layers, or "families"."""
     with tempfile.TemporaryDirectory() as folder:
-        base = install(Path(folder), *map(str, TIMED))
-        report = python(PROGRAMS / "load_plugin.py", base / "custom_nodes/wan-sp", cwd=base).stdout
-        print(f"Loading the plugin, not yet compiled: {json.loads(report)['seconds']:.3f} s")
+        yield install(Path(folder), *map(str, model_arguments))
+
+
+def race(title: str, graph: Graph, server: Server, other: Server, repeats: int) -> None:
+    """Two stock servers at once share nothing but the machine, so they show what its two cores can give."""
+    both = prompted(lambda turn: graph(Stock(), 100 + turn), server, other)
+    variants = [
+        Variant.of(STOCK, prompted(partial(graph, Stock()), server)),
+        Variant.of("two workers", prompted(partial(graph, Parallelized(2)), server)),
+        # Stock's next turn leaves a core for the other server's tidying up.
+        Variant.of("two stock servers, for each prompt", halved(both)),
+    ]
+    report(f"{title}: a prompt of {STEPS} steps at guidance 1 with a LoRA", take_turns(variants, repeats))
+
+
+@relaunched()
+def speed(links: Sequence[int] = (0, 450), repeats: int = 7) -> None:
+    """Sampling on two one-thread workers, on an open and a held link; Cancel; and loading the plugin."""
+
+    def graph(loaders: Stock | Ours, seed: int) -> Node:
+        return t2v(loaders, lora, latent_image=latent(8, 48, 64), steps=STEPS, cfg=1.0, seed=seed)
+
+    with installed(384, 12, 2) as base:  # As in `small_model.py`, so that a held link is as slow for both.
+        loading = subprocess.check_output(
+            [sys.executable, HERE / "load_plugin.py", base / "custom_nodes/wan-sp"], cwd=base
+        )
+        print(f"\nLoading the plugin, not yet compiled: {json.loads(loading)['seconds']:.3f} s")
         with Server(base, *FLAGS) as server, Server(base, *FLAGS) as other:
-            race(sampled, server, other, repeats)
-            cancel(server)
+            race(f"Wan, {link_name(links[0])}", graph, server, other, repeats)
+            prompt = server.queue(Node("ProbeSave", value=graph(Parallelized(2), 1000), name="cut").prompt())
+            time.sleep(0.5)
+            start = time.perf_counter()
+            server.post("/interrupt", {})
+            event = server.wait(prompt)["status"]["messages"][-1][0]
+            print(f"\nCancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
 
 
-def growth(server: Server, ours: Ours) -> tuple[int, int]:
-    """How far the summed PSS of the server and its warm workers grows, in two prompts with a LoRA.
+def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> None:
+    """Sampling with small models of LTX, MiniMax H3 and HunyuanVideo, on two one-thread workers."""
 
-    The first figure is the peak. The second is the peak of the second prompt, when the model has been loaded.
+    def graph(name: str, loaders: Stock | Ours, seed: int) -> Node:
+        options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name]}
+        return GRAPHS[name](name, change=lambda model: lora(model, name), **options)(loaders)
+
+    with installed("families") as base, Server(base, *FLAGS) as server, Server(base, *FLAGS) as other:
+        for name in families:
+            race(name, partial(graph, name), server, other, repeats)
+
+
+def predict_families() -> None:
+    """Predict the other families' gain on GPUs, from traces of the real models at the planner's rates.
+
+    Both sides have their weights on the GPU, 8-bit matmuls and SageAttention.
     """
-    server.run(sample(ours.model("tiny"), cfg=1.0))
-    processes = [psutil.Process(pid) for pid in (server.process.pid, *server.workers)]
-    samples, done = [], threading.Event()
+    from testbed.comfyui.family_cost import RealCase
+    from testbed.comfyui.split_cost import work_of
+    from wan_sp.tools.planner.hardware import named_machine
+    from wan_sp.tools.planner.simulator import play
 
-    def watch() -> None:
-        while not done.wait(0.02):
-            samples.append(sum(process.memory_full_info().pss for process in processes))
-
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    time.sleep(0.5)
-    server.run(t2v(ours, lora, cfg=1.0, steps=2))
-    loaded = len(samples)
-    server.run(t2v(ours, lora, cfg=1.0, steps=2, seed=8))
-    done.set()
-    watcher.join()
-    return max(samples) - samples[0], max(samples[loaded:]) - samples[0]
+    machines, rows = [("2x4090", "x16"), ("2x4090", "x16,x4"), ("4x4090", "x16")], []
+    for form in (
+        "LTXV from an image",
+        "LTX-2.3 from an image",
+        "H3 from text",
+        "HunyuanVideo 1.5 from an image",
+    ):
+        case, gains = RealCase(form), []
+        traces = {ranks: work_of(case, 0, ranks)[0].trace for ranks in (1, 2, 4)}
+        for machine in (named_machine(*each) for each in machines):
+            gpu, ranks = machine.gpus[0].rates, len(machine.gpus)
+            rates = gpu._replace(matmul=gpu.fp8_matmul, convolution=gpu.fp8_matmul, attention=gpu.sage)
+            alone, split = (play([traces[n]] * n, [rates] * n, machine.link).seconds for n in (1, ranks))
+            gains.append(f"{alone / split:.2f}x")
+        rows.append([form, f"{alone:.2f} s", *gains])
+    print(markdown(["Predicted for a forward", "On one", *map(" in ".join, machines)], rows))
 
 
 def memory() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        base = install(Path(folder), *map(str, LARGE))
-        size = (base / "models/diffusion_models/t2v.safetensors").stat().st_size
-        print(f"\nPeak growth of host memory, for a file of {size / 1e6:.0f} MB")
+    """How far the summed PSS of the server and its warm workers grows, in two prompts with a LoRA."""
+    with installed(640, 5, 40) as base:  # A model of 1 GB, with as many layers as the 14B.
+        size, rows = (base / "models/diffusion_models/t2v.safetensors").stat().st_size, []
         for placement in ("shard", "offload"):
             for name, route in (("our loader", Ours), ("the stock loader and our node", Parallelized)):
+                loaders = route(2, weight_placement=placement)
                 with Server(base) as server:
-                    peak, later = growth(server, route(2, weight_placement=placement))
-                print(
-                    f"  {placement}, {name}: {peak / size:.2f}x, once loaded {later / size:.2f}x", flush=True
-                )
+                    server.run(sample(loaders.model("tiny"), cfg=1.0))
+                    with growth_of([server.process.pid, *server.workers]) as growth:
+                        server.run(t2v(loaders, lora, cfg=1.0, steps=2))
+                        loaded = len(growth) - 1
+                        server.run(t2v(loaders, lora, cfg=1.0, steps=2, seed=8))
+                rows.append([placement, name, *(f"{max(x) / size:.2f}x" for x in (growth, growth[loaded:]))])
+    print(markdown([f"Growth, over a file of {size / 1e6:.0f} MB", "Route", "Peak", "Once loaded"], rows))
+
+
+def write_whole_models(folder: Path) -> None:
+    """Write a 14B in scaled fp8, a LoRA and the VAE. All blocks have the same weights, which is quicker."""
+    from comfy.ldm.wan.vae import WanVAE
+
+    from wan_sp.nodes.comfy.stock import LORA_PREFIX, shapes_of
+    from wan_sp.tools.measure.files import ModelFiles, random_weights
+
+    width, hidden, layers, vae_width = (5120, 13824, 40, 96) if IS_ON_GPU else (256, 512, 3, 8)
+    config = {"dim": width, "ffn_dim": hidden, "num_heads": width // 128, "num_layers": 1}
+    one = ModelFiles(
+        folder, partial(random_weights, shapes_of("wan.model.WanModel", config), torch.float16), CPU
+    )
+    for tensors, kind in (
+        (one.in_fp8(has_notes=True), "diffusion_models"),
+        (one.lora(64, LORA_PREFIX), "loras"),
+    ):
+        every = {
+            name.replace("blocks.0.", f"blocks.{i}."): x for i in range(layers) for name, x in tensors.items()
+        }
+        save_file({name: x.clone() for name, x in every.items()}, folder / kind / "whole.safetensors")
+    vae = WanVAE(dim=vae_width, z_dim=16, temperal_downsample=[False, True, True])
+    shapes = {name: x.shape for name, x in vae.state_dict().items()}
+    (folder / "vae").mkdir()
+    save_file(random_weights(shapes, torch.float16), folder / "vae/wan_2.1_vae.safetensors")
+
+
+def gpu(repeats: int = 3) -> None:
+    """A whole 14B in scaled fp8 with a LoRA, and the VAE, on one GPU.
+
+    Run it with a Python that has ComfyUI's requirements, and with COMFYUI_DIR and COMFYUI_GPU=1 set. It needs
+    48 GB on the GPU, and 16 on disk. Ranks take turns on the GPU, so at best they take as long as stock.
+    Without COMFYUI_GPU it rehearses on a miniature.
+    """
+
+    def sampled(loaders: Stock | Ours, seed: int) -> Node:
+        model = lora(loaders.model("whole"), "whole")
+        return sample(model, latent_image=latent(*GPU_LATENT), steps=STEPS, cfg=1.0, seed=seed)
+
+    def decoded(loaders: Stock | Ours, seed: int) -> Node:
+        """The first frame, since saving all of them would take longer than the decode."""
+        samples = Node("LatentMultiply", samples=latent(*GPU_LATENT), multiplier=1 + seed / 100)
+        return Node("ImageFromBatch", image=decode(loaders.vae(), samples), batch_index=0, length=1)
+
+    def compare(title: str, graph: Graph, routes: dict[str, Ours]) -> None:
+        """The variants would evict each other, so each runs all its turns, beside stock's remembered ones."""
+        stock = Variant.of("Stock", functools.cache(prompted(partial(graph, Stock()), server)))
+        outcomes = take_turns([stock], repeats)
+        for name, loaders in routes.items():
+            ours = Variant.of(name, prompted(partial(graph, loaders), server), tolerance=0.04)
+            outcomes += take_turns([stock, ours], repeats)[1:]
+        report(title, outcomes, {"First prompt, s": lambda outcome: f"{outcome.warm_up_seconds:.1f}"})
+
+    with installed(96, 4, 1) as base:
+        write_whole_models(base / "models")
+        with Server(base, is_exact=False) as server:
+            ways = (1, "replicate"), (1, "offload"), (2, "replicate"), (2, "shard")
+            routes = {
+                f"{n} rank(s), {placement}": Ours(n, weight_placement=placement) for n, placement in ways
+            }
+            compare(f"Sampling, {STEPS} steps", sampled, routes)
+            compare("Decoding", decoded, {"2 ranks": Ours(2), "1 rank": Ours(1)})
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--links", type=int, nargs="*", default=[0, 450], help="Mbit/s; 0 is the open link")
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--on-link", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.on_link:
-        speed(args.repeats)
-        sys.exit()
-    for link in args.links:
-        print(f"\nOn the {link_name(link)}", flush=True)
-        run_on_link([sys.executable, __file__, "--on-link", "--repeats", str(args.repeats)], link)
-    if not args.no_memory:
-        memory()
+    main(speed, memory, families, predict_families, gpu)

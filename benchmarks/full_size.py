@@ -16,8 +16,6 @@ import torch
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from safetensors.torch import save_file
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
 import wan_sp
 from testbed import files
 from wan_sp.media.video_write import write_video

@@ -1,4 +1,4 @@
-"""The speed-ups that `plot.py` draws, kept in results.json by the benchmarks' `--save`."""
+"""The speed-ups that `predictions.py plot` draws, kept in results.json by the benchmarks' `--save`."""
 
 import json
 from collections.abc import Mapping

@@ -1,6 +1,5 @@
 """Generations of mixed sizes on two workers, with seeded faults. It fails on a wrong video or a leak."""
 
-import argparse
 import gc
 import os
 import random
@@ -15,13 +14,15 @@ from typing import Any
 
 import psutil
 import torch
+from driver import main
+from small_model import pipeline
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from support import models
 from testbed import faults, files
 from wan_sp import WanSPError, WanSPPipeline
 from wan_sp.sp_backend.pool.future import polling
+from wan_sp.tools import tiny_models
+from wan_sp.tools.measure.runner import FP32_TOLERANCE
+from wan_sp.tools.measure.table import markdown
 
 TIMEOUT = 5
 FAULTS = {
@@ -81,8 +82,14 @@ def holdings(pool: Any) -> dict[str, float]:
     }
 
 
-def main(generations: int, seed: int, folder: Path) -> None:
-    stock = models.build_pipeline("t2v")
+def request_for(size: dict[str, int]) -> dict[str, Any]:
+    options = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(7), "output_type": "pt"}
+    return {"prompt": "a heron takes off", **size, **options}
+
+
+def run(generations: int, seed: int, folder: Path) -> None:
+    torch.manual_seed(0)
+    stock = pipeline(tiny_models.transformer())
     stock.save_pretrained(folder / "model")
     lora, added = files.distillation_lora(stock.transformer)
     stock.transformer = files.changed(stock.transformer, (1.0, added))
@@ -95,48 +102,46 @@ def main(generations: int, seed: int, folder: Path) -> None:
     # Stock goes first, or the kernels that it keeps for each new size would count as our growth.
     sizes = [{name: 16 * dice.randint(1, 6) for name in ("height", "width")} for _ in range(generations)]
     sizes = [size | {"num_frames": dice.choice([1, 5, 9, 13])} for size in sizes]
-    videos = [stock(**models.request(**size)).frames for size in sizes]
+    videos = [stock(**request_for(size)).frames for size in sizes]
     counts, delays, held, worst = Counter[str](), defaultdict(list), [], 0.0
     for index, (size, expected) in enumerate(zip(sizes, videos, strict=True)):
         (fault,) = dice.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()])
         rank, place = dice.randrange(2), dice.choice(list(faults.LAYERS))
         words = FAULTS[fault][1]
         try:
-            ours = attempt(pipe, fault, rank, place, models.request(**size), mark)
+            ours = attempt(pipe, fault, rank, place, request_for(size), mark)
         except WanSPError as error:
             if words is None or words.format(rank=rank) not in str(error):
                 raise
-            delays[fault].append(faults.seconds_since(mark))
+            delays[fault].append(time.time() - mark.stat().st_mtime)
         else:
-            worst = max(worst, difference := models.distance(ours, expected))
-            if words or not difference <= models.TOLERANCE:
+            worst = max(worst, difference := float((ours - expected).abs().max()))
+            if words or not difference <= FP32_TOLERANCE:
                 sys.exit(f"Generation {index}, with {fault!r}, gave a video that differs by {difference}.")
             held.append(holdings(pipe.vae.handle.pool))
         mark.unlink(missing_ok=True)
         counts[fault] += 1
 
     print(f"{generations} generations, seed {seed}. The largest difference from stock was {worst:.0e}.\n")
-    print("| Fault | Times | Outcome | Longest wait for the error |\n|---|---|---|---|")
-    for fault in FAULTS:
-        outcome = f"named error | {max(delays[fault]):.1f} s" if delays[fault] else "right video |"
-        print(f"| {fault} | {counts[fault]} | {outcome} |")
-    print("\n| Median after the videos of the | first quarter | last quarter |\n|---|---|---|")
-    quarter, grown = max(1, len(held) // 4), []
+    waits = {fault: ("named error", f"{max(seconds):.1f} s") for fault, seconds in delays.items()}
+    rows = [[fault, counts[fault], *waits.get(fault, ["right video"])] for fault in FAULTS]
+    print(markdown(["Fault", "Times", "Outcome", "Longest wait for the error"], rows), end="\n\n")
+    quarter, grown, rows = max(1, len(held) // 4), [], []
     for name in held[0]:
         early, late = (statistics.median(x[name] for x in part) for part in (held[:quarter], held[-quarter:]))
-        print(f"| {name} | {early:.0f} | {late:.0f} |")
+        rows.append([name, f"{early:.0f}", f"{late:.0f}"])
         grown += [name] * (late > early * (1.1 if "memory" in name else 1))
+    print(markdown(["Median after the videos of the", "first quarter", "last quarter"], rows))
     if grown:
         sys.exit(f"These grew: {grown}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--generations", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+def soak(generations: int = 200, seed: int = 0) -> None:
+    """Run the generations, and print what became of each kind of fault."""
     os.environ["WAN_SP_TIMEOUT"] = str(TIMEOUT)
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as temporary:
-        main(args.generations, args.seed, Path(temporary))
-    print(f"\nIt took {time.monotonic() - start:.0f} s.")
+    with tempfile.TemporaryDirectory() as folder:
+        run(generations, seed, Path(folder))
+
+
+if __name__ == "__main__":
+    main(soak)

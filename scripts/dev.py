@@ -2,8 +2,8 @@
 
 python scripts/dev.py COMMAND [arguments]
 
-The commands are demo, lint, test, test-comfyui, test-updates, test-newest, test-gpu, benchmark-comfyui and
-benchmark-families. A test command passes its arguments to pytest.
+The commands are demo, lint, test, test-comfyui, test-updates, test-newest, test-gpu and benchmark-comfyui.
+A test command passes its arguments to pytest, and the last passes them to benchmarks/comfyui.py.
 `test-gpu` installs nothing. It uses the Python that runs it, with that Python's own torch.
 """
 
@@ -125,16 +125,8 @@ def _put_on_path(folder: Path) -> None:
 
 
 def benchmark_comfyui(*arguments: str) -> None:
-    _benchmark_in_comfyui("comfyui.py", *arguments)
-
-
-def benchmark_families(*arguments: str) -> None:
-    _benchmark_in_comfyui("comfyui_families.py", *arguments)
-
-
-def _benchmark_in_comfyui(script: str, *arguments: str) -> None:
     os.environ["COMFYUI_DIR"] = str(comfyui_env.set_up())
-    run(comfyui_env.PYTHON, ROOT / "benchmarks" / script, *arguments)
+    run(comfyui_env.PYTHON, ROOT / "benchmarks" / "comfyui.py", *arguments)
 
 
 def lint() -> None:
@@ -149,7 +141,7 @@ def lint() -> None:
 
 if __name__ == "__main__":
     tests = test, test_gpu, test_comfyui, test_updates, test_newest
-    functions = demo, *tests, benchmark_comfyui, benchmark_families, lint
+    functions = demo, *tests, benchmark_comfyui, lint
     commands = {x.__name__.replace("_", "-"): x for x in functions}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)

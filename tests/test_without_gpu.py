@@ -88,10 +88,10 @@ def test_a_thread_that_refills_a_buffer_too_soon_would_be_found(wait):
 )
 def test_a_block_moves_few_bytes(ranks, tmp_path, case, most):
     """No block can do with less than 50, so that much shows that the count sees it."""
-    assert 50 < sum(traffic.of_forward(ranks(2), tmp_path, traffic.CASES[case]).values()) <= most
+    assert 50 < sum(traffic.of_forward(ranks(2).pool, tmp_path, traffic.CASES[case]).values()) <= most
 
 
 @pytest.mark.exhaustive
 def test_splitting_adds_little_to_the_bytes_of_a_backward(ranks):
-    whole, split = (sum(traffic.of_backward(ranks(degree)).values()) for degree in (1, 2))
+    whole, split = (sum(traffic.of_backward(ranks(degree).pool).values()) for degree in (1, 2))
     assert 100 < whole < split <= 1.25 * whole

@@ -1,4 +1,4 @@
-"""Count the bytes that one block's operators read and write. `benchmarks/memory.py traffic` has the method."""
+"""Count the bytes that one block's operators read and write, as `benchmarks/memory.py traffic` describes."""
 
 import contextlib
 import functools
@@ -96,8 +96,8 @@ def low_rank(model, seed):
     return tensors
 
 
-def forward_on_rank(mesh, path, case):
-    case = Case(*case)
+def forward_on_rank(worker, path, case):
+    mesh = worker.mesh
     model = Source(WanTransformer3DModel, path, torch.bfloat16).load(mesh.device)
     set_up_weights(model, WeightOptions("replicate", case.fp8_matmul), mesh.sp, DeviceMemory(mesh.device))
     wan_sp.parallelize_transformer(model, mesh, fp8_exchange=case.fp8_exchange)
@@ -113,9 +113,9 @@ def forward_on_rank(mesh, path, case):
         return count_forward(model)
 
 
-def backward_on_rank(mesh):
+def backward_on_rank(worker):
     model, traffic = one_block().bfloat16(), idle_counter()
-    wan_sp.parallelize_transformer(model, mesh)
+    wan_sp.parallelize_transformer(model, worker.mesh)
 
     def mark(block, args, output):
         output.register_hook(lambda _: setattr(traffic, "is_on", True))
@@ -137,11 +137,11 @@ def of_stock():
     return summed([count_forward(one_block().bfloat16())])
 
 
-def of_forward(ranks, folder, case):
+def of_forward(pool, folder, case):
     """U by operator, over all the ranks."""
     path = files.write_transformer(folder / case.form, one_block(), case.form)
-    return summed(ranks.run(forward_on_rank, path, tuple(case)))
+    return summed(pool.submit(forward_on_rank, path, case).result())
 
 
-def of_backward(ranks):
-    return summed(ranks.run(backward_on_rank))
+def of_backward(pool):
+    return summed(pool.submit(backward_on_rank).result())

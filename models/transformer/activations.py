@@ -10,7 +10,7 @@ from wan_sp.sp_backend.partition import split
 
 
 def activation_bytes(config: Any, tokens: int, dtype: torch.dtype, timestep_per_token: bool) -> int:
-    """Estimate the memory of a forward on this many tokens. `benchmarks/gpu_memory.py` checks it."""
+    """Estimate the memory of a forward on this many tokens. `benchmarks/memory.py gpu` checks it."""
     width = config.num_attention_heads * config.attention_head_dim
     per_value = 20 + 6 * dtype.itemsize + (32 + 4 * dtype.itemsize) * timestep_per_token
     if hints := len(config.get("vace_layers", ())):  # All are made before the first block takes one.

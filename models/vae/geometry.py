@@ -90,7 +90,7 @@ class Geometry:
             source, target = Side(config.z_dim, 1, 1), Side(config.out_channels, rate, scale)
         field = _receptive_field(vae.encoder if encodes else vae.decoder, source.rate, target.rate)
         width = config.base_dim if encodes else config.decoder_base_dim or config.base_dim
-        frames_alive = 90 if config.is_residual else 60  # At full size; see benchmarks/vae_memory.py.
+        frames_alive = 90 if config.is_residual else 60  # At full size; see `benchmarks/memory.py vae`.
         return cls(encodes, source, target, patch, field, config.is_residual, frames_alive * width * scale**2)
 
     @property

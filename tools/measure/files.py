@@ -60,13 +60,7 @@ class ModelFiles:
         return tensors
 
     def lora(self, rank: int, prefix: str = "") -> Tensors:
-        """Return a LoRA that changes each of the linear layers by about a tenth."""
-        lora = {}
-        for name, x in self.linears.items():
-            (rows, columns), layer = x.shape, prefix + name.removesuffix(".weight")
-            lora[f"{layer}.lora_A.weight"] = (noise(rank, columns) / columns**0.5).bfloat16()
-            lora[f"{layer}.lora_B.weight"] = (noise(rows, rank) / 40).bfloat16()
-        return lora
+        return lora_for(self.linears, rank, prefix)
 
     def _save(self, form: str, tensors: Tensors) -> Path:
         path = Path(f"{self._stem} {form}.safetensors")
@@ -92,3 +86,13 @@ def quantized(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     weight = weight.to(device).float()
     scale = weight.abs().max() / torch.finfo(FP8).max
     return (weight / scale).to(FP8).cpu(), scale.cpu()
+
+
+def lora_for(weights: Mapping[str, Tensor], rank: int, prefix: str = "") -> Tensors:
+    """Return a LoRA that changes each of these linear layers' weights by about a tenth."""
+    lora = {}
+    for name, x in weights.items():
+        (rows, columns), layer = x.shape, prefix + name.removesuffix(".weight")
+        lora[f"{layer}.lora_A.weight"] = (noise(rank, columns) / columns**0.5).bfloat16()
+        lora[f"{layer}.lora_B.weight"] = (noise(rows, rank) / 40).bfloat16()
+    return lora
