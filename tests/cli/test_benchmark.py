@@ -118,7 +118,7 @@ def built_by(variant, build):
     """The variant with another way to set up its model."""
     case = variant.set_up.build.args[1]
     return variant._replace(
-        set_up=variant.set_up._replace(build=partial(benchmark.on_transformer, build, case))
+        set_up=dataclasses.replace(variant.set_up, build=partial(benchmark.on_transformer, build, case))
     )
 
 

@@ -4,9 +4,10 @@ import copy
 import gc
 import itertools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from diffusers import ModelMixin
@@ -43,7 +44,8 @@ class Bench:
         return copy.deepcopy(self._model, {id(x): x for x in shared})
 
 
-class OnRanks(NamedTuple):
+@dataclass(frozen=True)
+class OnRanks:
     """The set-up of a variant that runs in the workers."""
 
     bench: RemoteHandle
@@ -53,8 +55,7 @@ class OnRanks(NamedTuple):
     is_alone: bool = False
     """Whether only the first rank runs what is built."""
 
-    @contextmanager
-    def __call__(self) -> Iterator[Work]:
+    def __call__(self) -> AbstractContextManager[Work]:
         key = uuid.uuid4().hex
 
         def work(turn: int) -> Sample:
@@ -63,7 +64,7 @@ class OnRanks(NamedTuple):
             return Sample(samples[0].output, seconds, peak)
 
         self.bench.submit(_build, key, self.build).result()
-        yield work
+        return nullcontext(work)
 
 
 def _build(worker: Worker, bench: Bench, key: str, build: Callable[[Bench, Mesh], TimedFn]) -> None:

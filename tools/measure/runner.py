@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -68,7 +67,7 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, name: str, work: Work, tolerance: float = FP32_TOLERANCE) -> "Variant":
         """Return a variant that needs no set-up."""
-        return cls(name, partial(nullcontext, work), tolerance)
+        return cls(name, lambda: nullcontext(work), tolerance)
 
 
 @dataclass
