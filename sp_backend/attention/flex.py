@@ -13,13 +13,13 @@ from wan_sp.sp_backend.torch_internals import dynamo_config
 
 _BLOCK_SIZE = 128
 """The side of the blocks of tokens that the kernel skips, takes whole, or masks."""
-_LEAST_HEAD_SIZE = 16
+_MIN_HEAD_SIZE = 16
 _RECOMPILE_LIMIT = 1024
 """Dynamo's limit. The kernel is compiled for each shape, and past the limit a dense matrix is made."""
 
 
 def supports(query: Tensor) -> bool:
-    return query.is_cuda and query.shape[3] >= _LEAST_HEAD_SIZE and _has_triton()
+    return query.is_cuda and query.shape[3] >= _MIN_HEAD_SIZE and _has_triton()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:

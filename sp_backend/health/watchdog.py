@@ -15,7 +15,7 @@ TIMEOUT_VARIABLE = "WAN_SP_TIMEOUT"
 TICK_SECONDS = 1.0
 
 _DEFAULT_SECONDS = 300.0
-_LONGEST_SECONDS = 10**7
+_MAX_SECONDS = 10**7
 _STOPPED_SECONDS = 10.0
 """How long a rank may be stopped, which is long enough for a sampling profiler such as py-spy."""
 _LIKELY_CAUSES = {
@@ -43,10 +43,10 @@ def read_timeout() -> float:
         seconds = float(text or _DEFAULT_SECONDS)
     except ValueError:
         seconds = math.nan
-    if not 2 * TICK_SECONDS <= seconds <= _LONGEST_SECONDS:
+    if not 2 * TICK_SECONDS <= seconds <= _MAX_SECONDS:
         raise InputError(
             f"{TIMEOUT_VARIABLE}={text!r} is not valid; give a number of seconds, "
-            f"from {2 * TICK_SECONDS:g} to {_LONGEST_SECONDS}."
+            f"from {2 * TICK_SECONDS:g} to {_MAX_SECONDS}."
         )
     return seconds
 

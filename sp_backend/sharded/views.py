@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_ADDRESSES = 1 << 23
+_MAX_ADDRESSES = 1 << 23
 """A view that would take more addresses than this to check is treated as one that needs a gather."""
 
 Integers = NDArray[np.integer]
@@ -78,7 +78,7 @@ def _token_dims(view: Geometry, memory: Memory) -> list[int] | None:
     dims = dims or [d for d in range(len(size)) if size[d] == 1 and stride[d] == inner][-1:]  # One token.
     reach = offset % unit + sum(stride[d] * (size[d] - 1) for d in moving if stride[d] < unit)
     is_aligned = reach < unit and inner % unit == 0 and all(stride[d] % unit == 0 for d in dims)
-    return dims if dims and is_aligned and math.prod(size[d] for d in dims) <= _MOST_ADDRESSES else None
+    return dims if dims and is_aligned and math.prod(size[d] for d in dims) <= _MAX_ADDRESSES else None
 
 
 def _share(

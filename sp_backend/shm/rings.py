@@ -20,7 +20,7 @@ from wan_sp.sp_backend.tempdir import ScratchDir
 
 SLOT_BYTES = 2**22
 """Large, since each slot costs a turn at the GIL. Two ranks' rings still fit in Docker's default /dev/shm."""
-_MOST_SLOTS = 3 * SLOTS
+_MAX_SLOTS = 3 * SLOTS
 """With more peers, the slots are halved until a rank's outgoing rings take no more than this many."""
 _EXIT_SECONDS = 2.0
 
@@ -64,7 +64,7 @@ class Rings:
         if len(set(all_gather(socket.gethostname()))) > 1:
             raise SeveralHostsError("the ranks are on several hosts")
         peers = [peer for peer in range(len(ranks)) if peer != rank]
-        size = SLOTS * (SLOT_BYTES >> (math.ceil(len(peers) * SLOTS / _MOST_SLOTS) - 1).bit_length())
+        size = SLOTS * (SLOT_BYTES >> (math.ceil(len(peers) * SLOTS / _MAX_SLOTS) - 1).bit_length())
         segments, listeners, clients = {}, {}, {}
         with ExitStack() as stack:
 

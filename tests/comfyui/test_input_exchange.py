@@ -14,7 +14,7 @@ WIDTH = 96
 
 def bytes_of_inputs(case, group, options=(), tolerance=1e-5, **transformer_options):
     """Return the bytes of inputs that this rank sent, and of all else, if the result is stock's."""
-    from support.comfyui.split import counting_bytes, distance
+    from testbed.comfyui.split import counting_bytes, distance
 
     with mock.patch.object(group.state, "exchange", "input"), counting_bytes() as sent:
         output, report = case.split(group, options, **transformer_options)
@@ -24,7 +24,7 @@ def bytes_of_inputs(case, group, options=(), tolerance=1e-5, **transformer_optio
 
 
 def of_kind(mesh, kind):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case = Case(kind, batch=2, latents=(3, 16, 20) if kind == "s2v" else (3, 10, 14))
     return bytes_of_inputs(case, mesh.at_speeds((1.0, 2.5, 0.7)).sp)[0]
@@ -45,7 +45,7 @@ def by_place(stock, q, k, v, heads, **options):
 
 
 def blocks_that_send_their_input(mesh, patch):
-    from support.comfyui.split import Case
+    from testbed.comfyui.split import Case
 
     case, options = Case(), {OVERRIDE: globals()[patch]} if patch in globals() else {}
     if patch == "a hook that writes to the input":
@@ -68,7 +68,7 @@ def test_a_block_sends_its_input_unless_a_node_needs_ulysses(workers, patch, blo
 
 def in_fp8(mesh, case_name):
     """The key and value layers are ComfyUI's for an fp8 file, on a GPU that can multiply in fp8 or not."""
-    from support.comfyui.split import Case, comfy
+    from testbed.comfyui.split import Case, comfy
     from wan_sp.nodes.worker.split import whole_input
 
     case = Case()
@@ -105,7 +105,7 @@ def test_the_input_travels_in_fp8_only_where_that_changes_nothing(workers, case,
 
 def with_sage_on(mesh, ranks, folder):
     """At these rates Ulysses hides enough of its transfer behind attention, unless that is twice as fast."""
-    from support.comfyui.split import Case, counting_bytes, distance
+    from testbed.comfyui.split import Case, counting_bytes, distance
     from wan_sp.nodes.worker.split import whole_input
     from wan_sp.sp_backend.group import Group
     from wan_sp.sp_backend.rates import GroupRates
@@ -133,7 +133,7 @@ def test_ranks_with_unlike_kernels_vote_once_and_send_alike(workers, tmp_path, r
 
 def with_nvfp4_on(mesh, ranks):
     """Return the distances from stock with and without nvfp4 activations, and between those two."""
-    from support.comfyui.split import Case, comfy, distance
+    from testbed.comfyui.split import Case, comfy, distance
 
     case = Case()
     plain = case.model.blocks[-1].ffn[2]
@@ -160,7 +160,7 @@ def test_ranks_share_the_scale_of_nvfp4_activations_only_if_all_quantize_them(wo
 
 
 def names_in_use(mesh):
-    import support.comfyui.split  # noqa: F401 - it has ComfyUI choose torch's kernel
+    import testbed.comfyui.split  # noqa: F401 - it has ComfyUI choose torch's kernel
     from wan_sp.nodes.comfy.attention import name_in_use
 
     asked = ("auto", {}), ("flash", {}), ("flash", {OVERRIDE: like_sage}), ("auto", {OVERRIDE: by_place})

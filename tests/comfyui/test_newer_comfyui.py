@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-import support.comfyui.in_process  # noqa: F401 - before ComfyUI
+import testbed.comfyui.in_process  # noqa: F401 - before ComfyUI
 
 # isort: split
 import comfy.sd
 import comfy.utils
 from comfy.cli_args import args
 
-from support.comfyui.graphs import assert_same
-from wan_sp.nodes.comfy import compat as comfy_compat
+from testbed.comfyui.graphs import assert_same
+from wan_sp.nodes.comfy import stock as comfy_stock
 from wan_sp.nodes.host.model import parallelize
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.nodes.host.vae import load_vae
@@ -51,7 +51,7 @@ def test_no_allocation_graph_is_open_while_the_workers_run(base, monkeypatch):
     noise, texts = (torch.randn(x, generator=generator) for x in ((1, 16, 3, 6, 10), (2, 1, 7, 4096)))
     ours = parallelize(stock, Settings(sp_degree=2))
     try:
-        results = [comfy_compat.sample_one_step(x, [noise], texts, {}, 1.0) for x in (ours, stock)]
+        results = [comfy_stock.sample_one_step(x, [noise], texts, {}, 1.0) for x in (ours, stock)]
     finally:
         ours.pool.close()
     assert opens == [False, True]

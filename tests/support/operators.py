@@ -6,7 +6,7 @@ import torch.nn.functional as F
 STEPS = {}
 """Each takes a `random.Random` and two plain tensors. It returns a function of two such, or None."""
 
-_MOST_VALUES = 2000
+_MAX_VALUES = 2000
 
 
 def random_like(shape, chance):
@@ -16,7 +16,7 @@ def random_like(shape, chance):
 
 def step(make):
     def fitting(chance, x, y):
-        is_fit = x.ndim and 0 < x.numel() < _MOST_VALUES and x.dtype == y.dtype == torch.float64
+        is_fit = x.ndim and 0 < x.numel() < _MAX_VALUES and x.dtype == y.dtype == torch.float64
         return make(chance, x, y) if is_fit else None
 
     STEPS[make.__name__] = fitting

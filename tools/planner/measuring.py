@@ -33,7 +33,7 @@ _LONG_ENOUGH = 0.05
 """A microbenchmark is enlarged until it takes this many seconds, or reaches the video's size."""
 _REPEATS = 7
 _FEWEST_ROWS = 64
-_MOST_VALUES = 2**26  # In one tensor of a microbenchmark, so that it fits on any GPU.
+_MAX_VALUES = 2**26  # In one tensor of a microbenchmark, so that it fits on any GPU.
 _VAE_WIDTH = 192  # Its levels have 96 to 1,024 channels.
 _CHECK_BYTES = 2**25
 
@@ -51,10 +51,10 @@ class _Microbenchmarks:
         self._tokens = max(1, math.prod(forward.latents) // math.prod(config.patch_size))
         self._head_size, self._ffn = config.attention_head_dim, config.ffn_dim
         self._width = config.num_attention_heads * self._head_size
-        rows = min(self._tokens, _MOST_VALUES // max(self._ffn, self._width))
+        rows = min(self._tokens, _MAX_VALUES // max(self._ffn, self._width))
         self.most_rows: dict[Kind, int] = {
             "matmul": rows,
-            "attention": min(config.num_attention_heads * self._tokens, _MOST_VALUES // self._head_size),
+            "attention": min(config.num_attention_heads * self._tokens, _MAX_VALUES // self._head_size),
             "convolution": 1024,
             "elementwise": rows,
         }

@@ -12,6 +12,7 @@ from wan_sp.nodes.comfy.linear import count_quantizing, layers_in_format
 from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
+from wan_sp.nodes.worker.block_hooks import install_block_hooks
 from wan_sp.nodes.worker.split import attention_bindings, bindings
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
 from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
@@ -45,6 +46,13 @@ class Splitter:
         self._verdicts, self._compiler = Verdicts(), BlockCompiler()
         bindings.install_family(family_of(model))
         bindings.wrap_linear_classes([model], only_comfyuis=False)
+
+    @classmethod
+    def standalone(cls, model: nn.Module) -> "Splitter":
+        """Prepare ComfyUI and the blocks of a model that holds its own weights, and return its splitter."""
+        bindings.install()
+        install_block_hooks(model)
+        return cls(model)
 
     def run(
         self,

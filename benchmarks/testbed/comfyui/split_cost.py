@@ -1,0 +1,40 @@
+"""Count one rank's work in a split forward, on the meta device. Only workers may import this."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from testbed.comfyui.split import Case
+from wan_sp.tools.planner.counting import InferenceWorkCounter
+from wan_sp.tools.planner.simulator import Trace
+from wan_sp.tools.planner.stub_group import Notes, StubGroup
+
+META = torch.device("meta")
+FULL_SIZE = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "text_dim": 4096}
+
+
+class Cost(NamedTuple):
+    trace: Trace
+    bytes: Counter[str]
+    """What each operator reads and writes. The link's traffic is left out."""
+
+    @property
+    def flops(self):
+        work = self.trace.work
+        return work.total() - work["elementwise"]
+
+
+def on_meta(kind, latents, **size):
+    return Case(kind, {"device": META, "dtype": torch.bfloat16, **size}, latents=latents, text=512)
+
+
+def work_of(case, rank=0, ranks=1):
+    """Return the cost of one rank, and its gathers. One rank alone is stock ComfyUI."""
+    notes, gathers = Notes(InferenceWorkCounter()), {}
+    with notes.counter:
+        if ranks == 1:
+            case.stock()
+        else:
+            gathers = case.split(StubGroup(META, tuple(range(ranks)), rank, notes=notes))[1].gathers
+    return Cost(notes.finish(), notes.counter.moved), gathers
