@@ -188,7 +188,12 @@ def storages(values: Any) -> set[torch.UntypedStorage]:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    """Return the tensors among an operator's arguments or results, much faster than `tree_leaves` would."""
+    if isinstance(values, list | tuple | dict):
+        return [
+            x for each in (values.values() if isinstance(values, dict) else values) for x in _tensors(each)
+        ]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def _bytes_in(values: Any) -> int:
