@@ -22,6 +22,8 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+LIBRARY_FILE = torch._C.__file__
+"""torch's extension module, which links its other libraries."""
 CALL_SLOT = "_compiled_call_impl"
 """The attribute that a module calls in place of its hooks and forward, if set. `Module.compile` sets it."""
 CONVOLUTION_METHOD = "_conv_forward"

@@ -21,7 +21,7 @@ class PendingBlocks:
         """Wait for the weights of a block that is left, and give them to its layers for good."""
         block, tensors = self._blocks[index], iter(self._loader.take(index))
         weights = [self._merge(ref, ref.parts.assembler(tensors)) for ref in block]
-        self._loader.pop(index)  # Only now, so that a merge that raises can be made again.
+        self._loader.forget(index)  # Only now, so that a merge that raises can be made again.
         bind_block(block, weights)
         return block
 

@@ -203,6 +203,8 @@ class WeightPlacement(ABC):
     ) -> None:
         """Make the weights ready for a forward. It is a collective of `group`.
 
+        End the preparations with `group.barrier()`: NCCL would time out on a rank that is still reading.
+
         Args:
             may_overlap: Says, once the weights are placed, whether the forward reads each only within its
                 block, and so may begin while later blocks are still being loaded.
@@ -222,7 +224,6 @@ class WeightPlacement(ABC):
             self._stream.begin(overlaps)
         if not overlaps:
             self._bind_all_pending()
-        group.barrier()  # Wait here for a rank that is still reading: NCCL would time out.
 
     def _switch_to(self, placement: str, group: Group, footprint: Footprint, activations: int) -> None:
         """Make room for the weights and the activations, and place the weights. It is not a collective."""

@@ -64,11 +64,9 @@ class ResidentLoader:
             self._after_reading()
         return self._tensors[index]
 
-    def pop(self, index: int) -> list[Tensor]:
-        """Take a block's weights for good."""
-        self.take(index)
-        del self._blocks[index]
-        return self._tensors.pop(index)
+    def forget(self, index: int) -> None:
+        """Drop a block that has been taken for good."""
+        del self._blocks[index], self._tensors[index]
 
     def prefetch(self, index: int) -> None:
         """Do nothing: all blocks are started at once."""

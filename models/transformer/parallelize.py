@@ -232,7 +232,7 @@ class ParallelHooks:
             patch,
             self.fp8_exchange and self.mesh.sp.size > 1,
             frame_metadata or FrameMetadata(),
-            vote=Vote([block.attn1 for block in blocks_of(transformer)]),
+            vote=Vote([block.attn1 for block in blocks_of(transformer)] if self._is_split else []),
         )
         if layout.frame_metadata.prompts:
             self.handles += allow_prompts(transformer)

@@ -216,14 +216,10 @@ class Placement(WeightPlacement):
         successor = self.successor
         # Only once a forward has shown what it needs, and this model's own file has been read.
         is_due = activations <= self._activations
-        if (
-            is_due
-            and isinstance(successor, Placement)
-            and successor.is_cold
-            and successor.memory is self.memory
-        ):
+        if is_due and isinstance(successor, Placement) and successor.memory is self.memory:
             self._start_successor(successor.wanted, activations + self.footprint().elsewhere)
         self._activations = activations
+        self.group.barrier()
 
     def _may_overlap(self) -> bool:
         """A script's hooks may read any replicated weight."""

@@ -16,6 +16,10 @@ QUANTIZATION_METADATA, QUANTIZATION_SUFFIX, SCALED_FP8_KEY = (
 )
 """The three ways in which a file tells ComfyUI that it is quantized: for all layers, for one, and of old."""
 
+DEEP_CLONE = "comfy.model_patcher.ModelPatcher.deepclone_multigpu"
+STATE_DICT_FOR_SAVING = "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving"
+"""Two methods that our patchers override, and that sampling never calls."""
+
 AS_STRINGS = (
     *(
         f"comfy.ops.manual_cast.Linear.{x}"

@@ -23,6 +23,11 @@ WHOLE_FORWARD = "forward"
 """The method that goes to the workers if the nodes' wrappers must go with it."""
 
 
+def is_vae_module(name: str) -> bool:
+    """Whether a module in a family's package holds its VAE, which no forward of its transformer runs."""
+    return "vae" in name
+
+
 # The arguments, whose order differs between families.
 
 

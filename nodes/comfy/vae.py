@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 else:
     ModelPatcher = comfy.model_patcher.ModelPatcher
 
+WAN_LAYERS = ("encoder", "decoder", "conv1", "conv2")
+"""The children of ComfyUI's Wan VAE."""
+
 
 def empty_vae(stored: MappedStateDict) -> VAE | None:
     """Build ComfyUI's VAE object with its layers on the meta device, or None if it knows no such VAE.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
-from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, TOKEN_WISE_HELPERS
+from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, TOKEN_WISE_HELPERS, is_vae_module
 from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.nodes.mirror.baseline import Deltas, Namespaces
 from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
@@ -62,7 +62,7 @@ def own_modules_of(model: nn.Module) -> set[str]:
     """Name the modules beside a model's class, and its blocks'. A patch to these may change any block."""
     own = (kind.__module__ for kind in type(model).__mro__ if kind.__module__.startswith(MODEL_CODE))
     packages = tuple(f"{name.rpartition('.')[0]}." for name in own)
-    beside = {name for name in sys.modules if name.startswith(packages) and "vae" not in name}
+    beside = {name for name in sys.modules if name.startswith(packages) and not is_vae_module(name)}
     return beside.union(*map(_homes, blocks_of(model))).difference(TOKEN_WISE_HELPERS, _LIBRARIES)
 
 

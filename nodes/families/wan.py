@@ -12,6 +12,11 @@ from wan_sp.sp_backend.sharded.tensor import is_split
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+ALWAYS_USED = ("blocks.", "vace_", "patch_embedding.", "text_embedding.", "time_", "head.")
+"""The starts of the keys of the weights that every forward uses."""
+WITH_A_LEADING_ONE = (".modulation", ".emb_pos")
+"""The ends of the keys of the weights whose first dimension is 1, which GGUF drops."""
+
 
 def _blocks(model: Any) -> list[nn.Module]:
     """Return the blocks in the order in which they run: each of VACE's follows one of the others."""

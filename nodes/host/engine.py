@@ -305,7 +305,7 @@ def _check_unknown_model(patcher: "ParallelPatcher", outcome: Outcome, run: _Run
         )
         patcher.status.show(message)
         raise UnsupportedError(message)
-    return [f"{name} is of no family that wan-sp knows, but its blocks run split"]
+    return [f"{name} is of no family that wan-sp knows, but its work is split"]
 
 
 def _joined(by_rank: Sequence[Sequence[Any]], device: torch.device) -> Any:

@@ -13,7 +13,13 @@ from wan_sp.nodes import families
 from wan_sp.nodes.comfy import linear as comfy_linear
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import patcher as comfy_patcher
-from wan_sp.nodes.comfy.attributes import AS_STRINGS, OF_FP8_LAYERS, is_scaled_fp8
+from wan_sp.nodes.comfy.attributes import (
+    AS_STRINGS,
+    DEEP_CLONE,
+    OF_FP8_LAYERS,
+    STATE_DICT_FOR_SAVING,
+    is_scaled_fp8,
+)
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.comfy.used_names import used_by
@@ -25,8 +31,8 @@ _IN_WORKERS = "worker.start.load"
 _FOR_HOOKS = ("comfy.weights.merging.with_hooks",)
 _FOR_PAGED_LORAS = ("comfy.weights.merging.merged_as_paged",)
 _SELDOM_CALLED = {
-    "comfy.model_patcher.ModelPatcher.deepclone_multigpu": "a node that copies a model may fail",
-    "comfy.model_patcher.ModelPatcher.model_state_dict_for_saving": "saving a model may fail",
+    DEEP_CLONE: "a node that copies a model may fail",
+    STATE_DICT_FOR_SAVING: "saving a model may fail",
 }
 
 

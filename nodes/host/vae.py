@@ -17,6 +17,7 @@ from wan_sp.nodes.comfy import flags as comfy_flags
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import names as comfy_names
 from wan_sp.nodes.comfy import vae as comfy_vae
+from wan_sp.nodes.comfy.attributes import DEEP_CLONE
 from wan_sp.nodes.comfy.objects import VAE
 from wan_sp.nodes.comfy.used_names import used_by
 from wan_sp.nodes.host import workers
@@ -27,8 +28,6 @@ from wan_sp.remote.vae import VAEProxy
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.pool.pool import Pool
-
-_LAYERS = ("encoder", "decoder", "conv1", "conv2")
 
 
 def load_vae(path: Path, split: str, halo_latents: int | None, settings: Settings) -> VAE:
@@ -54,7 +53,7 @@ def load_vae(path: Path, split: str, halo_latents: int | None, settings: Setting
 
 def _check_names(**objects: Any) -> None:
     """Raise if ComfyUI, or its VAE object, lacks a private name that this module needs."""
-    names = used_by("host.vae.load_vae") - {"comfy.model_patcher.ModelPatcher.deepclone_multigpu"}  # Refused.
+    names = used_by("host.vae.load_vae") - {DEEP_CLONE}  # We refuse that.
     comfy_names.require(comfy_names.missing(names, **objects), "its VAE", "use the stock VAE loader")
 
 
@@ -81,7 +80,7 @@ class Autoencoder(nn.Module):
         self._proxies: dict[torch.dtype, VAEProxy] = {}  # At most one. As an attribute it would be a layer.
 
     def __getattr__(self, name: str) -> Any:
-        if name in _LAYERS:
+        if name in comfy_vae.WAN_LAYERS:
             _refuse(f"Reaching into {name!r}")
         return super().__getattr__(name)
 

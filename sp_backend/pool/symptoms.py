@@ -5,10 +5,9 @@ NCCL and torch's CPU allocator raise general exception types, and only their tex
 
 import ctypes
 
-import torch
-
 from wan_sp.sp_backend.errors import Symptom, qualified_name
 from wan_sp.sp_backend.link_check import CorruptedError
+from wan_sp.sp_backend.torch_internals import LIBRARY_FILE
 
 _NO_HOST_MEMORY = ("can't allocate memory", "DefaultCPUAllocator: not enough memory")  # POSIX, and Windows.
 
@@ -35,7 +34,7 @@ def omitted_nccl_cause(error: BaseException) -> str:
 
 def _last_nccl_error() -> str:
     """Call `ncclGetLastError`, which torch does not expose, in the NCCL that torch has loaded."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "ncclGetLastError", None)
+    function = getattr(ctypes.CDLL(LIBRARY_FILE), "ncclGetLastError", None)
     if function is None:
         return ""
     function.restype = ctypes.c_char_p

@@ -188,7 +188,7 @@ def test_comfyuis_own_prefetcher_is_off_in_the_workers(server):
 def test_another_model_whose_work_divides_is_split_and_says_so(server, assert_parity, placement):
     start = len(server.log)
     assert_parity(flux(), "node first", weight_placement=placement)
-    assert re.search(r"Flux is of no family that wan-sp knows, but its blocks run split", server.log[start:])
+    assert re.search(r"Flux is of no family that wan-sp knows, but its work is split", server.log[start:])
 
 
 REFUSALS = {

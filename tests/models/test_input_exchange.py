@@ -135,15 +135,15 @@ def in_fp8(mesh, exchange, case):
             setattr(attn, name, QuantizedLinear(linear, linear.weight.to(FP8).view(torch.uint8), stored_as))
             getattr(attn, name).low_bit_matmul = not (case == "one rank cannot" and mesh.sp.rank == 1)
     if case == "hooked after the vote":
-        hook_while_it_runs(model.blocks[-1])
+        hook_while_it_runs(model.blocks[-1], lambda _, args: args[0] / 2)
+    if case == "one rank is hooked after the vote" and mesh.sp.rank == 0:
+        hook_while_it_runs(model.blocks[-1], lambda _, args: None)
     return run(model, mesh, exchange=exchange, size=(2, 3, 4, 8))
 
 
-def hook_while_it_runs(block):
+def hook_while_it_runs(block, hook):
     handles, to_k = [], block.attn1.to_k
-    block.register_forward_pre_hook(
-        lambda *_: handles.append(to_k.register_forward_pre_hook(lambda _, args: args[0] / 2))
-    )
+    block.register_forward_pre_hook(lambda *_: handles.append(to_k.register_forward_pre_hook(hook)))
     block.register_forward_hook(lambda *_: handles.pop().remove())
 
 
@@ -157,8 +157,9 @@ def test_two_ranks_send_half_and_fp8_only_where_it_changes_nothing(ranks, case, 
         assert_same(output, ulysses)
 
 
-def test_a_layer_that_is_hooked_after_the_vote_gets_its_input_unrounded(ranks):
-    ulysses, output = (ranks(2).run(in_fp8, x, "hooked after the vote")[0][0] for x in ("ulysses", "input"))
+@pytest.mark.parametrize("case", ["hooked after the vote", "one rank is hooked after the vote"])
+def test_a_layer_that_is_hooked_after_the_vote_gets_its_input_unrounded(ranks, case):
+    ulysses, output = (ranks(2).run(in_fp8, x, case)[0][0] for x in ("ulysses", "input"))
     assert_same(output, ulysses)
 
 

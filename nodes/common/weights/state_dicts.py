@@ -19,11 +19,9 @@ from wan_sp.nodes.comfy.attributes import (
 )
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.families import WAN, family_in
+from wan_sp.nodes.families.wan import ALWAYS_USED, WITH_A_LEADING_ONE
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.weights.files import MappedStateDict
-
-_ALWAYS_USED = ("blocks.", "vace_", "patch_embedding.", "text_embedding.", "time_", "head.")
-_WITH_A_LEADING_ONE = (".modulation", ".emb_pos")  # GGUF drops it.
 
 
 def read_state_dict(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -46,7 +44,7 @@ def read_state_dict(stored: MappedStateDict) -> tuple[dict[str, Tensor], dict[st
     )
     tensors = stored.tensors if is_marked and not stored.ggml_types else _with_lazy_weights(stored, prefix)
     own = {renamed(key): x for key, x in tensors.items() if key.startswith(prefix) or key == SCALED_FP8_KEY}
-    own |= {key: x[None] for key, x in own.items() if key.endswith(_WITH_A_LEADING_ONE) and x.ndim == 2}
+    own |= {key: x[None] for key, x in own.items() if key.endswith(WITH_A_LEADING_ONE) and x.ndim == 2}
     return own, metadata
 
 
@@ -84,7 +82,7 @@ def check_fit(stored: MappedStateDict, missing: Collection[str], unused: Collect
             f"{stored.name} has layers of a variant of Wan ({variant}) that ComfyUI does not read from this "
             "file; use ComfyUI's own files of that variant."
         )
-    if needed := [key for key in missing if key.startswith(_ALWAYS_USED)]:
+    if needed := [key for key in missing if key.startswith(ALWAYS_USED)]:
         raise not_whole(stored, f"its {needed[0]!r} is missing")
 
 

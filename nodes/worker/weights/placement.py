@@ -96,6 +96,7 @@ class PlacedWeights(WeightPlacement):
         self._activations = activations
         self._prepare(group, placement, activations, tokens, lambda: may_overlap)
         self._fp8_matmul.set(fp8_matmul, self._patches.dtype_for(self._patcher), group)
+        group.barrier()
 
     @torch.inference_mode()
     def finish(self) -> bool:
