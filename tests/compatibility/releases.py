@@ -7,7 +7,8 @@ files of every release must open. Only the latest one's interface must still hol
 import json
 from pathlib import Path
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/training.json"))
+SAMPLES = Path(__file__).parent
+RELEASES = sorted(file.parent for file in SAMPLES.glob("*/training.json"))
 (LATEST,) = (folder for folder in RELEASES if (folder / "interface.json").exists())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compatibility.releases import RELEASES, read_json
+from compatibility.releases import SAMPLES, read_json
 from PIL import Image
 
 from support import models
@@ -187,7 +187,7 @@ def test_a_picture_that_would_be_given_whole_is_skipped_except_in_a_run_that_beg
     assert [x.file.stem for x in plan.clips] == [*"abcde"]
     assert plan.summary[1] == "5 cropped, 2 cut, 1 skipped"
 
-    shutil.unpack_archive(RELEASES[0] / "training.zip", tmp_path / "old")
+    shutil.unpack_archive(SAMPLES / "e1fdc50" / "training.zip", tmp_path / "old")
     state = shutil.move(tmp_path / "old/run/checkpoints", tmp_path / "run") + "/step-000002/state.json"
     rank = read_json(Path(state))["settings"]["lora_rank"]
     plan, *_ = opened(
