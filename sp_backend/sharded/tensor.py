@@ -78,8 +78,11 @@ class ShardedTensor(Tensor):
         rule, is_composite, aliased = _plan(op)
         if rule is _change_geometry:
             return rule(op, args, kwargs or {})
-        args, kwargs = map_sharded(_settled, args), map_sharded(_settled, kwargs or {})
-        if next(sharded_among(args, kwargs), None) is None:
+        kwargs = kwargs or {}
+        are_split = [x.memory.sharding is not None for x in sharded_among(*args, *kwargs.values())]
+        if not all(are_split):
+            args, kwargs = map_sharded(_settled, args), map_sharded(_settled, kwargs)
+        if not any(are_split):
             return op(*args, **kwargs)
         if rule and (result := rule(op, args, kwargs)) is not NotImplemented:
             return result
