@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Reply
 from wan_sp.nodes.mirror.state import RandomState
@@ -20,6 +19,7 @@ from wan_sp.nodes.mirror.tensors import TensorPayload
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.fingerprint import Fingerprint
 
 Payloads = Mapping[int, TensorPayload]

@@ -15,7 +15,6 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from wan_sp.models.cfg_policy import CfgPolicy, CfgScheduler, SamplingLoop
-from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.input_checks import output_shape
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
 from wan_sp.models.transformer.parallelize import moved_to, settings_of
@@ -26,6 +25,7 @@ from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.patching import wrap_call
+from wan_sp.sp_backend.torch_settings import output_dtype
 
 
 class CfgParallel:

@@ -14,7 +14,6 @@ from torch import Tensor
 from wan_sp.models.loading.checkpoint import Checkpoint
 from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.source import Source, assemble
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.compile import compile_blocks
 from wan_sp.models.transformer.frame_metadata import with_session_cache
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
@@ -24,6 +23,7 @@ from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.geometry import Geometry
 from wan_sp.models.vae.runner import VaeRunner
 from wan_sp.models.vae.stream import Task
+from wan_sp.remote.call_settings import CallSettings
 from wan_sp.remote.step_cache import CacheStep
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.gpu_visibility import to_parents
@@ -166,7 +166,7 @@ def forward(
     worker: Worker,
     model: WanTransformer3DModel,
     arguments: dict[str, Any],
-    torch_settings: TorchSettings,
+    call_settings: CallSettings,
     parallel: ParallelConfig,
     cache: CacheStep | None = None,
 ) -> Tensor | None:
@@ -183,7 +183,7 @@ def forward(
         placement.expect(None if successor is None else placement_of(successor))
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
     with (
-        torch_settings.applied(device),
+        call_settings.applied(device),
         cache.applied(model) if cache else nullcontext(),
     ):
         (sample,) = model(**with_session_cache(arguments, worker.state), return_dict=False)
@@ -191,7 +191,7 @@ def forward(
 
 
 def run_vae_task(
-    worker: Worker, key: int, geometry: Geometry, task: Task, torch_settings: TorchSettings
+    worker: Worker, key: int, geometry: Geometry, task: Task, call_settings: CallSettings
 ) -> Tensor:
     """Run this rank's shard of one VAE round, and return its output."""
     vae: AutoencoderKLWan = worker.objects[key]
@@ -199,7 +199,7 @@ def run_vae_task(
     if VaeRunner not in worker.state:
         torch.cuda.empty_cache()  # The caller needs room for the video.
         worker.state[VaeRunner] = VaeRunner(vae, geometry, worker.mesh.sp, worker.memory)
-    with torch_settings.applied(device):
+    with call_settings.applied(device):
         return worker.state[VaeRunner].run(task._replace(x=task.x.to(device)))
 
 

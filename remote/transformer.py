@@ -18,7 +18,6 @@ from torch import Tensor
 
 from wan_sp.models.cfg_policy import CfgScheduler
 from wan_sp.models.patching import RESET_CACHE, cache_config_of
-from wan_sp.models.torch_settings import TorchSettings, output_dtype
 from wan_sp.models.transformer.input_checks import check_dtypes, check_inputs, output_shape
 from wan_sp.models.transformer.lora_methods import METHODS as LORA_METHODS
 from wan_sp.models.transformer.memory_estimate import ForwardShape
@@ -26,12 +25,14 @@ from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.uncompiled import uncompiled
 from wan_sp.remote import model_runner
 from wan_sp.remote.async_tensor import PendingTensor
+from wan_sp.remote.call_settings import CallSettings
 from wan_sp.remote.changes import check_unpatched
 from wan_sp.remote.loras import RemoteLoras
 from wan_sp.remote.proxy import ModelProxy, Setting
 from wan_sp.remote.step_cache import CacheStep, Context, portable
 from wan_sp.sp_backend.errors import InputError, WanSPError, WorkerError
 from wan_sp.sp_backend.pool.pool import RemoteHandle
+from wan_sp.sp_backend.torch_settings import output_dtype
 
 _FORWARDED = {
     "set_attention_backend": Setting("set_attention_backend"),
@@ -99,7 +100,7 @@ class BaseTransformerProxy(ModelProxy):
         results = self.handle.submit(
             model_runner.forward,
             arguments,
-            TorchSettings.capture(x.device),
+            CallSettings.capture(x.device),
             parallel,
             step,
             cfg_rank=cfg_rank,

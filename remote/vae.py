@@ -9,7 +9,6 @@ from torch import Tensor
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.patching import copy_conv_counts
 from wan_sp.models.state import update_state
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.uncompiled import VAE_WARNING, uncompiled
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
@@ -17,6 +16,7 @@ from wan_sp.models.vae.parallelize import codec_of
 from wan_sp.models.vae.schedule import SplitOptions
 from wan_sp.models.vae.stream import Ranks, Task
 from wan_sp.remote import model_runner
+from wan_sp.remote.call_settings import CallSettings
 from wan_sp.remote.changes import check_unpatched
 from wan_sp.remote.proxy import ModelProxy
 
@@ -88,10 +88,10 @@ class _PoolRanks:
             self._has_claimed = True
             self._vae.claim_memory(self._geometry.activation_bytes(tasks[0].x))
         device = tasks[0].x.device
-        torch_settings = TorchSettings.capture(device)
+        call_settings = CallSettings.capture(device)
         results = self._session.submit_each(
             model_runner.run_vae_task,
-            [(self._vae.handle.key, self._geometry, task, torch_settings) for task in tasks],
+            [(self._vae.handle.key, self._geometry, task, call_settings) for task in tasks],
         )
         return lambda: [output.to(device) for output in results.result()]
 

@@ -5,14 +5,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor
-
-from wan_sp.models.patching import active_attention_backend
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
-    """The dtype that a Wan model gives for the input `x`, known without running it."""
+    """The dtype that a model gives for the input `x`, known without running it."""
     return _autocast_dtype(x.device) or x.dtype
 
 
@@ -20,7 +17,6 @@ class TorchSettings(NamedTuple):
     """The caller's settings at the time of a call, for its workers to follow."""
 
     autocast: torch.dtype | None
-    attention: str
     matmul_tf32: bool
     conv_tf32: bool
     fp16_accumulation: bool
@@ -31,7 +27,6 @@ class TorchSettings(NamedTuple):
         backends: Any = torch.backends
         return cls(
             autocast=_autocast_dtype(device),
-            attention=active_attention_backend().value,
             matmul_tf32=backends.cuda.matmul.fp32_precision == "tf32",
             conv_tf32=backends.cudnn.conv.fp32_precision == "tf32",
             fp16_accumulation=backends.cuda.matmul.allow_fp16_accumulation,
@@ -47,7 +42,7 @@ class TorchSettings(NamedTuple):
         torch.backends.cuda.matmul.allow_fp16_accumulation = self.fp16_accumulation
         torch.backends.cudnn.benchmark = self.conv_autotune
         autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
-        with torch.no_grad(), autocast, attention_backend(self.attention):
+        with torch.no_grad(), autocast:
             yield
 
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import gguf
 import torch
-from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 from torch import Tensor
 
 from wan_sp.ops import fused, kitchen
@@ -90,6 +89,9 @@ class GGUF(Format):
         return self.original_shape or gguf.quant_shape_from_byte_shape(data.shape, self.kind)
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
+        # ComfyUI's workers need diffusers for no other format, and it takes seconds to import.
+        from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
+
         weight = dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind))
         return weight.view(self.shape(data)).to(dtype)
 

@@ -20,7 +20,6 @@ from wan_sp.models.patching import (
 )
 from wan_sp.models.registry import blocks_of, model_class_of
 from wan_sp.models.state import state_of, update_state
-from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.transformer.attention import LeanProcessor, UlyssesProcessor
 from wan_sp.models.transformer.block import make_lean, make_stock
 from wan_sp.models.transformer.block_prompts import allow_prompts
@@ -39,6 +38,7 @@ from wan_sp.sp_backend.errors import UnsupportedError, check_choice
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.torch_internals import forward_hooks
+from wan_sp.sp_backend.torch_settings import output_dtype
 
 ShardPlan = Mapping[str, Callable[[TokenLayout, Tensor], Tensor]]
 """The arguments of a model's forward that hold something for each token, and how each is split."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
 from wan_sp.models.state import state_of, update_state
-from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.uncompiled import VAE_WARNING, uncompiled
 from wan_sp.models.vae.codec import Codec
 from wan_sp.models.vae.geometry import Geometry
@@ -23,6 +22,7 @@ from wan_sp.sp_backend.consistency import abort_on_error, check_same
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.torch_settings import output_dtype
 
 
 def parallelize_vae(

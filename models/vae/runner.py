@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from wan_sp.models.patching import wrap_convolution, wrap_forward
-from wan_sp.models.torch_settings import output_dtype
 from wan_sp.models.vae import cpu_conv
 from wan_sp.models.vae.geometry import Geometry, TemporalStage, frames_of, stages
 from wan_sp.models.vae.static_frames import StaticFrames
@@ -27,6 +26,7 @@ from wan_sp.sp_backend.causal_conv import CausalCache, fetch, fill_halos
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.partition import spans
+from wan_sp.sp_backend.torch_settings import output_dtype
 
 ForwardFn = Callable[..., Tensor]
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.models.cfg_policy import CfgPolicy
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import attention as comfy_attention
 from wan_sp.nodes.comfy import server as comfy_server
@@ -36,6 +35,7 @@ from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.memory import evict_where_short
 from wan_sp.sp_backend.pool.pool import Session
 from wan_sp.sp_backend.torch_internals import tree_map, tree_map_only
+from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.fingerprint import fingerprint_of
 from wan_sp.weights.head_start import ReadAhead
 

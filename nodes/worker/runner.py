@@ -5,7 +5,6 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
@@ -27,6 +26,7 @@ from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.worker import Cancelled, Worker
 from wan_sp.sp_backend.sharded.tensor import gathered
+from wan_sp.sp_backend.torch_settings import TorchSettings
 
 
 @functools.cache

@@ -16,11 +16,11 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import wan_sp
 from support import models
 from support.training import example
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.pipelines.causal.recipes import RECIPES
 from wan_sp.pipelines.causal.sampler import BlockSampler
 from wan_sp.remote import model_runner
+from wan_sp.remote.call_settings import CallSettings
 from wan_sp.sp_backend.attention.token_order import frame_permutation
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import build_mesh
@@ -54,7 +54,7 @@ def forward(mesh, model, kind):
     for speeds, fp8_exchange in (((1, 1, 1), False), ((1, 2, 1), True)):
         parallel = model_runner.ParallelConfig(speeds, fp8_exchange, False)
         inputs = models.transformer_inputs(kind, 1, 2, 2, 4)
-        model_runner.forward(worker, model, inputs, TorchSettings.capture(DEVICE), parallel)
+        model_runner.forward(worker, model, inputs, CallSettings.capture(DEVICE), parallel)
 
 
 @torch.no_grad()

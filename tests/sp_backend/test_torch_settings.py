@@ -1,8 +1,8 @@
 import torch
 
 from support.ranks import TIMEOUT, job
-from wan_sp.models.torch_settings import TorchSettings
 from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.torch_settings import TorchSettings
 
 
 def switches(worker, torch_settings):

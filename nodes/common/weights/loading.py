@@ -17,7 +17,6 @@ from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.comfy.weights import loading as comfy_loading
 from wan_sp.nodes.comfy.weights.loading import Attachment, Dtypes, GgufPack
-from wan_sp.nodes.common.weights import state_dicts
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.merged_weight import source_refs
 from wan_sp.sp_backend.devices import CPU
@@ -176,6 +175,8 @@ def _from_init(init: Sequence[Any], is_dynamic: bool, open_file: Opener) -> Any:
 
 
 def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opener) -> Any:
+    from wan_sp.nodes.common.weights import state_dicts  # It imports diffusers, as no other loader needs to.
+
     stored = open_file(path)
     tensors, metadata = state_dicts.read_state_dict(stored)
     keys, options = set(tensors), comfy_loading.WEIGHT_DTYPES[weight_dtype]
