@@ -154,7 +154,7 @@ def test_nvfp4_is_right_though_comfy_kitchen_was_first_needed_on_fake_tensors(tm
     """As in the planner. Its table of fp4 values is made at import."""
     script = """
 import torch
-from wan_sp.models.layers import kitchen
+from wan_sp.ops import kitchen
 with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
     kitchen.library()
 data, blocks = torch.full((128, 32), 0x27, dtype=torch.uint8), torch.ones(128, 4).to(torch.float8_e4m3fn)
