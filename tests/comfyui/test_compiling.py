@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from support.matrix import exhaustive, matrix
+from support.matrix import matrix
 from testbed.comfyui.graphs import (
     SLG,
     Ours,
@@ -43,7 +43,8 @@ def builder(base, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("degree", [2, exhaustive(3)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("degree", [2, 3])
 def test_inductor_compiles_in_the_workers_and_gives_the_stock_result(builder, degree):
     expected = builder.run(t2v(Stock()))
     assert_same(builder.run(patched("TorchCompileModel", backend="inductor")(Ours(degree))), expected)

@@ -49,6 +49,7 @@ def with_lora(name, file=None):
     return GRAPHS[name](file or name, change=lambda model: lora(model, name))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
 def test_ignoring_a_signal_would_be_noticed(stock, stock_twice, form):
     variant = FORMS[form]
@@ -73,6 +74,7 @@ def test_the_two_guidance_passes_may_each_have_a_rank(server, stock, name):
     assert "CFG parallel" in server.log[start:]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", GRAPHS)
 def test_ignoring_a_lora_would_be_noticed(stock_twice, name):
     assert differ(stock_twice(with_lora(name))[0], stock_twice(GRAPHS[name](name))[0])

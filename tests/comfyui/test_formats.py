@@ -32,18 +32,21 @@ def error(results, expected):
     return (torch.stack(results) - torch.stack(expected)).square().mean().sqrt()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", FORMATS)
 def test_ignoring_a_change_would_be_noticed(stock_twice, case):
     graph, without = FORMATS[case]
     assert_differ(stock_twice(graph)[0], stock_twice(without)[0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", INT8)
 def test_the_noise_of_int8_is_small_beside_the_result(stock_twice, case):
     expected = stock_twice(INT8[case])
     assert 0 < error(stock_twice(nudged(INT8[case])), expected) < 0.05 * expected[0].std()
 
 
+@pytest.mark.exhaustive
 def test_in_int8_ignoring_a_lora_would_be_noticed(stock_twice):
     graph = INT8["convrot with a LoRA"]
     noise = error(stock_twice(nudged(graph)), stock_twice(graph))

@@ -10,12 +10,14 @@ STATEFUL = ["draws_from_a_generator", "counter", "growing_list", "shared_closure
 STATEFUL += ["class_attribute", "small_tensor_written_in_place", "large_tensor_written_in_place"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", PATCHES)
 def test_ignoring_a_patch_would_be_noticed(stock_twice, case):
     for patched, plain in zip(stock_twice(PATCHES[case]), stock_twice(t2v), strict=True):
         assert_differ(patched, plain)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", STATEFUL)
 def test_losing_the_state_between_runs_would_be_noticed(stock, stock_twice, case):
     afresh = stock(lambda loaders: t2v(loaders, lambda model: pack(model, case), seed=8))

@@ -83,6 +83,7 @@ def copy_of_t2v(server):
     return name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", PATCHES)
 def test_ignoring_a_refused_patch_would_be_noticed(server, stock, how):
     assert_differ(stock(with_patch(how, copy_of_t2v(server))), stock(t2v))

@@ -148,6 +148,7 @@ CASES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CHANGES_TO_T2V)
 def test_ignoring_a_change_would_be_noticed(stock_twice, case):
     assert_differ(stock_twice(CASES[case])[0], stock_twice(t2v)[0])

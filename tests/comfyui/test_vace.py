@@ -79,6 +79,7 @@ CASES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CHANGES)
 def test_ignoring_a_change_would_be_noticed(stock_twice, case):
     assert_differ(stock_twice(CASES[case])[0], stock_twice(vace)[0])

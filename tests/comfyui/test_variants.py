@@ -7,6 +7,7 @@ from testbed.comfyui.graphs import ROUTES, assert_differ
 from testbed.comfyui.variants import VARIANTS
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", VARIANTS)
 def test_ignoring_a_signal_would_be_noticed(stock, stock_twice, case):
     variant = VARIANTS[case]

@@ -242,6 +242,7 @@ def test_the_doctor_runs_from_the_clone(base):
     assert "No check failed." in python("custom_nodes/wan-sp", "doctor", cwd=base).stdout
 
 
+@pytest.mark.exhaustive
 def test_the_selftest_checks_the_nodes_of_the_comfyui_that_it_is_run_in(base):
     report = python(
         base / "custom_nodes/wan-sp", "selftest", cwd=os.environ["COMFYUI_DIR"], timeout=480

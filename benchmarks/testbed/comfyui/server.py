@@ -113,10 +113,10 @@ class Server:
 
     def wait(self, prompt_id, seconds=300, pause=0.02):
         """Its entry in the history. An error on a node is raised."""
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         while not (history := self.get(f"/history/{prompt_id}")):
-            assert time.monotonic() < deadline, self.log[-4000:]
-            time.sleep(pause)
+            assert (waited := time.monotonic() - start) < seconds, self.log[-4000:]
+            time.sleep(max(pause, min(waited / 8, 0.3)))  # Each question takes CPU time from the prompt.
         for event, report in history[prompt_id]["status"]["messages"]:
             if event == "execution_error":
                 raise NodeError(report)
