@@ -115,7 +115,8 @@ class Server:
         """Its entry in the history. An error on a node is raised."""
         start = time.monotonic()
         while not (history := self.get(f"/history/{prompt_id}")):
-            assert (waited := time.monotonic() - start) < seconds, self.log[-4000:]
+            waited = time.monotonic() - start
+            assert waited < seconds, self.log[-4000:]
             time.sleep(max(pause, min(waited / 8, 0.3)))  # Each question takes CPU time from the prompt.
         for event, report in history[prompt_id]["status"]["messages"]:
             if event == "execution_error":
