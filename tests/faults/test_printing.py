@@ -91,7 +91,7 @@ from wan_sp.sp_backend.devices import CPU
 def test_what_can_still_be_shown_is_shown(tmp_path, fault):
     program = """
 import os
-from wan_sp.sp_backend.streams import protect_streams
+from wan_sp.sp_backend.safe_stdio import protect_streams
 protect_streams()
 with open("result", "w") as result:
     print("héron 鷺")
