@@ -4,7 +4,7 @@
  * How to recognize a family whose files are not there to be read.
  *
  * @typedef {object} Family
- * @property {string} name As `nodes/families.py` names it.
+ * @property {string} name As `nodes/families/` names it.
  * @property {RegExp} textEncoder Matches the `type` or the file of its text encoder's loader.
  * @property {RegExp} nodeType Matches the conditioning nodes that only it uses.
  * @property {RegExp} fileName Matches the usual names of its models and VAEs.

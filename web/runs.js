@@ -3,7 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-/** The event in which `nodes/status.py` sends a node's status. */
+/** The event in which `nodes/host/status.py` sends a node's status. */
 const STATUS_EVENT = "wan-sp.status";
 
 /**
