@@ -101,11 +101,8 @@ def test_updates(*arguments: str) -> None:
     comfyui = comfyui_env.set_up()
     _put_on_path(comfyui_env.newest_frontend_and_kernels())
     files = (f"test_{name}.py" for name in ("one_click", "page_status", "workflows", "formats", "split"))
-    # The others would show nothing more of the page, or of comfy-kitchen.
-    one_template = "not runs_to_a_video or 5B"
-    one_placement = "not test_it_gives_the_stock_result or shard"
-    chosen = "-k", f"({one_template}) and ({one_placement})"
-    _test_comfyui(comfyui, comfyui_env.PYTHON, *(arguments or (*TWO_AT_A_TIME, *chosen, *files)))
+    one_template = "-k", "not runs_to_a_video or 5B"  # The others would show nothing more of the page.
+    _test_comfyui(comfyui, comfyui_env.PYTHON, *(arguments or (*TWO_AT_A_TIME, *one_template, *files)))
 
 
 def test_newest(*arguments: str) -> None:

@@ -1,6 +1,10 @@
 """ComfyUI cuts the video into windows, and each is a forward on all the ranks."""
 
-from support.matrix import matrix
+import itertools
+
+import pytest
+
+from support.matrix import exhaustive
 from testbed.comfyui.graphs import (
     EASY,
     ROUTES,
@@ -75,7 +79,12 @@ CASES = {
 }
 
 
-@matrix(case=CASES, route=ROUTES)
+IN_CI = [("windows of rows", "our loader"), ("EasyCache", "node last"), ("image-to-video", "node first")]
+
+
+@pytest.mark.parametrize(
+    ("case", "route"), [x if x in IN_CI else exhaustive(*x) for x in itertools.product(CASES, ROUTES)]
+)
 def test_windows_give_the_stock_result(assert_parity, stock, stock_twice, case, route):
     base, node, inputs = CASES[case]
 

@@ -53,8 +53,9 @@ def test_in_int8_ignoring_a_lora_would_be_noticed(stock_twice):
     assert error(stock_twice(INT8["convrot"]), stock_twice(graph)) > 10 * noise
 
 
-@matrix(placement=PLACEMENTS, case=FORMATS, route=ROUTES)
-def test_it_gives_the_stock_result(assert_parity, placement, case, route):
+@matrix(way=[f"{placement}, {route}" for placement in PLACEMENTS for route in ROUTES], case=FORMATS)
+def test_it_gives_the_stock_result(assert_parity, way, case):
+    placement, route = way.split(", ")
     if IS_ON_GPU and "nvfp4 activations" in case:
         pytest.skip("the CUDA kernel takes no fp32; test_gpu.py has it in 16 bits")
     assert_parity(FORMATS[case][0], route, weight_placement=placement)

@@ -309,8 +309,9 @@ def test_the_menu_and_the_canvas_menu_have_both_commands(page):
     assert of_type(page.prompt(), PARALLELIZE)
 
     page.edit("app.canvas.ds.offset = [-1e5, 0]; app.canvas.draw(true)")  # So that no node is in the way.
-    page.tab.mouse.click(200, 700, button="right")
     entries = page.tab.locator(".litemenu-entry, [role=menuitem]").filter(visible=True)
+    entries.get_by_text("Use All GPUs").wait_for(state="hidden")  # The first menu takes a moment to close.
+    page.tab.mouse.click(200, 700, button="right")
     entries.get_by_text("Use All GPUs").wait_for()
     entries.get_by_text("Use One GPU").click()
     page.tab.wait_for_function("!nodesOf('WanSPParallelize').length")

@@ -32,6 +32,7 @@ def run(base, tmp_path):
     return lambda *words: python(*words, cwd=tmp_path, env=env)
 
 
+@pytest.mark.exhaustive
 def test_a_lora_that_was_sharded_and_resumed_works_in_the_stock_nodes(server, base, run, tmp_path):
     original = base / "models/diffusion_models/t2v.safetensors"
     run("-c", SAVE_PIPELINE)

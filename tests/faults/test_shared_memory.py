@@ -12,7 +12,7 @@ import torch
 
 import wan_sp
 from support import models
-from support.matrix import matrix
+from support.matrix import exhaustive, matrix
 from support.models import assert_same, request
 from support.processes import is_alive
 from support.rings import on_rings
@@ -74,7 +74,7 @@ def fail_alone(mesh):
     return outcomes
 
 
-@pytest.mark.parametrize("degree", [2, 3, 4])
+@pytest.mark.parametrize("degree", [2, 3, exhaustive(4)])
 def test_a_rank_that_fails_alone_ends_the_others_waits_with_its_cause(ranks, degree):
     outcomes = ranks(degree).run(fail_alone)
     assert outcomes[1].pop(0) == "the first cause"
