@@ -1,7 +1,6 @@
 """Write tiny models of ComfyUI's classes: `python make_models.py FOLDER [WIDTH HEADS LAYERS | families]`."""
 
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -13,30 +12,13 @@ from safetensors.torch import save_file
 
 comfy.cli_args.args.cpu = True
 
-import comfy.ops  # noqa: E402 - it looks for a GPU as it is imported
-import comfy.quant_ops  # noqa: E402
+import comfy.quant_ops  # noqa: E402 - it looks for a GPU as it is imported
 from comfy.ldm.wan import model, model_animate, model_wandancer, uni3c, vae, vae2_2  # noqa: E402
 from comfy_extras.nodes_model_patch import MultiTalkModelPatch  # noqa: E402
+from random_tensors import FP8, LAYERS, in_fp8, in_int8, lora, low_bit, random_weights  # noqa: E402
 
 FOLDER = Path(sys.argv[1])
-FP8 = torch.float8_e4m3fn
-LAYERS = {"operations": comfy.ops.manual_cast, "device": "meta"}
 torch.manual_seed(0)
-
-
-def random_weights(module):
-    def like(name, x):
-        if name.endswith(".kernel"):  # Animate's blur.
-            return torch.full(x.shape, 1 / x.numel())
-        if name.startswith("motion_encoder") and name.endswith("weight"):  # These layers scale their own.
-            return torch.randn(x.shape)
-        if name == "casual_audio_encoder.weights":  # It is divided by its sum.
-            return 1 + torch.randn(x.shape) / 10
-        if name.endswith("gamma") or (x.ndim == 1 and name.endswith("weight")):
-            return 1 + torch.randn(x.shape) / 10
-        return torch.randn(x.shape) / (x[0].numel() ** 0.5 if name.endswith("weight") else 10)
-
-    return {name: like(name, x) for name, x in module.state_dict().items()}
 
 
 def transformer(kind=model.WanModel, dim=96, num_heads=4, num_layers=3, **config):
@@ -61,43 +43,8 @@ def save_model(name, tensors, **config):
 
 
 def save_fp8(name, tensors, is_older):
-    stored = dict(tensors)
-    for key, x in tensors.items():
-        if x.ndim == 2 and key.startswith("blocks."):
-            layer, scale = key.removesuffix(".weight"), x.abs().max() / 448
-            stored[key] = (x / scale).to(FP8)
-            if is_older:
-                stored |= {f"{layer}.scale_weight": scale, "scaled_fp8": torch.empty(0, dtype=FP8)}
-            else:
-                note = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
-                stored |= {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": note}
     prefix = "" if is_older else "model.diffusion_model."
-    save_model(name, {prefix + key: x for key, x in stored.items()})
-
-
-def low_bit(tensors, form, **options):
-    """By ComfyUI's own quantizer. Its loader is told to dequantize, as it does unasked on older GPUs.
-
-    It multiplies int8 in int8 even so.
-    """
-    stored = dict(tensors)
-    layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
-    note = json.dumps({"format": form, "full_precision_matrix_mult": True, **options}).encode()
-    for key, x in tensors.items():
-        if x.ndim == 2 and re.search(r"blocks\.(?!.*adaln_proj).*weight$", key):
-            layer, by_row = key.removesuffix(".weight"), {"per_channel": True} if "convrot" in options else {}
-            quantized = comfy.quant_ops.QuantizedTensor.from_float(x, layout, **options, **by_row)
-            stored |= quantized.state_dict(key)
-            stored[f"{layer}.comfy_quant"] = torch.tensor(list(note), dtype=torch.uint8)
-            if form == "mxfp8":
-                stored[f"{key}_scale"] = stored[f"{key}_scale"].view(torch.uint8)
-            if form == "nvfp4" and ".ffn." in key:
-                stored[f"{layer}.pre_quant_scale"] = 0.5 + torch.rand(x.shape[1])
-    return stored
-
-
-def in_int8(tensors):
-    return low_bit(tensors, "int8_tensorwise", convrot=True, convrot_groupsize=16)
+    save_model(name, {prefix + key: x for key, x in in_fp8(tensors, "blocks.", is_older).items()})
 
 
 def save_gguf(name, tensors):
@@ -117,21 +64,6 @@ def save_gguf(name, tensors):
     writer.write_tensors_to_file()
     writer.close()
     save("diffusion_models", f"{name} dequantized", tensors)
-
-
-def lora(tensors, up="lora_up", down="lora_down", whole=True):
-    """`whole`: as the step-distillation files are, with alphas, and differences for the other weights."""
-    result = {}
-    for key, x in tensors.items():
-        layer, _, leaf = f"diffusion_model.{key}".rpartition(".")
-        if x.ndim == 2:
-            result[f"{layer}.{up}.weight"] = torch.randn(len(x), 4) / 8
-            result[f"{layer}.{down}.weight"] = torch.randn(4, x.shape[1]) / x.shape[1] ** 0.5
-            result |= {f"{layer}.alpha": torch.tensor(2.0)} if whole else {}
-        elif whole:
-            role = {"weight": "diff", "bias": "diff_b"}.get(leaf, f"{leaf}.diff")
-            result[f"{layer}.{role}"] = torch.randn(x.shape) / 40
-    return result
 
 
 def for_tests():
