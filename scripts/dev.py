@@ -2,8 +2,8 @@
 
 python scripts/dev.py COMMAND [arguments]
 
-The commands are demo, lint, test, test-comfyui, test-updates, test-newest, test-gpu and benchmark-comfyui.
-A test command passes its arguments to pytest, and the last passes them to benchmarks/comfyui.py.
+The commands are demo, lint, test, test-comfyui, test-updates, test-newest, test-gpu, benchmark-comfyui and
+benchmark-prompt. A test command passes its arguments to pytest, and a benchmark to its script.
 `test-gpu` installs nothing. It uses the Python that runs it, with that Python's own torch.
 """
 
@@ -129,6 +129,11 @@ def benchmark_comfyui(*arguments: str) -> None:
     run(comfyui_env.PYTHON, ROOT / "benchmarks" / "comfyui.py", *arguments)
 
 
+def benchmark_prompt(*arguments: str) -> None:
+    os.environ["COMFYUI_DIR"] = str(comfyui_env.set_up())
+    run(comfyui_env.PYTHON, ROOT / "benchmarks" / "prompt.py", *arguments)
+
+
 def lint() -> None:
     set_up()
     run("ruff", "check")
@@ -141,7 +146,7 @@ def lint() -> None:
 
 if __name__ == "__main__":
     tests = test, test_gpu, test_comfyui, test_updates, test_newest
-    functions = demo, *tests, benchmark_comfyui, lint
+    functions = demo, *tests, benchmark_comfyui, benchmark_prompt, lint
     commands = {x.__name__.replace("_", "-"): x for x in functions}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)

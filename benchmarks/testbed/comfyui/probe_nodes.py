@@ -3,6 +3,8 @@
 The text encoder and the 2.2 VAE have one size in ComfyUI, so the one is replaced and the other shrunk.
 """
 
+import json
+import os
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,7 +50,13 @@ def small_vae(stock=comfy.ldm.wan.vae2_2.WanVAE, **config):
     return stock(**{**config, "dim": 8, "dec_dim": 8})
 
 
-comfy.sd.load_clip = lambda *_, **__: Encoder()
+def load_clip(stock=comfy.sd.load_clip, *, ckpt_paths, **options):
+    is_real = Path(ckpt_paths[0]).stat().st_size > 2**30
+    return stock(ckpt_paths, **options) if is_real else Encoder()
+
+
+os.environ.update(json.loads(os.environ.get("FOR_WORKERS", "{}")))  # This process has its GPU by now.
+comfy.sd.load_clip = load_clip
 comfy.ldm.wan.vae2_2.WanVAE = small_vae
 
 

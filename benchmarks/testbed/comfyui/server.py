@@ -33,8 +33,8 @@ class NodeError(Exception):
         self.message = report["exception_message"].strip()
 
 
-def install(base, *model_arguments):
-    """What a clone would hold, with the changes that are not yet committed. And tiny models."""
+def install(base, *model_arguments, script="make_models.py"):
+    """What a clone would hold, with the changes that are not yet committed. And the models of `script`."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
         if (ROOT / name).is_file():
@@ -44,7 +44,7 @@ def install(base, *model_arguments):
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
-    command = [sys.executable, HERE / "make_models.py", base / "models", *model_arguments]
+    command = [sys.executable, HERE / script, base / "models", *model_arguments]
     paths = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH")]))
     subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, check=True)
     return base
@@ -66,7 +66,9 @@ class Server:
         command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
         command += ["--database-url", "sqlite:///:memory:", *flags]
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(libraries)]))
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONPATH": paths}
+        env = {**os.environ, "PYTHONPATH": paths}
+        if is_exact or not IS_ON_GPU:
+            env |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
         if IS_ON_GPU and is_exact:
             env |= {"NVIDIA_TF32_OVERRIDE": "0", "SIMULATE": f"{env.get('SIMULATE', '')} no-fp8-matmul"}
         with self._log.open("w") as log:
@@ -106,8 +108,8 @@ class Server:
 
     post = get
 
-    def queue(self, prompt):
-        reply = self.post("/prompt", {"prompt": prompt})
+    def queue(self, prompt, **more):
+        reply = self.post("/prompt", {"prompt": prompt, **more})
         assert not reply["node_errors"], reply
         return reply["prompt_id"]
 
@@ -178,7 +180,7 @@ class Node:
 
         return copy(self)
 
-    def prompt(self, first_id=0):
+    def prompt(self, *other_outputs, first_id=0):
         numbers, prompt = {}, {}
 
         def link(x):
@@ -191,5 +193,6 @@ class Node:
                 prompt[numbers[node]] = {"class_type": node.kind, "inputs": inputs}
             return [numbers[node], index]
 
-        link(self)
+        for output in (self, *other_outputs):
+            link(output)
         return prompt

@@ -14,7 +14,7 @@ TEXT = 3
 
 def texts_of(server, output, first_id=0):
     """Run a graph as the page does. Return the texts that were shown, by the kind of their node."""
-    prompt = Node("ProbeSave", value=output, name=uuid.uuid4().hex).prompt(first_id)
+    prompt = Node("ProbeSave", value=output, name=uuid.uuid4().hex).prompt(first_id=first_id)
     texts, client = defaultdict(list), uuid.uuid4().hex
 
     async def listen():
