@@ -67,7 +67,10 @@ class Timing(NamedTuple):
 async def _time_nodes(server: Server, prompt: dict[str, Any]) -> Counter[str]:
     """Queue a prompt as the page does, and return the seconds of each stage by the server's events."""
     client, stages, stage = uuid.uuid4().hex, Counter[str](), "Load"
-    async with aiohttp.ClientSession() as http, http.ws_connect(f"{server.url}/ws?clientId={client}") as events:
+    async with (
+        aiohttp.ClientSession() as http,
+        http.ws_connect(f"{server.url}/ws?clientId={client}") as events,
+    ):
         last = time.perf_counter()
         server.queue(prompt, client_id=client)
         while True:
@@ -83,10 +86,14 @@ async def _time_nodes(server: Server, prompt: dict[str, Any]) -> Counter[str]:
                 if kind == "execution_success":
                     return stages
                 node, last = prompt.get(data["node"], {}).get("class_type", ""), now
-                stage = next((x for x, parts in STAGES.items() if any(part in node for part in parts)), "Load")
+                stage = next(
+                    (x for x, parts in STAGES.items() if any(part in node for part in parts)), "Load"
+                )
 
 
-def _loop(server: Server, template: str, loaders: Stock | Parallelized, edits: Sequence[str]) -> Iterator[Timing]:
+def _loop(
+    server: Server, template: str, loaders: Stock | Parallelized, edits: Sequence[str]
+) -> Iterator[Timing]:
     """Run a prompt after each edit."""
     inputs = Inputs()
     for edit in edits:
@@ -130,7 +137,9 @@ def prompts(
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             base = install(folder, template, script="template_files.py")
             stack.enter_context(on_halves() if size else nullcontext())
-            stack.enter_context(mock.patch.dict(os.environ, FOR_WORKERS=json.dumps(memory_limit(size) if size else {})))
+            stack.enter_context(
+                mock.patch.dict(os.environ, FOR_WORKERS=json.dumps(memory_limit(size) if size else {}))
+            )
             for name, loaders in runs.items():
                 is_stock = name == "stock"
                 with (

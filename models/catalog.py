@@ -17,7 +17,8 @@ from diffusers import (
 
 from wan_sp.models.limits import check_request, check_video
 from wan_sp.models.loading.checkpoint import read_model
-from wan_sp.models.loading.folders import EXPERTS, components_in, read_index
+from wan_sp.models.loading.folders import components_in, read_index
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.registry import TASKS, TRANSFORMERS
 from wan_sp.models.video_size import check_sides, is_valid_length, nearest_length, nearest_side
 from wan_sp.sp_backend.errors import InputError

@@ -1,8 +1,8 @@
 """Evict encoders to make space for the large models, and give advice when memory runs out anyway."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from wan_sp.models.patching import has_accelerate_hook, is_offloaded_by_others
 from wan_sp.sp_backend.devices import CPU
-from wan_sp.sp_backend.errors import WanSPError, WorkerError
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.out_of_memory import out_of_memory
 
 ENCODERS = ("text_encoder", "image_encoder")
 
@@ -65,10 +65,6 @@ def _is_ours_to_move(model: nn.Module) -> bool:
     return not (is_hooked or getattr(model, "is_quantized", False))
 
 
-class OutOfMemoryError(WanSPError, torch.OutOfMemoryError):
-    pass
-
-
 def memory_advice(placement: str) -> AbstractContextManager[None]:
     """Add advice that suits this weight placement to an out-of-memory error."""
     first = "" if placement == "offload" else "weight_placement='offload', "
@@ -76,15 +72,3 @@ def memory_advice(placement: str) -> AbstractContextManager[None]:
         f"{first}torch_dtype=torch.bfloat16, an fp8 or GGUF transformer, more ranks or a smaller video, "
         "or for the text encoder enable_sequential_cpu_offload(), or for the VAE vae.enable_tiling()"
     )
-
-
-@contextmanager
-def out_of_memory(remedies: str) -> Iterator[None]:
-    """Turn running out of GPU memory, here or in a worker, into torch's own error type with `remedies`."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, WorkerError) as error:
-        if isinstance(error, WorkerError) and not error.is_caused_by(torch.OutOfMemoryError):
-            raise
-        who = f"Rank {error.rank}" if isinstance(error, WorkerError) else "This process"
-        raise OutOfMemoryError(f"{who} ran out of GPU memory; try {remedies}.") from error

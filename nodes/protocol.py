@@ -169,6 +169,11 @@ COLLECTIVE = (Runner.fetch, Runner.place, Runner.run)
 """The methods in which the ranks may wait for each other."""
 
 
+def prepare_worker(worker: Worker, flags: bytes) -> None:
+    """The pool's job that has a new worker import ComfyUI, before any model needs it."""
+    importlib.import_module("wan_sp.nodes.worker.start").prepare(worker, flags)
+
+
 def load_model(worker: Worker, recipe: Recipe) -> Runner:
     """The pool's job that builds a rank's model."""
     return importlib.import_module("wan_sp.nodes.worker.start").load(worker, recipe)

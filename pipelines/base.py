@@ -19,7 +19,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.limits import check_request
-from wan_sp.models.loading.folders import EXPERTS, PARALLEL_MODELS, read_index
+from wan_sp.models.loading.folders import PARALLEL_MODELS, read_index
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.oom import ENCODERS, bytes_of, memory_advice
 from wan_sp.models.patching import progress_bar_config, reset_cache
 from wan_sp.models.registry import TASKS, model_class_of

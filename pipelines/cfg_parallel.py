@@ -14,12 +14,13 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from wan_sp.models.cfg_policy import CfgPolicy, CfgScheduler, SamplingLoop
+from wan_sp.models.cfg_scheduler import CfgScheduler, SamplingLoop
 from wan_sp.models.transformer.input_checks import output_shape
 from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_parallel
 from wan_sp.models.transformer.parallelize import moved_to, settings_of
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.remote.async_tensor import PendingTensor
+from wan_sp.sp_backend.cfg_policy import CfgPolicy
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.memory import DeviceMemory

@@ -12,7 +12,7 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from wan_sp.models.cfg_policy import CfgPolicy, CfgScheduler
+from wan_sp.models.cfg_scheduler import CfgScheduler
 from wan_sp.models.loading.folders import experts_of
 from wan_sp.models.oom import EvictableEncoder
 from wan_sp.models.patching import execution_device, group_offloads, has_accelerate_hook
@@ -28,6 +28,7 @@ from wan_sp.remote import model_runner
 from wan_sp.remote.proxy import ModelProxy
 from wan_sp.remote.transformer import BaseTransformerProxy, proxy_for
 from wan_sp.remote.vae import VAEProxy
+from wan_sp.sp_backend.cfg_policy import CfgPolicy
 from wan_sp.sp_backend.consistency import check_same
 from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError, UnsupportedError

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from wan_sp.models.loading.folders import EXPERTS, experts_of
+from wan_sp.models.loading.folders import experts_of
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.loading.lora_files import NOISE_OF_EXPERT, LoraFile, are_equal
 from wan_sp.models.loading.lora_sources import LoraSource, read_lora
 from wan_sp.models.transformer.lora import adapters_of

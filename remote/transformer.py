@@ -16,7 +16,7 @@ from diffusers import (
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from wan_sp.models.cfg_policy import CfgScheduler
+from wan_sp.models.cfg_scheduler import CfgScheduler
 from wan_sp.models.patching import RESET_CACHE, cache_config_of
 from wan_sp.models.transformer.input_checks import check_dtypes, check_inputs, output_shape
 from wan_sp.models.transformer.lora_methods import METHODS as LORA_METHODS

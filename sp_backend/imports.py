@@ -4,9 +4,11 @@ A plugin's `random.py` or `utils.py` is harmless in a process that has already i
 name. A fresh worker with the same `sys.path` would get the plugin's.
 """
 
+import gc
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -60,3 +62,18 @@ class PreferringFinder:
 
     def __exit__(self, *exc_info: object) -> None:
         sys.meta_path.remove(self)
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Import large libraries without the garbage collector, and keep all that exists then out of its way.
+
+    Its passes would take a seventh of the time, and each full one would later stall the launches. Objects that
+    are alive at the end of the block are never collected from a cycle, so use it only in a new worker.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wan_sp.models.loading.folders import EXPERTS, components_in, read_index
+from wan_sp.models.loading.folders import components_in, read_index
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.loading.lora_files import NOISE_OF_EXPERT, LoraDelta, LoraFile
 from wan_sp.models.loading.lora_sources import read_lora
 from wan_sp.sp_backend.errors import InputError

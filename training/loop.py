@@ -12,10 +12,10 @@ import filelock
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.launch.stopping import StopRequest
 from wan_sp.sp_backend.mesh import Mesh
+from wan_sp.sp_backend.out_of_memory import out_of_memory
 from wan_sp.sp_backend.tempdir import ScratchDir
 from wan_sp.training.checkpoint import Checkpoints
 from wan_sp.training.config import TrainingConfig

@@ -14,7 +14,8 @@ from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.limits import check_latents
 from wan_sp.models.loading.checkpoint import skeleton
 from wan_sp.models.loading.digests import Description, describe_weights
-from wan_sp.models.loading.folders import EXPERTS, read_index
+from wan_sp.models.loading.folders import read_index
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.registry import TASKS
 from wan_sp.models.source import Source, find_sources
 from wan_sp.models.video_size import latent_frames

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from wan_sp.media.video_write import write_video
-from wan_sp.models.loading.folders import EXPERTS
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.transformer.parallelize import parallelize_transformer
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.models.vae.latents import normalize

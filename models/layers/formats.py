@@ -85,11 +85,17 @@ class GGUF(Format):
     original_shape: tuple[int, ...] | None = None
     """The weight's shape. Without it, each row of the data is a row of the weight."""
 
+    @staticmethod
+    def reads(kind: gguf.GGMLQuantizationType) -> bool:
+        # ComfyUI's nodes need diffusers for no other format, and it takes seconds to import.
+        from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
+
+        return kind in SUPPORTED_GGUF_QUANT_TYPES
+
     def shape(self, data: Tensor) -> tuple[int, ...]:
         return self.original_shape or gguf.quant_shape_from_byte_shape(data.shape, self.kind)
 
     def dequantize(self, data: Tensor, dtype: torch.dtype, scales: Scales) -> Tensor:
-        # ComfyUI's workers need diffusers for no other format, and it takes seconds to import.
         from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 
         weight = dequantize_gguf_tensor(GGUFParameter(data, quant_type=self.kind))

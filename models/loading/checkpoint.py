@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from wan_sp.models.layers.formats import Format
 from wan_sp.models.layers.linear import BLOCK_SCALES, QuantizedLinear
 from wan_sp.models.loading import configs, diagnosis, key_mapping
-from wan_sp.models.loading.lora_files import is_lora
+from wan_sp.models.loading.file_kinds import Kind, checked_prefix
 from wan_sp.models.loading.quantization import split_formats
 from wan_sp.models.patching import stays_in_fp32
 from wan_sp.models.registry import is_in_block
@@ -30,11 +30,7 @@ from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.mesh import launched_world_size
 from wan_sp.sp_backend.torch_build import is_world_initialized
 from wan_sp.weights.files import MappedStateDict, open_weights, read_json
-from wan_sp.weights.torch_files import unreadable_quantization
 
-_LANDMARKS = {WanTransformer3DModel: "patch_embedding.weight", AutoencoderKLWan: "decoder.conv1.weight"}
-_DIFFUSERS_VAE = "decoder.up_blocks.0.resnets.0.norm1.gamma"
-_NOUNS = {WanTransformer3DModel: "transformer", AutoencoderKLWan: "VAE"}
 _VARIANTS = {
     "vace_patch_embedding.weight": WanVACETransformer3DModel,
     "pose_patch_embedding.weight": WanAnimateTransformer3DModel,
@@ -92,8 +88,8 @@ def read_model(
     """
     stored = open_weights(path, variant)
     is_vae = model_cls is AutoencoderKLWan
-    model_cls = family = model_cls if is_vae else WanTransformer3DModel
-    prefix = checked_prefix(stored, family)
+    model_cls = model_cls if is_vae else WanTransformer3DModel
+    prefix = checked_prefix(stored, _kind_of(model_cls))
     in_file, formats = split_formats(stored, prefix)
     keys = [key.removeprefix(prefix) for key in in_file if key.startswith(prefix) and _OBSOLETE not in key]
     renamed = (
@@ -156,31 +152,6 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype | None) -> tuple[ModelMixin
     return model.eval(), sources
 
 
-def checked_prefix(stored: MappedStateDict, family: type[ModelMixin]) -> str:
-    """Return the prefix of the model's keys, or refuse the file by what it holds instead."""
-    prefix = _prefix(stored, family)
-    if quantizer := diagnosis.quantizer_in([key for key in stored.tensors if key.startswith(prefix or "")]):
-        raise unreadable_quantization(stored.name, quantizer)
-    if prefix is not None:
-        return prefix
-    found, remedy = "another architecture", "check which file you gave"
-    if is_lora(stored.tensors):
-        found, remedy = "a LoRA", "load it as a LoRA, on top of the model that it was made for"
-    elif other := next((noun for each, noun in _NOUNS.items() if _prefix(stored, each) is not None), None):
-        found = f"a Wan {other}"
-    elif part := diagnosis.part_in(stored.tensors):
-        found, remedy = part, f"give a file that holds the whole {_NOUNS[family]}"
-    raise InputError(f"{stored.name} holds {found}, not a Wan {_NOUNS[family]}; {remedy}.")
-
-
-def _prefix(stored: MappedStateDict, model_cls: type[ModelMixin]) -> str | None:
-    prefix = key_mapping.prefix_of(stored.tensors, _LANDMARKS[model_cls])
-    if model_cls is AutoencoderKLWan:
-        return key_mapping.prefix_of(stored.tensors, _DIFFUSERS_VAE) if prefix is None else prefix
-    tables = (f"{prefix}blocks.0.{name}" for name in ("modulation", "scale_shift_table"))
-    return prefix if any(key in stored.tensors for key in tables) else None
-
-
 def _check_variant(stored: MappedStateDict, keys: Collection[str], shapes: configs.Shapes) -> None:
     """Refuse a transformer that has layers of its own, or another kind of patch embedding."""
     variant = diagnosis.variant_in(keys)
@@ -232,6 +203,10 @@ def _fit_config(
     return config, model
 
 
+def _kind_of(model_cls: type[ModelMixin]) -> Kind:
+    return "VAE" if model_cls is AutoencoderKLWan else "transformer"
+
+
 def _without_ones(shape: Any) -> list[int]:
     """Drop dimensions of size one, as GGUF does with leading ones."""
     return [size for size in shape if size != 1]
@@ -239,6 +214,6 @@ def _without_ones(shape: Any) -> list[int]:
 
 def _not_whole(stored: MappedStateDict, model_cls: type[ModelMixin], why: str) -> InputError:
     return InputError(
-        f"{stored.name} is not a Wan {_NOUNS.get(model_cls, 'transformer')} that we can run, since {why}; "
+        f"{stored.name} is not a Wan {_kind_of(model_cls)} that we can run, since {why}; "
         "check that it is whole, and that any config with it is its own."
     )

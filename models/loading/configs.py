@@ -20,7 +20,10 @@ _MAX_SIZE = 2**17
 _MAX_COUNTS = {"num_layers": 512, "vace_layers": 512, "num_res_blocks": 32}
 _MAX_LENGTHS = {"dim_mult": 32, "vace_layers": 512}
 """Each of these limits is about ten times what any real model has."""
-_ORIGINAL_SIZES = ("dim", "in_dim", "out_dim", "text_len", "num_heads", "vace_layers", "vace_in_dim")
+_ORIGINAL_SIZES = (
+    *("dim", "in_dim", "out_dim", "ffn_dim", "freq_dim", "text_dim", "text_len", "patch_size"),
+    *("num_heads", "num_layers", "vace_layers", "vace_in_dim"),
+)
 
 # fmt: off
 _LATENTS_OF_2_2 = {
@@ -40,9 +43,12 @@ _LATENTS_OF_2_2 = {
 # fmt: on
 
 
-def check_sizes(model_cls: type, config: Mapping[str, Any], title: str) -> None:
-    """Refuse a config, in diffusers' naming or the original, that would take all memory or time to build."""
-    for name in (*inspect.signature(model_cls).parameters, *_ORIGINAL_SIZES):
+def check_sizes(model_cls: type | None, config: Mapping[str, Any], title: str) -> None:
+    """Refuse a config, in diffusers' naming or the original, that would take all memory or time to build.
+
+    `model_cls` is the class of diffusers' that is to be built from it, if any.
+    """
+    for name in (*(inspect.signature(model_cls).parameters if model_cls else ()), *_ORIGINAL_SIZES):
         value = config.get(name)
         each = [*value.values()] if isinstance(value, Mapping) else value
         each = each if isinstance(each, (list, tuple)) else [value]

@@ -7,11 +7,11 @@ from typing import Any
 
 from diffusers import DiffusionPipeline
 
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.registry import TRANSFORMERS
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.weights.files import EXAMPLE_FOLDER, read_json
 
-EXPERTS = ("transformer", "transformer_2")
 PARALLEL_MODELS = (*EXPERTS, "vae")
 """The components that run over ranks."""
 

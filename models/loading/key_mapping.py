@@ -3,6 +3,9 @@
 import re
 from collections.abc import Collection, Iterable
 
+EXPERTS = ("transformer", "transformer_2")
+"""diffusers' names for the high-noise and the low-noise expert."""
+
 _OUTSIDE_BLOCKS = {
     "time_embedding.0": "condition_embedder.time_embedder.linear_1",
     "time_embedding.2": "condition_embedder.time_embedder.linear_2",

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wan_sp.models.loading.folders import EXPERTS
-from wan_sp.models.loading.key_mapping import transformer_name
+from wan_sp.models.loading.key_mapping import EXPERTS, transformer_name
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 
 EXPERT_METADATA = "wan_sp.expert"

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 from torch import Tensor
 
 from wan_sp.models.layers.formats import GGUF, MXFP8, NVFP4, Format, Int8, Scales
@@ -37,7 +36,7 @@ def split_formats(stored: MappedStateDict, prefix: str = "") -> tuple[dict[str, 
             continue
         if key in stored.ggml_types:
             ggml_type, shape = stored.ggml_types[key]
-            if ggml_type not in SUPPORTED_GGUF_QUANT_TYPES:
+            if not GGUF.reads(ggml_type):
                 raise _unread(stored, ggml_type.name)
             formats[key] = GGUF(ggml_type, original_shape=shape)
         elif leaf == "weight" and data.ndim:

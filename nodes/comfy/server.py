@@ -35,6 +35,11 @@ def running() -> Running | None:
     return None
 
 
+def is_running(prompt_id: str) -> bool:
+    """Whether this prompt has begun and has not ended. Any thread may ask."""
+    return any(entry[1] == prompt_id for entry in _server().prompt_queue.get_current_queue_volatile()[0])
+
+
 def prompt_id() -> str | None:
     from comfy_execution.utils import get_executing_context
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.models.cfg_policy import CfgPolicy
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import attention as comfy_attention
 from wan_sp.nodes.comfy import server as comfy_server
@@ -31,6 +30,7 @@ from wan_sp.nodes.mirror.pickling import Policy
 from wan_sp.nodes.mirror.state import RandomState, set_attributes
 from wan_sp.nodes.mirror.tensors import TensorRegistry
 from wan_sp.nodes.protocol import Call, Fresh, Outcome, Plan, Runner
+from wan_sp.sp_backend.cfg_policy import CfgPolicy
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.memory import evict_where_short
 from wan_sp.sp_backend.pool.pool import Session
@@ -282,7 +282,7 @@ class Engine:
             return all(run.model.call(Runner.fits_cfg_parallel, plan))
 
         shape = latents_among(call.args).shape
-        is_cfg_parallel = plan.is_guided and plan.is_by_video and run.cfg_policy.allows(None, fits, key=shape)
+        is_cfg_parallel = plan.is_guided and plan.is_by_video and run.cfg_policy.allows(fits, shape)
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
 
 

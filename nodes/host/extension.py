@@ -1,7 +1,7 @@
 """The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
@@ -13,7 +13,7 @@ from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host import first_use, prompt_graph
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 
 _CATEGORY = "wan-sp"
 _PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
@@ -89,6 +89,10 @@ class WanSPParallelize(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> None:
+        _start_early()
+
+    @classmethod
     def check_lazy_status(cls, model: Any = None, **_: Any) -> list[str]:
         """Check the prompt before the loader runs, whose own error for a wrong file would name no remedy."""
         first_use.module("preflight").refuse_all()
@@ -127,12 +131,15 @@ class WanSPModelLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> object:
+        _start_early()
         return _version_of("diffusion_models", unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, settings: Settings | None = None) -> Any:
         with _refusing_together():
             path = comfy_folders.file_path("diffusion_models", unet_name)
+            if path.suffix == ".gguf":
+                first_use.library("diffusers.quantizers.gguf.utils")
             return io.NodeOutput(
                 first_use.module("model").load_model(path, weight_dtype, settings or Settings())
             )
@@ -193,6 +200,12 @@ async def _families_of_files(request: Any) -> Any:
     from wan_sp.nodes.host import model_files  # It uses torch's private names, so it waits until it is asked.
 
     return await model_files.answer(request)
+
+
+def _start_early() -> None:
+    """Start the workers. ComfyUI asks for every node's fingerprint before a prompt's first node runs."""
+    with suppress(WanSPError):  # The node raises it again.
+        first_use.module("early_start").begin()
 
 
 def _version_of(kind: str, name: str | None) -> object:

@@ -22,17 +22,22 @@ def _is_not_about_comfy_kitchen(record: logging.LogRecord) -> bool:
 
 
 def module(name: str) -> ModuleType:
-    """Import a loader's module at first use, since diffusers takes seconds to import."""
+    """Import a node's module at first use, so that ComfyUI starts no later for wan-sp."""
     if torch.__version__ < "2.10.dev0":  # requirements.txt leaves torch alone, so pip has not checked.
         raise WanSPError(f"wan-sp needs PyTorch 2.10 or later, not {torch.__version__}; update ComfyUI's.")
     gone = comfy_names.missing(used_by(f"host.{name}"))  # The import would fail as if a library were missing.
     comfy_names.require(gone, "this node", "use the stock loader without it")
+    return library(f"wan_sp.nodes.host.{name}")
+
+
+def library(name: str) -> ModuleType:
+    """Import a module, or say which library is missing or broken."""
     logging.getLogger("diffusers.utils.import_utils").addFilter(_is_not_about_comfy_kitchen)
     try:
         # A pack may have put its folder, with a `gguf.py` say, at the front of the path.
         with PreferringFinder([str(x) for x in sys.path if not packs.is_in_pack(str(x))]):
             disable_broken_kernels()
-            return importlib.import_module(f"wan_sp.nodes.host.{name}")
+            return importlib.import_module(name)
     except (ImportError, RuntimeError, OSError) as error:  # diffusers raises the second for the others.
         cause = last_line(error)
         if culprit := optional_culprit(error):

@@ -30,7 +30,7 @@ _STATE = "_wan_sp"
 
 
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
-    """Load a model for the workers, which start at its first forward."""
+    """Load a model for the workers, which load it at its first forward."""
     model_needs.check_code("load_model")
     devices = settings.pool_devices(comfy_memory.model_device())
     return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))

@@ -1,12 +1,14 @@
 """Find the model that the running prompt samples with next, such as Wan 2.2's second expert."""
 
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.comfy.objects import Prompt
 from wan_sp.nodes.host import prompt_graph
 from wan_sp.sp_backend.errors import InputError
 
@@ -32,7 +34,18 @@ def find() -> tuple["ParallelPatcher | None", Path | None]:
         return None, None
     if (patcher := _patchers.get(prompt_graph.signatures(now.prompt)(node))) is not None:
         return patcher, None
-    if file := prompt_graph.file_behind(now.prompt, node):
+    return None, _file_behind(now.prompt, node)
+
+
+def unloaded_files(prompt: Prompt, nodes: Iterable[str]) -> list[Path]:
+    """Return the files behind those of these nodes whose MODEL ComfyUI does not have yet."""
+    signature = prompt_graph.signatures(prompt)
+    files = (_file_behind(prompt, node) for node in nodes if signature(node) not in _patchers)
+    return list(dict.fromkeys(filter(None, files)))
+
+
+def _file_behind(prompt: Prompt, node: str) -> Path | None:
+    if file := prompt_graph.file_behind(prompt, node):
         with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
-            return None, comfy_folders.file_path(*file)
-    return None, None
+            return comfy_folders.file_path(*file)
+    return None

@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 
-from diffusers import AutoencoderKLWan
-
-from wan_sp.models.loading.checkpoint import checked_prefix
+from wan_sp.models.loading.file_kinds import checked_prefix
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
@@ -39,6 +37,11 @@ def refuse_all(found: Iterable[str] = ()) -> None:
         raise UnsupportedError("\n- ".join([f"{len(messages)} things stop this workflow:", *messages]))
     if messages:
         raise UnsupportedError(messages[0])
+
+
+def has_problems() -> bool:
+    """Whether the running prompt is going to be refused."""
+    return bool(_problems(comfy_server.prompt_id()))
 
 
 def refuse_with_others(problem: str) -> None:
@@ -73,7 +76,7 @@ def _checks(prompt: Prompt, node: str) -> Iterator[tuple[str, Callable[[], objec
         if vae and prompt[vae]["class_type"] in (VAE_LOADER, "VAELoader"):
             models = prompt_graph.models_decoded_by(prompt, node)
             yield vae, partial(_check_latents, prompt_graph.file_of(prompt, vae), models)
-    elif settings := _settings_in_workers(prompt, node):
+    elif settings := settings_in_workers(prompt, node):
         if kind in (PARALLELIZE, MODEL_LOADER):
             yield node, partial(check_attention, settings.attention_backend)
         for each in prompt_graph.model_chain(prompt, node) if kind == PARALLELIZE else [node]:
@@ -89,7 +92,7 @@ def _settings(prompt: Prompt, node: str | None) -> Settings | None:
     return Settings(**{name: inputs[name] for name in inputs.keys() & _SETTINGS_INPUTS}) if is_known else None
 
 
-def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
+def settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
     """Return the settings of the model that a node takes or makes, if it is known to run in workers."""
     for each in prompt_graph.model_chain(prompt, node):
         if (kind := prompt[each]["class_type"]) in (PARALLELIZE, MODEL_LOADER):
@@ -104,7 +107,7 @@ def _settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
 
 
 def _check_vae(name: str) -> None:
-    checked_prefix(open_weights(comfy_folders.file_path("vae", name)), AutoencoderKLWan)
+    checked_prefix(open_weights(comfy_folders.file_path("vae", name)), "VAE")
 
 
 def _check_latents(vae: ModelFile | None, models: Collection[ModelFile | None]) -> None:

@@ -84,17 +84,29 @@ def sure_to_run(prompt: Prompt, outputs: Iterable[str], is_lazy: Callable[[str, 
     return set().union(*map(needed, outputs))
 
 
-def next_model(prompt: Prompt, running: str, needed: Collection[str]) -> str | None:
-    """Return the first of our model nodes that feeds a node after `running`, but not `running` itself."""
+def _ancestors(prompt: Prompt) -> Callable[[str], frozenset[str]]:
+    """Return a function that gives all the nodes that feed a node."""
 
     @cache
     def before(key: str) -> frozenset[str]:
         sources = [x[0] for x in prompt[key]["inputs"].values() if source_of(x) in prompt]
         return frozenset(sources).union(*map(before, sources))
 
+    return before
+
+
+def next_model(prompt: Prompt, running: str, needed: Collection[str]) -> str | None:
+    """Return the first of our model nodes that feeds a node after `running`, but not `running` itself."""
+    before = _ancestors(prompt)
     later = sorted((key for key in needed if running in before(key)), key=lambda key: (len(before(key)), key))
     ours = [key for key in ids_of(prompt, PARALLELIZE, MODEL_LOADER) if key in needed]
     return next((x for key in later for x in ours if x in before(key) - before(running)), None)
+
+
+def in_order_of_use(prompt: Prompt, nodes: Iterable[str], needed: Collection[str]) -> list[str]:
+    """Sort nodes by how many others they feed, the most first: a later sampler follows an earlier one."""
+    before = _ancestors(prompt)
+    return sorted(nodes, key=lambda node: -sum(node in before(key) for key in needed))
 
 
 def model_chain(prompt: Prompt, key: str) -> Iterator[str]:

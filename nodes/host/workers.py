@@ -2,27 +2,30 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 
 import torch
 
-from wan_sp.models.oom import out_of_memory
+from wan_sp.nodes.comfy import flags as comfy_flags
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host.gpus import summary_of
 from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.protocol import prepare_worker
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.hidden_gpus import is_hidden
 from wan_sp.sp_backend.memory import Evictable
+from wan_sp.sp_backend.out_of_memory import out_of_memory
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.pool.pool import Job, Pool, RemoteHandle
-from wan_sp.sp_backend.pool.worker import nothing
 
 IDLE_SECONDS = 60.0
 """For how long empty workers stay. ComfyUI drops a model before it loads its replacement."""
 
 _REMEDIES = "weight_placement 'offload' in the settings, an fp8 or GGUF model, more GPUs or a smaller video"
 _last_prompts: MutableMapping[Pool, str | None] = weakref.WeakKeyDictionary()
+_unannounced = weakref.WeakSet[Pool]()
+"""The pools whose new workers no node has waited for yet."""
 
 
 def pool_on(devices: Sequence[torch.device]) -> Pool:
@@ -39,15 +42,22 @@ def serving(pool: Pool) -> Iterator[None]:
         yield
 
 
+def start(pools: Collection[Pool]) -> list[RemoteHandle]:
+    """Start these pools' workers if need be, without waiting. They stay while the returned handles do."""
+    _last_prompts.update(dict.fromkeys(pools, comfy_server.prompt_id()))
+    _close_earlier_pools()
+    _unannounced.update(pool for pool in pools if not pool.pids)
+    return [RemoteHandle(pool, prepare_worker, comfy_flags.pickled()) for pool in pools]
+
+
 @contextlib.contextmanager
 def starting(pool: Pool, status: Status) -> Iterator[None]:
     """Wait for the pool's workers, starting them if need be, and keep them for the block."""
-    is_new = not pool.pids
-    _close_earlier_pools()
-    if is_new:
-        status.say(f"Starting a worker on each of {summary_of(pool.devices)}...")
-    with contextlib.closing(RemoteHandle(pool, nothing)) as anchor:
-        if is_new:
+    (anchor,) = start([pool])
+    with contextlib.closing(anchor):
+        if pool in _unannounced:
+            _unannounced.remove(pool)
+            status.say(f"Starting a worker on each of {summary_of(pool.devices)}...")
             anchor.restore()
         yield
 

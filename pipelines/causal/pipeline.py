@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wan_sp.models.limits import check_request, check_video
-from wan_sp.models.loading.folders import EXPERTS, experts_of
+from wan_sp.models.loading.folders import experts_of
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.loading.lora_sources import find_lora
 from wan_sp.models.oom import memory_advice
 from wan_sp.models.patching import execution_device

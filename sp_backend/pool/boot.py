@@ -31,6 +31,7 @@ def main() -> None:
 
     from wan_sp.sp_backend.health.heartbeat import StackSampler
     from wan_sp.sp_backend.health.parent import watch_parent
+    from wan_sp.sp_backend.imports import importing_for_good
     from wan_sp.sp_backend.pool import channel, log_relay
     from wan_sp.sp_backend.tempdir import remove_scratch
 
@@ -69,7 +70,8 @@ def main() -> None:
         threading.Thread(target=listen, daemon=True).start()
         log_relay.send_records(lambda record: send(channel.LOG, [record]))
 
-        from wan_sp.sp_backend.pool.worker import serve
+        with importing_for_good():
+            from wan_sp.sp_backend.pool.worker import serve
 
         serve(inbox.get, lambda reply: send(channel.CALL, reply), cancelled)
     except BrokenPipeError:

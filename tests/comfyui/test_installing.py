@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from support.processes import python
-from testbed.comfyui.graphs import Ours, Stock, assert_same, decode, t2v
+from testbed.comfyui.graphs import Ours, Stock, assert_same, decode, sample, t2v
 from testbed.comfyui.server import ROOT, NodeError, Server
 
 NODES = {
@@ -135,7 +135,7 @@ def test_workers_start_on_windows_among_other_packs_and_broken_kernels(crowded, 
 def test_a_broken_library_that_we_do_not_need_is_named_in_place_of_our_requirements(base, tmp_path):
     install_broken(tmp_path, "bitsandbytes", "0.48.0")
     with Server(base, libraries=tmp_path) as server, pytest.raises(NodeError) as raised:
-        server.run(t2v(Ours()))
+        server.run(sample(Ours().model("q8.gguf")))
     assert "bitsandbytes is installed but broken (DLL load failed" in raised.value.message
     assert "requirements.txt" not in raised.value.message
 

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from support.ranks import TIMEOUT, job
-from wan_sp.models.oom import out_of_memory
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import Symptom, WorkerError
 from wan_sp.sp_backend.link_check import CorruptedError
+from wan_sp.sp_backend.out_of_memory import out_of_memory
 from wan_sp.sp_backend.pool import symptoms
 from wan_sp.sp_backend.pool.nccl_fallbacks import fallback_for
 from wan_sp.sp_backend.pool.process import Process

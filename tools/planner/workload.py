@@ -15,7 +15,8 @@ from torch import Tensor
 from wan_sp.models.catalog import SIZES, ModelDefaults
 from wan_sp.models.layers.formats import GGUF, Format, Scales
 from wan_sp.models.loading.checkpoint import Checkpoint, skeleton
-from wan_sp.models.loading.folders import EXPERTS, read_index
+from wan_sp.models.loading.folders import read_index
+from wan_sp.models.loading.key_mapping import EXPERTS
 from wan_sp.models.video_size import latent_frames
 from wan_sp.ops.fused import FP8
 from wan_sp.sp_backend.errors import InputError, suggest

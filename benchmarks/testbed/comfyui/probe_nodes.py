@@ -5,6 +5,7 @@ The text encoder and the 2.2 VAE have one size in ComfyUI, so the one is replace
 
 import json
 import os
+import time
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -63,6 +64,14 @@ comfy.ldm.wan.vae2_2.WanVAE = small_vae
 @node("CONDITIONING", seed=NUMBER, tokens=NUMBER, width=NUMBER)
 def probe_text(seed, tokens, width):
     return ([[randn(1, tokens, width, seed=seed), {}]],)
+
+
+@node("CONDITIONING", value=("CONDITIONING",), until=WORDS)
+def probe_wait(value, until):
+    """A text encoder that takes until a file exists."""
+    while not Path(until).exists():
+        time.sleep(0.1)
+    return (value,)
 
 
 @node("CLIP")

@@ -62,7 +62,10 @@ def umt5():
     config = json.loads(Path(t5.__file__).with_name("umt5_config_xxl.json").read_text()) | {"num_layers": 1}
     tensors = cast(random_weights(t5.T5(config, torch.float16, **LAYERS)), torch.float16)
     tensors["encoder.block.0.layer.0.SelfAttention.q.weight"] /= 8  # T5 does not scale its scores.
-    words, tokenizer = [f"heron {i} takes off over a quick brown fox, lazy dogs" for i in range(99)], io.BytesIO()
+    words, tokenizer = (
+        [f"heron {i} takes off over a quick brown fox, lazy dogs" for i in range(99)],
+        io.BytesIO(),
+    )
     options = {"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(words), model_writer=tokenizer, **options)
     vocabulary = torch.tensor(list(tokenizer.getvalue()), dtype=torch.uint8)
@@ -74,7 +77,9 @@ def wan(save):
     width, hidden, blocks = (5120, 13824, 40) if IS_REAL else (256, 512, 10)
     size = {"dim": width, "ffn_dim": hidden, "num_heads": width // 128}
     for name in ("high", "low"):
-        tensors = cast(random_weights(model.WanModel(in_dim=36, num_layers=1, **size, **LAYERS)), torch.float16)
+        tensors = cast(
+            random_weights(model.WanModel(in_dim=36, num_layers=1, **size, **LAYERS)), torch.float16
+        )
         save(f"diffusion_models/{name}", in_fp8(tensors, "blocks."), "blocks", blocks)
         save(f"loras/{name}", lora_for(tensors, "blocks.", 64), "diffusion_model.blocks", blocks)
     save("text_encoders/umt5", umt5() if IS_REAL else {}, "encoder.block", 24)
@@ -101,7 +106,12 @@ def ltx(save):
     tensors = cast(random_weights(family_models.build(path, config | {"num_layers": 1}, **LAYERS)))
     blocks, count = "transformer_blocks", config["num_layers"]
     save("diffusion_models/ltx", in_fp8(tensors, f"{blocks}."), blocks, count, config={"transformer": config})
-    save("loras/ltx", lora_for(tensors, f"{blocks}.", 111 if IS_REAL else 4), f"diffusion_model.{blocks}", count)
+    save(
+        "loras/ltx",
+        lora_for(tensors, f"{blocks}.", 111 if IS_REAL else 4),
+        f"diffusion_model.{blocks}",
+        count,
+    )
     config = {"in_channels": 128, "mid_channels": 1024 if IS_REAL else 32, "dims": 3}
     upscaler = LatentUpsampler.from_config(config, LAYERS["operations"])
     save("latent_upscale_models/ltx", cast(random_weights(upscaler)), config=config)

@@ -40,9 +40,16 @@ def wan(loaders, inputs):
         latent = sample(
             Node("ModelSamplingSD3", model=lora(loaders.model(name), name, inputs.strength), shift=5.0),
             "KSamplerAdvanced",
-            **{"positive": node[0], "negative": node[1], "latent_image": latent, "steps": 4, "cfg": 1.0},
-            **{"add_noise": is_first, "return_with_leftover_noise": is_first, "noise_seed": inputs.seed},
-            **{"start_at_step": step, "end_at_step": step + 2},
+            positive=node[0],
+            negative=node[1],
+            latent_image=latent,
+            steps=4,
+            cfg=1.0,
+            add_noise=is_first,
+            return_with_leftover_noise=is_first,
+            noise_seed=inputs.seed,
+            start_at_step=step,
+            end_at_step=step + 2,
         )
     return latent, _saved(decode(vae, latent), 16.0)
 
@@ -59,7 +66,7 @@ def h3(loaders, inputs):
 
 
 def ltx(loaders, inputs):
-    """LTX-2.3 from an image, at 720p: eight steps at half the size, three at the whole, and a tiled decode."""
+    """LTX-2.3 from an image, at 720p: eight steps at half size, three at full size, and a tiled decode."""
     size, vae = _size((640, 352, 121), (160, 96, 17)), loaders.vae("ltx")
     model = lora(loaders.model("ltx"), "ltx", inputs.strength / 2)
     shape = {"tokens": 1024, "width": 6144} if IS_ON_GPU else {"tokens": 7, "width": 192}
@@ -68,7 +75,9 @@ def ltx(loaders, inputs):
     start = picture(inputs.text_and_picture, 1, 2 * size["height"], 2 * size["width"])
 
     def stage(video, sound, strength, steps, denoise):
-        video = Node("LTXVImgToVideoInplace", vae=vae, image=start, latent=video, strength=strength, bypass=False)
+        video = Node(
+            "LTXVImgToVideoInplace", vae=vae, image=start, latent=video, strength=strength, bypass=False
+        )
         both = Node("LTXVConcatAVLatent", video_latent=video, audio_latent=sound)
         usual = {"positive": texts[0], "negative": texts[1], "latent_image": both, "cfg": 1.0}
         sampled = sample(model, **usual, seed=inputs.seed, steps=steps, denoise=denoise)
@@ -79,7 +88,12 @@ def ltx(loaders, inputs):
     upscaler = Node("LatentUpscaleModelLoader", model_name="ltx.safetensors")
     larger = Node("LTXVLatentUpsampler", samples=first[0], upscale_model=upscaler, vae=vae)
     latent = stage(larger, first[1], 1.0, 3, 0.5)[0]
-    tiles = {"tile_size": 768 if IS_ON_GPU else 192, "overlap": 64, "temporal_size": 4096, "temporal_overlap": 4}
+    tiles = {
+        "tile_size": 768 if IS_ON_GPU else 192,
+        "overlap": 64,
+        "temporal_size": 4096,
+        "temporal_overlap": 4,
+    }
     return latent, _saved(Node("VAEDecodeTiled", samples=latent, vae=vae, **tiles), 25.0)
 
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Collection
 
 import torch
-from diffusers import WanTransformer3DModel
 from torch import Tensor
 
 from wan_sp.models.loading import configs, diagnosis
-from wan_sp.models.loading.checkpoint import checked_prefix
+from wan_sp.models.loading.file_kinds import checked_prefix
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.models.loading.quantization import named_formats, split_formats
 from wan_sp.nodes.comfy.attributes import (
@@ -55,11 +54,11 @@ def wan_prefix(stored: MappedStateDict) -> str:
             f"{stored.name} holds {family.name}, and this loader reads only Wan; load it with the stock "
             "loader, followed by Use All GPUs."
         )
-    return checked_prefix(stored, WanTransformer3DModel)
+    return checked_prefix(stored, "transformer")
 
 
 def _check_sizes(stored: MappedStateDict, prefix: str) -> None:
-    configs.check_sizes(WanTransformer3DModel, stored.json_metadata("config", "transformer"), stored.name)
+    configs.check_sizes(None, stored.json_metadata("config", "transformer"), stored.name)
     key = f"{prefix}patch_embedding.weight"
     shape = stored.ggml_types[key][1] if key in stored.ggml_types else stored.tensors[key].shape
     if len(shape) != 5:

@@ -134,3 +134,7 @@ def set_free(worker, size):
         del worker.memory.free_bytes
     else:
         worker.memory.free_bytes = lambda: size
+
+
+def has_imported(worker, module):
+    return module in sys.modules

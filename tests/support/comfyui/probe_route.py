@@ -1,5 +1,7 @@
 """A route by which the tests look into the server and its workers."""
 
+import sys
+
 import comfy.model_management
 import torch
 from aiohttp import web
@@ -18,6 +20,8 @@ async def probe(request):
     if job == "loaded in comfyui":
         loaded = comfy.model_management.loaded_models()
         return web.json_response([type(patcher.model).__name__ for patcher in loaded])
+    if job == "imported in comfyui":
+        return web.json_response(argument in sys.modules)
     if job == "swap torch version":
         before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
         return web.json_response(before)
