@@ -18,6 +18,7 @@ from diffusers import WanTransformer3DModel
 from driver import BOTH_CORES, STOCK, halved, link_name, main, planned, relaunched, report
 from small_model import CASE, FORWARD, held_link, median_rates, transformer
 from torch.distributed._tools.mem_tracker import MemTracker
+from training_steps import RATE, our_step, stock_step
 
 import wan_sp
 from wan_sp.models.loading.checkpoint import read_model
@@ -33,11 +34,10 @@ from wan_sp.tools.planner.hardware import Rates
 from wan_sp.tools.planner.measuring import measure_link, measure_rates
 from wan_sp.tools.planner.predictor import Predictor
 from wan_sp.training.config import TrainingConfig
-from wan_sp.training.loss import Example, Objective
+from wan_sp.training.loss import Example
 from wan_sp.training.trainer import Trainer
 
 OURS, ALONE, THEIRS = "wan-sp", "wan-sp, one rank", "diffusers"
-RATE = 1e-5
 
 
 def variant(mesh: Mesh, name: str, function: TimedFn, tolerance: float = FP32_TOLERANCE) -> Variant:
@@ -147,22 +147,6 @@ def unequal(repeats: int = 11) -> None:
         step = Predictor(FORWARD).step
         seconds = {name: step(rates, link, speeds=mesh.sp.speeds).seconds for name, mesh in meshes.items()}
         report("One rank at half speed", outcomes, planned(seconds | {STOCK: step(rates[:1], link).seconds}))
-
-
-def stock_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, x: Example) -> torch.Tensor:
-    noisy, timestep = x.latents.lerp(x.noise, x.levels[0])[None], torch.tensor([1000 * x.levels[0]])
-    loss = (model(noisy, timestep, x.texts[0][None]).sample - (x.noise - x.latents)).square().mean()
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss.detach()
-
-
-def our_step(trainer: Trainer, x: Example) -> torch.Tensor:
-    loss = trainer.backward(Objective(), [[x]])
-    trainer.update(RATE)
-    return torch.tensor(loss)
 
 
 def activations(step: TimedFn, model: torch.nn.Module) -> int:
