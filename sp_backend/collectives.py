@@ -30,15 +30,16 @@ class AsyncAllToAll:
     def __init__(
         self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int], group: Group
     ) -> None:
-        kind, reverse = type(self), list[AsyncAllToAll]()
+        self._backward: tuple[Backward, Sequence[Tensor]] | None = None
+        if torch.is_grad_enabled():
+            kind, reverse = type(self), list[AsyncAllToAll]()
 
-        def post_reverse(grad: Tensor) -> list[Tensor]:
-            reverse.append(kind(grad.contiguous(), receive_sizes, send_sizes, group))
-            return [grad.new_empty(0)]
+            def post_reverse(grad: Tensor) -> list[Tensor]:
+                reverse.append(kind(grad.contiguous(), receive_sizes, send_sizes, group))
+                return [grad.new_empty(0)]
 
-        self._post_reverse = post_reverse
-        self._posted = _with_backward(send.new_empty(0), lambda _: [reverse.pop().wait()], [send])
-        send = send.detach()
+            posted = _with_backward(send.new_empty(0), lambda _: [reverse.pop().wait()], [send])
+            self._backward, send = (post_reverse, [posted]), send.detach()
         if group.size == 1:
             self._received, self._transfer = send, Transfer(group)
         else:
@@ -48,7 +49,7 @@ class AsyncAllToAll:
     def wait(self) -> Tensor:
         """Wait, and return what the peers sent."""
         self._transfer.wait()
-        return _with_backward(self._received, self._post_reverse, [self._posted])
+        return _with_backward(self._received, *self._backward) if self._backward else self._received
 
     @staticmethod
     def _start(
@@ -74,7 +75,7 @@ def fill(buffer: Tensor, views: Views, parts: Iterable[Tensor]) -> Tensor:
     """Copy each part into its view of `buffer`. Backward: the same views of the gradient, with no copy."""
     copied = []
     for view, part in zip(views(buffer), parts, strict=True):
-        view.copy_(part.detach())
+        view.copy_(part.detach() if part.requires_grad else part)
         copied.append(part)
     return _with_backward(buffer, views, copied)
 

@@ -112,15 +112,15 @@ class Group:
     known_speeds: tuple[float, ...] = ()
     rings: Rings | None = None
     """If there are any, tensors go over them instead of `device_group`."""
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", len(self.ranks))
 
     @property
     def transport(self) -> str:
         """What carries tensors, by its name in `WAN_SP_TRANSPORT`."""
         return "shm" if self.rings else str(dist.get_backend(self.device_group))
-
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
 
     @property
     def speeds(self) -> tuple[float, ...]:
@@ -186,8 +186,8 @@ class Group:
                 ALL_TO_ALL, send.nbytes - send_sizes[self.rank] * send.itemsize
             )
         if self.rings:
-            outgoing = dict(enumerate(send.split(list(send_sizes))))
-            incoming = dict(enumerate(receive.split(list(receive_sizes))))
+            outgoing = dict(enumerate(send.split_with_sizes(send_sizes)))
+            incoming = dict(enumerate(receive.split_with_sizes(receive_sizes)))
             own, own_place = outgoing.pop(self.rank), incoming.pop(self.rank)
             with self._communicating():
                 transfer.works += self.rings.start(outgoing, incoming)

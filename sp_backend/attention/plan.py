@@ -62,16 +62,15 @@ class Outbound(NamedTuple):
     route: Route
     places: tuple[tuple[slice, slice], ...]
     """The rows and heads of this rank's output that each peer's part fills."""
-    is_whole: bool
-    """Whether it carries all of the tile's rows."""
 
 
 class Stage(NamedTuple):
-    """One call of the attention kernel on this rank, with the exchanges before and after it."""
+    """One tile of this rank's attention, with the exchanges before and after it."""
 
-    tile: Tile
+    calls: tuple[tuple[Tile, slice], ...]
+    """The kernel's calls, each with its rows among the tile's. The first one's output returns."""
     inbound: tuple[Inbound, ...]
-    """In the first stage, one for each of `ROLES`, since each leaves as soon as it is projected."""
+    """In the first stage of a pipelined plan, one for each of `ROLES`: each leaves once it is projected."""
     outbound: tuple[Outbound, ...]
     """In the last stage, one for each piece of the tokens. In the others, one."""
 
@@ -85,6 +84,8 @@ class ExchangePlan(NamedTuple):
     pieces: tuple[slice, ...]
     """The pieces of this rank's tokens."""
     output: Extent
+    kept: tuple[slice, slice] | None
+    """The rows and heads of the output that a second call in the last stage fills, with no exchange."""
 
 
 @lru_cache(maxsize=MAX_CACHED_PLANS)
@@ -96,18 +97,37 @@ def plan_exchange(
     rank: int,
     row_multiple: int,
     pieces: int,
+    is_pipelined: bool,
+    own_rows_last: bool,
 ) -> ExchangePlan:
-    """Plan the attention of `rank`, given how many queries and keys each rank owns."""
+    """Plan the attention of `rank`, given how many queries and keys each rank owns.
+
+    Args:
+        is_pipelined: Whether the first stage's values, keys and queries are given one after another.
+        own_rows_last: For two ranks. Each ends with its last tile's queries that are its own tokens. Their
+            output need not travel, so that call hides the return of all the rest.
+    """
     groups = 1 if len(speeds) == 1 else HEAD_GROUPS
     in_units, prefetch_depth = attention_stages(heads, sum(tokens) // row_multiple, speeds, groups)
     stages = [[Tile(h, range(r.start * row_multiple, r.stop * row_multiple)) for h, r in x] for x in in_units]
     router = _Router(stages, spans(tokens), spans(key_tokens), rank, pieces)
+    planned, kept = [], None
+    for index, tiles in enumerate(stages):
+        own, is_last = tiles[rank], index == len(stages) - 1
+        calls, inbound = [own], router.inbound(tiles, by_role=is_pipelined and index == 0)
+        if is_last and own_rows_last:
+            tiles = list(map(_part, tiles, reversed(router.queries)))
+            calls = [tiles[rank], _part(own, router.queries[rank])]
+            kept = within(calls[1].rows, router.queries[rank].start), within(own.heads)
+        with_rows = tuple((tile, within(tile.rows, own.rows.start)) for tile in calls)
+        planned.append(Stage(with_rows, inbound, router.outbound(tiles, by_piece=is_last)))
     return ExchangePlan(
-        tuple(Stage(tiles[rank], router.inbound(i), router.outbound(i)) for i, tiles in enumerate(stages)),
+        tuple(planned),
         prefetch_depth,
         tuple(map(len, router.head_groups)),
         tuple(within(piece[rank], router.queries[rank].start) for piece in router.pieces),
         (tokens[rank], heads),
+        kept,
     )
 
 
@@ -122,24 +142,22 @@ class _Router:
         rank: int,
         pieces: int,
     ) -> None:
-        self.stages, self.queries, self.keys, self.rank = stages, queries, keys, rank
+        self.queries, self.keys, self.rank = queries, keys, rank
         self.pieces: list[TokenRanges] = list(zip(*(split(own, pieces) for own in queries), strict=True))
         in_use = {tile.heads for stage in stages for tile in stage if tile.heads}
         self.head_groups = sorted(in_use, key=lambda heads: heads.start)
 
-    def inbound(self, index: int) -> tuple[Inbound, ...]:
-        """Route the inputs of a stage. After the first they are one message, if queries and keys match."""
-        stage = self.stages[index]
-        if index == 0:
+    def inbound(self, stage: Sequence[Tile], by_role: bool) -> tuple[Inbound, ...]:
+        """Route the inputs of a stage. Unless `by_role`, they are one message if queries and keys match."""
+        if by_role:
             return tuple(self._inbound((role,), stage, by_piece=role == "query") for role in ROLES)
         has_all_queries = all(len(rows) in (0, self.queries[-1].stop) for _, rows in stage)
         together = [ROLES] if has_all_queries and self.keys == self.queries else [ROLES[:2], ROLES[2:]]
         return tuple(self._inbound(roles, stage, by_piece=False) for roles in together)
 
-    def outbound(self, index: int) -> tuple[Outbound, ...]:
+    def outbound(self, stage: Sequence[Tile], by_piece: bool) -> tuple[Outbound, ...]:
         """Route the output of a stage. The last returns in pieces, to overlap with the output projection."""
-        pieces = self.pieces if index == len(self.stages) - 1 else [self.queries]
-        return tuple(self._outbound(self.stages[index], held) for held in pieces)
+        return tuple(self._outbound(stage, held) for held in (self.pieces if by_piece else [self.queries]))
 
     def _inbound(self, roles: tuple[Role, ...], stage: Sequence[Tile], by_piece: bool) -> Inbound:
         """Give each rank its tile's queries, and all the keys and values of its tile's heads."""
@@ -165,7 +183,6 @@ class _Router:
         return Outbound(
             Route(_copies([[own]], sent), _extents(sent), _extents(received)),
             tuple((within(rows, first), within(heads)) for heads, rows in received),
-            is_whole=held == self.queries,
         )
 
     def _chunks(self, role: Role) -> list[Tile]:

@@ -17,7 +17,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from wan_sp.sp_backend.attention import fp8
 from wan_sp.sp_backend.attention.messages import Chunk, MessageFormat
 from wan_sp.sp_backend.attention.plan import ROLES, Inbound, Outbound, Role, Route, Stage, plan_exchange
 from wan_sp.sp_backend.collectives import AsyncAllToAll
@@ -43,7 +42,7 @@ class Ulysses:
     Give it the values and the keys, (B, s, H, D), each as soon as it is projected: its first group
     of heads then travels while the next is being projected. The queries come last, so they are given
     piece by piece, and `attend` yields its result in the same pieces.
-    Each later group of heads travels as one message.
+    Each later group of heads travels as one message. So does the first, unless `is_pipelined`.
     """
 
     def __init__(
@@ -55,24 +54,25 @@ class Ulysses:
         row_multiple: int = 1,
         *,
         key_tokens: Sequence[int] | None = None,
-        max_pieces: int = PIECES,
+        is_pipelined: bool = True,
     ) -> None:
         """Look up the plan. `tokens` is how many each rank owns, which may be none.
 
         Query rows are assigned `row_multiple` at a time. If that is the number of frames, each rank gets the
         same heads however many frames there are. `key_tokens` is for keys that are other tokens than the
-        queries. A caller that has all its queries at once gains nothing from more than one piece.
+        queries. A caller that has all three inputs at once gains nothing from pieces: it is not pipelined.
         """
         if in_fp8 and torch.is_grad_enabled():
             raise UnsupportedError("fp8_exchange has no gradient; use torch.no_grad(), or turn it off.")
         # With gradients there are no pieces, since each would get a gradient of the whole size.
-        is_one_piece = group.size == 1 or torch.is_grad_enabled()
-        pieces = 1 if is_one_piece else max(1, min(max_pieces, max(tokens) // PIECE_TOKENS))
-        keys = tokens if key_tokens is None else key_tokens
+        most = 0 if group.size == 1 or torch.is_grad_enabled() else max(tokens) // PIECE_TOKENS
+        pieces = max(1, min(PIECES, most)) if is_pipelined else 1
+        own_rows_last = group.size == 2 and row_multiple == 1 and most > 0
+        counts = tuple(tokens), tuple(tokens if key_tokens is None else key_tokens)
         self._plan = plan_exchange(
-            heads, tuple(tokens), tuple(keys), tuple(group.speeds), group.rank, row_multiple, pieces
+            heads, *counts, tuple(group.speeds), group.rank, row_multiple, pieces, is_pipelined, own_rows_last
         )
-        self._group, self._in_fp8 = group, in_fp8
+        self._group, self._in_fp8, self._is_pipelined = group, in_fp8, is_pipelined
         self._inputs: dict[Role, list[Chunk]] = {}
         self._first: Arriving = []
 
@@ -90,43 +90,57 @@ class Ulysses:
 
     def attend(self, kernel: Attend) -> Iterator[Tensor]:
         """Run attention, and yield each piece (B, p, H, D) while the next ones arrive. Consume them all."""
-        *earlier, last = self._plan.stages
-        results = self._results(kernel)
-        returning = deque(self._start_output(next(results), *stage.outbound) for stage in earlier)
-        (result,) = results
-        returning.extend(self._start_output(result, outbound) for outbound in last.outbound)
+        plan, results, returning = self._plan, self._results(kernel), deque[Returning]()
+        for stage in plan.stages:
+            returning.extend(self._start_output(next(results), stage.outbound))
+        kept = list(results)
 
-        output = result.values.new_empty(self._format.batch, *self._plan.output, result.values.shape[3])
-        del result
-        for piece, count in zip(self.pieces, chain([len(self._plan.stages)], repeat(1)), strict=False):
+        shape = self._format.batch, *plan.output, self._format.head_size
+        output = torch.empty(shape, dtype=self._format.dtype, device=self._device)
+        if plan.kept:
+            rows, heads = plan.kept
+            output[:, rows, heads] = kept.pop()
+        for piece, count in zip(plan.pieces, chain([len(plan.stages)], repeat(1)), strict=False):
             output = self._write_output([returning.popleft() for _ in range(count)], output)
             yield output[:, piece]
 
     def _send(self, role: Role, pieces: Iterable[Tensor]) -> None:
-        """Keep a role's chunks for the later stages, and start to send those of the first."""
-        inbound, exchanges = self._plan.stages[0].inbound[ROLES.index(role)], []
-        for x, route in zip(pieces, inbound.routes, strict=True):
+        """Keep a role's chunks for the stages. If pipelined, start to send those of the first."""
+        inbound = self._plan.stages[0].inbound[ROLES.index(role)] if self._is_pipelined else None
+        exchanges = []
+        for index, x in enumerate(pieces):
             if not self._inputs:
-                self._format = MessageFormat(len(x), x.shape[3], x.dtype, self._in_fp8)
+                self._format, self._device = MessageFormat(x, self._in_fp8), x.device
             self._inputs.setdefault(role, []).extend(self._format.chunks(x, self._plan.head_groups))
-            exchanges.append(self._start_input(inbound.roles, route))
-        self._first.append((inbound, exchanges))
+            if inbound:
+                exchanges.append(self._start_input(inbound.roles, inbound.routes[index]))
+        if inbound:
+            self._first.append((inbound, exchanges))
 
-    def _results(self, kernel: Attend) -> Iterator[Chunk]:
-        """Yield the attention output of this rank's tile at each stage, prefetching later stages' inputs."""
-        unsent, arriving = deque(self._plan.stages[1:]), deque([self._first])
-        self._first = []
+    def _results(self, kernel: Attend) -> Iterator[Tensor]:
+        """Yield the output of each call of the kernel, prefetching later stages' inputs."""
+        arriving = deque([self._first] if self._is_pipelined else [])
+        unsent, self._first = deque(self._plan.stages[len(arriving) :]), []
         for stage in self._plan.stages:
             while unsent and len(arriving) <= self._plan.prefetch_depth:
                 arriving.append(self._start_stage(unsent.popleft()))
             if not unsent:
                 self._inputs = {}
-            value, key, query = map(self._receive(arriving.popleft()).pop, ROLES)
-            # With no work, the empty sum still keeps this rank in the backward of all three.
-            result = kernel(query, key, value, stage.tile) if query.numel() else query + key + value
-            del value, key, query
-            result = result.to(self._format.dtype)
-            yield Chunk(result, fp8.scales_of(result) if self._in_fp8 else None)
+            inputs = self._receive(arriving.popleft())
+            for call in stage.calls[:-1]:
+                yield self._call(kernel, *call, **inputs)
+            result = self._call(kernel, *stage.calls[-1], **inputs)
+            del inputs
+            yield result
+
+    def _call(
+        self, kernel: Attend, tile: Tile, rows: slice, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        if len(tile.rows) < query.shape[1]:
+            query = query[:, rows]
+        if not query.numel():  # The empty sum still keeps this rank in the backward of all three.
+            return query + key[:, :0] + value[:, :0]
+        return kernel(query, key, value, tile).to(self._format.dtype)
 
     def _start_stage(self, stage: Stage) -> Arriving:
         return [(inbound, [self._start_input(inbound.roles, *inbound.routes)]) for inbound in stage.inbound]
@@ -134,24 +148,23 @@ class Ulysses:
     def _start_input(self, roles: Sequence[Role], route: Route) -> AsyncAllToAll:
         return self._post(self._format.pack([self._inputs[role] for role in roles], route), route, len(roles))
 
-    def _receive(self, arriving: Arriving) -> dict[Role, Tensor]:
-        tensors: dict[Role, Tensor] = {}
+    def _receive(self, arriving: Arriving) -> dict[str, Tensor]:
+        """Wait for a stage's inputs, and return them by role."""
+        tensors: dict[str, Tensor] = {}
         for (roles, routes, extent), exchanges in arriving:
-            pieces = [exchange.wait() for exchange in exchanges]
-            if len(pieces) > 1:  # Each holds some rows of every rank. Put them in the ranks' order.
-                parts = (x.split(self._format.sizes(r.received)) for x, r in zip(pieces, routes, strict=True))
-                pieces = [part for of_rank in zip(*parts, strict=True) for part in of_rank]
-            tensors.update(zip(roles, self._format.unpack(join(pieces, 0), extent, len(roles)), strict=True))
+            if len(exchanges) == 1:
+                message = exchanges[0].wait()
+            else:  # Each holds some rows of every rank. Put them in the ranks' order.
+                sizes = (self._format.sizes(route.received) for route in routes)
+                parts = [x.wait().split_with_sizes(each) for x, each in zip(exchanges, sizes, strict=True)]
+                message = torch.cat([part for of_rank in zip(*parts, strict=True) for part in of_rank])
+            tensors.update(zip(roles, self._format.unpack(message, extent, len(roles)), strict=True))
         return tensors
 
-    def _start_output(self, result: Chunk, outbound: Outbound) -> Returning:
-        """Start the all-to-all that returns a tile's output to the ranks that own its tokens."""
-        if outbound.is_whole and not self._in_fp8:
-            # Its rows are in the ranks' order. For one video, the kernel's own output is the message.
-            message = result.values.transpose(0, 1).contiguous().view(-1)
-        else:
-            message = self._format.pack([[result]], outbound.route)
-        return outbound, self._post(message, outbound.route)
+    def _start_output(self, result: Tensor, outbound: Sequence[Outbound]) -> list[Returning]:
+        """Start the all-to-alls that return a tile's output to the ranks that own its tokens."""
+        messages = self._format.pack_output(result, outbound)
+        return [(x, self._post(message, x.route)) for x, message in zip(outbound, messages, strict=True)]
 
     def _post(self, message: Tensor, route: Route, roles: int = 1) -> AsyncAllToAll:
         sizes = self._format.sizes

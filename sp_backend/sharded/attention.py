@@ -97,7 +97,13 @@ def attend_by_head(
     shares = [share_of(x, 1, sharding) for x, sharding in ((q, queries), (k, keys), (v, keys))]
     row_multiple = len(queries) if in_true_order else 1
     ulysses = Ulysses(
-        q.shape[2], queries.counts, keys.group, in_fp8, row_multiple, key_tokens=keys.counts, max_pieces=1
+        q.shape[2],
+        queries.counts,
+        keys.group,
+        in_fp8,
+        row_multiple,
+        key_tokens=keys.counts,
+        is_pipelined=False,
     )
     ulysses.send_queries(shares[:1])
     ulysses.send_kv("key", shares[1])

@@ -11,6 +11,7 @@ from wan_sp.sp_backend.sharded.observer import current_observer
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import (
     POINTWISE,
+    Order,
     ShardedTensor,
     from_share,
     gathered,
@@ -30,7 +31,7 @@ def _aten(names: str) -> list[str]:
     return [f"aten::{name}" for name in names.split()]
 
 
-def from_shares(result: Any, axis: int, sharding: Sharding, order: Sequence[int] | None = None) -> Any:
+def from_shares(result: Any, axis: int, sharding: Sharding, order: Order = None) -> Any:
     """`from_share` for an operator's result, which may be several tensors."""
     if isinstance(result, Tensor):
         return from_share(result, axis, sharding, order)
@@ -42,12 +43,12 @@ def token_wise(function: Callable[..., Any], x: ShardedTensor, args: Arguments, 
 
     Tensors with the dimensions and the tokens of `x` are cut like it, and the others are passed whole.
     """
-    axis, sharding = x.axis, x.sharding
+    axis, sharding, length = x.axis, x.sharding, x.shape[x.axis]
     # Many kernels fail on an empty tensor, so a rank without tokens computes one and drops it.
     is_empty = sharding.counts[sharding.group.rank] == 0
 
     def local(each: Any) -> Any:
-        if not isinstance(each, Tensor) or each.ndim != x.ndim or each.shape[axis] != len(sharding):
+        if not isinstance(each, Tensor) or each.ndim != x.ndim or each.shape[axis] != length:
             return gathered(each)
         share = share_of(each, axis, sharding)
         return share.new_zeros(resized(share.shape, axis, 1)) if is_empty else share
@@ -68,18 +69,19 @@ def pointwise(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     lead: Any = written if is_in_place else max(sharded_among(args, kwargs), key=Tensor.numel)
     if not is_split(lead) or not _keeps_shape(op, lead, args, kwargs):
         return NotImplemented
-    sharding, from_end = lead.sharding, lead.ndim - lead.axis
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim >= from_end]
-    if any(x.shape[-from_end] not in (1, len(sharding)) for x in tensors):
-        return NotImplemented
+    sharding, from_end, ndim = lead.sharding, lead.ndim - lead.axis, lead.ndim
+    for x in (*args, *kwargs.values()):
+        if isinstance(x, Tensor) and x.ndim >= from_end:
+            if x.shape[-from_end] not in (1, lead.shape[lead.axis]):
+                return NotImplemented
+            ndim = max(ndim, x.ndim)
 
     def local(x: Any) -> Any:
         return share_of(x, x.ndim - from_end, sharding) if isinstance(x, Tensor) else x
 
-    result = op(*map(local, args), **{name: local(x) for name, x in kwargs.items()})
+    result = op(*map(local, args), **dict(zip(kwargs, map(local, kwargs.values()), strict=True)))
     if is_in_place:
         return lead
-    ndim = max(x.ndim for x in tensors)
     is_ordered = ndim == lead.ndim and kwargs.get("memory_format") != torch.contiguous_format
     return from_shares(result, ndim - from_end, sharding, memory_order(lead) if is_ordered else None)
 
@@ -148,7 +150,7 @@ def _cat(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     tensors, *rest = args
     if is_mutating(op) or len({x.ndim for x in tensors}) > 1:
         return NotImplemented
-    lead = next(sharded_among(tensors))
+    lead = sharded_among(tensors)[0]
     axis, sharding, dim = lead.axis, lead.sharding, (rest[0] if rest else 0) % lead.ndim
     shardings = [sharding] * len(tensors)
     if dim == axis:

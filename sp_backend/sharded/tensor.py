@@ -5,7 +5,7 @@ knows nothing of ranks may be slow, but is right.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from wan_sp.sp_backend.sharded.views import Geometry, Memory, SplitView, split_v
 
 Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 """Runs an operator with its arguments and keywords, or returns NotImplemented to have them gathered."""
+Order = tuple[int, ...] | None
+"""A tensor's dimensions from outermost in memory to innermost, or None if that is their own order."""
 POINTWISE = "pointwise"
 """The name under which the rule for all of torch's pointwise operators is registered."""
 
@@ -79,11 +81,9 @@ class ShardedTensor(Tensor):
         if rule is _change_geometry:
             return rule(op, args, kwargs or {})
         kwargs = kwargs or {}
-        are_split = [x.memory.sharding is not None for x in sharded_among(*args, *kwargs.values())]
-        if not all(are_split):
-            args, kwargs = map_sharded(_settled, args), map_sharded(_settled, kwargs)
-        if not any(are_split):
-            return op(*args, **kwargs)
+        for x in sharded_among(*args, *kwargs.values()):
+            if x.memory.sharding is None:  # It has been gathered for good.
+                return op(*map_sharded(_settled, args), **map_sharded(_settled, kwargs))
         if rule and (result := rule(op, args, kwargs)) is not NotImplemented:
             return result
         if is_composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
@@ -134,52 +134,60 @@ def shard(whole: Tensor, axis: int, sharding: Sharding) -> ShardedTensor:
     return from_share(share_of(whole, axis, sharding, may_broadcast=False), axis, sharding)
 
 
-def from_share(
-    share: Tensor, axis: int, sharding: Sharding, order: Sequence[int] | None = None
-) -> ShardedTensor:
+def from_share(share: Tensor, axis: int, sharding: Sharding, order: Order = None) -> ShardedTensor:
     """Return the tensor of which `share` is this rank's part, and which takes over its memory.
 
-    `order` lists the dimensions from outermost in memory to innermost. It must be the same on all ranks, so
-    it cannot be read from the strides of a share, which may be empty.
+    `order` must be the same on all ranks, so it cannot be read from the strides of a share, which may be empty.
     """
-    size = resized(share.shape, axis, len(sharding))
+    whole = _dense(share.shape, order, axis, len(sharding.owners))
     if order is None:
-        memory, place = Storage(share.contiguous(), axis, sharding), None
-    else:
-        memory = Storage(share.permute(*order).contiguous(), order.index(axis), sharding)
-        place = Geometry(share.shape, _dense_strides(share.shape, order), 0)
-    whole = Geometry(size, _dense_strides(size, order or range(len(size))), 0)
-    return ShardedTensor(memory, axis, sharding, whole, place)
+        return ShardedTensor(Storage(share.contiguous(), axis, sharding), axis, sharding, whole, None)
+    memory = Storage(share.permute(*order).contiguous(), order.index(axis), sharding)
+    return ShardedTensor(memory, axis, sharding, whole, _dense(share.shape, order, axis, share.shape[axis]))
 
 
 def gathered(x: Any) -> Any:
     """Return all the values of a sharded tensor in a plain one, and anything else as it is. A collective."""
-    if not is_split(x):
-        return _settled(x) if type(x) is ShardedTensor else x
+    if type(x) is not ShardedTensor:
+        return x
+    if x.memory.sharding is None:
+        return _settled(x)
     current_observer().on_gather()
-    order = memory_order(x) or list(range(x.ndim))
+    order = memory_order(x) or tuple(range(x.ndim))
     whole = x.sharding.all_gather(x.share.permute(order), order.index(x.axis))
     return whole.permute([order.index(dim) for dim in range(x.ndim)])
 
 
 def share_of(x: Any, axis: int, sharding: Sharding, may_broadcast: bool = True) -> Any:
     """Return this rank's part along `axis` of any argument, or all of one that is broadcast along it."""
-    if is_split(x) and x.axis == axis and x.sharding == sharding:
-        return x.share
-    x = gathered(x)
-    if not isinstance(x, Tensor) or axis < 0 or (may_broadcast and x.shape[axis] == 1 != len(sharding)):
+    if type(x) is ShardedTensor:
+        if (
+            x.memory.sharding is not None
+            and x.axis == axis
+            and (x.sharding is sharding or x.sharding == sharding)
+        ):
+            return x.share
+        x = gathered(x)
+    if (
+        not isinstance(x, Tensor)
+        or axis < 0
+        or (may_broadcast and x.shape[axis] == 1 != len(sharding.owners))
+    ):
         return x
     current_observer().on_cut(x, axis, sharding)
     return sharding.cut(x, axis)
 
 
-def memory_order(x: Tensor) -> list[int] | None:
-    """Return the dimensions from outermost in memory to innermost, or None if that is their own order."""
-    stride = x.stride()
-    moving = [dim for dim, size in enumerate(x.shape) if size > 1 and stride[dim]]
+def memory_order(x: Tensor) -> Order:
+    return _memory_order(x.shape, x.stride())
+
+
+@lru_cache(maxsize=1024)
+def _memory_order(shape: Sequence[int], stride: Sequence[int]) -> Order:
+    moving = [dim for dim, size in enumerate(shape) if size > 1 and stride[dim]]
     if (by_stride := sorted(moving, key=lambda dim: -stride[dim])) == moving:
         return None
-    return [by_stride.pop(0) if dim in moving else dim for dim in range(x.ndim)]
+    return tuple(by_stride.pop(0) if dim in moving else dim for dim in range(len(shape)))
 
 
 def map_sharded(function: Callable[[Any], Any], x: Any) -> Any:
@@ -192,12 +200,15 @@ def map_sharded(function: Callable[[Any], Any], x: Any) -> Any:
     return {key: map_sharded(function, each) for key, each in x.items()} if kind is dict else x
 
 
-def sharded_among(*values: Any) -> Iterator[ShardedTensor]:
-    for x in values:
-        if type(x) is ShardedTensor:
-            yield x
-        elif type(x) in (tuple, list, dict):
-            yield from sharded_among(*(x.values() if type(x) is dict else x))
+def sharded_among(*values: Any) -> list[ShardedTensor]:
+    """Return the sharded tensors among these values, and in nested lists, tuples and dicts."""
+    found, pending = [], list(reversed(values))
+    while pending:
+        if (kind := type(x := pending.pop())) is ShardedTensor:
+            found.append(x)
+        elif kind in (tuple, list, dict):
+            pending += reversed(x.values() if kind is dict else x)
+    return found
 
 
 def rule_for(*names: str) -> Callable[[Rule], Rule]:
@@ -223,11 +234,13 @@ def _made_whole(x: ShardedTensor) -> Tensor:
     return _settled(x)
 
 
-def _dense_strides(size: Sequence[int], order: Sequence[int]) -> list[int]:
-    strides, step = [0] * len(size), 1
-    for dim in reversed(order):
+@lru_cache(maxsize=1024)
+def _dense(shape: Sequence[int], order: Order, axis: int, length: int) -> Geometry:
+    """Return the geometry of a dense tensor of `shape`, but with this length along `axis`."""
+    size, strides, step = resized(shape, axis, length), [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
         strides[dim], step = step, step * max(size[dim], 1)
-    return strides
+    return Geometry(tuple(size), tuple(strides), 0)
 
 
 # Dispatch.
@@ -256,38 +269,48 @@ def _plan(op: Any) -> _Plan:
 
 
 def _view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    x, *rest = args
-    if not is_split(x) or any(isinstance(each, Tensor) for each in rest):
+    x, arguments = args[0], []
+    for each in args[1:]:
+        if isinstance(each, Tensor):
+            return NotImplemented
+        arguments.append(tuple(each) if type(each) is list else each)
+    if type(x) is not ShardedTensor or (sharding := x.memory.sharding) is None:
         return NotImplemented
-    storage, sharding = x.memory, x.memory.sharding
-    memory = Memory(sharding.owners, math.prod(storage.values.shape[storage.axis + 1 :]), sharding.group.size)
-    arguments = tuple(tuple(each) if type(each) is list else each for each in rest), tuple(kwargs.items())
-    geometry = Geometry(x.shape, x.stride(), x.storage_offset())
-    is_one, found = _split_views(op, *arguments, geometry, x.dtype, memory)
+    storage, group = x.memory, sharding.group
+    memory = sharding.owners, math.prod(storage.values.shape[storage.axis + 1 :]), group.size
+    geometry = x.shape, x.stride(), x.storage_offset()
+    is_one, found = _split_views(op, tuple(arguments), tuple(kwargs.items()), geometry, x.dtype, memory)
     if not found:
         return NotImplemented
     views = []
     for whole, (axis, owners, shares) in found:
-        if owners != x.sharding.owners:
+        if is_regrouped := owners != x.sharding.owners:
             current_observer().on_regroup()
-        views.append(
-            ShardedTensor(storage, axis, sharding.with_owners(owners), whole, shares[sharding.group.rank])
-        )
+        own = sharding.with_owners(owners) if is_regrouped else x.sharding
+        views.append(ShardedTensor(storage, axis, own, whole, shares[group.rank]))
     return views[0] if is_one else views
 
 
 @lru_cache(maxsize=4096)
 def _split_views(
-    op: Any, args: Any, kwargs: Any, geometry: Geometry, dtype: torch.dtype, memory: Memory
+    op: Any, args: Any, kwargs: Any, geometry: Any, dtype: torch.dtype, memory: tuple[bytes, int, int]
 ) -> tuple[bool, list[tuple[Geometry, SplitView]]]:
-    """Apply a view operator on the meta device. Return whether it has one result, and all or none of them."""
+    """Apply a view operator on the meta device. Return whether it has one result, and all or none of them.
+
+    `geometry` and `memory` are the fields of a `Geometry` and of a `Memory`.
+    """
     with internals.without_dispatch_modes():
         base = torch.empty(1 << 48, dtype=dtype, device="meta")
         result = op(base.as_strided(*geometry), *args, **dict(kwargs))
     is_one, found = isinstance(result, Tensor), []
     for x in [result] if is_one else result:
         whole = Geometry(x.shape, x.stride(), x.storage_offset())
-        if x.dtype != dtype or x.is_conj() or x.is_neg() or (view := split_view(whole, memory)) is None:
+        if (
+            x.dtype != dtype
+            or x.is_conj()
+            or x.is_neg()
+            or (view := split_view(whole, Memory(*memory))) is None
+        ):
             return is_one, []
         found.append((whole, view))
     return is_one, found

@@ -104,8 +104,11 @@ def _on_shares(stock: Function, layer: Any, x: Any, *args: Any, **kwargs: Any) -
         x = shard(x, x.ndim - 2, sharding)
     if not is_split(x) or x.axis == x.ndim - 1:
         return function(gathered(x), *args, **kwargs)
-    with context.having(is_in_layer=True):
+    context.is_in_layer = True  # Not by `having`, which would cost six more calls in each layer.
+    try:
         return token_wise(function, x, (x, *args), kwargs)
+    finally:
+        context.is_in_layer = False
 
 
 def nvfp4_with_shared_scale(stock: Function) -> Function:
