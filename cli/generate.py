@@ -122,7 +122,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks = parser.add_argument_group("the ranks")
     add_flags(ranks, OPTIONS.values())
     ranks.add_argument(
-        "--attention-backend", choices=list(KERNELS), help="the kernel (default: native, torch's own)"
+        "--attention-backend",
+        choices=list(KERNELS),
+        help="the kernel; native is torch's own (default: the fastest exact one)",
     )
 
 

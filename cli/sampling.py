@@ -10,6 +10,9 @@ import numpy as np
 from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 from diffusers.models.attention_dispatch import attention_backend
 
+from wan_sp.models import attention_backends  # noqa: F401 - it adds our kernels' names
+from wan_sp.ops.attention import INT8, check_int8
+
 from wan_sp.models.catalog import ModelDefaults
 from wan_sp.pipelines.generate import TEXT_TOKENS
 from wan_sp.sp_backend.errors import InputError
@@ -94,6 +97,8 @@ def attention_kernel(name: str | None) -> Iterator[None]:
     """Make a kernel diffusers' active one, which the workers follow. None keeps the one that is."""
     with ExitStack() as stack:
         try:
+            if name == INT8.name:
+                check_int8()
             if name:
                 stack.enter_context(attention_backend(name))
         except RuntimeError as error:

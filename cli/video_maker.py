@@ -27,6 +27,7 @@ from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.loading.folders import components_in, read_index
 from wan_sp.models.oom import memory_advice
 from wan_sp.models.source import given_files
+from wan_sp.ops.attention import NATIVE
 from wan_sp.pipelines import generate
 from wan_sp.pipelines.options import OPTION_NAMES, Options
 from wan_sp.sp_backend.devices import resolve_devices
@@ -96,6 +97,11 @@ class VideoMaker:
                 if self._scheduler is not None:
                     pipe.scheduler = self._scheduler
                 generate.apply_loras(pipe, self._loras)
+                if (
+                    args.attention_backend == NATIVE.name
+                ):  # As the active backend, it would read as no choice.
+                    for name in {"transformer", "transformer_2"}.intersection(self._components):
+                        getattr(pipe, name).set_attention_backend(NATIVE.name)
                 yield pipe.to(self._devices[0])
 
     def make(self, pipe: Any, video: Video, file: Path) -> None:

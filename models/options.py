@@ -184,7 +184,9 @@ ATTENTION_BACKEND = Option[str](
     "attention_backend",
     default="auto",
     choices=("auto", *KERNELS),
-    node=NodeInput("The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention."),
+    node=NodeInput(
+        "The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention, or else takes the fastest exact one."
+    ),
 )
 
 _ALL: tuple[Option[Any], ...] = (

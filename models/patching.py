@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from diffusers.hooks.group_offloading import GroupOffloadingHook
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.patching import patch_attr
@@ -130,6 +130,17 @@ def copy_attention_backend(source: Any, target: Any) -> None:
 def active_attention_backend() -> Any:
     """The backend of processors that have none of their own."""
     return _AttentionBackendRegistry._active_backend
+
+
+def add_attention_backend(name: str, function: Callable[..., Tensor]) -> None:
+    """Give diffusers a backend under a new name. It takes only the members of its enum, so one is added."""
+    names: Any = AttentionBackendName
+    if name not in names._value2member_map_:
+        member = str.__new__(names, name)
+        vars(member).update(_name_=name.upper(), _value_=name)
+        setattr(names, name.upper(), member)
+        names._member_map_[name.upper()] = names._value2member_map_[name] = member
+        _AttentionBackendRegistry.register(member)(function)
 
 
 def uses_context_parallel(model_or_processor: Any) -> bool:

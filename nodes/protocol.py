@@ -74,7 +74,7 @@ class Load(NamedTuple):
 class SplitOptions(NamedTuple):
     fp8_exchange: bool = False
     attention: str = "auto"
-    """The attention kernel. With "auto", ComfyUI chooses by its flags."""
+    """The attention kernel. With "auto", that of ComfyUI's flags, or else the fastest exact one."""
     compile: Mapping[str, Any] | None = None
     """The keyword arguments of `torch.compile`, for each block."""
 
@@ -111,6 +111,8 @@ class Outcome(NamedTuple):
     """What else the user should be told, once."""
     stayed_whole: bool = False
     """Whether every rank had all the tokens after each block, and so repeated the others' work."""
+    kernels: Sequence[str] = ()
+    """The attention kernels that this rank has run in the place of ComfyUI's, since they are faster."""
 
 
 class Usage(NamedTuple):

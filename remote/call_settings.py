@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from diffusers.models.attention_dispatch import attention_backend
 
+from wan_sp.models import attention_backends  # noqa: F401 - it adds names that the caller may have made active
 from wan_sp.models.patching import active_attention_backend
 from wan_sp.sp_backend.torch_settings import TorchSettings
 

@@ -15,6 +15,7 @@ from diffusers.models.transformers import transformer_wan_animate
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor, nn
 
+from wan_sp.models.attention_backends import backend_name, kernel_for
 from wan_sp.models.layers.linear import Input, prepared, project, takes_pieces
 from wan_sp.models.patching import (
     attention_backend_of,
@@ -24,7 +25,6 @@ from wan_sp.models.patching import (
 )
 from wan_sp.models.transformer.input_attention import attend_by_input_exchange, exchange_for
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import ALL, Projections
 from wan_sp.models.transformer.rope import Positions
 from wan_sp.sp_backend.attention.masks import AttentionKernel, masked_attention
@@ -70,7 +70,7 @@ class UlyssesProcessor(LeanProcessor):
         qkv = Projections(attn, x, cos, sin)
         value, key, query = qkv.value(), qkv.key(), qkv.queries()(ALL)
         del qkv
-        attended = dispatch_attention_fn(query, key, value, backend=attention_backend_of(self)).type_as(query)
+        attended = kernel_for(attention_backend_of(self))(query, key, value).type_as(query)
         del value, key, query
         return attn.to_out[1](project(attn.to_out[0], attended.flatten(2)))
 
@@ -131,7 +131,9 @@ class _UlyssesCall:
     @torch.compiler.disable
     def attend(self, backend: object, to_out: nn.Module) -> Tensor:
         """Attend, and apply the output projection. Returns (B, s, H x D)."""
-        kernel = partial(dispatch_attention_fn, backend=backend)
+        # Masks and caches make calls of many sizes, and cuDNN plans each size anew.
+        is_plain = not (self._layout.frame_metadata.mask or self._layout.frame_metadata.cache)
+        kernel = kernel_for(backend) if is_plain else partial(dispatch_attention_fn, backend=backend)
         pieces = (x.flatten(2) for x in self._ulysses.attend(partial(self._attend_in_tile, kernel)))
         if takes_pieces(to_out) and not self._has_empty_piece:
             first = next(pieces)

@@ -9,10 +9,10 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_wan import WanAttention
 from torch import Tensor, nn
 
+from wan_sp.models.attention_backends import backend_name
 from wan_sp.models.layers.linear import Input, prepared, project
 from wan_sp.models.patching import attention_backend_of
 from wan_sp.models.transformer.attention import LeanProcessor
-from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import rms_normed
 from wan_sp.ops.attention import NATIVE, is_8_bit
 

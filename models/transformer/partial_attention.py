@@ -5,21 +5,13 @@ Shapes:  B batch    s queries    p the keys of one piece    H heads    D head si
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from typing import Any
 
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
-from wan_sp.models.patching import active_attention_backend
 from wan_sp.ops.attention import KERNELS, NATIVE, SAGE, AttentionWithLse, gives_lse
 from wan_sp.sp_backend.torch_internals import native_attention_with_lse, without_dispatch_modes
-
-
-def backend_name(backend: Any) -> str:
-    """Return the name of a processor's attention backend, or of the default one."""
-    backend = backend or active_attention_backend()
-    return getattr(backend, "value", backend)
 
 
 def attend_in_pieces(query: Tensor, pieces: Iterable[tuple[Tensor, Tensor]], backend: str) -> Tensor:

@@ -7,8 +7,9 @@ Shapes:  B batch    L tokens    H heads    D head size
 
 import functools
 import importlib
+import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ from wan_sp.nodes.comfy import names, rebinding
 from wan_sp.nodes.comfy.attributes import is_scaled_fp8
 from wan_sp.nodes.comfy.forward import ids_of_conditions
 from wan_sp.nodes.mirror.stand_ins import describe
-from wan_sp.ops.attention import FLASH, KERNELS, NATIVE, SAGE, XFORMERS, Attention
+from wan_sp.ops.attention import FLASH, INT8, KERNELS, NATIVE, SAGE, XFORMERS, Attention, check_int8
+from wan_sp.ops.fastest_attention import MIN_TOKENS, FastestAttention
 from wan_sp.sp_backend.errors import UnsupportedError
 
 Function = Callable[..., Any]
@@ -34,13 +36,19 @@ _FUNCTIONS = {
     XFORMERS.name: "attention_xformers",
 }
 """ComfyUI's own function for a kernel of the table. Any other kernel is called as its row says."""
+_INT8_FUNCTION = "attention_comfy_kitchen_int8"
+"""Only newer ComfyUI has it."""
+_KERNEL_NAMES = {function: name for name, function in _FUNCTIONS.items()} | {_INT8_FUNCTION: INT8.name}
 _DECORATOR = "wrap_attn"
 """It makes a function follow a node's override, and unpack containers."""
 _DENSE = {
-    *_FUNCTIONS.values(),
-    *("attention_basic", "attention_sub_quad", "attention_split"),
-    *("attention3_sage", "attention_comfy_kitchen_int8"),
+    *_KERNEL_NAMES,
+    *("attention_basic", "attention_sub_quad", "attention_split", "attention3_sage"),
 }
+_UNFLAGGED = (NATIVE.name, XFORMERS.name)
+"""The kernels that ComfyUI takes on a GPU when no flag names one."""
+_SELECTING_OVERRIDE = ("comfy.model_patcher", "optimized_attention_override")
+"""The module and the name of the function that `set_model_optimized_attention` makes."""
 _DEFAULT_NAMES = ("optimized_attention", "optimized_attention_masked")
 """The globals by which models call the default kernel."""
 
@@ -52,8 +60,10 @@ _INPUTS = _PARAMETERS[:3]
 
 
 def check_attention(name: str) -> None:
-    """Raise if the package of an `attention_backend` is not installed."""
-    if name in KERNELS and not KERNELS[name].is_installed():
+    """Raise if the package of an `attention_backend` is not installed, or is too old."""
+    if name == INT8.name:
+        check_int8()
+    elif name in KERNELS and not KERNELS[name].is_installed():
         raise UnsupportedError(
             f"attention_backend={name!r} needs the package {KERNELS[name].package}; install it into "
             "ComfyUI's Python, or choose 'auto'."
@@ -68,14 +78,50 @@ def check_kernel(name: str) -> None:
         names.require(gone, f"attention_backend={name!r}", "choose 'auto'")
 
 
-def name_in_use(attention_backend: str, transformer_options: Mapping[str, Any]) -> str:
-    """Name the attention kernel that a forward uses, as in "sage"."""
-    if override := transformer_options.get(OVERRIDE):
+def backend_selected_by_node(transformer_options: Mapping[str, Any]) -> str | None:
+    """Return the `attention_backend` whose kernel a node such as ModelAttentionBackend has selected.
+
+    ComfyUI's patcher makes such a node's override, which only calls that kernel.
+    """
+    override = transformer_options.get(OVERRIDE)
+    if not inspect.isfunction(override) or (override.__module__, override.__name__) != _SELECTING_OVERRIDE:
+        return None
+    kernel, *others = [cell.cell_contents for cell in override.__closure__ or ()] or [None]
+    return None if others else _kernel_name(kernel)
+
+
+def foreign_override(transformer_options: Mapping[str, Any]) -> Function | None:
+    """Return a node's override of attention, unless it only selects a kernel of the table."""
+    override = transformer_options.get(OVERRIDE)
+    return None if override is None or backend_selected_by_node(transformer_options) else override
+
+
+def name_in_use(
+    attention_backend: str, transformer_options: Mapping[str, Any], layers: Iterable[nn.Module] = ()
+) -> str:
+    """Name the attention kernel that a forward of these layers uses, as in "sage", unless a trial replaces it."""
+    if override := foreign_override(transformer_options):
         function_name = describe(override).partition(" ")[0].lower()
         return SAGE.name if SAGE.name in function_name else "a node's attention"
-    if attention_backend != "auto":
-        return attention_backend
-    return default_function().__name__.removeprefix("attention_")
+    if selected := backend_selected_by_node(transformer_options):
+        return selected
+    name = attention_backend
+    if name == "auto":
+        function = default_function().__name__
+        name = INT8.name if function == _INT8_FUNCTION else function.removeprefix("attention_")
+    # In newer ComfyUI, a layer holds the kernel that the model's file prefers.
+    preferred = {_kernel_name(vars(layer).get("function")) for layer in layers} - {None, name}
+    return " and ".join([*sorted(filter(None, preferred)), name])
+
+
+def _kernel_name(function: Any) -> str | None:
+    """Return the table's name for one of ComfyUI's attention functions, or for our wrapper of it."""
+    name = getattr(function, "__name__", "")
+    return (
+        _KERNEL_NAMES[name]
+        if name in _KERNEL_NAMES and function is vars(names.find(_MODULE)).get(name)
+        else None
+    )
 
 
 @functools.cache
@@ -85,26 +131,67 @@ def function_for(name: str) -> Function:
     It does not ask ComfyUI's registry, which has xformers only if that is the default, and which holds our
     wrappers in a worker.
     """
+    if name == "auto":
+        return _automatic_function()
     kernel, scope = KERNELS[name], vars(names.find(_MODULE))
-    if name not in _FUNCTIONS:
-        assert kernel.function is not None
-        return scope[_DECORATOR](_with_comfyui_signature(kernel.function))
     if kernel is XFORMERS:  # ComfyUI imports it only if it is the default.
         importlib.import_module(kernel.module)
         scope["xformers"] = sys.modules["xformers"]
-    return stock_functions()[_FUNCTIONS[name]]
+    if own := stock_functions().get(_INT8_FUNCTION if kernel is INT8 else _FUNCTIONS.get(name, "")):
+        return own
+    assert kernel.function is not None
+    return scope[_DECORATOR](_with_comfyui_signature(kernel.function, function_for(NATIVE.name)))
 
 
-def _with_comfyui_signature(kernel: Attention) -> Function:
-    """Adapt a kernel that ComfyUI lacks. Calls with a mask go to torch's."""
+@functools.cache
+def fastest() -> FastestAttention:
+    """Return this process's choice between ComfyUI's default kernel and the other exact ones."""
+    stock = _stock_default()
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        keywords: dict[str, Any] = {} if scale is None else {"scale": scale}
+        inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return stock(*inputs, q.shape[2], skip_reshape=True, skip_output_reshape=True, **keywords).transpose(
+            1, 2
+        )
+
+    return FastestAttention(attention)
+
+
+def _automatic_function() -> Function:
+    """Return the kernel that a flag names. With no flag, long calls go to the fastest exact one."""
+    from comfy.cli_args import args
+
+    stock, decorate = _stock_default(), vars(names.find(_MODULE)).get(_DECORATOR)
+    is_by_flag = args.use_pytorch_cross_attention or _KERNEL_NAMES.get(stock.__name__) not in _UNFLAGGED
+    if is_by_flag or decorate is None:
+        return stock
+    chosen = _with_comfyui_signature(fastest(), stock)
+
+    def attention(q: Tensor, k: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # A node's override may pass calls on, and its probes compare calls of unlike sizes.
+        is_overridden = OVERRIDE in (kwargs.get("transformer_options") or ())
+        return (stock if is_overridden or k.shape[-2] < MIN_TOKENS else chosen)(q, k, *args, **kwargs)
+
+    return decorate(attention)
+
+
+@functools.cache
+def _stock_default() -> Function:
+    """Return the default kernel as it was before `replace_functions`, and before any node's patch."""
+    return default_function()
+
+
+def _with_comfyui_signature(kernel: Attention, fallback: Function) -> Function:
+    """Adapt a kernel that ComfyUI lacks. Calls with a mask, or with fewer heads of keys, go to `fallback`."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs.get("mask") is not None:
-            return function_for(NATIVE.name)(q, k, v, heads, *args, **kwargs)
-        size = q.shape[-1] // heads
-        q, k, v = (
-            x.transpose(1, 2) if kwargs.get("skip_reshape") else x.unflatten(2, (-1, size)) for x in (q, k, v)
-        )
+        if args or kwargs.get("mask") is not None or kwargs.get("enable_gqa"):
+            return fallback(q, k, v, heads, *args, **kwargs)
+        if kwargs.get("skip_reshape"):
+            q, k, v = [x.transpose(1, 2) for x in (q, k, v)]
+        else:
+            q, k, v = [x.reshape(*x.shape[:2], -1, q.shape[2] // heads) for x in (q, k, v)]
         output = kernel(q, k, v, kwargs.get("scale"))
         return output.transpose(1, 2) if kwargs.get("skip_output_reshape") else output.flatten(2)
 
@@ -141,6 +228,7 @@ def default_globals() -> list[tuple[dict[str, Any], str]]:
 def replace_functions(wrappers: Mapping[Function, Function]) -> None:
     """Put each wrapper in the place of its function, in ComfyUI's modules and in its registry of kernels."""
     stock_functions()
+    _stock_default()
     rebinding.replace_functions(wrappers, names.find(f"{_MODULE}.REGISTERED_ATTENTION_FUNCTIONS", {}))
 
 
@@ -167,8 +255,8 @@ class AttentionCall:
 
     @property
     def override(self) -> Function | None:
-        """The function by which a node replaces attention."""
-        return self._options.get(OVERRIDE)
+        """The function by which a node replaces attention with code of its own."""
+        return foreign_override(self._options)
 
     @property
     def run(self) -> tuple[Hashable, ...]:
@@ -186,7 +274,7 @@ class AttentionCall:
 
     def take_tensors(self) -> list[Any]:
         """Return the queries, keys, values and mask, and keep no reference to the first three."""
-        q, k, v = (self._values.pop(name) for name in _INPUTS)
+        q, k, v = map(self._values.pop, _INPUTS)
         return [*((x.take() for x in (q, k, v)) if self._container else (q, k, v)), self._values.get("mask")]
 
     def with_tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int) -> Tensor:
@@ -194,15 +282,15 @@ class AttentionCall:
         inputs = [self._container(x) for x in (q, k, v)] if self._container else (q, k, v)
         values = self._values | dict(zip(_INPUTS, inputs, strict=True), heads=heads)
         values |= {"mask": mask} if "mask" in values else {}
-        args = [values.pop(name) for name in _PARAMETERS[: self._positional]]
+        args = list(map(values.pop, _PARAMETERS[: self._positional]))
         return self.function(*args, *self._more, **values)
 
     def kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """Make the call with (B, L, H, D) tensors, and return one."""
         heads = q.shape[2]
-        q, k, v = (x.transpose(1, 2) if self.has_heads_first else x.flatten(2) for x in (q, k, v))
+        q, k, v = [x.transpose(1, 2) if self.has_heads_first else x.flatten(2) for x in (q, k, v)]
         output = self.with_tensors(q, k, v, mask, heads)
-        return output.transpose(1, 2) if self.returns_heads_first else output.unflatten(2, (heads, -1))
+        return output.transpose(1, 2) if self.returns_heads_first else torch.unflatten(output, 2, (heads, -1))
 
 
 # Self-attention layers.

@@ -202,7 +202,7 @@ class Engine:
         settings = TorchSettings.capture(latents_among(call.args).device)
         placement = run.model.call(Runner.place, plan, settings)[0]
         run.is_placed = True
-        attention = comfy_attention.name_in_use(plan.split.attention, call.options)
+        attention = comfy_attention.name_in_use(plan.split.attention, call.options, self._layers.values())
         run.report.begin(placement, attention, plan.is_cfg_parallel)
         if plan.is_guided and not plan.is_by_video and run.cfg_policy.is_forced:
             logger.info("wan-sp: the model or a patch may need both passes at once, so all GPUs share each.")
@@ -260,6 +260,7 @@ class Engine:
                 reply = outcomes[0].reply
                 assert reply is not None
                 if not reply.is_question:
+                    run.report.name_kernels([outcome.kernels for outcome in outcomes])
                     run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
                     layers, code, random_state = outgoing.read(reply)
                     baseline.restore(layers, code)

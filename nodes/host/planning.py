@@ -7,7 +7,7 @@ from torch import nn
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import forward as comfy_forward
-from wan_sp.nodes.comfy.attention import OVERRIDE
+from wan_sp.nodes.comfy.attention import backend_selected_by_node, foreign_override
 from wan_sp.nodes.common.watched import layers_with_patched_code
 from wan_sp.nodes.families.family import Family
 from wan_sp.nodes.host import compiling
@@ -36,11 +36,12 @@ def plan_forward(
     is_by_video = not has_patched_blocks and _keeps_videos_apart(family, call, len(latents))
     tokens = family.tokens(call.kwargs) or families.token_counts(model, latents.shape)[1]
     compile_options = compiling.options_for(compile_request) if compile_request else None
+    attention = backend_selected_by_node(call.options) or settings.attention_backend
     return Plan(
         speeds,
         settings.weight_placement,
         FP8_MATMUL[settings.fp8_matmul],
-        SplitOptions(settings.fp8_exchange, settings.attention_backend, compile_options),
+        SplitOptions(settings.fp8_exchange, attention, compile_options),
         Load(tokens if is_by_video else tokens * len(latents), latents.dtype),
         is_guided=len(latents) % 2 == 0,
         is_by_video=is_by_video,
@@ -52,7 +53,7 @@ def plan_forward(
 def _keeps_videos_apart(family: Family, call: Call, batch: int) -> bool:
     """Whether each video of the batch gives the same output alone, if no block is patched."""
     options = call.options
-    has_other_code = call.method == comfy_forward.WHOLE_FORWARD or options.get(OVERRIDE)
+    has_other_code = call.method == comfy_forward.WHOLE_FORWARD or foreign_override(options)
     if has_other_code or comfy_forward.holds_model_state(options):  # That state is of the whole batch.
         return False
     if family.independent == "passes":

@@ -18,7 +18,8 @@ class RunReport:
 
     def __init__(self, status: Status, devices: Sequence[torch.device]) -> None:
         self._status, self._devices = status, devices
-        self._placement = self._in_use = ""
+        self._placement = self._attention = self._in_use = ""
+        self._modes: Sequence[str] = ()
         self._gathers: dict[str, int] = {}
         self._notes: Sequence[str] = ()
         self._next_progress = 0.0
@@ -29,9 +30,15 @@ class RunReport:
 
     def begin(self, placement: str, attention: str, is_cfg_parallel: bool) -> None:
         """Say what is in use, once the weights are placed."""
-        choices = [placement, attention, "CFG parallel"] if is_cfg_parallel else [placement, attention]
-        self._placement, self._in_use = placement, self._status.in_use(*choices)
+        self._placement, self._attention = placement, attention
+        self._modes = ["CFG parallel"] if is_cfg_parallel else []
+        self.name_kernels([()])
         self._status.show(self._in_use, *usage.first_step(self._devices))
+
+    def name_kernels(self, by_rank: Sequence[Sequence[str]]) -> None:
+        """Name the kernels that the ranks' trials have put in the place of ComfyUI's."""
+        names = dict.fromkeys(name for own in by_rank for name in own or [self._attention])
+        self._in_use = self._status.in_use(self._placement, " and ".join(names), *self._modes)
 
     def add(self, outcome: Outcome, *notes: str) -> None:
         """Keep what a forward has shown, for the end."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy.attention import OVERRIDE
+from wan_sp.nodes.comfy.attention import OVERRIDE, foreign_override
 from wan_sp.nodes.comfy.forward import latents_among
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.mirror import baseline
@@ -84,6 +84,7 @@ def run_forward(
         gathers=report.gathers,
         notes=report.notes,
         stayed_whole=report.stayed_whole,
+        kernels=report.kernels,
     )
 
 
@@ -136,7 +137,7 @@ def _guarded(attention: Function, options: dict[str, Any], incoming: Incoming, r
 
 @contextmanager
 def _with_guarded_override(options: dict[str, Any], guard: Callable[[Function], Function]) -> Iterator[None]:
-    override = options.get(OVERRIDE)
+    override = foreign_override(options)
     if override:
         options[OVERRIDE] = guard(override)
     try:

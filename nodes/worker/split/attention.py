@@ -33,7 +33,7 @@ def split_aware(stock: Function, is_default: bool = False, is_foreign: bool = Fa
         context = current_context()
         if context is None or is_nested(kwargs):
             return stock(*args, **kwargs)
-        function = function_for(context.attention) if is_default and context.attention != "auto" else stock
+        function = function_for(context.attention) if is_default else stock
         context.attentions_run += 1
         if context.is_in_kernel or context.group.size == 1:
             return function(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from wan_sp.nodes.comfy.attention import fastest
 from wan_sp.nodes.comfy.forward import ids_of_conditions, latents_among, options_among
 from wan_sp.nodes.comfy.linear import count_quantizing, layers_in_format
 from wan_sp.nodes.families import blocks_of, family_of, token_counts
@@ -35,6 +36,8 @@ class SplitReport(NamedTuple):
     """Whether the same forward, run again from the same state, would not be refused."""
     stayed_whole: bool = False
     """Whether every rank had all the tokens after each block."""
+    kernels: Sequence[str] = ()
+    """The attention kernels that have run in the place of ComfyUI's, since they are faster."""
 
 
 class Splitter:
@@ -78,8 +81,10 @@ class Splitter:
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         if self._nvfp4_layers:
-            counts = group.all_gather_object(count_quantizing(self._nvfp4_layers))
-            context.shares_nvfp4_scale = len(set(counts)) == 1
+            context.shares_nvfp4_scale = context.prober.holds(
+                ("nvfp4", run, group.ranks),
+                lambda: len(set(group.all_gather_object(count_quantizing(self._nvfp4_layers)))) > 1,
+            )
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
@@ -110,7 +115,7 @@ class Splitter:
             "step; run the workflow again, and it will be given them."
             for name in context.prober.wrongly_assumed()
         ]
-        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole)
+        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole, fastest().take_used())
 
 
 def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

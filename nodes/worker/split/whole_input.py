@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy.attention import SelfAttention
+from wan_sp.nodes.comfy.attention import SelfAttention, name_in_use
 from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.layers import is_patched
 from wan_sp.ops.attention import SAGE, is_8_bit
@@ -147,7 +147,9 @@ def _is_stock(attention: SelfAttention) -> bool:
 @functools.cache
 def _is_8_bit(attention_backend: str) -> bool:
     """Whether this rank attends in 8 bits. Whoever has SageAttention uses it, by a flag or by a node."""
-    return SAGE.is_installed() if attention_backend == "auto" else is_8_bit(attention_backend)
+    return is_8_bit(name_in_use(attention_backend, {})) or (
+        attention_backend == "auto" and SAGE.is_installed()
+    )
 
 
 def _rounding_shows(context: ForwardContext, attention: SelfAttention, like: Tensor) -> bool:
