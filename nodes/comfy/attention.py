@@ -5,6 +5,7 @@ ComfyUI is imported only by the functions that need it, so the planner can impor
 Shapes:  B batch    L tokens    H heads    D head size
 """
 
+import copy
 import functools
 import importlib
 import sys
@@ -196,6 +197,17 @@ class AttentionCall:
         values |= {"mask": mask} if "mask" in values else {}
         args = [values.pop(name) for name in _PARAMETERS[: self._positional]]
         return self.function(*args, *self._more, **values)
+
+    def with_override(self, override: Function | None) -> "AttentionCall":
+        """Return the same call under another override, or under none."""
+        call, options = copy.copy(self), {name: x for name, x in self._options.items() if name != OVERRIDE}
+        call._options = options | {OVERRIDE: override} if override else options
+        call._values = self._values | {"transformer_options": call._options}
+        return call
+
+    def through(self, override: Function, dense: Function, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Hand the call to an override as ComfyUI would, with `dense` for its own kernel."""
+        return override(dense, q, k, v, **self._values)
 
     def kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """Make the call with (B, L, H, D) tensors, and return one."""

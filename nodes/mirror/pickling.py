@@ -14,6 +14,7 @@ import marshal
 import pickle
 import sys
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -89,6 +90,8 @@ class Copier(cloudpickle.Pickler):
             return _new_cell, (), _contents(x), None, None, _fill_cell
         if kind is types.MethodType:
             return self._reduce_method(x)
+        if kind is weakref.ref and not x.__callback__ and (x() is None or self._reference(x())):
+            return _weak_reference, (x(),)  # A weak reference to anything else is no reason to copy that.
         if isinstance(x, (types.ModuleType, _Globals)):
             return self._reduce_module(x)
         if isinstance(x, type):
@@ -291,6 +294,10 @@ def _method(function: Any, owner: Any) -> types.MethodType:
 def _class_method(owner: Any, name: str, plugins: Any) -> types.MethodType:
     """Bind a method of the owner's class as this process has it, unless a plugin has replaced it."""
     return types.MethodType(plugins or getattr(type(owner), name), owner)
+
+
+def _weak_reference(target: Any) -> "weakref.ref[Any]":
+    return weakref.ref(set() if target is None else target)  # The set is freed at once.
 
 
 def _module(name: str) -> Any:

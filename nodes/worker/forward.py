@@ -1,13 +1,12 @@
 """Run one forward on a rank: apply the nodes' patches, run the model, and collect what has changed."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Hashable
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from wan_sp.nodes.comfy.attention import OVERRIDE
 from wan_sp.nodes.comfy.forward import latents_among
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.mirror import baseline
@@ -63,7 +62,7 @@ def run_forward(
         guard = functools.partial(_guarded, options=call.options, incoming=incoming, retry=retry)
         method, patched = getattr(model.layers[""], call.method), _patched_blocks(model, call)
         run = functools.partial(model.splitter.run, others=incoming.layers, patched=patched, guard=guard)
-        with suppress(Interrupted), _with_guarded_override(call.options, guard), meter.measuring(mesh):
+        with suppress(Interrupted), meter.measuring(mesh):
             results = [run(group, plan.split, method, args, kwargs) for args, kwargs in inputs]
 
         if retry.question:
@@ -132,15 +131,3 @@ def _guarded(attention: Function, options: dict[str, Any], incoming: Incoming, r
         return result
 
     return guarded
-
-
-@contextmanager
-def _with_guarded_override(options: dict[str, Any], guard: Callable[[Function], Function]) -> Iterator[None]:
-    override = options.get(OVERRIDE)
-    if override:
-        options[OVERRIDE] = guard(override)
-    try:
-        yield
-    finally:
-        if override:
-            options[OVERRIDE] = override

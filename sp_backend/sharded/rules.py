@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -166,6 +167,24 @@ def _sharding_along(x: Any, axis: int, like: Sharding) -> Sharding:
     if is_split(x) and x.axis == axis and x.sharding.group.ranks == like.group.ranks:
         return x.sharding
     return like.with_length(x.shape[axis])
+
+
+@rule_for("aten::index")
+def _index(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Each token that is picked by a list of numbers stays with its owner. The host must read the list."""
+    x, (*skipped, index) = args
+    if not is_split(x) or is_mutating(op) or len(skipped) != x.axis or any(y is not None for y in skipped):
+        return NotImplemented
+    if type(index) is not Tensor or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    if index.is_meta or not len(index):
+        return NotImplemented
+    current_observer().on_regroup()
+    old, owners = x.sharding, np.frombuffer(x.sharding.owners, np.uint8)
+    new = old.with_owners(owners[index.cpu().numpy()].tobytes())
+    in_rank_order = old.permutation(x.device).to_true_order[new.cut(index.to(x.device), 0)]
+    rows = in_rank_order - sum(old.counts[: old.group.rank])
+    return from_share(x.share.index_select(x.axis, rows), x.axis, new)
 
 
 @rule_for("aten::stack")

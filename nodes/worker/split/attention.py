@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wan_sp.nodes.comfy.attention import AttentionCall, function_for, is_nested
+from wan_sp.nodes.comfy.sparse_attention import SparseOverride
 from wan_sp.nodes.mirror.stand_ins import Interrupted, describe
 from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
@@ -75,6 +76,13 @@ def _attend(
     v: Tensor,
     mask: Tensor | None,
 ) -> Tensor:
+    if isinstance(sparse := call.override, SparseOverride):
+        beneath = call.with_override(sparse.beneath)
+
+        def dense(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+            return _attend(context, beneath, is_foreign, q, k, v, mask)
+
+        return call.through(sparse.alone, dense, q, k, v)
     if not any(map(is_split, (q, k, v))) or q.ndim != 3 + call.has_heads_first:
         if not is_split(q) and q.shape[-2] >= context.video_tokens and q.shape[-2] % context.frame_size == 0:
             context.on_gather()  # Nothing has split the video's tokens, so every rank does all the work.

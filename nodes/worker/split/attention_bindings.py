@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from wan_sp.nodes.comfy import attention as comfy_attention
+from wan_sp.nodes.comfy.sparse_attention import SparseOverride
 from wan_sp.nodes.worker.split.attention import split_aware
 
 Function = Callable[..., Any]
@@ -48,6 +49,24 @@ def replacements_as_kernels(guard: Callable[[Function], Function]) -> Iterator[N
         for (scope, name, function), wrapper in zip(replaced, wrappers, strict=True):
             if scope.get(name) is wrapper:
                 scope[name] = function
+
+
+@contextmanager
+def override_as_kernel(options: dict[str, Any], guard: Callable[[Function], Function]) -> Iterator[None]:
+    """Guard the attention override among these `transformer_options`, or those beneath a sparse one."""
+
+    def prepared(override: Function) -> Function:
+        if sparse := SparseOverride.of(override):
+            return sparse._replace(beneath=sparse.beneath and prepared(sparse.beneath))
+        return guard(override)
+
+    if override := options.get(comfy_attention.OVERRIDE):
+        options[comfy_attention.OVERRIDE] = prepared(override)
+    try:
+        yield
+    finally:
+        if override:
+            options[comfy_attention.OVERRIDE] = override
 
 
 def _is_ours(function: Any) -> bool:

@@ -13,7 +13,7 @@ from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
 from wan_sp.nodes.worker.block_hooks import install_block_hooks
-from wan_sp.nodes.worker.split import attention_bindings, bindings
+from wan_sp.nodes.worker.split import attention_bindings, bindings, sparse_attention
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
 from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
 from wan_sp.nodes.worker.split.probes import Prober, Verdicts
@@ -70,7 +70,7 @@ class Splitter:
 
         The first argument has the video's latents. `others` are the modules that came with the call, and
         `patched` the blocks that a node has changed, which are not compiled. `guard` wraps a node's
-        replacement of ComfyUI's attention function, which is called more often than on one device.
+        override or replacement of ComfyUI's attention, which is called more often than on one device.
         """
         bindings.wrap_linear_classes(others, only_comfyuis=True)
         run = tuple(ids_of_conditions(options_among(args, kwargs)) or [object()])
@@ -84,6 +84,8 @@ class Splitter:
         with (
             context.active(),
             attention_bindings.replacements_as_kernels(guard),
+            attention_bindings.override_as_kernel(options_among(args, kwargs), guard),
+            sparse_attention.chunked_kernel_by_head(),
             ExitStack() as stack,
         ):
             if options.compile is not None:

@@ -1,0 +1,146 @@
+"""comfy-kitchen's sparse attention on split tokens.
+
+It picks blocks of neighbouring tokens for each head alone. So a rank runs it on whole heads, with their
+tokens in true order.
+
+Shapes:  T all tokens    M those of one chunk    H heads    h those of one group    D head size
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from wan_sp.nodes.worker.split.context import ForwardContext, current_context
+from wan_sp.sp_backend.collectives import all_gather
+from wan_sp.sp_backend.partition import split, within
+from wan_sp.sp_backend.patching import patch_attr
+from wan_sp.sp_backend.sharded import attention as sharded
+from wan_sp.sp_backend.sharded.heads import send_to_heads, send_to_tokens
+from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, rule_for, shard
+from wan_sp.sp_backend.torch_internals import operator_arguments, storage_id
+
+Function = Callable[..., Any]
+Arriving = Callable[[], Tensor]
+
+HEAD_GROUPS = 2
+"""A rank's heads are attended in this many groups, so that one travels while the kernel runs on another."""
+_CHUNKED = "sol_attn_chunked"
+_HEAD_DIMS = {"kmean": 0, "vscale": 0, "order": 1, "coarse_gate": 2}
+"""The arguments of the chunked kernel that have something for each head, and where."""
+
+
+@rule_for("comfy_kitchen::sol_attn")
+def _sol_attn(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    options = dict(zip((x.name for x in operator_arguments(op)), args, strict=False), **kwargs)
+    q, k, v = (options.pop(name) for name in "qkv")
+    is_by_token = any(map(sharded.token_sharding, (q, k, v)))
+    if options.get("coarse_gate") is not None or not (is_by_token and sharded.can_split_heads(q, k, v)):
+        return NotImplemented
+    options = {name: gathered(x) for name, x in options.items()}
+    if context := current_context():
+        context.whole_inputs.note_probe(takes_whole_keys=False)
+    in_fp8 = bool(context and context.fp8_exchange)
+    return sharded.attend_by_head(lambda q, k, v, _: op(q, k, v, **options), q, k, v, None, in_fp8)
+
+
+def chunked_kernel_by_head() -> AbstractContextManager[object]:
+    """Rebind the kernel that takes H3's projections chunk by chunk, which is no operator of torch's."""
+    if (stock := getattr(comfy_kitchen, _CHUNKED, None)) is None:
+        return nullcontext()
+    names = list(inspect.signature(stock).parameters)
+
+    @functools.wraps(stock)
+    def sol_attn_chunked(*args: Any, **kwargs: Any) -> Any:
+        if not ((context := current_context()) and context.may_split):
+            return stock(*args, **kwargs)
+        return _attend_to_chunks(context, stock, **dict(zip(names, args, strict=False)), **kwargs)
+
+    return patch_attr(comfy_kitchen, _CHUNKED, sol_attn_chunked)
+
+
+def _attend_to_chunks(
+    context: ForwardContext,
+    stock: Function,
+    qkv_chunks: Iterable[Tensor] | Callable[[], Iterable[Tensor]],
+    t: int,
+    h: int,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """Send each (M, 3 x H x D) chunk on while the next is projected, and attend to this rank's heads.
+
+    Returns the output, (1, T, H, D), split as the chunks were, and then the (H, D) statistics for the next
+    step. Those are whole on every rank, so the node may keep them as it does on one device.
+    """
+    group, shares = context.group, split(range(h), context.group.speeds)
+    stages = list(zip(*(split(own, HEAD_GROUPS) for own in shares), strict=True))
+    options = {name: gathered(x) for name, x in options.items()}
+    arriving, owners = [list[Arriving]() for _ in stages], b""
+    with _gate_by_head(options.get("coarse_gate"), shares, group.rank):
+        for chunk in qkv_chunks() if callable(qkv_chunks) else qkv_chunks:
+            x: Any = chunk.reshape(-1, chunk.shape[-1])
+            if not (is_split(x) and x.axis == 0):
+                x = shard(x, 0, context.sharding_of(len(x)))
+            owners += x.sharding.owners
+            x = x.unflatten(1, (3, h, -1))
+            for chunks, heads in zip(arriving, stages, strict=True):
+                chunks.append(send_to_heads(x, 2, heads))
+    sharding, nothing = x.sharding.with_owners(owners), x.new_empty(1, t, 0, x.shape[3])
+    del chunk, x
+
+    returning, statistics = [], [nothing.new_empty(2, 0, nothing.shape[3], dtype=torch.float32)]
+    for heads in stages:
+        own, output, chunks = heads[group.rank], nothing, [wait().flatten(1) for wait in arriving.pop(0)]
+        if own:
+            given = {name: x for name in _HEAD_DIMS if (x := options.get(name)) is not None}
+            cut = {name: x.narrow(_HEAD_DIMS[name], own.start, len(own)) for name, x in given.items()}
+            output, *found = stock(chunks, t, len(own), **options | cut)
+            statistics.append(torch.stack(found))
+        del chunks
+        returning.append(send_to_tokens(output, 1, sharding, 2, list(map(len, heads))))
+    of_all_heads = all_gather(torch.cat(statistics, 1), list(map(len, shares)), 1, group)
+    by_rank = zip(*(wait() for wait in returning), strict=True)
+    context.on_regroup()  # A compiled block could not repeat this exchange.
+    return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, sharding), *of_all_heads
+
+
+def _gate_by_head(gate: Tensor | None, heads: Sequence[range], rank: int) -> AbstractContextManager[object]:
+    return nullcontext() if gate is None else _GateByHead(gate, heads, rank)
+
+
+class _GateByHead(TorchFunctionMode):
+    """While the chunks are made, a node may also fill the kernel's (1, T, H, D) gate, some rows at a time.
+
+    That is a plain tensor, so each write would gather. Only the kernel reads it, so here a rank gets only
+    the values of its own heads.
+    """
+
+    def __init__(self, gate: Tensor, heads: Sequence[range], rank: int) -> None:
+        super().__init__()
+        self._gate, self._heads, self._own = gate, heads, within(heads[rank])
+        self._writes: list[tuple[Tensor, Arriving]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__setitem__ or not self._fills_rows(*args):
+            return func(*args, **(kwargs or {}))
+        target, rows, values = args
+        target, values = (x.unflatten(1, self._gate.shape[2:]) for x in (target[rows], values))
+        self._writes.append((target[:, self._own], send_to_heads(values, 1, self._heads)))
+        return None
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for target, wait in self._writes:
+            target.copy_(wait())
+
+    def _fills_rows(self, target: Tensor, rows: Any, values: Any) -> bool:
+        is_gate = type(target) is Tensor and storage_id(target) == storage_id(self._gate)
+        if not (is_gate and isinstance(rows, slice) and is_split(values) and values.axis == 0):
+            return False
+        return target.shape == self._gate[0].flatten(1).shape and target[rows].shape == values.shape
