@@ -163,6 +163,7 @@ class AttentionCall:
         self._container = None if isinstance(self._values["q"], Tensor) else type(self._values["q"])
         self._options: Mapping[str, Any] = self._values.get("transformer_options") or {}
         self.heads: int = self._values["heads"]
+        self.scale: float | None = self._values.get("scale")
         self.has_heads_first = bool(self._values.get("skip_reshape"))
         self.returns_heads_first = bool(self._values.get("skip_output_reshape"))
 

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
+from wan_sp.nodes.families.animate2 import ANIMATE_2
 from wan_sp.nodes.families.family import Family, linear_layers, listed_blocks
 from wan_sp.nodes.families.h3 import H3
 from wan_sp.nodes.families.hunyuan import HUNYUAN
 from wan_sp.nodes.families.ltx import LTX2, LTXV
 from wan_sp.nodes.families.wan import WAN
 
-FAMILIES = (WAN, LTXV, LTX2, H3, HUNYUAN)
+FAMILIES = (ANIMATE_2, WAN, LTXV, LTX2, H3, HUNYUAN)
 OTHER = Family("another", "comfy", joined_text="txt", whole_widths=2)
 """Any other of ComfyUI's models. It runs only if its first forward shows that its blocks stay split."""
 

@@ -40,8 +40,8 @@ class Rebinding(NamedTuple):
 
 
 def spread_over_tokens(by_frame: Tensor, frame_of_token: Tensor, sharding: Sharding) -> Tensor:
-    """Give each of this rank's tokens the values of its frame."""
-    return from_share(by_frame.index_select(1, sharding.cut(frame_of_token, 0)), 1, sharding)
+    """Give each of this rank's tokens the values of its frame. `frame_of_token` is of those tokens only."""
+    return from_share(by_frame.index_select(1, frame_of_token), 1, sharding)
 
 
 def listed_blocks(model: nn.Module) -> list[nn.Module]:

@@ -22,8 +22,8 @@ def _expansion_on_shares(current: CurrentForward, stock: Function) -> Function:
         timestep.data = context.gather_few(timestep.data)  # It may be each frame's first token.
         by_frame = copy.copy(timestep)
         by_frame.patches_per_frame = 1
-        tokens = torch.arange(timestep.num_frames * frame_size, device=timestep.data.device)
-        sharding, frame_of_token = context.sharding_of(len(tokens)), tokens // frame_size
+        sharding = context.sharding_of(timestep.num_frames * frame_size)
+        frame_of_token = sharding.rows(timestep.data.device) // frame_size
         return tuple(
             spread_over_tokens(x, frame_of_token, sharding) for x in stock(by_frame, *args, **kwargs)
         )

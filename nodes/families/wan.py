@@ -42,7 +42,7 @@ def _repeat_on_shares(current: CurrentForward, stock: Function) -> Function:
         is_regular = sharding.owners[: len(sharding) // frames] * frames == sharding.owners
         if not is_regular and (context := current()):
             context.on_regroup()  # On a plain share, the stock function would give another result.
-        return spread_over_tokens(e, frame_of_token, sharding)
+        return spread_over_tokens(e, sharding.cut(frame_of_token, 0), sharding)
 
     return repeat_e
 

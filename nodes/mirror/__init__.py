@@ -10,4 +10,5 @@ stand_ins   what a worker gets for an object that is sent only in part, or not a
 state       what an object holds, and how a change to that is found and applied
 baseline    how layers, classes and modules differ from fresh ones
 tensors     tensors by handle, each sent once
+triton_kernels  a plugin's Triton kernels, which are made anew
 """

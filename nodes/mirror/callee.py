@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.mirror import triton_kernels
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent
 from wan_sp.nodes.mirror.state import Snapshot
@@ -55,10 +56,14 @@ class Incoming:
         return [x for x in self._copies.values() if isinstance(x, nn.Module)]
 
     @property
+    def modules(self) -> list[StandIn]:
+        """The plugins' modules, with those of their globals that came."""
+        return [x for x in self._copies.values() if isinstance(x, StandIn) and IMPORTS in vars(x)]
+
+    @property
     def suspects(self) -> str:
         """Whom to name when it is not known which function is at fault."""
-        scopes = (vars(x) for x in self._copies.values() if isinstance(x, StandIn))
-        files = sorted({str(x.get("__file__")) for x in scopes if IMPORTS in x})
+        files = sorted({str(vars(x).get("__file__")) for x in self.modules})
         return f"A patch (from {', '.join(files[:3])})" if files else "A patch"
 
     def watch(self) -> None:
@@ -147,8 +152,8 @@ class Incoming:
 
 
 def _is_imported(x: Any) -> bool:
-    """Whether it came by name, and so is this process's own."""
-    if isinstance(x, types.ModuleType):
+    """Whether it came by name or was made anew, and so is this process's own."""
+    if isinstance(x, types.ModuleType) or triton_kernels.is_kernel(x):
         return True
     if not isinstance(x, (type, types.FunctionType)):
         return False

@@ -24,6 +24,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.mirror import triton_kernels
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, CallersMethod, StandIn, Unsent, absolute_name
 from wan_sp.nodes.mirror.state import ATOMS
 
@@ -103,6 +104,8 @@ class Copier(cloudpickle.Pickler):
     def _reduce_instance(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             return _reduce_subclass(x)
+        if triton_kernels.is_kernel(x):
+            return triton_kernels.reduce_kernel(x)
         if isinstance(x, torch.Generator):
             return _generator, (x.device, x.get_state().numpy().tobytes())
         if (names := self._sent_names(x)) is not None:

@@ -104,6 +104,19 @@ class Snapshot:
                     is_dict = part == "items" and isinstance(x, dict)
                     yield key, x, Change(part, list(x.items()) if is_dict else now)
 
+    def undo(self) -> bool:
+        """Give each object its state of that moment again. Return whether any had changed."""
+        changed = [(x, change.part) for _, x, change in self.changes()]
+        before = {id(x): parts for _, x, parts in self._entries}
+        for x, part in changed:
+            old = before[id(x)].get(part, {})
+            if isinstance(old, dict):
+                old = delta_of(_parts_of(x)[part], old)
+            elif part == "items" and isinstance(x, dict):
+                old = zip(old[::2], old[1::2], strict=True)
+            Change(part, old).apply(x)
+        return bool(changed)
+
 
 def _parts_of(x: Any) -> dict[str, Any]:
     """Return an object's state: a dict for its attributes and for its slots, and a list for anything else."""

@@ -15,6 +15,7 @@ from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState, describe
 from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.protocol import Call, Outcome, Plan
 from wan_sp.nodes.worker.meter import Meter
+from wan_sp.nodes.worker.split.direct_kernels import PluginCode
 from wan_sp.nodes.worker.split.splitter import Splitter
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
@@ -60,8 +61,9 @@ def run_forward(
         incoming.watch()
         random_state.apply(mesh.device)
         guard = functools.partial(_guarded, options=call.options, incoming=incoming, retry=retry)
+        plugins = PluginCode(incoming.modules, guard, functools.partial(_on_trial, incoming=incoming))
         method, patched = getattr(model.layers[""], call.method), _patched_blocks(model, call)
-        run = functools.partial(model.splitter.run, others=incoming.layers, patched=patched, guard=guard)
+        run = functools.partial(model.splitter.run, others=incoming.layers, patched=patched, plugins=plugins)
         with suppress(Interrupted), meter.measuring(mesh):
             results = [run(group, plan.split, method, args, kwargs) for args, kwargs in inputs]
 
@@ -131,3 +133,19 @@ def _guarded(attention: Function, options: dict[str, Any], incoming: Incoming, r
         return result
 
     return guarded
+
+
+def _on_trial(function: Function, incoming: Incoming) -> Function:
+    """Wrap a node's function, to call it without a trace. It returns None if there was one to remove."""
+    snapshot = incoming.snapshot_of(function)
+
+    def tried(*args: Any, **kwargs: Any) -> Any:
+        before, random_state = snapshot(), RandomState.capture(incoming.device)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            has_changed = before.undo() or random_state != RandomState.capture(incoming.device)
+            random_state.apply(incoming.device)
+        return None if has_changed else result
+
+    return tried

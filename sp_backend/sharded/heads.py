@@ -7,14 +7,17 @@ end, are the sequence in rank order.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wan_sp.sp_backend.collectives import AsyncAllToAll, fill, resized, sizes_of, unflatten
+from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans
+from wan_sp.sp_backend.sharded.attention import Kernel, token_sharding
 from wan_sp.sp_backend.sharded.sharding import Sharding
-from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share
+from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard
 
 
 def send_to_heads(x: ShardedTensor, dim: int, heads: Sequence[range]) -> Callable[[], Tensor]:
@@ -46,18 +49,34 @@ def send_to_tokens(
     return lambda: [part.movedim(0, axis) for part in unflatten(exchange.wait(), shapes)]
 
 
-def split_by_head(tensors: Sequence[ShardedTensor]) -> list[ShardedTensor]:
-    """Return (B, L, H, D) tensors that are split by token as ones that are split by head."""
-    heads = tensors[0].shape[2]
-    sharding = Sharding.by_frame(heads, heads, tensors[0].sharding.group)
-    arriving = [send_to_heads(x, 2, spans(sharding.counts)) for x in tensors]
-    return [from_share(wait(), 2, sharding) for wait in arriving]
+def head_sharding(heads: int, group: Group, size: int = 1) -> Sharding:
+    """Give each rank a run of the heads, each of which is `size` long where they are flattened."""
+    owners = Sharding.by_frame(heads, heads, group).owners
+    return Sharding(group, heads * size, bytes(rank for rank in owners for _ in range(size)))
+
+
+def split_by_head(tensors: Sequence[Any], group: Group) -> tuple[ShardedTensor, ...]:
+    """Split (B, L, H, D) tensors by head. Those that are split by token travel at the same time."""
+    sharding = head_sharding(tensors[0].shape[2], group)
+    arriving = [send_to_heads(x, 2, spans(sharding.counts)) if token_sharding(x) else None for x in tensors]
+    pairs = zip(tensors, arriving, strict=True)
+    return tuple(from_share(wait(), 2, sharding) if wait else shard(x, 2, sharding) for x, wait in pairs)
 
 
 def split_by_token(x: ShardedTensor, sharding: Sharding) -> ShardedTensor:
     """Undo `split_by_head`. The heads may have been flattened since."""
     parts = send_to_tokens(x.share, 1, sharding, 2, x.sharding.counts)()
     return from_share(torch.cat(parts, 2), 1, sharding)
+
+
+def is_split_by_head(*tensors: Any) -> bool:
+    return all(is_split(x) and x.axis == 2 and x.sharding == tensors[0].sharding for x in tensors)
+
+
+def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any) -> Tensor:
+    """Attention on (B, L, H, D) tensors that are split by head already. It needs no exchange."""
+    output = kernel(q.share, k.share, v.share, None) if q.share.numel() else q.share.clone()
+    return from_share(output, 2, q.sharding)
 
 
 def _sizes(sharding: Sharding, row: Sequence[int]) -> list[int]:

@@ -10,6 +10,7 @@ _LTX2_FORM = {"rope_type": "split", "frequencies_precision": "float64", "use_mid
 _LTX2_FORM |= {"causal_temporal_positioning": True, "av_ca_timestep_scale_multiplier": 1000.0}
 _LTX23_FORM = _LTX2_FORM | {"apply_gated_attention": True, "cross_attention_adaln": True}
 _LTX23_FORM |= {"caption_proj_before_connector": True, "caption_projection_first_linear": False}
+_LTX25_FORM = _LTX23_FORM | {"ff_bias": False, "use_keyframes_abs_pos_embedding": True}
 _FLUX_FORM = {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "qkv_bias": True, "theta": 256}
 _HUNYUAN_FORM = _FLUX_FORM | {"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "byt5": True}
 _HUNYUAN_FORM |= {"vec_in_dim": None, "depth_single_blocks": 0, "guidance_embed": False, "meanflow": False}
@@ -57,6 +58,7 @@ TINY = {
     "ltxv": ltxv(4, 24),
     "ltx2": (_LTX2, _FIRST_LTX2),
     "ltx23": ltx2(4, 32),
+    "ltx25": ltx2(4, 32, form=_LTX25_FORM),
     "h3": h3(4, 128, 192),
     "h3 pruned": h3(4, 128, 192, adaln_curve_grid=17, time_embed_dim=8),
     "hunyuan": hunyuan(2),
@@ -68,6 +70,7 @@ TINY = {
 REAL = {
     "ltxv": ltxv(32, 64, 28, text=4096),
     "ltx23": ltx2(32, 128, 48, connector_blocks=8),
+    "ltx25": ltx2(32, 128, 48, _LTX25_FORM, connector_blocks=8),
     "h3": (_H3, {}),
     "hunyuan": hunyuan(16, 54, text=3584),
 }

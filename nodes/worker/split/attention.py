@@ -14,6 +14,8 @@ from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded import attention as sharded
+from wan_sp.sp_backend.sharded.few_queries import attend_to_own_keys, has_few_queries
+from wan_sp.sp_backend.sharded.heads import attend_to_own_heads, is_split_by_head
 from wan_sp.sp_backend.sharded.tensor import gathered, is_split
 
 Function = Callable[..., Any]
@@ -92,16 +94,27 @@ def _attend(
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.
         q, k, v = (x.flatten(2).unflatten(2, (-1, q.shape[2] // call.heads)) for x in (q, k, v))
     if (code := call.function if is_foreign else _foreign_code(call)) is None:
-        output = sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
+        output = _attend_dense(context, call, q, k, v, mask)
     else:
         site = Site(call.kernel, describe(code), call.run, call.block_index)
-        output = _attend_foreign(context, site, q, k, v, mask)
+        output = attend_foreign(context, site, q, k, v, mask)
     if not (is_split(q) or context.is_long(q.shape[1])):
         output = context.gather_few(output)  # It goes back to a stream that every rank has, such as sound.
     return output.transpose(1, 2) if call.returns_heads_first else output.flatten(2)
 
 
-def _attend_foreign(
+def _attend_dense(
+    context: ForwardContext, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
+    if mask is None and sharded.can_split_heads(q, k, v):
+        if is_split_by_head(q, k, v):
+            return attend_to_own_heads(call.kernel, q, k, v)
+        if has_few_queries(q, k, v) and call.scale is None:
+            return attend_to_own_keys(q, k, v)
+    return sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
+
+
+def attend_foreign(
     context: ForwardContext, site: Site, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
     """Take the cheapest way that the probes allow: no exchange, whole heads in true order, or a gather."""
@@ -116,6 +129,8 @@ def _attend_foreign(
         and context.prober.treats_heads_alone(site, q, k)
     ):
         return _attend_by_head(site.kernel, q, k, v, mask, context.fp8_exchange)
+    if mask is None and is_split_by_head(q, k, v) and context.prober.treats_heads_alone(site, q, k):
+        return attend_to_own_heads(site.kernel, q, k, v)
     with context.having(blamed=site.name):
         return sharded.attend_whole(site.kernel, q, k, v, mask)
 

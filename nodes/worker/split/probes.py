@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wan_sp.sp_backend.group import Group
@@ -21,6 +22,8 @@ from wan_sp.sp_backend.sharded.sharding import Sharding
 
 _SHORT = 128
 """The most tokens in the probe of all the heads."""
+_LOW_BIT_ERROR = 0.3
+"""How far from exact attention a kernel may be, which one in 4 bits must pass."""
 MAX_VERDICTS = 4096
 _SHAPE_ERRORS = (RuntimeError, ValueError, LookupError, AssertionError, ArithmeticError)
 """What code raises when a tensor is not of the size that it counts on."""
@@ -60,6 +63,18 @@ class Prober:
         self._assumed: list[tuple[str, Tensor | bool]] = []
         self._signs: dict[Hashable, Tensor] = {}
         self._this_forward = object()
+
+    def is_attention(self, site: Site, q: Tensor, settings: Hashable) -> bool:
+        """Whether a function that has these other arguments gives softmax attention, on a few tokens."""
+
+        def probe() -> Tensor | bool:
+            inputs = self._inputs(q, _SHORT, _SHORT, heads=2)
+            exact = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in inputs))
+            if (output := site.kernel(*inputs, None)) is None or output.shape != inputs[0].shape:
+                return True
+            return ~((output.transpose(1, 2) - exact).norm() <= _LOW_BIT_ERROR * exact.norm())
+
+        return self.holds(("attention", self._run_of(site), q.shape[3], settings), _or_else(True, probe))
 
     def treats_queries_alone(self, site: Site, q: Tensor, k: Tensor, sharding: Sharding) -> bool:
         """Whether a query's result is the same among only its rank's queries."""

@@ -13,9 +13,10 @@ from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
 from wan_sp.nodes.worker.block_hooks import install_block_hooks
-from wan_sp.nodes.worker.split import attention_bindings, bindings, sparse_attention
+from wan_sp.nodes.worker.split import attention_bindings, bindings, direct_kernels, sparse_attention
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
 from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
+from wan_sp.nodes.worker.split.direct_kernels import PluginCode
 from wan_sp.nodes.worker.split.probes import Prober, Verdicts
 from wan_sp.nodes.worker.split.whole_input import WholeInputs
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -64,13 +65,12 @@ class Splitter:
         *,
         others: Iterable[nn.Module] = (),
         patched: Collection[nn.Module] = (),
-        guard: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
+        plugins: PluginCode = PluginCode(),  # noqa: B008 - it is frozen
     ) -> tuple[Any, SplitReport]:
         """Call `forward` on every rank of `group`, under inference mode. Each gets the whole outputs.
 
         The first argument has the video's latents. `others` are the modules that came with the call, and
-        `patched` the blocks that a node has changed, which are not compiled. `guard` wraps a node's
-        override or replacement of ComfyUI's attention, which is called more often than on one device.
+        `patched` the blocks that a node has changed, which are not compiled.
         """
         bindings.wrap_linear_classes(others, only_comfyuis=True)
         run = tuple(ids_of_conditions(options_among(args, kwargs)) or [object()])
@@ -83,8 +83,9 @@ class Splitter:
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
-            attention_bindings.replacements_as_kernels(guard),
-            attention_bindings.override_as_kernel(options_among(args, kwargs), guard),
+            attention_bindings.replacements_as_kernels(plugins.guard),
+            attention_bindings.override_as_kernel(options_among(args, kwargs), plugins.guard),
+            direct_kernels.splitting(plugins, run),
             sparse_attention.chunked_kernel_by_head(),
             ExitStack() as stack,
         ):

@@ -1,0 +1,78 @@
+"""Wan Animate 2.
+
+It attends frame by frame, each time to the whole video's keys and one frame of the pose's. Ulysses would send
+those again for each frame, so its self-attention stays split by head from start to end.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from wan_sp.nodes.families.family import CurrentForward, Function, Rebinding
+from wan_sp.nodes.families.wan import WAN
+from wan_sp.sp_backend.collectives import resized
+from wan_sp.sp_backend.sharded.heads import head_sharding, split_by_head, split_by_token
+from wan_sp.sp_backend.sharded.tensor import from_share, is_split
+
+_CODE = "comfy.ldm.wan.model_animate2"
+_ATTENTION = f"{_CODE}.WanAnimate2SelfAttention"
+
+
+def _projections_by_head(current: CurrentForward, stock: Function) -> Function:
+    """Wrap a method that returns keys and values, perhaps with queries."""
+
+    @functools.wraps(stock)
+    def project(attention: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = stock(attention, x, *args, **kwargs)
+        return split_by_head(tensors, x.sharding.group) if is_split(x) else tensors
+
+    return project
+
+
+def _buffers_by_head(current: CurrentForward, stock: Function) -> Function:
+    """Wrap the method that is given whole buffers, in which it puts the keys, the values and the output."""
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def forward_gen(attention: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(attention, x, *args, **kwargs)
+
+        def own_heads(whole: Tensor) -> Tensor:
+            group = x.sharding.group
+            sharding = head_sharding(attention.num_heads, group, whole.shape[2] // attention.num_heads)
+            return from_share(whole.new_empty(resized(whole.shape, 2, sharding.counts[group.rank])), 2, sharding)
+
+        if is_split(x) and (buffers := call.arguments.get("buffers")):
+            call.arguments["buffers"] = tuple(map(own_heads, buffers))
+        return stock(*call.args, **call.kwargs)
+
+    return forward_gen
+
+
+def _output_by_token(current: CurrentForward, stock: Function) -> Function:
+    """Wrap the method that gets attention's output, before any patch and the last linear layer."""
+
+    @functools.wraps(stock)
+    def _attn1_patch(attention: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_split(x) and x.axis == 2 and (context := current()):
+            x = split_by_token(x, context.sharding_of(x.shape[1]))
+        return stock(attention, x, *args, **kwargs)
+
+    return _attn1_patch
+
+
+ANIMATE_2 = WAN._replace(
+    code=_CODE,
+    mark="",  # Its files are like any other Wan's.
+    rebindings=[
+        *WAN.rebindings,
+        Rebinding(f"{_ATTENTION}.qkv", _projections_by_head),
+        Rebinding(f"{_ATTENTION}.kv", _projections_by_head),
+        Rebinding(f"{_ATTENTION}.forward_gen", _buffers_by_head),
+        Rebinding(f"{_ATTENTION}._attn1_patch", _output_by_token),
+    ],
+    split_widths=lambda model: 18,  # With the pose's tokens, keys and values, and the buffers.
+    whole_widths=3,  # The model's own buffers, which lie unused.
+)
