@@ -22,11 +22,13 @@ from wan_sp.models.patching import (
     unpatched,
     uses_context_parallel,
 )
+from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.models.transformer.input_attention import attend_by_input_exchange, exchange_for
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import ALL, Projections
 from wan_sp.models.transformer.rope import Positions
+from wan_sp.models.transformer.sparse_attention import attend_in_true_order, is_sparse
 from wan_sp.sp_backend.attention.masks import AttentionKernel, masked_attention
 from wan_sp.sp_backend.attention.ulysses import Ulysses, join
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -97,7 +99,7 @@ def _plan(
     """Return a Ulysses call to feed, or a function that does all of attention by the input exchange."""
     name = backend_name(backend)
     if (exchange := exchange_for(attn, x, positions.layout, name)) == "ulysses":
-        return _UlyssesCall(attn, positions.layout)
+        return _UlyssesCall(attn, positions.layout, is_sparse(name))
     return partial(attend_by_input_exchange, attn, x, positions, exchange == "fp8 input", name)
 
 
@@ -107,10 +109,12 @@ class _UlyssesCall:
     It drops the padding tokens of a rank that owns none.
     """
 
-    def __init__(self, attn: WanAttention, layout: TokenLayout) -> None:
-        row_multiple = layout.grid[0] if layout.frame_metadata.cache else 1
+    def __init__(self, attn: WanAttention, layout: TokenLayout, is_sparse: bool) -> None:
+        if is_sparse and layout.frame_metadata != FrameMetadata():
+            raise UnsupportedError("Sparse attention cannot stream or mask frames; choose a dense backend.")
+        row_multiple = sum(layout.tokens) if is_sparse else layout.grid[0] if layout.frame_metadata.cache else 1
         self._ulysses = Ulysses(attn.heads, layout.tokens, layout.group, layout.fp8_exchange, row_multiple)
-        self._attn, self._layout = attn, layout
+        self._attn, self._layout, self._is_sparse = attn, layout, is_sparse
         self._owned = layout.tokens[layout.group.rank]
         self._padded_tokens = self._owned or layout.grid[0]
 
@@ -144,6 +148,8 @@ class _UlyssesCall:
         self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, tile: Tile
     ) -> Tensor:
         layout, frame_metadata = self._layout, self._layout.frame_metadata
+        if self._is_sparse:
+            return attend_in_true_order(kernel, layout.token_order, query, key, value)
         if frame_metadata.mask:
             return masked_attention(
                 kernel, query, key, value, frame_metadata.mask, layout.token_order, tile.rows

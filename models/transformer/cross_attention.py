@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from wan_sp.models.layers.linear import Input, prepared, project
 from wan_sp.models.patching import attention_backend_of
 from wan_sp.models.transformer.attention import LeanProcessor
+from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import rms_normed
+from wan_sp.models.transformer.sparse_attention import is_sparse
 from wan_sp.ops.attention import NATIVE, is_8_bit
 
 _TEXT_TOKENS = 512
@@ -21,6 +23,18 @@ _TEXT_TOKENS = 512
 
 
 class CrossProcessor(LeanProcessor):
+    layout: TokenLayout | None = None
+    """That of the forward, if the queries must be gathered for a sparse kernel.
+
+    Such a kernel takes no more queries than keys, so they are few.
+    """
+
+    def follow(self, layout: TokenLayout) -> None:
+        """Prepare for a forward with this layout."""
+        is_needed = layout.group.size > 1 and is_sparse(attention_backend_of(self))
+        if is_needed or self.layout:
+            self.layout = layout if is_needed else None
+
     def __call__(
         self,
         attn: WanAttention,
@@ -29,7 +43,15 @@ class CrossProcessor(LeanProcessor):
         attention_mask: Tensor | None = None,
         rotary_emb: Any = None,
     ) -> Tensor:
-        context, is_plain = encoder_hidden_states, attention_mask is None and rotary_emb is None
+        others = encoder_hidden_states, attention_mask, rotary_emb
+        if layout := self.layout:
+            return layout.split_sequence(self._attend(attn, layout.gather_sequence(hidden_states), *others))
+        return self._attend(attn, hidden_states, *others)
+
+    def _attend(
+        self, attn: WanAttention, hidden_states: Tensor, context: Any, attention_mask: Any, rotary_emb: Any
+    ) -> Tensor:
+        is_plain = attention_mask is None and rotary_emb is None
         if context is None or not is_plain or attn.fused_projections or self.needs_stock(attn):
             return self.stock(attn, hidden_states, context, attention_mask, rotary_emb)
         if attn.add_k_proj is None:

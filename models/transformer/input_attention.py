@@ -15,6 +15,7 @@ from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.partial_attention import attend_in_pieces
 from wan_sp.models.transformer.projections import rotated
 from wan_sp.models.transformer.rope import Positions
+from wan_sp.models.transformer.sparse_attention import is_sparse
 from wan_sp.ops.attention import gives_lse, is_8_bit
 from wan_sp.sp_backend.attention.choice import AttentionSize, Exchange, choose_exchange
 from wan_sp.sp_backend.attention.input_exchange import InputExchange
@@ -23,7 +24,10 @@ from wan_sp.sp_backend.attention.vote import Kernels
 
 
 def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: str) -> Exchange:
-    """Choose the exchange. Gradients, masks, caches, fused projections and `fp8_exchange` need Ulysses."""
+    """Choose the exchange.
+
+    Gradients, masks, caches, fused projections, sparse kernels and `fp8_exchange` need Ulysses.
+    """
 
     def own_kernels(layer: WanAttention) -> Kernels:
         return Kernels(is_8_bit(backend), gives_lse(backend), _rounds_to_fp8(layer))
@@ -37,7 +41,7 @@ def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: st
     size = AttentionSize(
         len(x), layout.tokens, attn.heads, x.shape[2], 1 if layout.fp8_exchange else x.itemsize
     )
-    is_plain = layout.frame_metadata == FrameMetadata() and not layout.fp8_exchange
+    is_plain = layout.frame_metadata == FrameMetadata() and not (layout.fp8_exchange or is_sparse(backend))
     needs_ulysses = not is_plain or torch.is_grad_enabled() or attn.fused_projections
     return choose_exchange(size, layout.group, None if needs_ulysses else agree)
 

@@ -93,6 +93,12 @@ class TokenLayout:
         """(B, F x P, ...) -> (B, F x k, ...)"""
         return sequence.unflatten(1, (self.grid[0], -1))[:, :, self.padded_local_slice].flatten(1, 2)
 
+    def gather_sequence(self, own: Tensor) -> Tensor:
+        """(B, F x k, ...) -> (B, F x P, ...), on every rank."""
+        sizes = [len(share) for share in self.shares]
+        by_frame = own.unflatten(1, (self.grid[0], -1))[:, :, : sizes[self.group.rank]]
+        return all_gather(by_frame, sizes, 2, self.group).flatten(1, 2)
+
     def in_rank_order(self, sequence: Tensor) -> Tensor:
         """(B, F x P, ...) -> the same, with the first rank's tokens first."""
         by_frame = sequence.unflatten(1, (self.grid[0], -1))

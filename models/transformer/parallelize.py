@@ -236,6 +236,9 @@ class ParallelHooks:
         )
         if layout.frame_metadata.prompts:
             self.handles += allow_prompts(transformer)
+        for processor in (block.attn2.processor for block in blocks_of(transformer)):
+            if isinstance(processor, CrossProcessor):
+                processor.follow(layout)
         own = {name: split(layout, arguments[name]) for name, split in self._plan.items() if self._is_split}
         own |= self._frames_as_batch.fold(transformer, arguments | own)
         self.current = ShardedForward(layout, arguments)

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from support.matrix import matrix
-from testbed.comfyui.families import FORMS, GRAPHS, flux, hunyuan, ltx, prompt
+from testbed.comfyui.families import FORMS, GRAPHS, LTX_25_FORMS, flux, hunyuan, ltx, prompt
 from testbed.comfyui.graphs import (
     EASY,
     TOLERANCE,
@@ -63,6 +63,16 @@ def test_a_form_gives_the_stock_result_and_no_block_gathers(server, stock_twice,
     expected, start = stock_twice(FORMS[form]), len(server.log)
     assert_same(server.run_twice(FORMS[form](Parallelized(degree))), expected)
     assert f"wan-sp: {degree} x {'' if IS_ON_GPU else 'CPU'}" in server.log[start:]
+    assert "gathers all the tokens" not in server.log[start:]
+
+
+@matrix(degree=[2, 3], form=LTX_25_FORMS)
+def test_ltx_25_gives_the_stock_result_and_no_block_gathers(server, stock, degree, form):
+    with safe_open(server.base / "models/diffusion_models/ltx25.safetensors", "pt") as file:
+        if "keyframes_abs_pos_embedding" not in file.keys():  # noqa: SIM118
+            pytest.skip("this ComfyUI has no LTX-2.5")
+    expected, start = stock(LTX_25_FORMS[form]), len(server.log)
+    assert_same(server.run(LTX_25_FORMS[form](Parallelized(degree, cfg_parallel="off"))), expected)
     assert "gathers all the tokens" not in server.log[start:]
 
 

@@ -346,6 +346,51 @@ def test_an_int8_linear_that_adds_a_residual_needs_no_gather(workers, batch):
     workers(3).run(add_a_residual_in_int8, batch)
 
 
+def attend_from_a_short_sound(mesh):
+    """Return the bytes sent, over those of the keys."""
+    from testbed.comfyui.split import Case, counting_bytes, wan
+
+    sizes = []
+
+    def listen(inputs):
+        x, sound = inputs["x"], torch.linspace(-3, 3, 2 * 3 * 96).sin().view(2, 3, 96)
+        with counting_bytes() as sent:
+            heard = wan.optimized_attention(sound, x, x * 2, heads=4)
+        sizes.append(sent["bytes"] / x.nbytes)
+        return x + heard.sum(1, keepdim=True)
+
+    group = mesh.at_speeds((1.0, 2.5, 0.7)).sp
+    assert assert_right(Case(batch=2), group, patches={"attn2_patch": [listen]}).gathers == {}
+    return max(sizes)
+
+
+def test_a_few_queries_attend_to_each_ranks_keys_and_those_do_not_travel(workers):
+    assert all(0 < sent < 0.1 for sent in workers(3).run(attend_from_a_short_sound))
+
+
+def stay_split_by_head(mesh, heads, override):
+    """As Animate 2 does: each frame attends to all the keys."""
+    from testbed.comfyui.split import Case, wan
+    from wan_sp.sp_backend.sharded.heads import split_by_head, split_by_token
+    from wan_sp.sp_backend.sharded.tensor import is_split
+
+    def forward(layer, x, freqs, transformer_options):
+        inputs = [each(x).unflatten(2, (heads, -1)) for each in (layer.q, layer.k, layer.v)]
+        q, k, v = (y.flatten(2) for y in (split_by_head(inputs, mesh.sp) if is_split(x) else inputs))
+        options = {"heads": heads, "transformer_options": transformer_options}
+        output = torch.cat([wan.optimized_attention(frame, k, v, **options) for frame in q.chunk(3, 1)], 1)
+        return layer.o(split_by_token(output, x.sharding) if is_split(x) else output)
+
+    options = {OVERRIDE: globals()[override]} if override else {}
+    with mock.patch.object(wan.WanSelfAttention, "forward", forward):
+        return assert_right(Case(size={"num_heads": heads}, batch=2), mesh.sp, **options).gathers
+
+
+@pytest.mark.parametrize(("heads", "override"), [(2, None), (4, "by_place")])
+def test_attention_on_tensors_that_are_split_by_head_needs_no_gather(workers, heads, override):
+    assert workers(3).run(stay_split_by_head, heads, override) == [{}] * 3
+
+
 def compile_blocks(mesh, kind, patches):
     from testbed.comfyui.split import Case
 

@@ -35,6 +35,30 @@ def test_at_14b_the_busiest_rank_does_its_share_and_nothing_in_the_blocks_gather
         assert gathers == {}
 
 
+def busiest_rank_of_a_newer_wan(mesh, kind, is_sparse, ranks):
+    from testbed.comfyui.sparse_nodes import OVERRIDE, Sparsity
+    from testbed.comfyui.split import KINDS
+    from testbed.comfyui.split_cost import FULL_SIZE, on_meta, work_of
+
+    if kind not in KINDS:
+        return None
+    case = on_meta(kind, LATENTS_480P, **FULL_SIZE)
+    options = {OVERRIDE: Sparsity("sol-attn").override()} if is_sparse else {}
+    (whole, _), (work, gathers) = (work_of(case, 0, n, **options) for n in (1, ranks))
+    return work.flops * ranks / whole.flops, gathers
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(("kind", "is_sparse"), [("t2v", True), ("animate 2", False)])
+def test_so_it_is_with_sparse_attention_and_in_animate_2(workers, kind, is_sparse, ranks):
+    found = workers(1).run(busiest_rank_of_a_newer_wan, kind, is_sparse, ranks)[0]
+    of_its_share, gathers = found or pytest.skip(f"this ComfyUI has no {kind}")
+    print("FIG", kind, ranks, found)
+    assert 1 <= of_its_share <= 1.05
+    assert gathers == {}
+
+
 def block_traffic(mesh, kind, size):
     """A model of two blocks, less one of one."""
     from testbed.comfyui.split_cost import on_meta, work_of
@@ -60,10 +84,10 @@ def test_a_block_on_two_ranks_moves_little_more_memory_than_stock(workers, kind,
     assert 1 < found <= 1.25
 
 
-def cost_of_a_family(mesh, form):
+def cost_of_a_family(mesh, form, ranks=4, sparse_method=None):
     from testbed.comfyui.family_cost import cost_of
 
-    return cost_of(form, ranks=4)
+    return cost_of(form, ranks, sparse_method)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +97,7 @@ def cost_of_a_family(mesh, form):
         exhaustive("LTX-2.3 from text"),
         "LTX-2.3 from an image",
         "LTX-2.3 with an IC-LoRA's guide",
+        exhaustive("LTX-2.5 from an image"),
         exhaustive("H3 from text"),
         "H3 with references",
         "HunyuanVideo 1.5 from an image",
@@ -80,7 +105,20 @@ def cost_of_a_family(mesh, form):
 )
 def test_at_its_real_size_another_family_divides_gathers_little_and_fits_its_estimate(workers, form):
     cost = workers(1).run(cost_of_a_family, form)[0]
+    print("FIG", form, cost)
     assert 1 <= cost["of its share"] <= 1.05
     assert 0 < cost["gathered over exchanged"] < 0.2
     assert cost["gathers"] == {}
     assert 1 / 3 < cost["peak over estimate"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("method", "ranks"),
+    [("sol-attn", 3), *(exhaustive(*x) for x in [("sol-attn", 2), ("vsa", 2), ("vsa", 3), ("vsa", 4)])],
+)
+def test_at_its_real_size_h3_with_sparse_attention_divides_and_fits_its_estimate(workers, method, ranks):
+    cost = workers(1).run(cost_of_a_family, "H3 from text", ranks, method)[0]
+    print("FIG", method, ranks, cost)
+    assert 1 <= cost["of its share"] <= 1.05
+    assert cost["gathers"] == {}
+    assert cost["peak over estimate"] <= 1

@@ -3,8 +3,8 @@
 import pytest
 
 from support.matrix import matrix
-from testbed.comfyui.graphs import ROUTES, assert_differ
-from testbed.comfyui.variants import VARIANTS
+from testbed.comfyui.graphs import ROUTES, Parallelized, assert_differ, assert_same
+from testbed.comfyui.variants import VARIANTS, animate_2
 
 
 @pytest.mark.exhaustive
@@ -19,3 +19,17 @@ def test_ignoring_a_signal_would_be_noticed(stock, stock_twice, case):
 @matrix(case=VARIANTS, route=ROUTES)
 def test_a_variant_gives_the_stock_result(assert_parity, case, route):
     assert_parity(VARIANTS[case], route)
+
+
+ANIMATE_2 = {"plain": {}, "a pose that ends": {"pose_end_percent": 0.5}, "cached": {"cache": "default"}}
+
+
+@matrix(degree=[2, 3], case=ANIMATE_2)
+def test_animate_2_gives_the_stock_result_and_no_block_gathers(server, stock, degree, case):
+    if not (server.base / "models/diffusion_models/animate 2.safetensors").exists():
+        pytest.skip("this ComfyUI has no Animate 2")
+    variant = animate_2(**ANIMATE_2[case])
+    expected, start = stock(variant), len(server.log)
+    assert_differ(stock(variant.with_other("pose_video")), expected)
+    assert_same(server.run(variant(Parallelized(degree, cfg_parallel="off"))), expected)
+    assert "gathers all the tokens" not in server.log[start:]

@@ -9,7 +9,7 @@ LTX_VAE = Node("ProbeEncoder", channels=128, space=32, time=8)
 H3_VAE = Node("ProbeEncoder", channels=24, space=16, time=4)
 HUNYUAN_VAE = Node("ProbeEncoder", channels=32, space=16, time=4)
 FIRST_HUNYUAN_VAE = Node("ProbeEncoder", channels=16, space=8, time=4)
-LTX_TEXT_WIDTHS = {"ltxv": TEXT_WIDTH, "ltx2": 128, "ltx23": 128 + 64}
+LTX_TEXT_WIDTHS = {"ltxv": TEXT_WIDTH, "ltx2": 128, "ltx23": 128 + 64, "ltx25": 128 + 64}
 
 
 def prompt(seed, width=TEXT_WIDTH, tokens=7, padding=0, glyphs=0):
@@ -146,5 +146,12 @@ FORMS = {
     "HunyuanVideo 1.0, replacing a frame": Variant(first_hunyuan("v2 (replace)"), {"start_image": picture()}),
     "HunyuanVideo 1.0 with a reference": Variant(first_hunyuan("custom"), {"start_image": picture()}),
 }
+LTX_25_FORMS = {
+    "from text": Variant(ltx("ltx25"), {"positive": prompt(1, LTX_TEXT_WIDTHS["ltx25"])}),
+    "from an image": Variant(ltx("ltx25 checkpoint", (4, 7, 9)), START),
+    "with keyframes": Variant(ltx("ltx25", guides=KEYFRAMES), GUIDE),
+    "with an IC-LoRA's guide": Variant(ltx("ltx25", (3, 4, 10), guides=SPARSE_GUIDE), {"guide": video(3)}),
+}
+"""They need a ComfyUI after 0.30. From an image, the sound is short enough to attend to each rank's keys."""
 GRAPHS = {"ltxv": ltx, "ltx23": ltx, "h3": h3, "hunyuan": hunyuan}
 """What builds a graph from text, for a file of each family."""

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from testbed.comfyui import family_models
+from testbed.comfyui import family_models, sparse_nodes
 from testbed.comfyui.split import Case, comfy, h3_code
 from testbed.comfyui.split_cost import META, work_of
 from wan_sp.nodes.families import family_of, token_counts
@@ -57,6 +57,7 @@ FORMS = {
     "LTX-2.3 from text": ("ltx23", lambda: ltx(16, 22, 40, 6144, has_image=False)),  # 1280x704x121
     "LTX-2.3 from an image": ("ltx23", lambda: ltx(16, 22, 40, 6144)),
     "LTX-2.3 with an IC-LoRA's guide": ("ltx23", lambda: ltx(16, 22, 40, 6144, guide_frames=15)),
+    "LTX-2.5 from an image": ("ltx25", lambda: ltx(16, 22, 40, 6144)),
     "H3 from text": ("h3", h3),  # 1344x768x124
     "H3 with references": ("h3", lambda: h3(pictures=2)),
     "HunyuanVideo 1.5 from an image": ("hunyuan", hunyuan),  # 1280x720x121
@@ -72,17 +73,20 @@ class RealCase(Case):
         self.args, self.keywords = inputs()
 
 
-def cost_of(form, ranks):
+def cost_of(form, ranks, sparse_method=None):
     """With equal speeds, the first rank has the most tokens."""
     case, gathered, all_gather = RealCase(form), [], Sharding.all_gather
+
+    def options():
+        return sparse_nodes.Sparsity(sparse_method).options_for(case.model, case.args[0][0]) if sparse_method else {}
 
     def counted(sharding, share, axis):
         gathered.append((whole := all_gather(sharding, share, axis)).nbytes - share.nbytes)
         return whole
 
-    whole, _ = work_of(case)
+    whole, _ = work_of(case, **options())
     with mock.patch.object(Sharding, "all_gather", counted):
-        work, gathers = work_of(case, 0, ranks)
+        work, gathers = work_of(case, 0, ranks, **options())
     video = case.args[0][0] if isinstance(case.args[0], list) else case.args[0]
     tokens = family_of(case.model).tokens(case.keywords) or token_counts(case.model, video.shape)[1]
     estimate = Activations(case.model).bytes_for(Load(tokens, DTYPE), Group(META, tuple(range(ranks))))

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import comfy.cli_args
@@ -138,6 +140,9 @@ def variants():
     save_model("humo", transformer(model.HumoWanModel, in_dim=36))
     # It has one face adapter for each five blocks.
     save_model("animate", transformer(model_animate.AnimateWanModel, in_dim=36, num_layers=5))
+    with suppress(ImportError):  # It came after 0.30.
+        second = import_module("comfy.ldm.wan.model_animate2").WanAnimate2Model
+        save_model("animate 2", attentive(transformer(second, in_dim=36)), model_type="animate2")
     save_model("bernini", attentive(transformer()))
     save_model("scail", attentive(transformer(model.SCAILWanModel, in_dim=20)))
     scail = attentive(transformer(model.SCAIL2WanModel, in_dim=20))

@@ -8,8 +8,6 @@ fills a gate as it goes. Copy this file into `custom_nodes`.
 import importlib
 import weakref
 
-import comfy.model_management
-import comfy.patcher_extension
 import comfy_kitchen
 import torch
 
@@ -45,6 +43,11 @@ class Sparsity:
 
         return sparse_attention
 
+    def options_for(self, model, latents):
+        """The `transformer_options` that the node would give one of H3's forwards."""
+        patches = {("double_block", i): self.block_patch(x.attn, i) for i, x in enumerate(model.blocks)}
+        return {OVERRIDE: self.override(), "patches_replace": {"dit": patches}, "video_grid": grid_of(latents)}
+
     def block_patch(self, layer, index):
         def attention(x, rope_freqs, transformer_options):
             return self.attend(layer, index, x, rope_freqs, transformer_options)
@@ -61,8 +64,10 @@ class Sparsity:
         return patch
 
     def attend(self, layer, index, x, rope, options):
+        from comfy.model_management import cast_to
+
         heads, size, prefix = layer.heads, layer.head_dim, len(x) - options["video_grid"].numel()
-        norms = [comfy.model_management.cast_to(n.weight, device=x.device) for n in (layer.q_norm, layer.k_norm)]
+        norms = [cast_to(n.weight, device=x.device) for n in (layer.q_norm, layer.k_norm)]
         sinks, tokens = [0, -(-prefix // BLOCK)], len(x)
         more = {"sink_blocks": sinks, "sink_q": sinks, "rope_eps": layer.q_norm.eps, **METHODS[self.method]}
         if is_in_cubes := self.method == "vsa":
@@ -125,14 +130,16 @@ class ProbeSparseAttention:
         return {"required": {"model": ("MODEL",), "method": (list(METHODS),)}, "optional": optional}
 
     def patch(self, model, method, start_percent=0.2, chunk=4096):
+        from comfy.patcher_extension import CallbacksMP, WrappersMP
+
         model = model.clone()
         first_sigma = float(model.get_model_object("model_sampling").percent_to_sigma(start_percent))
         sparsity, options = Sparsity(method, first_sigma, chunk), model.model_options["transformer_options"]
         options[OVERRIDE] = sparsity.override(options.get(OVERRIDE))
-        model.add_callback(comfy.patcher_extension.CallbacksMP.ON_CLEANUP, sparsity.forget)
+        model.add_callback(CallbacksMP.ON_CLEANUP, sparsity.forget)
         network = model.get_model_object("diffusion_model")
         if hasattr(network, "video_patch_proj"):
-            model.add_wrapper(comfy.patcher_extension.WrappersMP.DIFFUSION_MODEL, note_grid)
+            model.add_wrapper(WrappersMP.DIFFUSION_MODEL, note_grid)
             for index, block in enumerate(network.blocks):
                 model.set_model_patch_replace(sparsity.block_patch(block.attn, index), "dit", "double_block", index)
         return (model,)

@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -40,6 +41,8 @@ KINDS = {
     "s2v": (wan.WanModel_S2V, {}),
     "humo": (wan.HumoWanModel, {}),
 }
+with suppress(ImportError):  # It came after 0.30.
+    KINDS["animate 2"] = import_module("comfy.ldm.wan.model_animate2").WanAnimate2Model, {}
 
 
 def build(kind, device="cpu", dtype=torch.float32, **size):
@@ -82,6 +85,7 @@ def inputs(kind, model, latents=(3, 10, 14), text=7, batch=1):
             "face_pixel_values": randn(3, 4 * frames - 7, 512, 512),
             **image,
         },
+        "animate 2": lambda: {"pose_latents": randn(16, frames - 1, height, width), **image},
         "scail": lambda: {
             "reference_latent": randn(16, *one_frame),
             "pose_latents": randn(16, frames, height // 2, width // 2),
@@ -95,7 +99,7 @@ def inputs(kind, model, latents=(3, 10, 14), text=7, batch=1):
         "humo": lambda: {"audio_embed": randn(frames, 8, 5, 1280)},
     }.get(kind, dict)()
     timestep = timestep if kind == "frame timesteps" else timestep[:, 0]
-    return (randn(16, *latents), timestep, randn(text, model.text_dim)), keywords
+    return (randn(model.in_dim, *latents), timestep, randn(text, model.text_dim)), keywords
 
 
 class Case:

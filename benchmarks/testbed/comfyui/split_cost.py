@@ -29,12 +29,13 @@ def on_meta(kind, latents, **size):
     return Case(kind, {"device": META, "dtype": torch.bfloat16, **size}, latents=latents, text=512)
 
 
-def work_of(case, rank=0, ranks=1):
+def work_of(case, rank=0, ranks=1, **transformer_options):
     """Return the cost of one rank, and its gathers. One rank alone is stock ComfyUI."""
     notes, gathers = Notes(InferenceWorkCounter()), {}
     with notes.counter:
         if ranks == 1:
-            case.stock()
+            case.stock(**transformer_options)
         else:
-            gathers = case.split(StubGroup(META, tuple(range(ranks)), rank, notes=notes))[1].gathers
+            group = StubGroup(META, tuple(range(ranks)), rank, notes=notes)
+            gathers = case.split(group, **transformer_options)[1].gathers
     return Cost(notes.finish(), notes.counter.moved), gathers

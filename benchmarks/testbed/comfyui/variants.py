@@ -133,6 +133,19 @@ def uni3c(vae_of):
     return build
 
 
+def animate_2(cache=None, **fixed):
+    """It needs a ComfyUI after 0.30. `cache` is the dtype in which it keeps the pose's tokens."""
+    usual = {"video_frame_offset": 0, "pose_start_percent": 0.0, "pose_end_percent": 1.0}
+    usual |= {"pose_strength": 0.8, "reference_image_strength": 1.2}
+
+    def build(loaders, **signals):
+        model = loaders.model("animate 2")
+        model = Node("WanAnimate2Cache", model=model, device="cpu", dtype=cache) if cache else model
+        return sample(model, **conditioned("WanAnimate2ToVideo", loaders.vae(), **usual | fixed, **signals))
+
+    return Variant(build, POSED)
+
+
 def causal(loaders, positive, start_image=None):
     model, size = loaders.model("causal"), {"width": 80, "height": 48, "length": 17, "batch_size": 1}
     empty = Node("EmptyARVideoLatent", **size)

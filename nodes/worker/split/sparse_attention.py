@@ -82,7 +82,8 @@ def _attend_to_chunks(
     stages = list(zip(*(split(own, HEAD_GROUPS) for own in shares), strict=True))
     options = {name: gathered(x) for name, x in options.items()}
     arriving, owners = [list[Arriving]() for _ in stages], b""
-    with _gate_by_head(options.get("coarse_gate"), shares, group.rank):
+    gate, is_padded = options.get("coarse_gate"), options.get("block_len") is not None
+    with _PaddedChunks(context, gate, shares) if is_padded or gate is not None else nullcontext():
         for chunk in qkv_chunks() if callable(qkv_chunks) else qkv_chunks:
             x: Any = chunk.reshape(-1, chunk.shape[-1])
             if not (is_split(x) and x.axis == 0):
@@ -110,37 +111,53 @@ def _attend_to_chunks(
     return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, sharding), *of_all_heads
 
 
-def _gate_by_head(gate: Tensor | None, heads: Sequence[range], rank: int) -> AbstractContextManager[object]:
-    return nullcontext() if gate is None else _GateByHead(gate, heads, rank)
+class _PaddedChunks(TorchFunctionMode):
+    """Keeps two steps split that a node takes as it makes chunks of tokens in padded cubes.
 
+    It fills the kernel's (1, T, H, D) gate, some rows at a time. That is a plain tensor, so each write would
+    gather. Only the kernel reads it, so here a rank gets only the values of its own heads.
 
-class _GateByHead(TorchFunctionMode):
-    """While the chunks are made, a node may also fill the kernel's (1, T, H, D) gate, some rows at a time.
-
-    That is a plain tensor, so each write would gather. Only the kernel reads it, so here a rank gets only
-    the values of its own heads.
+    It picks the first token for each row of padding, all of which would fall to that token's owner. Here they
+    are dealt out. The kernel may ask for the chunks twice, so the tokens cannot change meanwhile.
     """
 
-    def __init__(self, gate: Tensor, heads: Sequence[range], rank: int) -> None:
+    def __init__(self, context: ForwardContext, gate: Tensor | None, heads: Sequence[range]) -> None:
         super().__init__()
-        self._gate, self._heads, self._own = gate, heads, within(heads[rank])
+        self._context, self._gate, self._heads = context, gate, heads
         self._writes: list[tuple[Tensor, Arriving]] = []
+        self._source: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.__setitem__ or not self._fills_rows(*args):
-            return func(*args, **(kwargs or {}))
-        target, rows, values = args
-        target, values = (x.unflatten(1, self._gate.shape[2:]) for x in (target[rows], values))
-        self._writes.append((target[:, self._own], send_to_heads(values, 1, self._heads)))
-        return None
+        if func is Tensor.__setitem__ and self._gate is not None and _fills_rows(self._gate, *args):
+            target, values = (x.unflatten(1, self._gate.shape[2:]) for x in (args[0][args[1]], args[2]))
+            own = within(self._heads[self._context.group.rank])
+            return self._writes.append((target[:, own], send_to_heads(values, 1, self._heads)))
+        if func is Tensor.__getitem__ and _picks_tokens(*args):
+            return self._picked(*args)
+        return func(*args, **(kwargs or {}))
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         for target, wait in self._writes:
             target.copy_(wait())
 
-    def _fills_rows(self, target: Tensor, rows: Any, values: Any) -> bool:
-        is_gate = type(target) is Tensor and storage_id(target) == storage_id(self._gate)
-        if not (is_gate and isinstance(rows, slice) and is_split(values) and values.axis == 0):
-            return False
-        return target.shape == self._gate[0].flatten(1).shape and target[rows].shape == values.shape
+    def _picked(self, x: Any, index: Tensor) -> Tensor:
+        ranks = self._context.group.size
+        if x is not self._source:  # Put a copy of the first token for each rank before the others.
+            copies = from_share(self._context.gather_few(x[:1]), 0, x.sharding.with_owners(bytes(range(ranks))))
+            self._source, self._with_copies = x, torch.cat([copies, x])
+        count = (index == 0).cumsum(0)
+        shifted = torch.where(index < 0, index, index + ranks)
+        return self._with_copies[torch.where((index == 0) & (count > 1), count % ranks, shifted)]
+
+
+def _fills_rows(gate: Tensor, target: Tensor, rows: Any, values: Any) -> bool:
+    is_gate = type(target) is Tensor and storage_id(target) == storage_id(gate)
+    if not (is_gate and isinstance(rows, slice) and is_split(values) and values.axis == 0):
+        return False
+    return target.shape == gate[0].flatten(1).shape and target[rows].shape == values.shape
+
+
+def _picks_tokens(x: Any, index: Any) -> bool:
+    is_list = type(index) is Tensor and (index.ndim, index.dtype) == (1, torch.int64)
+    return is_list and is_split(x) and x.axis == 0
