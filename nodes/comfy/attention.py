@@ -5,6 +5,7 @@ ComfyUI is imported only by the functions that need it, so the planner can impor
 Shapes:  B batch    L tokens    H heads    D head size
 """
 
+import copy
 import functools
 import importlib
 import inspect
@@ -78,12 +79,11 @@ def check_kernel(name: str) -> None:
         names.require(gone, f"attention_backend={name!r}", "choose 'auto'")
 
 
-def backend_selected_by_node(transformer_options: Mapping[str, Any]) -> str | None:
-    """Return the `attention_backend` whose kernel a node such as ModelAttentionBackend has selected.
+def backend_selected_by(override: Any) -> str | None:
+    """Return the `attention_backend` that an override selects, if it is that of ModelAttentionBackend.
 
-    ComfyUI's patcher makes such a node's override, which only calls that kernel.
+    ComfyUI's patcher makes such an override, which does nothing but call one kernel.
     """
-    override = transformer_options.get(OVERRIDE)
     if not inspect.isfunction(override) or (override.__module__, override.__name__) != _SELECTING_OVERRIDE:
         return None
     kernel, *others = [cell.cell_contents for cell in override.__closure__ or ()] or [None]
@@ -93,7 +93,7 @@ def backend_selected_by_node(transformer_options: Mapping[str, Any]) -> str | No
 def foreign_override(transformer_options: Mapping[str, Any]) -> Function | None:
     """Return a node's override of attention, unless it only selects a kernel of the table."""
     override = transformer_options.get(OVERRIDE)
-    return None if override is None or backend_selected_by_node(transformer_options) else override
+    return None if override is None or backend_selected_by(override) else override
 
 
 def name_in_use(
@@ -103,7 +103,7 @@ def name_in_use(
     if override := foreign_override(transformer_options):
         function_name = describe(override).partition(" ")[0].lower()
         return SAGE.name if SAGE.name in function_name else "a node's attention"
-    if selected := backend_selected_by_node(transformer_options):
+    if selected := backend_selected_by(transformer_options.get(OVERRIDE)):
         return selected
     name = attention_backend
     if name == "auto":
@@ -250,6 +250,7 @@ class AttentionCall:
         self._container = None if isinstance(self._values["q"], Tensor) else type(self._values["q"])
         self._options: Mapping[str, Any] = self._values.get("transformer_options") or {}
         self.heads: int = self._values["heads"]
+        self.scale: float | None = self._values.get("scale")
         self.has_heads_first = bool(self._values.get("skip_reshape"))
         self.returns_heads_first = bool(self._values.get("skip_output_reshape"))
 
@@ -284,6 +285,17 @@ class AttentionCall:
         values |= {"mask": mask} if "mask" in values else {}
         args = list(map(values.pop, _PARAMETERS[: self._positional]))
         return self.function(*args, *self._more, **values)
+
+    def with_override(self, override: Function | None) -> "AttentionCall":
+        """Return the same call under another override, or under none."""
+        call, options = copy.copy(self), {name: x for name, x in self._options.items() if name != OVERRIDE}
+        call._options = options | {OVERRIDE: override} if override else options
+        call._values = self._values | {"transformer_options": call._options}
+        return call
+
+    def through(self, override: Function, dense: Function, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Hand the call to an override as ComfyUI would, with `dense` for its own kernel."""
+        return override(dense, q, k, v, **self._values)
 
     def kernel(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """Make the call with (B, L, H, D) tensors, and return one."""

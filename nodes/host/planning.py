@@ -7,7 +7,7 @@ from torch import nn
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import forward as comfy_forward
-from wan_sp.nodes.comfy.attention import backend_selected_by_node, foreign_override
+from wan_sp.nodes.comfy.attention import OVERRIDE, backend_selected_by, foreign_override
 from wan_sp.nodes.common.watched import layers_with_patched_code
 from wan_sp.nodes.families.family import Family
 from wan_sp.nodes.host import compiling
@@ -36,7 +36,7 @@ def plan_forward(
     is_by_video = not has_patched_blocks and _keeps_videos_apart(family, call, len(latents))
     tokens = family.tokens(call.kwargs) or families.token_counts(model, latents.shape)[1]
     compile_options = compiling.options_for(compile_request) if compile_request else None
-    attention = backend_selected_by_node(call.options) or settings.attention_backend
+    attention = backend_selected_by(call.options.get(OVERRIDE)) or settings.attention_backend
     return Plan(
         speeds,
         settings.weight_placement,
