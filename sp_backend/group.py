@@ -150,21 +150,13 @@ class Group:
             )
         return vars(self)
 
-    @contextlib.contextmanager
-    def _communicating(self, peers: Iterable[int] | None = None) -> Iterator[None]:
+    def _communicating(self, peers: Iterable[int] | None = None) -> "_ReportingCause":
         """Wrap every use of a process group, to count it and to report a lost connection's cause."""
         if self.state.failure:
             raise self._aborted_error()
-        self.state.exchanges.update(range(self.size) if peers is None else peers)
-        try:
-            yield
-        except RuntimeError as error:
-            with contextlib.suppress(dist.DistError):
-                store = None if self.cpu_group is None else self.cpu_group.get_group_store()
-                if store is not None and store.check([CAUSE_KEY]):
-                    self.state.failure = store.get(CAUSE_KEY).decode()
-                    raise self._aborted_error() from error
-            raise
+        for peer in range(self.size) if peers is None else peers:
+            self.state.exchanges[peer] += 1
+        return _ReportingCause(self)
 
     def _aborted_error(self) -> WorkerError:
         return WorkerError(
@@ -307,6 +299,23 @@ class Group:
         if self.size > 1:
             with self._control_call():
                 dist.barrier(self.cpu_group)
+
+
+@dataclass
+class _ReportingCause:
+    """Raises the cause that a failed peer has left, in the place of a lost connection's error."""
+
+    group: Group
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError) and self.group.cpu_group is not None:
+            with contextlib.suppress(dist.DistError):
+                if (store := self.group.cpu_group.get_group_store()).check([CAUSE_KEY]):
+                    self.group.state.failure = store.get(CAUSE_KEY).decode()
+                    raise self.group._aborted_error() from error
 
 
 def _as_tensor(message: bytearray) -> Tensor:

@@ -14,6 +14,7 @@ from support.processes import python
 from support.ranks import Ranks
 from support.training import curve, write_clips, write_config
 from testbed import files
+from wan_sp.models.attention_backends import kernel_for
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend import gpu_visibility
 from wan_sp.sp_backend.devices import CPU, resolve_devices
@@ -239,3 +240,12 @@ def test_a_stream_is_that_of_the_cpu(folder, devices):
             return pipe(**request(prompt={0: "a", 2: "b"}, num_frames=57), recipe="longlive").frames.cpu()
 
     assert_same(video(devices), video("cpu"))
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("auto", 0.01), ("cudnn", 0.01), ("int8", 0.1)])
+@torch.no_grad()
+def test_a_kernel_attends_rightly_to_the_strided_views_of_a_message(name, tolerance):
+    inputs = models.randn(4100, 3, 1, 3, 128).cuda().bfloat16().transpose(0, 2).unbind(1)
+    exact = kernel_for("native")(*(x.float() for x in inputs))
+    output = kernel_for(None if name == "auto" else name)(*inputs)
+    assert (output - exact).norm() / exact.norm() < tolerance

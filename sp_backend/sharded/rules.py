@@ -108,7 +108,7 @@ def _over_last_dimensions(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     used = len(rest[0]) if isinstance(rest[0], (list, tuple)) else 1
     if not is_split(x) or x.axis >= x.ndim - used or is_mutating(op):
         return NotImplemented
-    if any(isinstance(each, Tensor) and each.ndim > used for each in rest[1:]):  # A bias for each token.
+    if [each for each in rest[1:] if isinstance(each, Tensor) and each.ndim > used]:  # A bias for each token.
         return NotImplemented
     return from_share(op(x.share, *map(gathered, rest), **kwargs), x.axis, x.sharding)
 

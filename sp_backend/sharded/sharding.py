@@ -1,7 +1,7 @@
 """Which rank owns each index along the split axis of a tensor."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Sharding:
     def with_owners(self, owners: bytes) -> "Sharding":
         return Sharding(self.group, self.frame_size, owners)
 
-    @property
+    @cached_property
     def counts(self) -> tuple[int, ...]:
         """How many tokens each rank owns."""
         return _counts(self.owners, self.group.size)

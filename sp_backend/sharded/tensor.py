@@ -260,7 +260,7 @@ def _plan(op: Any) -> _Plan:
     rule = _rules.get(name)
     if torch.Tag.inplace_view in op.tags or name in ("aten::set_", "aten::set_data"):
         rule = _change_geometry
-    elif (op.is_view and not is_composite) or name == "aten::_unsafe_view":
+    elif (op.is_view and not is_composite) or name in ("aten::_unsafe_view", "aten::unflatten"):
         rule = _view
     elif torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
         rule = _rules[POINTWISE]

@@ -148,7 +148,9 @@ def with_nvfp4_on(mesh, ranks):
     for layer._full_precision_mm in (False, True):  # As ComfyUI sets it on an RTX 5090, and on a 4090.
         stock.append(case.stock())
     layer._full_precision_mm = mesh.sp.rank not in ranks
-    output, _ = case.split(mesh.sp)
+    case.split(mesh.sp, uuids=[0])
+    with mock.patch.object(type(mesh.sp), "all_gather_object", None):  # The run's vote has been taken.
+        output, _ = case.split(mesh.sp, uuids=[0])
     return *(distance(output, x) for x in stock), distance(*stock)
 
 

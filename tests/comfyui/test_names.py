@@ -173,7 +173,7 @@ def test_no_name_is_missing_from_a_comfyui_that_we_support(base, caplog):
     for name in ("t2v", "int8 convrot", "ltxv", "ltx2", "ltx23", "h3", "hunyuan", "hunyuan 1.0", "flux"):
         parallelize(load(base, name))
     model_needs.check_patches(has_hooks=True, has_paged_loras=True)
-    for backend in ("native", "sage", "flash", "xformers", "_flash_3"):
+    for backend in ("native", "sage", "flash", "xformers", "_flash_3", "cudnn", "int8"):
         check_kernel(backend)
     assert [x.message for x in caplog.records if x.levelno >= logging.WARNING and "has no" in x.message] == []
 

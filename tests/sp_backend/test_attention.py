@@ -43,6 +43,7 @@ def attend_over_ranks(mesh, qkv, tokens, speeds):
     [
         (3, [7]),
         (40, [5, 4]),
+        (3, [6, 1]),
         (2, [4, 3, 3]),
         (5, [0, 9, 2]),
         (4, [12, 11, 11, 11]),
@@ -89,6 +90,26 @@ def test_each_head_is_attended_to_while_the_next_arrives_and_the_earlier_ones_le
     assert ranks(2).run(count_transfers_in_flight)[0] == [
         a + b for a, b in zip(arriving, leaving, strict=True)
     ]
+
+
+@torch.no_grad()
+def last_steps(mesh):
+    """Return the query rows of each of the last two kernels, each with the messages posted before it."""
+    seen, posted, start = [], [], Group.start_all_to_all
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ulysses_module, "PIECE_TOKENS", 1)
+        patch.setattr(Group, "start_all_to_all", lambda *args: posted.append(1) or start(*args))
+        ulysses, tokens = Ulysses(4, [5, 4], mesh.sp, is_pipelined=False), 5 - mesh.sp.rank
+        ulysses.send_queries([x := torch.zeros(1, tokens, 4, 8)])
+        ulysses.send_kv("key", x)
+        ulysses.send_kv("value", x)
+        list(ulysses.attend(lambda query, key, value, tile: seen.append((tile.rows, len(posted))) or query))
+    return seen[-2:], len(posted)
+
+
+def test_two_ranks_end_with_their_own_queries_while_the_last_output_travels(ranks):
+    first, second = range(5), range(5, 9)
+    assert ranks(2).run(last_steps) == [([(second, 3), (first, 4)], 4), ([(first, 3), (second, 4)], 4)]
 
 
 def count_planning_calls(mesh):

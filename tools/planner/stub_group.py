@@ -43,8 +43,8 @@ class StubGroup(Group):
             sent = send.nbytes - send_sizes[self.rank] * send.itemsize
             received = receive.nbytes - receive_sizes[self.rank] * receive.itemsize
             return _Posted(self.notes, sent, received, (send, receive))
-        enough = send if len(send) >= len(receive) else send.repeat(len(receive) // len(send) + 1)
-        receive.copy_(enough[: len(receive)])
+        wanted, sent = receive.numel(), send.numel()
+        receive.copy_((send if sent >= wanted else send.repeat(wanted // sent + 1))[:wanted])
         return Transfer(self)
 
     def start_send_recv(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> Any:

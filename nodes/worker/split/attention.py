@@ -92,7 +92,8 @@ def _attend(
     if call.has_heads_first:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.
-        q, k, v = (x.flatten(2).unflatten(2, (-1, q.shape[2] // call.heads)) for x in (q, k, v))
+        by_head = -1, q.shape[2] // call.heads
+        q, k, v = [torch.unflatten(x if x.ndim == 3 else x.flatten(2), 2, by_head) for x in (q, k, v)]
     if (code := call.function if is_foreign else _foreign_code(call)) is None:
         output = _attend_dense(context, call, q, k, v, mask)
     else:
