@@ -11,9 +11,8 @@ from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteSchedul
 from diffusers.models.attention_dispatch import attention_backend
 
 from wan_sp.models import attention_backends  # noqa: F401 - it adds our kernels' names
-from wan_sp.ops.attention import INT8, check_int8
-
 from wan_sp.models.catalog import ModelDefaults
+from wan_sp.ops.attention import INT8, check_int8
 from wan_sp.pipelines.generate import TEXT_TOKENS
 from wan_sp.sp_backend.errors import InputError
 

@@ -25,7 +25,7 @@ def backend_name(backend: Any) -> str:
 
 
 def kernel_for(backend: Any) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """Return self-attention by a processor's backend, or the fastest exact one if the script has chosen none."""
+    """Return self-attention by a processor's backend, or the fastest exact one if none is chosen."""
     if backend is None and not torch.compiler.is_compiling() and backend_name(None) == NATIVE.name:
         return _fastest
     return partial(dispatch_attention_fn, backend=backend)

@@ -185,7 +185,8 @@ ATTENTION_BACKEND = Option[str](
     default="auto",
     choices=("auto", *KERNELS),
     node=NodeInput(
-        "The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention, or else takes the fastest exact one."
+        "The attention kernel. auto follows ComfyUI's flags, such as --use-sage-attention, "
+        "or else takes the fastest exact one."
     ),
 )
 

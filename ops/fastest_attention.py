@@ -47,7 +47,7 @@ class FastestAttention:
             return self._stock(query, key, value, scale)
         case = query.device, query.dtype, query.shape[3], key.shape[1].bit_length()
         if case not in self._choices:
-            self._choices[case] = self._choose(*(x[:1, :, :_TRIAL_HEADS] for x in (query, key, value)), scale)
+            self._choices[case] = self._choose(query, key, value, scale)
         if (kernel := self._choices[case]) is None or kernel.function is None:
             return self._stock(query, key, value, scale)
         self._used.add(kernel.name)
@@ -64,6 +64,7 @@ class FastestAttention:
         """Return the winner on these tensors, or None for the host's. It may be twice as far from fp32."""
         if not (candidates := _candidates(query.device)):
             return None
+        query, key, value = (x[:1, :, :_TRIAL_HEADS] for x in (query, key, value))
         rows = slice(None, None, query.shape[1] // _CHECKED_QUERIES)
         exact = _in_fp32(query[0, rows, -1], key[0, :, -1], value[0, :, -1], scale)
 

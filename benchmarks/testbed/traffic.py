@@ -108,7 +108,8 @@ def forward_on_rank(worker, path, case):
     with (
         contextlib.nullcontext()
         if case.has_kitchen
-        else mock.patch.object(kitchen, "kernel", return_value=None)
+        else mock.patch.object(kitchen, "kernel", return_value=None),
+        mock.patch.object(mesh.sp.state, "exchange", "ulysses"),  # A busy machine's link measures as slow.
     ):
         return count_forward(model)
 

@@ -99,7 +99,7 @@ def foreign_override(transformer_options: Mapping[str, Any]) -> Function | None:
 def name_in_use(
     attention_backend: str, transformer_options: Mapping[str, Any], layers: Iterable[nn.Module] = ()
 ) -> str:
-    """Name the attention kernel that a forward of these layers uses, as in "sage", unless a trial replaces it."""
+    """Name the kernel that a forward of these layers uses, as in "sage", unless a trial replaces it."""
     if override := foreign_override(transformer_options):
         function_name = describe(override).partition(" ")[0].lower()
         return SAGE.name if SAGE.name in function_name else "a node's attention"

@@ -128,14 +128,13 @@ class Ulysses:
                 self._inputs = {}
             inputs = self._receive(arriving.popleft())
             for call in stage.calls[:-1]:
-                yield self._call(kernel, *call, **inputs)
-            result = self._call(kernel, *stage.calls[-1], **inputs)
+                yield self._call(kernel, inputs, *call)
+            result = self._call(kernel, inputs, *stage.calls[-1])
             del inputs
             yield result
 
-    def _call(
-        self, kernel: Attend, tile: Tile, rows: slice, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
+    def _call(self, kernel: Attend, inputs: dict[Role, Tensor], tile: Tile, rows: slice) -> Tensor:
+        query, key, value = inputs["query"], inputs["key"], inputs["value"]
         if len(tile.rows) < query.shape[1]:
             query = query[:, rows]
         if not query.numel():  # The empty sum still keeps this rank in the backward of all three.
@@ -148,9 +147,9 @@ class Ulysses:
     def _start_input(self, roles: Sequence[Role], route: Route) -> AsyncAllToAll:
         return self._post(self._format.pack([self._inputs[role] for role in roles], route), route, len(roles))
 
-    def _receive(self, arriving: Arriving) -> dict[str, Tensor]:
+    def _receive(self, arriving: Arriving) -> dict[Role, Tensor]:
         """Wait for a stage's inputs, and return them by role."""
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[Role, Tensor] = {}
         for (roles, routes, extent), exchanges in arriving:
             if len(exchanges) == 1:
                 message = exchanges[0].wait()

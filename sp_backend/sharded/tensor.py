@@ -137,7 +137,7 @@ def shard(whole: Tensor, axis: int, sharding: Sharding) -> ShardedTensor:
 def from_share(share: Tensor, axis: int, sharding: Sharding, order: Order = None) -> ShardedTensor:
     """Return the tensor of which `share` is this rank's part, and which takes over its memory.
 
-    `order` must be the same on all ranks, so it cannot be read from the strides of a share, which may be empty.
+    `order` must be the same on all ranks, so it cannot be read from a share, which may be empty.
     """
     whole = _dense(share.shape, order, axis, len(sharding.owners))
     if order is None:

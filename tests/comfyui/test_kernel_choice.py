@@ -1,4 +1,4 @@
-"""Which attention kernel a split forward runs, and what it costs the host. The oracle is the stock forward."""
+"""Which kernel a split forward runs, and what it costs the host. The oracle is the stock forward."""
 
 import sys
 from unittest import mock
@@ -68,7 +68,7 @@ def test_a_node_that_selects_a_kernel_of_the_table_is_not_probed(workers, name, 
 
 
 def with_int8(mesh):
-    """Return whether the setting runs the kernel, the name for a file that prefers it, and an old kitchen's error."""
+    """Return whether the setting runs the kernel, and the name for a file that prefers it."""
     import comfy_kitchen
 
     from testbed.comfyui.split import Case, attention, distance
@@ -96,7 +96,7 @@ def test_int8_by_the_setting_and_by_the_file(workers):
 
 
 def with_a_faster_kernel(mesh):
-    """Only the last rank has one. Return the kernels that replace stock's: unasked, under `native`, by a flag."""
+    """Only the last rank has one. Return what replaces stock's: unasked, under `native`, by a flag."""
     from testbed.comfyui.split import Case, comfy, distance
     from wan_sp.nodes.comfy import attention as comfy_attention
     from wan_sp.ops import fastest_attention

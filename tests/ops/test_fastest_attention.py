@@ -65,7 +65,10 @@ def among(monkeypatch):
         ({"a": (attention, 0.8), "b": (attention, 0.6), "c": (attention, 2)}, ["b"]),
         ({"a": (attention, 0.95)}, []),
         ({"a": (attention, 0.6), "b": (attention, 0.58)}, ["a"]),
-        ({"a": (in_8_bits, 0.1), "b": (with_one_nan, 0.1), "c": (unavailable, 0), "d": (attention, 0.8)}, ["d"]),
+        (
+            {"a": (in_8_bits, 0.1), "b": (with_one_nan, 0.1), "c": (unavailable, 0), "d": (attention, 0.8)},
+            ["d"],
+        ),
         ({"ignores the scale": (lambda *x: attention(*x[:3]), 0.1)}, []),
     ],
     ids=["the fastest", "a tie with stock", "a tie of two", "failures", "another result"],
@@ -97,7 +100,9 @@ def test_short_calls_fp32_and_training_keep_stocks_kernel(among):
     assert calls == {"stock": 4}
 
 
-@pytest.mark.parametrize(("major", "tried"), [(7, []), (8, ["flash", "cudnn"]), (9, ["flash", "_flash_3", "cudnn"])])
+@pytest.mark.parametrize(
+    ("major", "tried"), [(7, []), (8, ["flash", "cudnn"]), (9, ["flash", "_flash_3", "cudnn"])]
+)
 def test_only_exact_kernels_that_are_built_for_the_gpu_are_tried(monkeypatch, major, tried):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setattr(AttentionKernel, "is_installed", lambda kernel: True)
