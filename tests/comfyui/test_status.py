@@ -1,6 +1,8 @@
 """What the nodes say: their status, their logs, and what they refuse before anything samples."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, pack, samp
 from testbed.comfyui.server import Node, NodeError
 
 FIGURES = r"Rank \d: (\d+)% busy, (\d+)% waiting, peak \d+\.\d GiB"
+ADVANCED_NODES = Path(os.environ["COMFYUI_DIR"], "comfy_extras", "nodes_model_advanced.py")
 
 
 def test_a_node_shows_the_start_the_loading_what_is_in_use_and_then_how_it_went(server):
@@ -40,6 +43,17 @@ def test_what_slows_a_run_is_named(server):
     report = texts_of(server, graph)["WanSPParallelize"][-1]
     assert re.search(r"twice \(Patch-Pack/layers.py\) gathers all the tokens", report)
     assert "With offload" in report
+
+
+def test_a_node_that_selects_a_kernel_is_named_and_keeps_cfg_parallel(server):
+    if "class ModelAttentionBackend" not in ADVANCED_NODES.read_text("utf-8"):
+        pytest.skip("this ComfyUI has no ModelAttentionBackend")
+
+    def select(model):
+        return Node("ModelAttentionBackend", model=model, attention="pytorch attention")
+
+    report = texts_of(server, t2v(Parallelized(2), select, cfg=3.0, seed=34))["WanSPParallelize"][-1]
+    assert report.startswith("2 x CPU, replicate, native, CFG parallel")
 
 
 def test_a_loader_with_no_settings_uses_the_workflows_workers(server):
