@@ -23,7 +23,7 @@ from wan_sp.cli import video_maker
 from wan_sp.cli.main import main
 from wan_sp.models.catalog import ModelDefaults
 from wan_sp.models.loading import digests
-from wan_sp.models.patching import active_attention_backend
+from wan_sp.models.patching import active_attention_backend, attention_backend_of
 from wan_sp.pipelines import generate as generation
 
 
@@ -182,7 +182,9 @@ def test_an_input_is_not_overwritten_and_an_image_model_keeps_its_text_length(fo
 
 def test_the_attention_backend_is_the_active_one_while_denoising(folder, tmp_path, monkeypatch):
     def denoise(pipe, **arguments):
-        seen.append(active_attention_backend())
+        seen.append(
+            (active_attention_backend(), attention_backend_of(pipe.transformer.blocks[0].attn1.processor))
+        )
         raise KeyboardInterrupt
 
     seen = []
@@ -190,7 +192,7 @@ def test_the_attention_backend_is_the_active_one_while_denoising(folder, tmp_pat
     with attention_backend("_native_math"):
         for flags in ([], ["--attention-backend", "native"]):
             main(command(folder(), tmp_path / "out.mp4", *flags))
-    assert seen == ["_native_math", "native"]
+    assert seen == [("_native_math", None), ("native", "native")]
 
 
 def test_a_profile_has_the_stages_and_the_ranks_on_one_clock(ranks, folder, tmp_path, capsys):
