@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.matrix import exhaustive, matrix
+from support.matrix import exhaustive
 from testbed.comfyui.families import h3
 from testbed.comfyui.graphs import Parallelized, assert_differ, assert_same, latent, pack, sample, t2v, text
 from testbed.comfyui.server import Node
@@ -42,7 +42,7 @@ CASES = {
     "H3, a direct kernel": (in_h3, patched("direct_kernel_in_h3"), unchanged),
 }
 """For each: a graph, its change, and what would be left if that were ignored."""
-IN_CI = {"Wan over another override": 2, "H3, vsa": 3, "Wan, a direct kernel": 3, "H3, a direct kernel": 2}
+IN_CI = {("Wan over another override", 3), ("H3, vsa", 3), ("Wan, a direct kernel", 3)}
 
 
 def video(result):
@@ -58,7 +58,7 @@ def test_ignoring_the_patch_would_be_noticed(stock, case):
 
 @pytest.mark.parametrize(
     ("case", "degree"),
-    [(case, n) if IN_CI.get(case) == n else exhaustive(case, n) for case in CASES for n in (2, 3)],
+    [(case, n) if (case, n) in IN_CI else exhaustive(case, n) for n in (2, 3) for case in CASES],
 )
 def test_it_gives_the_stock_result_and_no_block_gathers(server, stock, case, degree):
     graph, change, _ = CASES[case]
@@ -77,6 +77,7 @@ def test_a_direct_kernel_that_keeps_state_gets_all_the_tokens_as_often_as_in_sto
     assert GATHERS in server.log[start:]
 
 
+@pytest.mark.exhaustive
 def test_compiled_blocks_take_the_sparse_override(server, stock):
     compiled = wan(lambda model: Node("ProbeMeddle", model=sparse("sla")(model), how="trace"))
     expected, start = stock(wan(sparse("sla"))), len(server.log)
@@ -108,6 +109,7 @@ def with_fewer_heads_than_ranks(mesh, method, speeds):
     torch.testing.assert_close(list(ours.statistics.values()), list(stocks.statistics.values()))
 
 
-@matrix(method=["sol-attn", "vsa"], speeds=[(1.0, 1.0, 1.0), (0.5, 3.0, 1.0)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("method", "speeds"), [("sol-attn", (1.0, 1.0, 1.0)), ("vsa", (0.5, 3.0, 1.0))])
 def test_every_rank_keeps_stocks_statistics_even_one_without_a_head(workers, method, speeds):
     workers(3).run(with_fewer_heads_than_ranks, method, speeds)

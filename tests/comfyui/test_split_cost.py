@@ -54,7 +54,6 @@ def busiest_rank_of_a_newer_wan(mesh, kind, is_sparse, ranks):
 def test_so_it_is_with_sparse_attention_and_in_animate_2(workers, kind, is_sparse, ranks):
     found = workers(1).run(busiest_rank_of_a_newer_wan, kind, is_sparse, ranks)[0]
     of_its_share, gathers = found or pytest.skip(f"this ComfyUI has no {kind}")
-    print("FIG", kind, ranks, found)
     assert 1 <= of_its_share <= 1.05
     assert gathers == {}
 
@@ -105,20 +104,17 @@ def cost_of_a_family(mesh, form, ranks=4, sparse_method=None):
 )
 def test_at_its_real_size_another_family_divides_gathers_little_and_fits_its_estimate(workers, form):
     cost = workers(1).run(cost_of_a_family, form)[0]
-    print("FIG", form, cost)
     assert 1 <= cost["of its share"] <= 1.05
     assert 0 < cost["gathered over exchanged"] < 0.2
     assert cost["gathers"] == {}
     assert 1 / 3 < cost["peak over estimate"] <= 1
 
 
-@pytest.mark.parametrize(
-    ("method", "ranks"),
-    [("sol-attn", 3), *(exhaustive(*x) for x in [("sol-attn", 2), ("vsa", 2), ("vsa", 3), ("vsa", 4)])],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("method", ["sol-attn", "vsa"])
 def test_at_its_real_size_h3_with_sparse_attention_divides_and_fits_its_estimate(workers, method, ranks):
     cost = workers(1).run(cost_of_a_family, "H3 from text", ranks, method)[0]
-    print("FIG", method, ranks, cost)
     assert 1 <= cost["of its share"] <= 1.05
     assert cost["gathers"] == {}
     assert cost["peak over estimate"] <= 1

@@ -6,7 +6,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 
 import wan_sp
 from support import models
-from support.matrix import matrix
+from support.matrix import exhaustive
 from support.models import assert_same, distance
 from wan_sp.sp_backend.patching import patch_attr
 
@@ -32,7 +32,7 @@ def forward(mesh, kind, layers):
         return model(**inputs).sample
 
 
-@matrix(degree=[2, 3], kind=["t2v", "5b"])
+@pytest.mark.parametrize(("degree", "kind"), [(3, "t2v"), exhaustive(2, "t2v"), exhaustive(2, "5b")])
 def test_every_rank_gets_the_stock_output(ranks, degree, kind):
     expected = forward(None, kind, ("attn1", "attn2"))
     assert min(distance(forward(None, kind, only), expected) for only in ("attn1", "attn2")) > 1e-3

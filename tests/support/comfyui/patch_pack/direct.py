@@ -23,7 +23,7 @@ def consuming_kernel(qkv, dtype):
     q, k, v = qkv
     qkv.clear()
     k.sub_(k.mean(1, keepdim=True))
-    q, k, v = (in_8_bits(raw(x)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (raw(q), in_8_bits(raw(k)), in_8_bits(raw(v))))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous().to(dtype)
 
 
