@@ -85,6 +85,7 @@ def run_forward(
         gathers=report.gathers,
         notes=report.notes,
         stayed_whole=report.stayed_whole,
+        kernels=report.kernels,
     )
 
 
