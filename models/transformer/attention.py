@@ -112,7 +112,9 @@ class _UlyssesCall:
     def __init__(self, attn: WanAttention, layout: TokenLayout, is_sparse: bool) -> None:
         if is_sparse and layout.frame_metadata != FrameMetadata():
             raise UnsupportedError("Sparse attention cannot stream or mask frames; choose a dense backend.")
-        row_multiple = sum(layout.tokens) if is_sparse else layout.grid[0] if layout.frame_metadata.cache else 1
+        row_multiple = (
+            sum(layout.tokens) if is_sparse else layout.grid[0] if layout.frame_metadata.cache else 1
+        )
         self._ulysses = Ulysses(attn.heads, layout.tokens, layout.group, layout.fp8_exchange, row_multiple)
         self._attn, self._layout, self._is_sparse = attn, layout, is_sparse
         self._owned = layout.tokens[layout.group.rank]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from wan_sp.models.transformer.partial_attention import backend_name
+from wan_sp.models.attention_backends import backend_name
 from wan_sp.sp_backend.attention.masks import AttentionKernel
 from wan_sp.sp_backend.attention.token_order import TokenOrder, frame_permutation
 

@@ -2,7 +2,8 @@
 
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 Function = Callable[..., Any]
 
@@ -11,7 +12,8 @@ _EARLIER_OVERRIDE = "previous"
 """The variable of its closure that holds the override which it has replaced, and uses for dense calls."""
 
 
-class SparseOverride(NamedTuple):
+@dataclass(eq=False)
+class SparseOverride:
     """An override that calls either comfy-kitchen's sparse operator or the dense attention beneath it.
 
     Both take split tokens. So it needs no probe, and is called once, as on one device, whatever it keeps.

@@ -8,6 +8,7 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wan_sp.nodes.families.family import CurrentForward, Function, Rebinding
@@ -42,7 +43,9 @@ def _buffers_by_head(current: CurrentForward, stock: Function) -> Function:
         def own_heads(whole: Tensor) -> Tensor:
             group = x.sharding.group
             sharding = head_sharding(attention.num_heads, group, whole.shape[2] // attention.num_heads)
-            return from_share(whole.new_empty(resized(whole.shape, 2, sharding.counts[group.rank])), 2, sharding)
+            return from_share(
+                whole.new_empty(resized(whole.shape, 2, sharding.counts[group.rank])), 2, sharding
+            )
 
         if is_split(x) and (buffers := call.arguments.get("buffers")):
             call.arguments["buffers"] = tuple(map(own_heads, buffers))
@@ -63,6 +66,19 @@ def _output_by_token(current: CurrentForward, stock: Function) -> Function:
     return _attn1_patch
 
 
+def _cached_pose_on_shares(current: CurrentForward, stock: Function) -> Function:
+    """Wrap the method that starts to upload a block's cached pose tokens, into a whole buffer."""
+
+    @functools.wraps(stock)
+    def prefetch(cache: Any, index: int, device: torch.device, dtype: torch.dtype) -> None:
+        if not is_split(tokens := cache.slot["blocks"].get(index)):
+            stock(cache, index, device, dtype)
+        elif index not in cache._pending:
+            cache._pending[index] = tokens.to(device), None  # There is no stream to wait for.
+
+    return prefetch
+
+
 ANIMATE_2 = WAN._replace(
     code=_CODE,
     mark="",  # Its files are like any other Wan's.
@@ -72,6 +88,7 @@ ANIMATE_2 = WAN._replace(
         Rebinding(f"{_ATTENTION}.kv", _projections_by_head),
         Rebinding(f"{_ATTENTION}.forward_gen", _buffers_by_head),
         Rebinding(f"{_ATTENTION}._attn1_patch", _output_by_token),
+        Rebinding(f"{_CODE}.PoseBranchCache.prefetch", _cached_pose_on_shares),
     ],
     split_widths=lambda model: 18,  # With the pose's tokens, keys and values, and the buffers.
     whole_widths=3,  # The model's own buffers, which lie unused.

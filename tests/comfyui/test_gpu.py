@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support.comfyui.changes import from_file, one_forward
-from testbed.comfyui.families import GRAPHS
+from testbed.comfyui.families import GRAPHS, h3
 from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, pack, sample, two_experts
-from testbed.comfyui.server import IS_ON_GPU, Server
+from testbed.comfyui.server import IS_ON_GPU, Node, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_ON_GPU, reason="needs COMFYUI_GPU=1")]
 
@@ -91,6 +91,31 @@ def test_nvfp4_activations_take_their_scale_from_all_the_tokens(users_server):
     expected = settled(users_server, graph(Stock()))
     effect = error(settled(users_server, without(Stock())), expected)
     assert error(users_server.run(graph(WAYS["replicate"])), expected) < effect / 2
+
+
+@pytest.mark.parametrize("method", ["sol-attn", "vsa"])
+def test_the_sparse_kernel_picks_the_blocks_that_it_does_in_stock(users_server, method):
+    if not hasattr(importlib.import_module("comfy_kitchen"), "sol_attn_chunked"):
+        pytest.skip("needs comfy-kitchen 0.2.44")
+
+    def graph(change):
+        def in_bf16(model):
+            return change(Node("ModelComputeDtype", model=model, dtype="bf16"))
+
+        return h3("h3", size=(544, 416, 22), change=in_bf16, steps=4)
+
+    sparse = graph(lambda model: Node("ProbeSparseAttention", model=model, method=method, chunk=512))
+    expected = settled(users_server, sparse(Stock()))
+    effect = error(settled(users_server, graph(lambda model: model)(Stock())), expected)
+    assert error(users_server.run(sparse(WAYS["replicate"])), expected) < effect / 2
+
+
+def test_a_patch_may_launch_a_triton_kernel_of_its_own(users_server):
+    pytest.importorskip("triton")
+    graph = one_forward("t2v", lambda model: pack(model, "triton_kernel"))
+    expected = settled(users_server, graph(Stock()))
+    effect = error(settled(users_server, one_forward("t2v")(Stock())), expected)
+    assert error(users_server.run(graph(WAYS["replicate"])), expected) < effect / 10
 
 
 def test_models_that_come_and_go_leave_stock_and_us_the_same_results(users_server):

@@ -92,7 +92,9 @@ def with_fewer_heads_than_ranks(mesh, method, speeds):
     from testbed.comfyui import family_models, sparse_nodes
     from testbed.comfyui.split import SplitOptions, Splitter, distance, randomized, wan
 
-    model = randomized(family_models.build(*family_models.h3(2, 128, 192), operations=wan.comfy.ops.manual_cast))
+    model = randomized(
+        family_models.build(*family_models.h3(2, 128, 192), operations=wan.comfy.ops.manual_cast)
+    )
     model.rope.inv_freq.copy_(torch.logspace(0, -2, 16))
     generator, splitter = torch.Generator().manual_seed(1), Splitter.standalone(model)
     ours, stocks = (sparse_nodes.Sparsity(method, chunk=64) for _ in range(2))

@@ -78,7 +78,11 @@ def cost_of(form, ranks, sparse_method=None):
     case, gathered, all_gather = RealCase(form), [], Sharding.all_gather
 
     def options():
-        return sparse_nodes.Sparsity(sparse_method).options_for(case.model, case.args[0][0]) if sparse_method else {}
+        return (
+            sparse_nodes.Sparsity(sparse_method).options_for(case.model, case.args[0][0])
+            if sparse_method
+            else {}
+        )
 
     def counted(sharding, share, axis):
         gathered.append((whole := all_gather(sharding, share, axis)).nbytes - share.nbytes)

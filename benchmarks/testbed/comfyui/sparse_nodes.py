@@ -46,7 +46,11 @@ class Sparsity:
     def options_for(self, model, latents):
         """The `transformer_options` that the node would give one of H3's forwards."""
         patches = {("double_block", i): self.block_patch(x.attn, i) for i, x in enumerate(model.blocks)}
-        return {OVERRIDE: self.override(), "patches_replace": {"dit": patches}, "video_grid": grid_of(latents)}
+        return {
+            OVERRIDE: self.override(),
+            "patches_replace": {"dit": patches},
+            "video_grid": grid_of(latents),
+        }
 
     def block_patch(self, layer, index):
         def attention(x, rope_freqs, transformer_options):
@@ -86,7 +90,9 @@ class Sparsity:
                     yield layer.qkv_proj(x[rows])
                     continue
                 projected = layer.qkv_proj(x[sources[rows].clamp(min=0)] * (sources[rows, None] >= 0).to(x))
-                gate[rows] = projected[:, : heads * size]  # Only files that were trained so have a layer for it.
+                gate[rows] = projected[
+                    :, : heads * size
+                ]  # Only files that were trained so have a layer for it.
                 yield projected
 
         key = index, tokens, tuple(options.get("uuids", ()))
@@ -141,7 +147,9 @@ class ProbeSparseAttention:
         if hasattr(network, "video_patch_proj"):
             model.add_wrapper(WrappersMP.DIFFUSION_MODEL, note_grid)
             for index, block in enumerate(network.blocks):
-                model.set_model_patch_replace(sparsity.block_patch(block.attn, index), "dit", "double_block", index)
+                model.set_model_patch_replace(
+                    sparsity.block_patch(block.attn, index), "dit", "double_block", index
+                )
         return (model,)
 
 

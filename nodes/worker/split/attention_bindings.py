@@ -57,7 +57,8 @@ def override_as_kernel(options: dict[str, Any], guard: Callable[[Function], Func
 
     def prepared(override: Function) -> Function:
         if sparse := SparseOverride.of(override):
-            return sparse._replace(beneath=sparse.beneath and prepared(sparse.beneath))
+            sparse.beneath = sparse.beneath and prepared(sparse.beneath)
+            return sparse
         return override if comfy_attention.backend_selected_by(override) else guard(override)
 
     if override := options.get(comfy_attention.OVERRIDE):

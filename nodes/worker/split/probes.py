@@ -69,7 +69,8 @@ class Prober:
 
         def probe() -> Tensor | bool:
             inputs = self._inputs(q, _SHORT, _SHORT, heads=2)
-            exact = F.scaled_dot_product_attention(*(x.transpose(1, 2).float() for x in inputs))
+            queries, keys, values = (x.transpose(1, 2).float() for x in inputs)
+            exact = F.scaled_dot_product_attention(queries, keys, values)
             if (output := site.kernel(*inputs, None)) is None or output.shape != inputs[0].shape:
                 return True
             return ~((output.transpose(1, 2) - exact).norm() <= _LOW_BIT_ERROR * exact.norm())

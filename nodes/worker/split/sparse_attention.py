@@ -8,11 +8,11 @@ Shapes:  T all tokens    M those of one chunk    H heads    h those of one group
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import comfy_kitchen
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -22,7 +22,12 @@ from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.partition import split, within
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded import attention as sharded
-from wan_sp.sp_backend.sharded.heads import send_to_heads, send_to_tokens
+from wan_sp.sp_backend.sharded.heads import (
+    attend_to_own_heads,
+    is_split_by_head,
+    send_to_heads,
+    send_to_tokens,
+)
 from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, rule_for, shard
 from wan_sp.sp_backend.torch_internals import operator_arguments, storage_id
 
@@ -40,19 +45,26 @@ _HEAD_DIMS = {"kmean": 0, "vscale": 0, "order": 1, "coarse_gate": 2}
 def _sol_attn(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     options = dict(zip((x.name for x in operator_arguments(op)), args, strict=False), **kwargs)
     q, k, v = (options.pop(name) for name in "qkv")
-    is_by_token = any(map(sharded.token_sharding, (q, k, v)))
-    if options.get("coarse_gate") is not None or not (is_by_token and sharded.can_split_heads(q, k, v)):
+    if options.get("coarse_gate") is not None or not sharded.can_split_heads(q, k, v):
         return NotImplemented
     options = {name: gathered(x) for name, x in options.items()}
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return op(q, k, v, **options)
+
+    if is_split_by_head(q, k, v):
+        return attend_to_own_heads(kernel, q, k, v)
+    if not any(map(sharded.token_sharding, (q, k, v))):
+        return NotImplemented
     if context := current_context():
         context.whole_inputs.note_probe(takes_whole_keys=False)
-    in_fp8 = bool(context and context.fp8_exchange)
-    return sharded.attend_by_head(lambda q, k, v, _: op(q, k, v, **options), q, k, v, None, in_fp8)
+    return sharded.attend_by_head(kernel, q, k, v, None, bool(context and context.fp8_exchange))
 
 
 def chunked_kernel_by_head() -> AbstractContextManager[object]:
     """Rebind the kernel that takes H3's projections chunk by chunk, which is no operator of torch's."""
-    if (stock := getattr(comfy_kitchen, _CHUNKED, None)) is None:
+    kitchen = sys.modules.get("comfy_kitchen")
+    if (stock := getattr(kitchen, _CHUNKED, None)) is None:
         return nullcontext()
     names = list(inspect.signature(stock).parameters)
 
@@ -62,7 +74,7 @@ def chunked_kernel_by_head() -> AbstractContextManager[object]:
             return stock(*args, **kwargs)
         return _attend_to_chunks(context, stock, **dict(zip(names, args, strict=False)), **kwargs)
 
-    return patch_attr(comfy_kitchen, _CHUNKED, sol_attn_chunked)
+    return patch_attr(kitchen, _CHUNKED, sol_attn_chunked)
 
 
 def _attend_to_chunks(
@@ -90,8 +102,8 @@ def _attend_to_chunks(
                 x = shard(x, 0, context.sharding_of(len(x)))
             owners += x.sharding.owners
             x = x.unflatten(1, (3, h, -1))
-            for chunks, heads in zip(arriving, stages, strict=True):
-                chunks.append(send_to_heads(x, 2, heads))
+            for of_stage, heads in zip(arriving, stages, strict=True):
+                of_stage.append(send_to_heads(x, 2, heads))
     sharding, nothing = x.sharding.with_owners(owners), x.new_empty(1, t, 0, x.shape[3])
     del chunk, x
 
@@ -144,7 +156,9 @@ class _PaddedChunks(TorchFunctionMode):
     def _picked(self, x: Any, index: Tensor) -> Tensor:
         ranks = self._context.group.size
         if x is not self._source:  # Put a copy of the first token for each rank before the others.
-            copies = from_share(self._context.gather_few(x[:1]), 0, x.sharding.with_owners(bytes(range(ranks))))
+            copies = from_share(
+                self._context.gather_few(x[:1]), 0, x.sharding.with_owners(bytes(range(ranks)))
+            )
             self._source, self._with_copies = x, torch.cat([copies, x])
         count = (index == 0).cumsum(0)
         shifted = torch.where(index < 0, index, index + ranks)
