@@ -36,9 +36,9 @@ def counting_kernel(q, k, v):
     return heads_first_kernel(*(torch.from_numpy(x.numpy()) for x in (q, k, v))) * (1 + len(CALLS) / 100)
 
 
-def rotate_in_place(q, k, v):
+def scale_in_place(q, k, v):
     """It only looks like a kernel."""
-    k.copy_(k.flip(3))
+    k.mul_(0.5)
     return v
 
 
@@ -61,7 +61,7 @@ def use_in_wan(model, attend):
 @patch
 def direct_kernel(model, _):
     def attend(*inputs):
-        rotate_in_place(*inputs)
+        scale_in_place(*inputs)
         return consuming_kernel(list(inputs), inputs[0].dtype)
 
     use_in_wan(model, attend)
