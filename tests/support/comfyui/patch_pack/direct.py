@@ -3,7 +3,7 @@
 import comfy.ldm.flux.math
 import torch
 
-from .registry import patch, replace_forward
+from .registry import inside_blocks, patch, replace_forward
 
 CALLS = []
 
@@ -23,7 +23,7 @@ def consuming_kernel(qkv, dtype):
     q, k, v = qkv
     qkv.clear()
     k.sub_(k.mean(1, keepdim=True))
-    q, k, v = (in_8_bits(raw(x)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (raw(q), in_8_bits(raw(k)), in_8_bits(raw(v))))
     return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous().to(dtype)
 
 
@@ -36,9 +36,9 @@ def counting_kernel(q, k, v):
     return heads_first_kernel(*(torch.from_numpy(x.numpy()) for x in (q, k, v))) * (1 + len(CALLS) / 100)
 
 
-def rotate_in_place(q, k, v):
+def scale_in_place(q, k, v):
     """It only looks like a kernel."""
-    k.copy_(k.flip(3))
+    k.mul_(0.5)
     return v
 
 
@@ -61,7 +61,7 @@ def use_in_wan(model, attend):
 @patch
 def direct_kernel(model, _):
     def attend(*inputs):
-        rotate_in_place(*inputs)
+        scale_in_place(*inputs)
         return consuming_kernel(list(inputs), inputs[0].dtype)
 
     use_in_wan(model, attend)
@@ -81,3 +81,10 @@ def direct_kernel_in_h3(model, _):
         return layer.out_proj(heads_first_kernel(*inputs, is_causal=False)[0].transpose(0, 1).flatten(1))
 
     replace_forward(model, "attn", attention)
+
+
+@patch
+def triton_kernel(model, _):
+    from .in_triton import clamped
+
+    inside_blocks(model, clamped)
