@@ -15,6 +15,7 @@ from diffusers.models.transformers import transformer_wan_animate
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import Tensor, nn
 
+from wan_sp.models.attention_backends import backend_name, kernel_for
 from wan_sp.models.layers.linear import Input, prepared, project, takes_pieces
 from wan_sp.models.patching import (
     attention_backend_of,
@@ -22,11 +23,12 @@ from wan_sp.models.patching import (
     unpatched,
     uses_context_parallel,
 )
+from wan_sp.models.transformer.frame_metadata import FrameMetadata
 from wan_sp.models.transformer.input_attention import attend_by_input_exchange, exchange_for
 from wan_sp.models.transformer.layout import TokenLayout
-from wan_sp.models.transformer.partial_attention import backend_name
 from wan_sp.models.transformer.projections import ALL, Projections
 from wan_sp.models.transformer.rope import Positions
+from wan_sp.models.transformer.sparse_attention import attend_in_true_order, is_sparse
 from wan_sp.sp_backend.attention.masks import AttentionKernel, masked_attention
 from wan_sp.sp_backend.attention.ulysses import Ulysses, join
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -70,7 +72,7 @@ class UlyssesProcessor(LeanProcessor):
         qkv = Projections(attn, x, cos, sin)
         value, key, query = qkv.value(), qkv.key(), qkv.queries()(ALL)
         del qkv
-        attended = dispatch_attention_fn(query, key, value, backend=attention_backend_of(self)).type_as(query)
+        attended = kernel_for(attention_backend_of(self))(query, key, value).type_as(query)
         del value, key, query
         return attn.to_out[1](project(attn.to_out[0], attended.flatten(2)))
 
@@ -97,7 +99,7 @@ def _plan(
     """Return a Ulysses call to feed, or a function that does all of attention by the input exchange."""
     name = backend_name(backend)
     if (exchange := exchange_for(attn, x, positions.layout, name)) == "ulysses":
-        return _UlyssesCall(attn, positions.layout)
+        return _UlyssesCall(attn, positions.layout, is_sparse(name))
     return partial(attend_by_input_exchange, attn, x, positions, exchange == "fp8 input", name)
 
 
@@ -107,10 +109,14 @@ class _UlyssesCall:
     It drops the padding tokens of a rank that owns none.
     """
 
-    def __init__(self, attn: WanAttention, layout: TokenLayout) -> None:
-        row_multiple = layout.grid[0] if layout.frame_metadata.cache else 1
+    def __init__(self, attn: WanAttention, layout: TokenLayout, is_sparse: bool) -> None:
+        if is_sparse and layout.frame_metadata != FrameMetadata():
+            raise UnsupportedError("Sparse attention cannot stream or mask frames; choose a dense backend.")
+        row_multiple = (
+            sum(layout.tokens) if is_sparse else layout.grid[0] if layout.frame_metadata.cache else 1
+        )
         self._ulysses = Ulysses(attn.heads, layout.tokens, layout.group, layout.fp8_exchange, row_multiple)
-        self._attn, self._layout = attn, layout
+        self._attn, self._layout, self._is_sparse = attn, layout, is_sparse
         self._owned = layout.tokens[layout.group.rank]
         self._padded_tokens = self._owned or layout.grid[0]
 
@@ -131,7 +137,9 @@ class _UlyssesCall:
     @torch.compiler.disable
     def attend(self, backend: object, to_out: nn.Module) -> Tensor:
         """Attend, and apply the output projection. Returns (B, s, H x D)."""
-        kernel = partial(dispatch_attention_fn, backend=backend)
+        # Masks and caches make calls of many sizes, and cuDNN plans each size anew.
+        is_plain = not (self._layout.frame_metadata.mask or self._layout.frame_metadata.cache)
+        kernel = kernel_for(backend) if is_plain else partial(dispatch_attention_fn, backend=backend)
         pieces = (x.flatten(2) for x in self._ulysses.attend(partial(self._attend_in_tile, kernel)))
         if takes_pieces(to_out) and not self._has_empty_piece:
             first = next(pieces)
@@ -144,6 +152,8 @@ class _UlyssesCall:
         self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, tile: Tile
     ) -> Tensor:
         layout, frame_metadata = self._layout, self._layout.frame_metadata
+        if self._is_sparse:
+            return attend_in_true_order(kernel, layout.token_order, query, key, value)
         if frame_metadata.mask:
             return masked_attention(
                 kernel, query, key, value, frame_metadata.mask, layout.token_order, tile.rows

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from wan_sp.nodes.comfy.attention import fastest
 from wan_sp.nodes.comfy.forward import ids_of_conditions, latents_among, options_among
 from wan_sp.nodes.comfy.linear import count_quantizing, layers_in_format
 from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
 from wan_sp.nodes.worker.block_hooks import install_block_hooks
-from wan_sp.nodes.worker.split import attention_bindings, bindings
+from wan_sp.nodes.worker.split import attention_bindings, bindings, direct_kernels, sparse_attention
 from wan_sp.nodes.worker.split.compiled import BlockCompiler
 from wan_sp.nodes.worker.split.context import ForwardContext, culprit_among
+from wan_sp.nodes.worker.split.direct_kernels import PluginCode
 from wan_sp.nodes.worker.split.probes import Prober, Verdicts
 from wan_sp.nodes.worker.split.whole_input import WholeInputs
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -35,6 +37,8 @@ class SplitReport(NamedTuple):
     """Whether the same forward, run again from the same state, would not be refused."""
     stayed_whole: bool = False
     """Whether every rank had all the tokens after each block."""
+    kernels: Sequence[str] = ()
+    """The attention kernels that have run in the place of ComfyUI's, since they are faster."""
 
 
 class Splitter:
@@ -64,13 +68,12 @@ class Splitter:
         *,
         others: Iterable[nn.Module] = (),
         patched: Collection[nn.Module] = (),
-        guard: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
+        plugins: PluginCode = PluginCode(),  # noqa: B008 - it is frozen
     ) -> tuple[Any, SplitReport]:
         """Call `forward` on every rank of `group`, under inference mode. Each gets the whole outputs.
 
         The first argument has the video's latents. `others` are the modules that came with the call, and
-        `patched` the blocks that a node has changed, which are not compiled. `guard` wraps a node's
-        replacement of ComfyUI's attention function, which is called more often than on one device.
+        `patched` the blocks that a node has changed, which are not compiled.
         """
         bindings.wrap_linear_classes(others, only_comfyuis=True)
         run = tuple(ids_of_conditions(options_among(args, kwargs)) or [object()])
@@ -78,12 +81,17 @@ class Splitter:
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         if self._nvfp4_layers:
-            counts = group.all_gather_object(count_quantizing(self._nvfp4_layers))
-            context.shares_nvfp4_scale = len(set(counts)) == 1
+            context.shares_nvfp4_scale = context.prober.holds(
+                ("nvfp4", run, group.ranks),
+                lambda: len(set(group.all_gather_object(count_quantizing(self._nvfp4_layers)))) > 1,
+            )
         uncompiled: set[nn.Module] = set()
         with (
             context.active(),
-            attention_bindings.replacements_as_kernels(guard),
+            attention_bindings.replacements_as_kernels(plugins.guard),
+            attention_bindings.override_as_kernel(options_among(args, kwargs), plugins.guard),
+            direct_kernels.splitting(plugins, run),
+            sparse_attention.chunked_kernel_by_head(),
             ExitStack() as stack,
         ):
             if options.compile is not None:
@@ -110,7 +118,7 @@ class Splitter:
             "step; run the workflow again, and it will be given them."
             for name in context.prober.wrongly_assumed()
         ]
-        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole)
+        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole, fastest().take_used())
 
 
 def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
