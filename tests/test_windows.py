@@ -58,7 +58,7 @@ def test_a_pool_makes_the_stock_video_whatever_a_plugin_puts_on_the_path(
 
     results = torch.load(tmp_path / "results.pt")
     assert_same(results["frames"], video())
-    assert results["pids"] == results["own pids"]
+    assert results["pids"] == results["own pids"] == results["shared pids"]
     assert "Windows cannot replace a file that is open" in results["saving"]
     assert "rank 1 was ended by an access violation (0xC0000005)" in results["crash"]
     assert not left_over(tmp_path)

@@ -84,3 +84,7 @@ def own_pid(worker):
 def signal_rank(worker, rank, number):
     if worker.mesh.sp.rank == rank:
         signal.raise_signal(number)
+
+
+def write_own_pid(worker, shared):
+    shared.tensor[worker.mesh.sp.rank] = os.getpid()

@@ -12,6 +12,8 @@ worker          the loop that a worker runs
 boot            the script that starts a worker
 serialization   values as buffers
 channel         buffers over a pipe
+shared_tensor   a tensor that the caller and the workers all map
+host_writer     copies a GPU's results there in the background
 
 This file imports nothing, so that a worker can watch its parent before it imports torch.
 """

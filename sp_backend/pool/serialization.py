@@ -1,6 +1,7 @@
 """Serialize values as buffers: a pickle, then the bytes of each tensor in it. Tensors arrive on the CPU.
 
-Devices travel under the caller's names for them, which a worker that sees one GPU translates.
+A `SharedTensor` travels by reference. Devices travel under the caller's names for them, which a worker that
+sees one GPU translates.
 Pickles pass only between processes of one program, never from a file or a listening socket.
 """
 
@@ -13,22 +14,37 @@ import torch
 
 from wan_sp.sp_backend.gpu_visibility import from_parents, to_parents
 from wan_sp.sp_backend.pool.channel import Buffer
+from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 
 
 def pack(value: object) -> list[Buffer]:
     """Serialize a copy of `value`, so that the caller may change its tensors while this waits to be sent."""
     buffers: list[pickle.PickleBuffer] = []
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
-    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.shared = []
+    pickler.dump(value)
+    head = _Pickle(stream.getvalue())
+    head.shared = pickler.shared
+    return [head, *(buffer.raw() for buffer in buffers)]
 
 
 def unpack(message: Sequence[Buffer]) -> Any:
     return pickle.loads(message[0], buffers=message[1:])
 
 
+class _Pickle(bytes):
+    """A pickle that keeps alive the shared tensors to which it refers."""
+
+    shared: list[SharedTensor]
+
+
 class _Pickler(pickle.Pickler):
+    shared: list[SharedTensor]
+
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, SharedTensor):
+            self.shared.append(value)
         if isinstance(value, torch.device):
             return _device, (str(to_parents(value)),)
         if not isinstance(value, torch.Tensor):

@@ -57,6 +57,8 @@ class _Call:
     ranks: list[int]
     results: CallFuture
     replies: dict[int, Any] = field(default_factory=dict)
+    pickles: Sequence[Buffer] = ()
+    """Kept for their shared tensors, which a worker may open even after the caller has given up."""
 
 
 class WorkerGroup:
@@ -102,7 +104,8 @@ class WorkerGroup:
         """Send each of these ranks its job, without waiting."""
         header = header._replace(number=next(self._numbers))
         results = CallFuture(partial(self.cancel_calls, lambda other: other.number == header.number))
-        return self._enqueue(partial(self._send, _Call(header, sorted(jobs), results), jobs), results)
+        call = _Call(header, sorted(jobs), results, pickles=[job[0] for job in jobs.values()])
+        return self._enqueue(partial(self._send, call, jobs), results)
 
     def cancel_calls(self, is_meant: Callable[[Header], bool]) -> None:
         """Have these calls end as soon as they can."""

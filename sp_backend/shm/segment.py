@@ -37,7 +37,7 @@ class Segment:
     def __init__(self, size: int) -> None:
         self._name = f"wan-sp-{uuid.uuid4().hex}"
         if is_windows():
-            self._file, self._memory = None, _section(self._name, size)
+            self._file, self._memory = None, section(self._name, size)
             return
         self._file = tempfile.TemporaryFile(dir=shared_folder(), buffering=0)  # noqa: SIM115
         try:
@@ -65,12 +65,12 @@ class Segment:
 def attach(connection: Connection, size: int) -> Tensor:
     """Return the bytes of the segment that the peer shares."""
     if is_windows():
-        return torch.frombuffer(_section(connection.recv_bytes().decode(), size), dtype=torch.uint8)
+        return torch.frombuffer(section(connection.recv_bytes().decode(), size), dtype=torch.uint8)
     with os.fdopen(reduction.recv_handle(connection), "r+b") as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 
-def _section(name: str, size: int) -> mmap.mmap:
+def section(name: str, size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, tagname=name)  # type: ignore[call-arg, unused-ignore]
 
 

@@ -12,6 +12,7 @@ from support.models import request
 from testbed import faults
 from wan_sp.sp_backend.pool import worker
 from wan_sp.sp_backend.pool.pool import Pool
+from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 
 model, plugin = sys.argv[1:]
 pipeline_cls = wan_sp.WanSPPipeline
@@ -24,6 +25,9 @@ pipe = pipeline_cls.from_pretrained(model, sp_degree=2, devices="cpu", cfg_paral
 results = {"frames": pipe(**request()).frames, "pids": pool.pids}
 assert pool.submit(worker.measure_links, 64).result()[0][0] == "shm"
 results["own pids"] = pool.submit(faults.own_pid).result()
+shared = SharedTensor([2], torch.int64)
+pool.submit(faults.write_own_pid, shared).result()
+results["shared pids"] = shared.tensor.tolist()
 for name, act in {
     "saving": lambda: pipe.save_pretrained(model),
     "crash": lambda: pool.submit(faults.signal_rank, 1, signal.SIGSEGV).result(),

@@ -20,8 +20,10 @@ from wan_sp.sp_backend.collectives import all_gather
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import WorkerError
 from wan_sp.sp_backend.pool.future import polling
+from wan_sp.sp_backend.pool.host_writer import HostWriter
 from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.serialization import pack
+from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 
 
 def run(pool, function, *args, **options):
@@ -45,6 +47,33 @@ def test_values_arrive_as_they_were_when_submitted(ranks):
     results = ranks(2).pool.submit(*job(echo), value)
     value["large"].zero_()
     torch.testing.assert_close(results.result(TIMEOUT), [expected] * 2)
+
+
+def double_own_rows(worker, source, target):
+    with HostWriter() as writer:
+        for row in range(worker.mesh.sp.rank, len(source.tensor), 2):
+            writer.write(target.tensor[row], source.tensor[row] * 2)
+
+
+def test_shared_tensors_go_by_reference_and_last_as_long_as_their_call(ranks, tmp_path):
+    def descriptors():
+        return sum("memfd:wan-sp" in str(x.resolve()) for x in Path("/proc/self/fd").iterdir())
+
+    pool, before = ranks(2).pool, descriptors()
+    values = torch.randn(3001, 9).T
+    source, target = SharedTensor.of(values, torch.bfloat16), SharedTensor(values.shape, torch.float32)
+    assert sum(map(len, pack((source, target)))) < 1000
+    pool.submit(*job(wait_for), tmp_path / "go")
+    results = pool.submit(*job(double_own_rows), source, target)
+    target.prefault()
+    written = target.tensor
+    del source, target
+    (tmp_path / "go").touch()
+    results.result(TIMEOUT)
+    assert torch.equal(written, values.bfloat16().float() * 2)
+    del written
+    assert eventually(lambda: descriptors() == before)
+    assert SharedTensor.of(torch.empty(0, 3)).tensor.shape == (0, 3)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")

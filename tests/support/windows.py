@@ -99,7 +99,7 @@ class Mapping(mmap.mmap):
         assert fileno == -1
         import psutil  # An embedded Python has no site-packages yet when this file is run.
 
-        siblings = psutil.Process().parent().children()
+        siblings = [parent := psutil.Process().parent(), *parent.children()]
         links = (x for each in siblings for x in glob.glob(f"/proc/{each.pid}/fd/*"))  # noqa: PTH207
         held = None
         for link in links:
