@@ -72,8 +72,20 @@ class VAE:
 
     first_stage_model: nn.Module
     patcher: Patcher
-    size: int
+    size: int | None
     device: torch.device
+    output_device: torch.device
+    vae_dtype: torch.dtype
+    latent_dim: int
     latent_channels: int
+    output_channels: int
+    process_input: Callable[[Tensor], Tensor]
+    process_output: Callable[[Tensor], Tensor]
     memory_used_encode: Callable[..., int]
     memory_used_decode: Callable[..., int]
+
+    def throw_exception_if_invalid(self) -> None: ...
+    def vae_encode_crop_pixels(self, pixels: Tensor) -> Tensor: ...
+    def vae_output_dtype(self) -> torch.dtype: ...
+    def spacial_compression_decode(self) -> int: ...
+    def temporal_compression_decode(self) -> int | None: ...

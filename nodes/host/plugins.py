@@ -17,14 +17,14 @@ from wan_sp.sp_backend.errors import UnsupportedError
 
 def policy() -> Policy:
     """Return what a forward copies to the workers, and what it leaves here."""
-    return Policy(_is_plugins, comfy_patcher.STAYING, DYNAMIC_VRAM_ATTRIBUTES)
+    return Policy(is_plugins, comfy_patcher.STAYING, DYNAMIC_VRAM_ATTRIBUTES)
 
 
 def calling_plugin() -> str:
     """Name the innermost function of a plugin on this thread's stack."""
     return culprit(
         lambda scope: (
-            (module := sys.modules.get(scope.get("__name__", ""))) is not None and _is_plugins(module)
+            (module := sys.modules.get(scope.get("__name__", ""))) is not None and is_plugins(module)
         )
     )
 
@@ -44,7 +44,7 @@ def named_by_pack() -> Iterator[None]:
         raise UnsupportedError(by_pack(str(error))) from None
 
 
-def _is_plugins(module: types.ModuleType) -> bool:
+def is_plugins(module: types.ModuleType) -> bool:
     """Whether it is a plugin's, or one that ComfyUI has loaded from a path as it does those."""
     package = module.__name__.partition(".")[0]
     if package == "wan_sp":

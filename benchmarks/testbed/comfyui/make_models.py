@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 comfy.cli_args.args.cpu = True
 
 import comfy.quant_ops  # noqa: E402 - it looks for a GPU as it is imported
+import vae_models  # noqa: E402
 from comfy.ldm.wan import model, model_animate, model_wandancer, uni3c, vae, vae2_2  # noqa: E402
 from comfy_extras.nodes_model_patch import MultiTalkModelPatch  # noqa: E402
 from random_tensors import FP8, LAYERS, in_fp8, in_int8, lora, low_bit, random_weights  # noqa: E402
@@ -109,7 +110,9 @@ def for_tests():
     older = random_weights(vae.WanVAE(dim=8, z_dim=16, **in_time))
     older["decoder.head.2.weight"] *= 2  # So that much of the image is clamped.
     save("vae", "wan_2.1_vae", older)
-    save("vae", "wan2.2_vae", random_weights(vae2_2.WanVAE(dim=8, dec_dim=8, z_dim=48, **in_time)))
+    widths = {"dim": 8, "dec_dim": 8}
+    newer = random_weights(vae2_2.WanVAE(**widths, z_dim=48, **in_time))
+    save("vae", "wan2.2_vae", newer, small={"wan.vae2_2.WanVAE": widths})
     save("vae", "a model", t2v)
     save_model("a vae", older)
 
@@ -190,3 +193,5 @@ else:
     variants()
     families(family_models.TINY)
     newer_formats()
+    for name, (tensors, header) in {"h3": vae_models.h3(), "ltx": vae_models.ltx()}.items():
+        save("vae", name, tensors, **header)

@@ -1,6 +1,6 @@
 """Nodes for tests and benchmarks: seeded inputs, a way to read results, and a few changes to a model.
 
-The text encoder and the 2.2 VAE have one size in ComfyUI, so the one is replaced and the other shrunk.
+The text encoder has one size in ComfyUI, so it is replaced.
 """
 
 import json
@@ -10,7 +10,6 @@ import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
-import comfy.ldm.wan.vae2_2
 import comfy.model_management
 import comfy.sd
 import folder_paths
@@ -47,18 +46,13 @@ class Encoder:
         return [[randn(1, 512, 4096, seed=seed), {}]]
 
 
-def small_vae(stock=comfy.ldm.wan.vae2_2.WanVAE, **config):
-    return stock(**{**config, "dim": 8, "dec_dim": 8})
-
-
-def load_clip(stock=comfy.sd.load_clip, *, ckpt_paths, **options):
+comfy.sd.load_clip, *, ckpt_paths, **options):
     is_real = Path(ckpt_paths[0]).stat().st_size > 2**30
     return stock(ckpt_paths, **options) if is_real else Encoder()
 
 
 os.environ.update(json.loads(os.environ.get("FOR_WORKERS", "{}")))  # This process has its GPU by now.
 comfy.sd.load_clip = load_clip
-comfy.ldm.wan.vae2_2.WanVAE = small_vae
 
 
 @node("CONDITIONING", seed=NUMBER, tokens=NUMBER, width=NUMBER)

@@ -40,7 +40,8 @@ def install(base, *model_arguments, script="make_models.py"):
         if (ROOT / name).is_file():
             (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
-    shutil.copy(HERE / "probe_nodes.py", base / "custom_nodes")
+    for plugin in ("probe_nodes.py", "small_vaes.py"):
+        shutil.copy(HERE / plugin, base / "custom_nodes")
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')

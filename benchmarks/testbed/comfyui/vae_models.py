@@ -1,0 +1,70 @@
+"""ComfyUI's VAEs of other families than Wan, with random weights: tiny, or at their real sizes.
+
+Each function returns a file's tensors and header. `small_vaes.py` lets ComfyUI load the tiny ones.
+"""
+
+import copy
+import json
+from importlib.util import find_spec
+
+import comfy.sd
+import torch
+from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+from random_tensors import in_int8, random_weights
+from small_vaes import overriding
+
+HAS_NEWER_VAES = find_spec("comfy.ldm.lightricks.vae.na_diffusion_decoder") is not None
+"""From ComfyUI 0.33: LTX-2.5's, and H3's in int8."""
+
+
+def _file(build, small=None, **header):
+    with overriding(small or {}), torch.device("meta"):
+        model = build()
+    tensors = random_weights(model)
+    for key in tensors:
+        if key.endswith(("std-of-means", "latents_std")):
+            tensors[key] = 1 + tensors[key].abs()
+    return tensors, header | ({"small": small} if small else {})
+
+
+def h3(is_real=False, is_int8=False, **decoder):
+    """The tiny one has tiles of 64 pixels, unless its `decoder` is given a size."""
+    from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
+
+    tiles = {} if decoder else {"tile_size": 64, "tile_overlap_min": 16}
+    small = {
+        "minimax.vae.MiniMaxH3VideoVAE": {"ch": 32, "ch_mult": [1] * 6, "num_res_blocks": 1, **tiles},
+        "minimax.vae.ViT3DDecoder": {"num_layers": 2, "heads": 1} | decoder,
+    }
+    tensors, header = _file(MiniMaxH3VideoVAE, None if is_real else small)
+    if is_int8:
+        tensors |= in_int8({key: x for key, x in tensors.items() if "_blocks." in key}, 256 if is_real else 16)
+    return tensors, header
+
+
+def ltx(is_real=False, is_noisy=False):
+    """LTX-2's. If `is_noisy` it draws noise for its latents and in its blocks, as LTXV 0.9.1's does."""
+    config = VideoVAE.get_default_config(None, 2) | {"timestep_conditioning": is_noisy}
+    for name, options in (*config["encoder_blocks"], *config["decoder_blocks"]):
+        if name == "res_x" and not is_real:
+            options["num_layers"] = 1
+    config["decoder_blocks"][0][1]["inject_noise"] = is_noisy
+    config |= {} if is_real else {"encoder_base_channels": 4, "decoder_base_channels": 4}
+    return _file(lambda: VideoVAE(config=config), config={"vae": config})
+
+
+def ltx25(is_real=False, **decoder):
+    from comfy.ldm.lightricks.vae.na_diffusion_decoder import LTX_24_VAE_CONFIG, CausalDiffusionVAE
+
+    config = copy.deepcopy(LTX_24_VAE_CONFIG)
+    if not is_real:
+        config["encoder"]["base_channels"] = 4
+        config["decoder"] |= {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1] * 5}
+        config["decoder"] |= {"stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3]} | decoder
+    return _file(lambda: CausalDiffusionVAE(config), config={"vae": config})
+
+
+def load(file, **options):
+    """Return ComfyUI's VAE object for what one of the functions above returns."""
+    tensors, header = file
+    return comfy.sd.VAE(sd=dict(tensors), metadata={key: json.dumps(x) for key, x in header.items()}, **options)
