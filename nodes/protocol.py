@@ -1,4 +1,4 @@
-"""All that crosses between ComfyUI's process and the workers of a MODEL.
+"""All that crosses between ComfyUI's process and the workers of a MODEL or a VAE.
 
 A worker imports this module before ComfyUI, whose flags arrive in the `Recipe`.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Reply
@@ -18,9 +18,12 @@ from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.mirror.tensors import TensorPayload
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.torch_settings import TorchSettings
+from wan_sp.vae.schedule import SplitOptions as VAESplitOptions
 from wan_sp.weights.fingerprint import Fingerprint
+from wan_sp.weights.parts import Assembler
 
 Payloads = Mapping[int, TensorPayload]
 
@@ -169,6 +172,86 @@ COLLECTIVE = (Runner.fetch, Runner.place, Runner.run)
 """The methods in which the ranks may wait for each other."""
 
 
+class VAETensor(NamedTuple):
+    """A parameter or a buffer of a VAE, which is left out when its layer is pickled."""
+
+    layer: nn.Module
+    leaf: str
+    is_buffer: bool
+    assembler: Assembler
+
+
+class VAEContents(NamedTuple):
+    vae: Any
+    tensors: Sequence[VAETensor]
+    constants: Mapping[tuple[str, str], float]
+    """The numbers in its layers' modules, by module and name. Building a VAE may set some."""
+
+
+class VAERecipe(NamedTuple):
+    """All that a worker needs to hold a copy of a VAE."""
+
+    flags: bytes
+    body: bytes
+    """The `VAEContents`, pickled, since they hold ComfyUI's classes."""
+    memory: SharedTensor
+    layout: Sequence[tuple[int, torch.Size, torch.dtype]]
+    """Where each plain tensor that its `tensors` are made of starts in `memory`, in their order."""
+    reserved_bytes: int
+
+    def weights(self) -> list[Tensor]:
+        data = self.memory.tensor
+        return [data[at:][: x.numel() * dtype.itemsize].view(dtype).view(x) for at, x, dtype in self.layout]
+
+
+class VAECall(NamedTuple):
+    """One encode or decode."""
+
+    method: str
+    input: SharedTensor
+    arguments: Mapping[str, Any]
+    activations: int
+    """An estimate of the bytes that a rank needs beside the weights."""
+    speeds: Speeds
+    settings: TorchSettings
+
+    @property
+    def encodes(self) -> bool:
+        return self.method.startswith("encode")
+
+
+class Survey(NamedTuple):
+    """What a tiled call is going to do."""
+
+    tiles: int
+    shape: torch.Size
+    dtype: torch.dtype
+    held_bytes: int
+    """Of the tiles' results that wait to be blended."""
+
+
+class VAERunner(Protocol):
+    """The methods of a rank's VAE, which ComfyUI's process calls by name on every rank."""
+
+    def lacks_memory(self, activations: int) -> bool:
+        """Whether this rank needs ComfyUI's own models to leave its GPU."""
+
+    def get_head_start(self) -> None:
+        """Start to load the weights in the background, as far as they fit beside the running model."""
+
+    def unload(self) -> None:
+        """Free all its memory on the GPU."""
+
+    def run_whole(self, call: VAECall, options: VAESplitOptions, result: SharedTensor) -> None:
+        """Write this rank's part of an untiled call of Wan's VAE. Pixels are channels-last."""
+
+    def survey(self, call: VAECall) -> Survey:
+        """List the tiles of a call, for `run_tiles` in the same session."""
+
+    def run_tiles(self, call: VAECall, result: SharedTensor, random_state: RandomState) -> RandomState | str:
+        """Run this rank's tiles. Rank 0 writes the result, and returns the new state or why there is none."""
+
+
 def prepare_worker(worker: Worker, flags: bytes) -> None:
     """The pool's job that has a new worker import ComfyUI, before any model needs it."""
     importlib.import_module("wan_sp.nodes.worker.start").prepare(worker, flags)
@@ -179,6 +262,11 @@ def load_model(worker: Worker, recipe: Recipe) -> Runner:
     return importlib.import_module("wan_sp.nodes.worker.start").load(worker, recipe)
 
 
-def call_by_name(worker: Worker, runner: Runner, name: str, *args: Any) -> Any:
+def load_vae(worker: Worker, recipe: VAERecipe) -> VAERunner:
+    """The pool's job that builds a rank's VAE."""
+    return importlib.import_module("wan_sp.nodes.worker.start").load_vae(worker, recipe)
+
+
+def call_by_name(worker: Worker, runner: Runner | VAERunner, name: str, *args: Any) -> Any:
     """The pool's job that calls one of its methods."""
     return getattr(runner, name)(*args)

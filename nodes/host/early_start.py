@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host import next_model, preflight, prompt_graph, workers
-from wan_sp.nodes.host.prompt_graph import USERS_OF_SETTINGS
+from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, USERS_OF_SETTINGS
 from wan_sp.sp_backend.pool.pool import RemoteHandle
 from wan_sp.weights.head_start import ReadAhead
 
@@ -30,9 +30,8 @@ def _begin(prompt_id: str | None) -> None:
     settings = {key: each for key in nodes if (each := preflight.settings_in_workers(now.prompt, key))}
     pools = {workers.pool_on(each.pool_devices(comfy_memory.model_device())) for each in settings.values()}
     if anchors := workers.start(pools):
-        files = next_model.unloaded_files(
-            now.prompt, prompt_graph.in_order_of_use(now.prompt, settings, needed)
-        )
+        models = [key for key in prompt_graph.ids_of(now.prompt, PARALLELIZE, MODEL_LOADER) if key in settings]
+        files = next_model.unloaded_files(now.prompt, prompt_graph.in_order_of_use(now.prompt, models, needed))
         threading.Thread(target=_hold, args=(now.prompt_id, anchors, ReadAhead(files)), daemon=True).start()
 
 

@@ -19,7 +19,7 @@ from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, sample_weights
 from wan_sp.nodes.common.weights.patches import patches_of, version_of
-from wan_sp.nodes.host import compiling, next_model, plugins, preflight, workers
+from wan_sp.nodes.host import compiling, next_model, next_vae, plugins, preflight, workers
 from wan_sp.nodes.host.planning import plan_forward
 from wan_sp.nodes.host.remote_model import RemoteModel
 from wan_sp.nodes.host.run_report import RunReport
@@ -213,11 +213,13 @@ class Engine:
         evict_where_short(workers.comfyuis_models(self.pool), self.pool.devices, lacks_memory)
 
     def _look_ahead(self, run: _Run) -> None:
-        """Give the model of the prompt's next sampler a head start."""
+        """Give the model of the prompt's next sampler a head start, or else the VAE."""
         following, file = next_model.find()
         if file:
             run.reader = ReadAhead([file])
-        elif following is not None and following.pool is self.pool and following.engine is not self:
+        elif following is None:
+            next_vae.give_head_start(self.pool)
+        elif following.pool is self.pool and following.engine is not self:
             with contextlib.suppress(WanSPError):  # Its own sampler raises it again.
                 model = following.engine._open()
                 model.call(Runner.get_head_start, run.model.key, following.settings.weight_placement)

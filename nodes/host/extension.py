@@ -1,8 +1,9 @@
 """The nodes, as ComfyUI shows them. The loaders keep the stock ones' inputs, in their order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from types import ModuleType
 from typing import Any
 
 from comfy_api.latest import ComfyExtension, io
@@ -18,6 +19,7 @@ from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 _CATEGORY = "wan-sp"
 _PARALLEL = ["parallel", "sequence parallel", "multi-GPU"]
 _LOADING = ["Load Diffusion Model", "unet", "gguf"]
+_VAE_OUTPUT = "For the stock encode, decode and conditioning nodes."
 _MAX_NUMBER = 1024
 _Settings = io.Custom("WAN_SP_SETTINGS")
 
@@ -145,6 +147,33 @@ class WanSPModelLoader(io.ComfyNode):
             )
 
 
+class WanSPParallelizeVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="WanSPParallelizeVAE",
+            display_name="Use All GPUs (VAE)",
+            search_aliases=["Load VAE", *_PARALLEL],
+            category=_CATEGORY,
+            description="After a VAE's loader or a checkpoint's: all of your GPUs encode and decode.",
+            inputs=[
+                io.Vae.Input("vae", tooltip="Wan's or MiniMax H3's, or any VAE that feeds a tiled node."),
+                _option_input(VAE_SPLIT),
+                _option_input(VAE_HALO_LATENTS),
+                _settings_input(),
+            ],
+            outputs=[io.Vae.Output(tooltip=_VAE_OUTPUT)],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> None:
+        _start_early()
+
+    @classmethod
+    def execute(cls, vae: Any, **options: Any) -> Any:
+        return _parallel_vae(lambda module: module.parallelize(vae, *_vae_options(**options)))
+
+
 class WanSPVAELoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> Any:
@@ -153,38 +182,45 @@ class WanSPVAELoader(io.ComfyNode):
             display_name="Load Wan VAE (multi-GPU)",
             search_aliases=["Load VAE", *_PARALLEL],
             category=_CATEGORY,
-            description="In place of Load VAE: all of your GPUs encode and decode, with no tiles to blend.",
+            description="Load VAE and Use All GPUs (VAE) in one node.",
             inputs=[
                 io.Combo.Input(
                     "vae_name",
                     options=comfy_folders.file_names("vae"),
-                    tooltip="The Wan 2.1 or 2.2 VAE in models/vae.",
+                    tooltip="Any VAE in models/vae.",
                 ),
                 _option_input(VAE_SPLIT),
                 _option_input(VAE_HALO_LATENTS),
                 _settings_input(),
             ],
-            outputs=[io.Vae.Output(tooltip="For the stock encode, decode and Wan conditioning nodes.")],
+            outputs=[io.Vae.Output(tooltip=_VAE_OUTPUT)],
         )
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> object:
+        _start_early()
         return _version_of("vae", vae_name)
 
     @classmethod
-    def execute(
-        cls,
-        vae_name: str,
-        split: str = VAE_SPLIT.node_default,
-        halo_latents: int = VAE_HALO_LATENTS.node_default,
-        settings: Settings | None = None,
-    ) -> Any:
-        halo = None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents
-        with _refusing_together():
-            path = comfy_folders.file_path("vae", vae_name)
-            vae = first_use.module("vae").load_vae(path, split, halo, settings or Settings())
-        first_use.module("preflight").refuse_all()  # Before a picture to encode starts the workers.
-        return io.NodeOutput(vae)
+    def execute(cls, vae_name: str, **options: Any) -> Any:
+        def load(module: Any) -> Any:
+            return module.load_vae(comfy_folders.file_path("vae", vae_name), *_vae_options(**options))
+
+        return _parallel_vae(load)
+
+
+def _vae_options(
+    split: str = VAE_SPLIT.node_default,
+    halo_latents: int = VAE_HALO_LATENTS.node_default,
+    settings: Settings | None = None,
+) -> tuple[str, int | None, Settings]:
+    return split, None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents, settings or Settings()
+
+
+def _parallel_vae(make: Callable[[ModuleType], Any]) -> Any:
+    first_use.module("preflight").refuse_all()  # Before a wrong file is read, or a picture is encoded.
+    with _refusing_together():
+        return io.NodeOutput(make(first_use.module("vae")))
 
 
 class Extension(ComfyExtension):
@@ -193,7 +229,7 @@ class Extension(ComfyExtension):
         comfy_server.on_post("/wan-sp/families", _families_of_files)
 
     async def get_node_list(self) -> list[Any]:
-        return [WanSPSettings, WanSPParallelize, WanSPModelLoader, WanSPVAELoader]
+        return [WanSPSettings, WanSPParallelize, WanSPParallelizeVAE, WanSPModelLoader, WanSPVAELoader]
 
 
 async def _families_of_files(request: Any) -> Any:

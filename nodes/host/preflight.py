@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
 
-from wan_sp.models.loading.file_kinds import checked_prefix
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
@@ -18,14 +17,13 @@ from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.host import compiling, model_files, prompt_graph
-from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER, ModelFile
+from wan_sp.nodes.host.prompt_graph import DECODERS, MODEL_LOADER, PARALLELIZE, PARALLELIZE_VAE, SETTINGS, VAE_LOADER, ModelFile
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.quiet import quiet
 from wan_sp.weights.files import MappedStateDict, open_weights
 
 _SETTINGS_INPUTS = {field.name for field in fields(Settings)}
-_DECODERS = ("VAEDecode", "VAEDecodeTiled")
 _WAN_VAES = {16: "wan_2.1_vae.safetensors", 48: "wan2.2_vae.safetensors"}
 """The usual file, by the channels of its latents."""
 
@@ -72,11 +70,12 @@ def _checks(prompt: Prompt, node: str) -> Iterator[tuple[str, Callable[[], objec
         yield node, partial(settings.pool_devices, comfy_memory.model_device())
     elif kind == VAE_LOADER and "vae_name" in (inputs := prompt_graph.plain_inputs(prompt, node)):
         yield node, partial(_check_vae, inputs["vae_name"])
-    elif kind in _DECODERS and (vae := prompt_graph.source_of(prompt[node]["inputs"].get("vae"))) in prompt:
-        if vae and prompt[vae]["class_type"] in (VAE_LOADER, "VAELoader"):
+    elif kind in DECODERS and (vae := prompt_graph.source_of(prompt[node]["inputs"].get("vae"))) in prompt:
+        vae = prompt_graph.before_our_vae_node(prompt, str(vae))
+        if prompt[vae]["class_type"] in (VAE_LOADER, "VAELoader"):
             models = prompt_graph.models_decoded_by(prompt, node)
             yield vae, partial(_check_latents, prompt_graph.file_of(prompt, vae), models)
-    elif settings := settings_in_workers(prompt, node):
+    elif kind != PARALLELIZE_VAE and (settings := settings_in_workers(prompt, node)):
         if kind in (PARALLELIZE, MODEL_LOADER):
             yield node, partial(check_attention, settings.attention_backend)
         for each in prompt_graph.model_chain(prompt, node) if kind == PARALLELIZE else [node]:
@@ -93,13 +92,13 @@ def _settings(prompt: Prompt, node: str | None) -> Settings | None:
 
 
 def settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
-    """Return the settings of the model that a node takes or makes, if it is known to run in workers."""
+    """Return the settings of the model or VAE that a node takes or makes, if it is known to run in workers."""
     for each in prompt_graph.model_chain(prompt, node):
-        if (kind := prompt[each]["class_type"]) in (PARALLELIZE, MODEL_LOADER):
+        if (kind := prompt[each]["class_type"]) in prompt_graph.USERS_OF_SETTINGS:
             settings = _settings(prompt, prompt_graph.source_of(prompt[each]["inputs"].get("settings")))
-            own = comfy_memory.model_device()
+            own = comfy_memory.vae_device() if kind in (VAE_LOADER, PARALLELIZE_VAE) else comfy_memory.model_device()
             try:
-                stays_here = settings and settings.pool_devices(own) == (own,) and kind == PARALLELIZE
+                stays_here = settings and settings.pool_devices(own) == (own,) and kind != MODEL_LOADER
             except WanSPError:  # It is reported for the settings node.
                 return None
             return None if stays_here else settings
@@ -107,7 +106,14 @@ def settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
 
 
 def _check_vae(name: str) -> None:
-    checked_prefix(open_weights(comfy_folders.file_path("vae", name)), "VAE")
+    """Refuse a file that is damaged, or that is known to hold no VAE which the stock loader reads."""
+    stored = open_weights(comfy_folders.file_path("vae", name))
+    if family := family_in(stored.tensors):
+        raise InputError(f"{stored.name} holds a {family.name} transformer, not a VAE; check which file you gave.")
+    if name.lower().endswith(".gguf"):
+        raise InputError(
+            f"{stored.name} is a GGUF file, which Load VAE does not read; use the VAE's safetensors file."
+        )
 
 
 def _check_latents(vae: ModelFile | None, models: Collection[ModelFile | None]) -> None:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from wan_sp.nodes.comfy.objects import Prompt
 
 SETTINGS, PARALLELIZE = "WanSPSettings", "WanSPParallelize"
-MODEL_LOADER, VAE_LOADER = "WanSPModelLoader", "WanSPVAELoader"
-USERS_OF_SETTINGS = (PARALLELIZE, MODEL_LOADER, VAE_LOADER)
+MODEL_LOADER, VAE_LOADER, PARALLELIZE_VAE = "WanSPModelLoader", "WanSPVAELoader", "WanSPParallelizeVAE"
+USERS_OF_SETTINGS = (PARALLELIZE, MODEL_LOADER, VAE_LOADER, PARALLELIZE_VAE)
+DECODERS = {"VAEDecode": "decode", "VAEDecodeTiled": "decode_tiled"}
+"""The stock nodes that decode, and the method of the VAE that each calls."""
 
 _FILE_INPUTS = {
     "unet_name": "diffusion_models",
@@ -131,8 +133,16 @@ def file_of(prompt: Prompt, key: str) -> ModelFile | None:
 
 
 def file_behind(prompt: Prompt, key: str) -> ModelFile | None:
-    """Return the file of a loader, or of the loader that a node's `model` comes from."""
-    return next(filter(None, (file_of(prompt, each) for each in model_chain(prompt, key))), None)
+    """Return the file of a loader, or of the loader that a node's `model` or our node's `vae` comes from."""
+    chain = model_chain(prompt, before_our_vae_node(prompt, key))
+    return next(filter(None, (file_of(prompt, each) for each in chain)), None)
+
+
+def before_our_vae_node(prompt: Prompt, key: str) -> str:
+    """Return what feeds a node if it is Use All GPUs (VAE), and otherwise the node itself."""
+    is_ours = key in prompt and prompt[key]["class_type"] == PARALLELIZE_VAE
+    source = source_of(prompt[key]["inputs"].get("vae")) if is_ours else None
+    return source if source is not None and source in prompt else key
 
 
 def models_decoded_by(prompt: Prompt, decoder: str) -> set[ModelFile | None]:

@@ -1,10 +1,10 @@
-"""Import ComfyUI in a worker, with the flags of the process that started it, and load a model."""
+"""Import ComfyUI in a worker, with the flags of the process that started it, and load a model or a VAE."""
 
 import importlib
 import sys
 
 from wan_sp.nodes.comfy.flags import import_comfyui
-from wan_sp.nodes.protocol import Recipe, Runner
+from wan_sp.nodes.protocol import Recipe, Runner, VAERecipe, VAERunner
 from wan_sp.sp_backend.imports import importing_for_good
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.quiet import quiet
@@ -32,3 +32,11 @@ def load(worker: Worker, recipe: Recipe) -> Runner:
         model = RankModel(worker, recipe)
     check_unchanged(recipe.files, recipe.fingerprint)
     return model
+
+
+def load_vae(worker: Worker, recipe: VAERecipe) -> VAERunner:
+    worker.memory.reserved = recipe.reserved_bytes
+    prepare(worker, recipe.flags)
+    from wan_sp.nodes.worker.vae import RankVAE
+
+    return RankVAE(worker, recipe)

@@ -40,7 +40,10 @@ class RankVAE(nn.Module):
         super().__init__()
         comfy_memory.turn_off()
         self._worker, self._device = worker, worker.mesh.device
-        contents: VAEContents = pickle.loads(recipe.body)
+        try:
+            contents: VAEContents = pickle.loads(recipe.body)
+        except (AttributeError, ImportError) as error:
+            raise UnsupportedError(f"it holds something that only ComfyUI's process has ({error})") from error
         self._vae = vae = contents.vae
         self._constants = contents.constants
         self.model = vae.first_stage_model

@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 comfy.cli_args.args.cpu = True
 
 import comfy.quant_ops  # noqa: E402 - it looks for a GPU as it is imported
-import vae_models  # noqa: E402
 from comfy.ldm.wan import model, model_animate, model_wandancer, uni3c, vae, vae2_2  # noqa: E402
 from comfy_extras.nodes_model_patch import MultiTalkModelPatch  # noqa: E402
 from random_tensors import FP8, LAYERS, in_fp8, in_int8, lora, low_bit, random_weights  # noqa: E402
+
+from testbed.comfyui import vae_models  # noqa: E402
 
 FOLDER = Path(sys.argv[1])
 torch.manual_seed(0)

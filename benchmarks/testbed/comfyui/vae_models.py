@@ -10,8 +10,9 @@ from importlib.util import find_spec
 import comfy.sd
 import torch
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
-from random_tensors import in_int8, random_weights
-from small_vaes import overriding
+
+from testbed.comfyui.random_tensors import in_int8, random_weights
+from testbed.comfyui.small_vaes import overriding
 
 HAS_NEWER_VAES = find_spec("comfy.ldm.lightricks.vae.na_diffusion_decoder") is not None
 """From ComfyUI 0.33: LTX-2.5's, and H3's in int8."""
@@ -62,6 +63,24 @@ def ltx25(is_real=False, **decoder):
         config["decoder"] |= {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1] * 5}
         config["decoder"] |= {"stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3]} | decoder
     return _file(lambda: CausalDiffusionVAE(config), config={"vae": config})
+
+
+def seedvr2():
+    """Only tiny."""
+    from comfy.ldm.seedvr.vae import VideoAutoencoderKLWrapper
+
+    size = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
+    return _file(VideoAutoencoderKLWrapper, {f"seedvr.vae.{x}": size for x in ("Encoder3D", "Decoder3D")})
+
+
+def hunyuan():
+    """HunyuanVideo 1.5's. Only tiny."""
+    from comfy.ldm.hunyuan_video.vae_refiner import Decoder, Encoder
+
+    size = {"block_out_channels": [64] * 5, "num_res_blocks": 1}
+    config = size | {"in_channels": 3, "out_channels": 3, "z_channels": 32, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    small = {f"hunyuan_video.vae_refiner.{x}": size for x in ("Encoder", "Decoder")}
+    return _file(lambda: torch.nn.ModuleDict({"encoder": Encoder(**config), "decoder": Decoder(**config)}), small)
 
 
 def load(file, **options):
