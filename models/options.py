@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 
 from wan_sp.ops.attention import KERNELS
 from wan_sp.sp_backend.errors import check_choice, check_count
+from wan_sp.vae import SPLITS
 from wan_sp.weights import PLACEMENTS
 
 T = TypeVar("T")
 
-SPLITS = ("auto", "cache", "rows", "halo", "off")
 AUTO_ON_OFF: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
 """How flags and nodes spell the values "auto", True and False."""
 DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from wan_sp.models.options import VAE_HALO_LATENTS, VAE_SPLIT
-from wan_sp.sp_backend.errors import InputError
+from wan_sp.sp_backend.errors import InputError, check_choice, check_count
 from wan_sp.sp_backend.partition import Speeds, spans, split
+from wan_sp.vae import SPLITS
 
 _ROWS_ALLOWANCE = 1.25
 """`auto` takes `rows` until its busiest rank has this much more work than under `cache`, which
@@ -19,8 +19,9 @@ class SplitOptions:
     halo_latents: int | None = None
 
     def __post_init__(self) -> None:
-        VAE_SPLIT.check(self.split)
-        VAE_HALO_LATENTS.check(self.halo_latents)
+        check_choice("vae_split", self.split, SPLITS)
+        if self.halo_latents is not None:
+            check_count("vae_halo_latents", self.halo_latents, 0)
         if self.halo_latents is not None and self.split != "halo":
             raise InputError(
                 f"vae_halo_latents has no effect with vae_split={self.split!r}; "
@@ -43,14 +44,14 @@ Round = tuple[Shard, ...]
 
 
 def bands_of(rows: int, speeds: Speeds) -> tuple[range, ...]:
-    """Split the rows into a band for each rank. Only trailing ones may be empty, as neighbours swap halos."""
+    """Split the rows into a band for each rank. Only trailing ones may be empty."""
     return split(range(rows), speeds, least=1) if rows >= len(speeds) else split(range(rows), len(speeds))
 
 
 def choose_split(latents: int | None, rows: int, speeds: Speeds) -> tuple[str, str]:
     """Return the best exact split, and the reason. `latents` is None for a stream of unknown length.
 
-    `halo` is never chosen: `rows` sends next to nothing too, and repeats no work.
+    `halo` is never chosen: `rows` sends next to nothing too, and repeats less work.
     """
     if (ranks := len(speeds)) == 1:
         return "off", "there is one rank"
