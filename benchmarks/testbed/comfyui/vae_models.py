@@ -1,4 +1,4 @@
-"""ComfyUI's VAEs of other families than Wan, with random weights: tiny, or at their real sizes.
+"""ComfyUI's VAEs with random weights: tiny, or at their real sizes.
 
 Each function returns a file's tensors and header. `small_vaes.py` lets ComfyUI load the tiny ones.
 """
@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import comfy.sd
 import torch
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+from comfy.ldm.wan.vae import WanVAE
 
 from testbed.comfyui.random_tensors import in_int8, random_weights
 from testbed.comfyui.small_vaes import overriding
@@ -26,6 +27,11 @@ def _file(build, small=None, **header):
         if key.endswith(("std-of-means", "latents_std")):
             tensors[key] = 1 + tensors[key].abs()
     return tensors, header | ({"small": small} if small else {})
+
+
+def wan(is_real=False):
+    """The 2.1 VAE."""
+    return _file(lambda: WanVAE(dim=96 if is_real else 8, z_dim=16, temperal_downsample=[False, True, True]))
 
 
 def h3(is_real=False, is_int8=False, **decoder):
