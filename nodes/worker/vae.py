@@ -95,9 +95,8 @@ class RankVAE(nn.Module):
         return sum(sorted(sizes)[-2:]) * loop.result_like.nbytes // max(1, x.numel())
 
     def run_tiles(self, call: VAECall, result: SharedTensor, random_state: RandomState) -> RandomState | str:
-        worker, loop = self._worker, self._worker.state.pop(TileLoop)
-        group, target = worker.mesh.sp, result.tensor
-        if group.is_leader:
+        worker, loop, target = self._worker, self._worker.state.pop(TileLoop), result.tensor
+        if worker.mesh.sp.is_leader:
             threading.Thread(target=result.prefault, daemon=True).start()
         with self._running(call), vae_tiles.working_on(self._device), self._with_fused_layers(call.encodes):
             self._weights.load(call.activations)
@@ -106,7 +105,7 @@ class RankVAE(nn.Module):
             blend = partial(loop.blend, self._device if fits else CPU)
             random_state.apply(self._device)
             try:
-                blended = run_tiles(loop.tiles, blend, group, self._noise[call.encodes], worker.check_cancelled)
+                blended = run_tiles(loop.tiles, blend, worker.mesh.sp, self._noise[call.encodes], worker.check_cancelled)
             except UnsupportedError as error:  # All ranks raise it at one point.
                 return str(error)
             if blended is not None and blended.shape != target.shape:

@@ -45,7 +45,7 @@ def h3(is_real=False, is_int8=False, **decoder):
     }
     tensors, header = _file(MiniMaxH3VideoVAE, None if is_real else small)
     if is_int8:
-        tensors |= in_int8({key: x for key, x in tensors.items() if "_blocks." in key}, 256 if is_real else 16)
+        tensors |= in_int8({key: x for key, x in tensors.items() if "_blocks." in key}, 256 if is_real or decoder else 16)
     return tensors, header
 
 
