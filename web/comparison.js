@@ -2,7 +2,7 @@
 
 import { app } from "../../scripts/app.js";
 import { allGraphs, FlatGraph } from "./flat_graph.js";
-import { MODEL_LOADER, PARALLELIZE, SETTINGS, VAE_LOADER } from "./node_types.js";
+import { MODEL_LOADER, PARALLELIZE, PARALLELIZE_VAE, SETTINGS, VAE_LOADER } from "./node_types.js";
 
 /**
  * Return the open workflow's prompt, and the same with its bypassed and muted nodes in it.
@@ -49,13 +49,15 @@ function withoutOurNodes(prompt) {
   const skipped = (value) => {
     const source = Array.isArray(value) ? prompt[value[0]] : undefined;
     if (source?.class_type === PARALLELIZE) return skipped(source.inputs.model);
+    if (source?.class_type === PARALLELIZE_VAE) return skipped(source.inputs.vae);
     // A video's preview is an input with an empty text, from whenever it has loaded.
     return source?.class_type === SETTINGS || value === "" ? undefined : value;
   };
   const nodes = new Map();
   for (const [id, { class_type: type, inputs }] of Object.entries(prompt)) {
     const values = Object.entries(inputs).map(([name, value]) => [name, skipped(value)]);
-    if (![PARALLELIZE, SETTINGS].includes(type)) nodes.set(id, { type, inputs: Object.fromEntries(values) });
+    const isOurs = [PARALLELIZE, PARALLELIZE_VAE, SETTINGS].includes(type);
+    if (!isOurs) nodes.set(id, { type, inputs: Object.fromEntries(values) });
   }
   return nodes;
 }

@@ -8,8 +8,8 @@
  * @property {RegExp} textEncoder Matches the `type` or the file of its text encoder's loader.
  * @property {RegExp} nodeType Matches the conditioning nodes that only it uses.
  * @property {RegExp} fileName Matches the usual names of its models and VAEs.
- * @property {RegExp} [otherVAE] Only a family whose VAE is split has it. Matches the VAEs that decode its
- *   latents, but that our loader does not read.
+ * @property {RegExp} [otherVAE] Only a family whose VAE is split without a tiled node has it. Matches the
+ *   VAEs that serve its models, but are of another kind.
  */
 
 /** @type {Family[]} */
@@ -32,6 +32,7 @@ export const FAMILIES = [
     textEncoder: /minimax.?h3/i, // Its type is also that of MiniMax's music model.
     nodeType: /^MiniMaxH3/,
     fileName: /minimax.?h3|fasth3/i,
+    otherVAE: /tae|audio/i,
   },
   {
     name: "HunyuanVideo",
@@ -40,3 +41,6 @@ export const FAMILIES = [
     fileName: /hunyuan.?video/i,
   },
 ];
+
+/** Matches the VAEs that are worth splitting though their models are not split: most of the time is theirs. */
+export const SLOW_VAE = /seedvr/i;

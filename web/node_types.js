@@ -1,10 +1,11 @@
 /** The node types that the commands know: ours, and other people's. */
 
 export const PARALLELIZE = "WanSPParallelize";
+export const PARALLELIZE_VAE = "WanSPParallelizeVAE";
 export const MODEL_LOADER = "WanSPModelLoader";
 export const VAE_LOADER = "WanSPVAELoader";
 export const SETTINGS = "WanSPSettings";
-export const OUR_NODES = [PARALLELIZE, MODEL_LOADER, VAE_LOADER, SETTINGS];
+export const OUR_NODES = [PARALLELIZE, PARALLELIZE_VAE, MODEL_LOADER, VAE_LOADER, SETTINGS];
 
 /** The type of the settings node's output. */
 export const SETTINGS_SLOT = "WAN_SP_SETTINGS";
@@ -27,8 +28,8 @@ export const LOADERS = new Map([
   [VAE_LOADER, { input: "vae_name", folder: "vae" }],
 ]);
 
-/** The nodes that need a MODEL's or a VAE's layers in ComfyUI's own process, and so refuse ours. */
-export const INCOMPATIBLE = {
-  MODEL: ["MultiGPU_WorkUnits", "SelectModelDevice"],
-  VAE: ["VAESave", "CheckpointSave", "SelectVAEDevice", "TorchCompileVAE", "PatchTritonVAE"],
-};
+/** The nodes that need a MODEL's layers in ComfyUI's own process, and so refuse ours. */
+export const INCOMPATIBLE = ["MultiGPU_WorkUnits", "SelectModelDevice"];
+
+/** The nodes whose work is divided whatever their VAE is. */
+export const TILED_NODES = ["VAEDecodeTiled", "VAEEncodeTiled"];

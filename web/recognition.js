@@ -70,9 +70,9 @@ export class Recognizer {
     return byNodes ?? this.#byName(loader);
   }
 
-  /** Return the family of a loader's VAE, if our loader reads it. */
+  /** Return the family of a loader's VAE, if that is split without a tiled node. */
   vae(loader) {
-    if (this.#isRead(loader)) return this.#byHeader(loader);
+    if (this.#isRead(loader)) return [this.#byHeader(loader)].find((family) => family?.otherVAE);
     const family = this.modelsServedBy(loader).find(Boolean) ?? this.#byName(loader);
     const name = String(this.#flat.value(loader, "vae_name") ?? "")
       .split(/[\\/]/)

@@ -13,7 +13,9 @@ export class Report {
   otherwise = "";
 
   changed(node, files, how) {
-    this.#changed.push({ node, subject: describe(node, files), text: how });
+    const earlier = this.#changed.find((line) => line.node === node);
+    if (earlier) earlier.text += `, and ${how}`;
+    else this.#changed.push({ node, subject: describe(node, files), text: how });
   }
 
   /**

@@ -2,27 +2,26 @@
 
 import { app } from "../../scripts/app.js";
 import { convert } from "./conversion.js";
-import { insertAfter, replace } from "./editing.js";
-import { FAMILIES } from "./families.js";
+import { insertAfter } from "./editing.js";
+import { FAMILIES, SLOW_VAE } from "./families.js";
 import { FlatGraph, isSourceOf, outputOf } from "./flat_graph.js";
 import { boundsOf, place } from "./layout.js";
-import { INCOMPATIBLE, LOADERS, OUR_NODES, PARALLELIZE, STOCK_VAE_LOADER, VAE_LOADER } from "./node_types.js";
+import { INCOMPATIBLE, LOADERS, OUR_NODES, PARALLELIZE, PARALLELIZE_VAE, TILED_NODES } from "./node_types.js";
 import { fileOf, readHeaders, Recognizer } from "./recognition.js";
 import { describe, Report } from "./report.js";
 import { STATUS_HEIGHT } from "./status.js";
 
-const WITH_SPLIT_VAE = FAMILIES.filter(({ otherVAE }) => otherVAE);
-const [FAMILY_NAMES, VAE_NAMES] = [FAMILIES, WITH_SPLIT_VAE].map((families) =>
-  new Intl.ListFormat("en-GB", { type: "disjunction" }).format(families.map(({ name }) => name)),
+const FAMILY_NAMES = new Intl.ListFormat("en-GB", { type: "disjunction" }).format(
+  FAMILIES.map(({ name }) => name),
 );
 const OUR_COLORS = { color: "#232", bgcolor: "#353" };
 
 /** Stands in for a reason where a loader needs no change, and no remark. */
 const DONE = Symbol("done");
 /** The reasons to leave a helper, such as a depth or a segmentation model, and its VAE. */
-const [OTHER_MODEL, OTHER_VAE] = [`it is not a ${FAMILY_NAMES} model`, `it serves no ${VAE_NAMES} model`];
+const [OTHER_MODEL, OTHER_VAE] = [`it is not a ${FAMILY_NAMES} model`, `it serves no ${FAMILY_NAMES} model`];
 
-/** Put our node after each model loader that it can serve, and our VAE loader in place of each stock one. */
+/** Put one of our nodes after each loader of a model or a VAE that it can serve. */
 export function useAllGPUs() {
   return convert("Use All GPUs", plan, () => readHeaders(new FlatGraph(app.rootGraph)));
 }
@@ -33,7 +32,7 @@ function plan(headers) {
   const recognizer = new Recognizer(flat, headers);
   const report = new Report();
   const edits = [];
-  for (const { type, whyNot, edit, outcome } of CONVERSIONS) {
+  for (const { type, whyNot, ours } of CONVERSIONS) {
     const isLoader = (node) => isSourceOf(node, type) && !OUR_NODES.includes(node.type);
     for (const [node, instances] of flat.byNode(isLoader)) {
       const files = instances.map((loader) => fileOf(flat, loader));
@@ -43,8 +42,8 @@ function plan(headers) {
         const why = reasons.includes(undefined) ? `in one use of its subgraph, ${reason}` : reason;
         report.left(node, files, why, [OTHER_MODEL, OTHER_VAE].includes(why));
       } else if (reasons.includes(undefined)) {
-        report.changed(node, files, outcome);
-        edits.push(() => edit(node));
+        report.changed(node, files, `followed by ${LiteGraph.registered_node_types[ours].title}`);
+        edits.push(() => follow(node, type, ours));
       }
     }
   }
@@ -57,61 +56,50 @@ function plan(headers) {
   return { edits, report };
 }
 
-/** For each kind of loader: the reason to leave one, or undefined, and how to convert it. */
+/** For each kind of loader: the reason to leave one, or undefined, and the node to put after it. */
 const CONVERSIONS = [
-  { type: "MODEL", whyNot: whyNotModel, edit: convertModel, outcome: "followed by Use All GPUs" },
-  { type: "VAE", whyNot: whyNotVAE, edit: convertVAE, outcome: "now the multi-GPU loader" },
+  { type: "MODEL", whyNot: whyNotModel, ours: PARALLELIZE },
+  { type: "VAE", whyNot: whyNotVAE, ours: PARALLELIZE_VAE },
 ];
 
 function whyNotModel(loader, flat, recognizer) {
   const isOurs = ({ node }) => node.type === PARALLELIZE;
   const users = flat.downstream([loader], ["MODEL"], isOurs);
   const isSampler = ({ node }) => outputOf(node, "LATENT") >= 0 || outputOf(node, "GUIDER") >= 0;
-  if (users.some(isOurs) && !users.some(isSampler)) {
-    const isOff = ({ node }) => node.mode !== LiteGraph.ALWAYS;
-    const isTurnedOff = !isOff(loader) && users.filter(isOurs).every(isOff);
-    return isTurnedOff ? "its Use All GPUs node is bypassed or muted" : DONE;
-  }
+  if (users.some(isOurs) && !users.some(isSampler)) return whyNotAgain(loader, users.filter(isOurs));
   if (!recognizer.model(loader)) return OTHER_MODEL;
   if (!LOADERS.has(loader.node.type))
     return "wan-sp does not know this loader; try Use All GPUs after it by hand";
-  return incompatibleUser(loader, "MODEL", flat);
-}
-
-function whyNotVAE(loader, flat, recognizer, report) {
-  const models = recognizer.modelsServedBy(loader);
-  const maySplit = models.some((family) => WITH_SPLIT_VAE.includes(family));
-  if (!maySplit && models.some(Boolean)) {
-    report.note(`The VAE stays on one GPU, since only ${VAE_NAMES}'s is split.`);
-    return DONE;
-  }
-  if (loader.node.type !== STOCK_VAE_LOADER) {
-    return maySplit ? "its VAE stays on one GPU, since only Load VAE can be replaced" : DONE;
-  }
-  if (models.length && !maySplit) return OTHER_VAE;
-  if (!recognizer.vae(loader)) return `it is not a ${VAE_NAMES} VAE that wan-sp can split`;
-  return incompatibleUser(loader, "VAE", flat);
-}
-
-function incompatibleUser(loader, type, flat) {
-  const user = flat.downstream([loader], [type]).find(({ node }) => INCOMPATIBLE[type].includes(node.type));
+  const user = flat.downstream([loader], ["MODEL"]).find(({ node }) => INCOMPATIBLE.includes(node.type));
   return user && `it feeds ${describe(user.node)}, which does not work with wan-sp`;
 }
 
-function convertModel(loader) {
-  const node = insertAfter(loader, outputOf(loader, "MODEL"), PARALLELIZE);
-  Object.assign(node, OUR_COLORS);
-  settle(node, boundsOf(loader));
+function whyNotVAE(loader, flat, recognizer, report) {
+  const users = flat.downstream([loader], ["VAE"]);
+  const ours = users.filter(({ node }) => node.type === PARALLELIZE_VAE);
+  if (ours.length) return whyNotAgain(loader, ours);
+  const isLoneLoader = loader.node.outputs.length === 1;
+  if (!users.length && !isLoneLoader) return DONE; // A checkpoint that is loaded for its other parts.
+
+  const models = recognizer.modelsServedBy(loader);
+  const isSlow = SLOW_VAE.test(fileOf(flat, loader) ?? "");
+  if (models.length && !models.some(Boolean) && !isSlow) return isLoneLoader ? OTHER_VAE : DONE;
+  if (recognizer.vae(loader) || users.some(({ node }) => TILED_NODES.includes(node.type))) return undefined;
+  if (users.some(({ node }) => node.type === "VAEDecode"))
+    report.note("A VAE stays on one GPU: only VAE Decode (Tiled) can divide its work.");
+  return DONE;
 }
 
-function convertVAE(loader) {
-  const bounds = boundsOf(loader);
-  settle(replace(loader, VAE_LOADER), bounds);
+/** Return the reason to leave a loader that feeds these nodes of ours already. */
+function whyNotAgain(loader, ours) {
+  const isOff = ({ node }) => node.mode !== LiteGraph.ALWAYS;
+  return !isOff(loader) && ours.every(isOff) ? "its Use All GPUs node is bypassed or muted" : DONE;
 }
 
-/** Give a new node its loader's width, and a place of its own with room for its status. */
-function settle(node, bounds) {
-  const [width, height] = node.computeSize();
+/** Put our node after a loader's output, with the loader's width, and with room for its status. */
+function follow(loader, type, ours) {
+  const node = Object.assign(insertAfter(loader, outputOf(loader, type), ours), OUR_COLORS);
+  const [bounds, [width, height]] = [boundsOf(loader), node.computeSize()];
   node.setSize([Math.max(width, bounds.right - bounds.left), height]);
   place(node, bounds, STATUS_HEIGHT);
 }

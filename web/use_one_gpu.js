@@ -8,6 +8,7 @@ import {
   GGUF_LOADER,
   MODEL_LOADER,
   PARALLELIZE,
+  PARALLELIZE_VAE,
   SETTINGS,
   SETTINGS_SLOT,
   STOCK_MODEL_LOADER,
@@ -29,7 +30,7 @@ function plan() {
   const report = new Report();
   const edits = [];
 
-  for (const node of ofType(PARALLELIZE).keys()) {
+  for (const node of ofType(PARALLELIZE, PARALLELIZE_VAE).keys()) {
     report.changed(node, [], "removed");
     edits.push(() => dissolve(node));
   }

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import folders as comfy_folders
-from wan_sp.nodes.families import wan
+from wan_sp.nodes.families import h3, wan
 from wan_sp.nodes.host.prompt_graph import ModelFile
 from wan_sp.sp_backend.errors import InputError
 
@@ -20,7 +20,9 @@ def _model_family(shapes: wan.Shapes) -> str | None:
 
 
 def _vae_family(shapes: wan.Shapes) -> str | None:
-    """Return Wan's name for its VAE, which is the only one that is split."""
+    """Name the family of a VAE that is split without a tiled node."""
+    if "decoder.transformer_blocks.0.scale1" in shapes:
+        return h3.H3.name
     return wan.WAN.name if wan.is_vae(shapes) else None
 
 

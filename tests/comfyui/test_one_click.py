@@ -14,8 +14,10 @@ from testbed.comfyui.graphs import Ours, Stock, decode, latent, lora, sample, t2
 from testbed.comfyui.server import Node
 
 ALL, ONE = "UseAllGPUs", "UseOneGPU"
-PARALLELIZE, OUR_VAE = "WanSPParallelize", "WanSPVAELoader"
+PARALLELIZE, OUR_VAE = "WanSPParallelize", "WanSPParallelizeVAE"
+INPUTS = {PARALLELIZE: "model", OUR_VAE: "vae"}
 STOCK = Stock()
+ONLY_TILED = "only VAE Decode (Tiled) can divide"
 
 
 def is_local_wan(workflow):
@@ -52,13 +54,11 @@ def of_type(prompt, kind):
 
 
 def as_stock(prompt):
-    """The prompt with our node skipped, and our VAE loader read as the stock one."""
-    skipped = {key: node["inputs"].get("model") for key, node in of_type(prompt, PARALLELIZE).items()}
+    """The prompt with our nodes skipped."""
+    skipped = {key: x["inputs"].get(name) for kind, name in INPUTS.items() for key, x in of_type(prompt, kind).items()}
     result = {}
     for key, node in prompt.items():
         kind, inputs = node.get("class_type"), node["inputs"]
-        if kind == OUR_VAE:
-            kind, inputs = "VAELoader", {"vae_name": inputs["vae_name"]}
         if key not in skipped:
             result[key] = (
                 kind,
@@ -68,9 +68,9 @@ def as_stock(prompt):
 
 
 def unserved(prompt):
-    """The stock model loaders whose model reaches any node but ours."""
-    loaders = of_type(prompt, "UNETLoader")
-    others = (node for node in prompt.values() if node.get("class_type") != PARALLELIZE)
+    """The stock loaders whose model or VAE reaches any node but ours."""
+    loaders = of_type(prompt, "UNETLoader") | of_type(prompt, "VAELoader")
+    others = (node for node in prompt.values() if node.get("class_type") not in INPUTS)
     return {
         x[0] for node in others for x in node["inputs"].values() if isinstance(x, list) and x[0] in loaders
     }
@@ -105,7 +105,7 @@ def kept(workflow):
             and (node.get("widgets_values"), [x | {"link": x["link"] is not None} for x in node["inputs"]]),
         )
         for node in nodes_in(workflow)
-        if node["type"] != PARALLELIZE
+        if node["type"] not in INPUTS
     }
 
 
@@ -200,7 +200,7 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
     _, after = round_trip(page)
 
     assert not unserved(page.prompt())
-    assert (count(after, PARALLELIZE), count(after, "VAELoader")) == (count(before, "UNETLoader"), 0)
+    assert (count(after, PARALLELIZE), count(after, OUR_VAE)) == (count(before, "UNETLoader"), count(before, "VAELoader"))
     nodes, groups = nodes_in(after), geometry(after)[1]
     for node in (node for node in nodes if node["type"] == PARALLELIZE):
         (loader,) = (
@@ -212,12 +212,19 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
 
 
 @pytest.mark.parametrize("name", [x if x in TYPICAL else exhaustive(x) for x in OTHER_TEMPLATES])
-def test_another_familys_template_is_converted_and_its_vaes_are_said_to_stay(page, name):
+def test_another_familys_template_is_converted_with_each_vae_that_can_be_split(page, name):
     if not open_whole(page, name):
         return
-    message = assert_converts(page, other_families_in(official(name)), vaes=0)
-    assert message.endswith("The VAE stays on one GPU, since only Wan's is split.\n(success)")
+    message, workflow = round_trip(page)
+    assert count(workflow, PARALLELIZE) == other_families_in(official(name))
+    assert message.endswith("(success)")
     prompt = page.prompt()
+    for node in prompt.values():
+        if (kind := node["class_type"]).startswith(("VAEDecode", "LTXVAudioVAEDecode")):
+            (link,) = (x for key, x in node["inputs"].items() if key.endswith("vae"))
+            is_split = kind == "VAEDecodeTiled" or (kind == "VAEDecode" and "h3" in name)
+            may_be = kind == "VAEDecode" and count(workflow, "VAEDecodeTiled")  # It shares that one's VAE.
+            assert may_be or (prompt[link[0]]["class_type"] == OUR_VAE) == is_split, kind
     served = [node["inputs"]["model"] for node in of_type(prompt, PARALLELIZE).values()]
     links = [(node["class_type"], x) for node in prompt.values() for x in node["inputs"].values()]
     assert {kind for kind, x in links if x in served} == {PARALLELIZE}
@@ -413,12 +420,20 @@ def test_a_file_that_is_there_is_judged_by_its_header_and_not_by_its_graph(page)
         pytest.param(video("Wan2_2 mix", "Wan2_1_VAE"), 1, 1, "", id="by names"),
         pytest.param(video("swan", "wandering"), 0, 0, "not a Wan, ", id="names that only look so"),
         pytest.param(
-            video("wan/x", positive=prompted("qwen_image")), 0, 0, "serves no Wan", id="another encoder"
+            video("wan/x", positive=prompted("qwen_image")), 0, 0, "serves no Wan, ", id="another encoder"
         ),
-        pytest.param(video(vae="a model"), 1, 0, "not a Wan VAE", id="a VAE that we refuse"),
-        pytest.param(video(vae="lighttaew2_1"), 1, 0, "not a Wan VAE", id="a tiny VAE"),
+        pytest.param(video(vae="a model"), 1, 0, ONLY_TILED, id="a file of no VAE"),
+        pytest.param(video(vae="lighttaew2_1"), 1, 0, ONLY_TILED, id="a tiny VAE"),
+        pytest.param(video("ltxv", "ltx"), 1, 0, ONLY_TILED, id="LTX's VAE, not tiled"),
+        pytest.param(video("h3", "h3"), 1, 1, "", id="H3's VAE"),
         pytest.param(decode(STOCK.vae(), latent()), 0, 1, "", id="a VAE alone"),
-        pytest.param(Node("VAESave", vae=STOCK.vae()), 0, 0, "it feeds", id="a node that refuses our VAE"),
+        pytest.param(
+            Node("VAEDecodeTiled", vae=STOCK.vae("seedvr2_ema_vae"), samples=sample(STOCK.model("flux"))),
+            0,
+            1,
+            "not a Wan, ",
+            id="SeedVR2's VAE without its model",
+        ),
     ],
 )
 def test_what_it_converts_and_what_it_says_of_the_rest(page, graph, models, vaes, remark):
@@ -427,14 +442,14 @@ def test_what_it_converts_and_what_it_says_of_the_rest(page, graph, models, vaes
     workflow = page.workflow()
     assert (count(workflow, PARALLELIZE), count(workflow, OUR_VAE)) == (models, vaes), message
     assert remark in message
-    assert ("Left as it was" in message) == bool(remark)
+    assert ("Left as it was" in message) == (remark not in ("", ONLY_TILED))
 
 
-def test_a_checkpoints_model_is_converted_and_its_vae_is_said_to_stay(page):
+def test_a_checkpoints_model_and_vae_are_converted(page):
     checkpoint = Node("CheckpointLoaderSimple", ckpt_name="all in one.safetensors")
     page.open(decode(checkpoint[2], sample(checkpoint)))
-    message = assert_converts(page, vaes=0)
-    assert "followed by Use All GPUs, but its VAE stays on one GPU" in message
+    message = assert_converts(page)
+    assert "followed by Use All GPUs, and followed by Use All GPUs (VAE)" in message
     assert message.count("all in one") == 1
 
 
@@ -486,6 +501,8 @@ def test_the_server_tells_only_of_listed_files_whose_headers_it_can_read(server)
         "diffusion_models/hunyuan.safetensors": "HunyuanVideo",
         "diffusion_models/flux.safetensors": None,
         "diffusion_models/a vae.safetensors": None,
+        "vae/h3.safetensors": "MiniMax H3",
+        "vae/ltx.safetensors": None,
         "vae/a model.safetensors": None,
         "vae/twice as large.safetensors": None,
     }
