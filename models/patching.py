@@ -16,10 +16,7 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.patching import patch_attr
-from wan_sp.sp_backend.torch_internals import (
-    CONVOLUTION_METHOD,
-    forward_hooks,
-)
+from wan_sp.sp_backend.torch_internals import forward_hooks
 
 FIRST_BLOCK_CACHE_DECISION = "_should_compute_remaining_blocks"
 """The method of FirstBlockCache's hook that decides whether to run the other blocks."""
@@ -32,6 +29,7 @@ CALLBACK_SETTINGS = ("_interrupt", "_guidance_scale", "_attention_kwargs")
 CONTEXT_PARALLEL_MESHES = ("_ulysses_mesh", "_flattened_mesh")
 """The attributes of a `ContextParallelConfig` that hold its device meshes."""
 
+_WEIGHT_HOOKS = ("diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting", "accelerate.hooks")
 _LIBRARIES = ("wan_sp.", "diffusers.", "torch.", "peft.", "bitsandbytes.")
 
 # Temporary patches.
@@ -41,11 +39,6 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractCont
     """Route the forward through `wrapper(forward, ...)`, inside the hooks of group offloading."""
     owner = next(iter(_hook_chain(module)), module)
     return patch_attr(owner, "forward", partial(wrapper, owner.forward))
-
-
-def wrap_convolution(conv: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route a layer's convolution through `wrapper(convolve, input, weight, bias)`."""
-    return patch_attr(conv, CONVOLUTION_METHOD, partial(wrapper, getattr(conv, CONVOLUTION_METHOD)))
 
 
 # The hooks that diffusers, accelerate and scripts put on models.
@@ -107,6 +100,12 @@ def is_offloaded_by_others(model: nn.Module) -> bool:
     """Whether hooks move its layers to and from the device."""
     layers = (vars(module) for module in model.modules() if module is not model)
     return any("_hf_hook" in layer for layer in layers) or bool(group_offloads(model))
+
+
+def is_weight_managed(module: nn.Module) -> bool:
+    """Whether diffusers or accelerate has hooked the module, and only to move or cast weights."""
+    hooks = [*diffusers_hooks(module).values(), *filter(None, [vars(module).get("_hf_hook")])]
+    return bool(hooks) and all(type(hook).__module__ in _WEIGHT_HOOKS for hook in hooks)
 
 
 # Attention.
@@ -179,6 +178,11 @@ def upstream_encode(vae: Any, x: Tensor) -> Tensor:
 def upstream_decode(vae: Any, z: Tensor, return_dict: bool) -> Any:
     """Decode with the class's own method, ignoring `override_vae_methods`."""
     return type(vae)._decode(vae, z, return_dict)
+
+
+def causal_padding(conv: Any) -> tuple[int, ...]:
+    """The padding of a causal convolution of the VAE, as `F.pad` takes it."""
+    return conv._padding
 
 
 def copy_conv_counts(source: Any, target: Any) -> None:

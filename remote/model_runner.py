@@ -20,15 +20,20 @@ from wan_sp.models.transformer.memory_estimate import ForwardShape, fits_cfg_par
 from wan_sp.models.transformer.parallelize import parallelize_transformer, set_mesh
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.runner import VaeRunner
-from wan_sp.models.vae.stream import Task
+from wan_sp.models.vae.codec import clamped
+from wan_sp.models.vae.layers import describe as describe_vae
 from wan_sp.remote.call_settings import CallSettings
 from wan_sp.remote.step_cache import CacheStep
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.gpu_visibility import to_parents
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.pool.host_writer import HostWriter
+from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.vae.network import Network
+from wan_sp.vae.runner import VaeRunner, run_clip
+from wan_sp.vae.schedule import SplitOptions
+from wan_sp.vae.stream import Task
 from wan_sp.weights.files import open_weights
 from wan_sp.weights.fingerprint import Fingerprint, check_unchanged
 
@@ -53,6 +58,15 @@ class ParallelConfig(NamedTuple):
     """Keep weights sharded by CFG group even for unguided steps, to avoid resharding."""
     successor: int | None = None
     """The key of the model that runs after this one."""
+
+
+class VaeClip(NamedTuple):
+    """What a worker needs to get ready for a clip."""
+
+    encodes: bool
+    with_patches: bool
+    activation_bytes: int
+    call_settings: CallSettings
 
 
 def load(worker: Worker, source: Source, fingerprint: Fingerprint) -> ModelMixin:
@@ -82,7 +96,7 @@ def _prepared(model: ModelMixin, worker: Worker) -> ModelMixin:
 
 
 def _cancellable(model: ModelMixin, worker: Worker) -> ModelMixin:
-    """Let a forward be cancelled before any block. A round of the VAE is short, and runs to its end."""
+    """Let a forward be cancelled before any block."""
 
     @torch.compiler.disable
     def check_cancelled(*_: object) -> None:
@@ -190,17 +204,42 @@ def forward(
     return sample if worker.mesh.sp.is_leader else None
 
 
-def run_vae_task(
-    worker: Worker, key: int, geometry: Geometry, task: Task, call_settings: CallSettings
-) -> Tensor:
-    """Run this rank's shard of one VAE round, and return its output."""
+def run_vae_clip(
+    worker: Worker,
+    vae: AutoencoderKLWan,
+    clip: VaeClip,
+    options: SplitOptions,
+    speeds: Speeds,
+    x: SharedTensor,
+    out: SharedTensor,
+    done: SharedTensor,
+) -> None:
+    """Write this rank's pieces of a whole clip's result to `out`, and count their values in `done`."""
+    network = _prepare_vae(worker, vae, clip)
+    worker.set_speeds(speeds)
+    group = worker.mesh.sp
+    pieces = run_clip(network, x.tensor, group, options, dtype=out.dtype, before_round=worker.check_cancelled)
+    with clip.call_settings.applied(group.device), HostWriter() as writer:
+        for index, tensor in pieces:
+            writer.write(out.tensor[index], clamped(network, tensor.contiguous()))
+            done.tensor[group.rank] += tensor.numel()
+
+
+def run_vae_task(worker: Worker, key: int, clip: VaeClip, task: Task, x: SharedTensor, out: SharedTensor) -> None:
+    """Run this rank's shard `x` of one round of a stream, and write its result to `out`."""
     vae: AutoencoderKLWan = worker.objects[key]
-    device = _move_to_device(worker, vae)
     if VaeRunner not in worker.state:
-        torch.cuda.empty_cache()  # The caller needs room for the video.
-        worker.state[VaeRunner] = VaeRunner(vae, geometry, worker.mesh.sp, worker.memory)
-    with call_settings.applied(device):
-        return worker.state[VaeRunner].run(task._replace(x=task.x.to(device)))
+        worker.state[VaeRunner] = VaeRunner(_prepare_vae(worker, vae, clip), worker.mesh.sp, out.dtype)
+    with clip.call_settings.applied(worker.mesh.device):
+        out.tensor.copy_(worker.state[VaeRunner].run(task._replace(x=x.tensor)).contiguous())
+
+
+def _prepare_vae(worker: Worker, vae: AutoencoderKLWan, clip: VaeClip) -> Network:
+    _move_to_device(worker, vae)
+    torch.cuda.empty_cache()  # The caller needs room for the video.
+    worker.memory.evict_until(clip.activation_bytes)
+    network = describe_vae(vae, clip.encodes)
+    return network if clip.with_patches else network.without_patches()
 
 
 def _move_to_device(worker: Worker, model: ModelMixin) -> torch.device:

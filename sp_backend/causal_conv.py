@@ -1,8 +1,8 @@
-"""Convolutions over shards: cache exchange along time, halo exchange along rows.
+"""Causal convolutions over shards of a video's frames.
 
 A convolution over a shard differs from one over the whole only in what stands in its padding. So
-the caller pads its shard as usual, and these overwrite the padding with what really lies there.
-They work in place and are for inference. Videos are (B, C, frames, rows, columns).
+the caller pads its shard as usual, and a cache overwrites the padding with what really lies there.
+It works in place and is for inference. Videos are (B, C, frames, rows, columns).
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from wan_sp.sp_backend.collectives import neighbour_exchange, resized
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import overlap, within
 
-TIME, ROWS = 2, -2
+TIME = 2
 
 
 @dataclass
@@ -68,25 +68,6 @@ class CausalCache:
     def _context_of(self, frames: range) -> range:
         outputs = self.outputs(frames)
         return range(outputs.start * self.stride - self.context, frames.start) if outputs else range(0)
-
-
-@torch.no_grad()
-def fill_halos(padded: Tensor, above: int, below: int, bands: int, group: Group) -> None:
-    """Fill the padding rows of this rank's band from the bands above and below it.
-
-    The first `bands` ranks own a band each, no thinner than a halo. The others take no part.
-    """
-    own = padded[..., above : padded.shape[ROWS] - below, :]
-    parts, halos = {}, {}
-    if group.previous is not None:
-        parts[group.previous] = own[..., :below, :]
-        halos[group.previous] = padded[..., :above, :]
-    if group.next is not None and group.next < bands:
-        parts[group.next] = own[..., own.shape[ROWS] - above :, :]
-        halos[group.next] = padded[..., padded.shape[ROWS] - below :, :]
-    received = neighbour_exchange(parts, {peer: halo.shape for peer, halo in halos.items()}, own, group)
-    for peer, halo in halos.items():
-        halo.copy_(received[peer])
 
 
 def fetch(shard: Tensor, dim: int, held: Sequence[range], wanted: Sequence[range], group: Group) -> Tensor:

@@ -16,7 +16,6 @@ from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode as is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -231,16 +230,6 @@ def native_attention_with_lse(device: torch.device) -> list[Callable[..., tuple[
     if device.type == "cpu":
         return [CPU_FLASH_ATTENTION]
     return [lambda *inputs: torch.ops.aten._scaled_dot_product_flash_attention(*inputs)[:2], efficient]
-
-
-def pack_onednn_weight(weight: Tensor, geometry: Sequence[Any], input_shape: Sequence[int]) -> Tensor:
-    """A convolution's weight in oneDNN's layout. `geometry` is padding, stride, dilation and groups."""
-    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
-
-
-def onednn_convolution(x: Tensor, packed: Tensor, bias: Tensor, geometry: Sequence[Any]) -> Tensor:
-    """Convolve with a weight from `pack_onednn_weight`."""
-    return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
 
 
 def cuda_sleep(cycles: int) -> None:

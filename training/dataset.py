@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import torch
 
-from wan_sp.models.vae.geometry import frames_of
+from wan_sp.vae.state import frames_of
 from wan_sp.pipelines.causal.sampler import shifted
 from wan_sp.sp_backend.group import Group
 from wan_sp.training.data.buckets import grouped_order

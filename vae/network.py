@@ -38,8 +38,8 @@ class Network:
         self.name = "encode" if encodes else "decode"
         filters = [step for step in steps if isinstance(step, Filter)]
         pace, zoom = math.prod(step.pace for step in steps), math.prod(step.zoom for step in steps)
-        inputs = filters[0].weight.shape[1] // (4 if isinstance(steps[0], Patchify) else 1)
-        outputs = len(filters[-1].weight) // (4 if isinstance(steps[-1], Unpatchify) else 1)
+        inputs = filters[0].weight.shape[1] // (steps[0].side**2 if isinstance(steps[0], Patchify) else 1)
+        outputs = len(filters[-1].weight) // (steps[-1].side**2 if isinstance(steps[-1], Unpatchify) else 1)
         if encodes:
             self.source = Side(inputs, int(1 / pace), int(1 / zoom))
             self.target = Side(outputs // 2 if mean_only else outputs, 1, 1)
@@ -54,6 +54,10 @@ class Network:
         seen = (step.context * self.source.rate // rate for step, rate in zip(steps, self.rates, strict=False))
         self._reach = list(accumulate(seen, initial=0))
         self._plans: dict[object, RowPlan] = {}
+
+    @property
+    def has_patches(self) -> bool:
+        return any(isinstance(step, Patchify | Unpatchify) for step in self.steps)
 
     def without_patches(self) -> "Network":
         """Return the network for pixels that are folded into patches, as stock tiling has them."""
@@ -102,17 +106,20 @@ class Network:
     def activation_bytes(
         self, shape: Sequence[int], itemsize: int, speeds: Speeds, options: SplitOptions
     ) -> int:
-        """Estimate what the busiest rank needs for one clip of a batch, beside the layers' own weights."""
+        """Estimate what the busiest rank needs for one clip of a batch, beside the layers' own weights.
+
+        The `shape` of a stream's input has 0 frames.
+        """
         latents, (height, width) = self.latents_in(shape[2]), shape[3:]
         rows, split = height // self.source.scale, options.split
-        split = choose_split(latents, rows, speeds)[0] if split == "auto" else split
+        split = choose_split(latents or None, rows, speeds)[0] if split == "auto" else split
         plan = self.plan(height, width, bands_of(rows, speeds) if split == "rows" else (range(rows),))
         route = max(plan.routes, key=lambda route: route.products)
         kept = working = 0
         for step, level, read in zip(self.steps, plan.levels, route.read, strict=False):
             if isinstance(step, Filter):
                 frame = step.weight.shape[1] * len(read) * level.width
-                frames, context = (level.rate, step.context) if latents > 1 else (1, 0)
+                frames, context = (level.rate, step.context) if latents != 1 else (1, 0)
                 kept += 2 * step.weight.numel() if step.zoom > 1 else step.weight.numel()
                 kept += context * frame
                 working = max(working, (_COPIES_ALIVE * frames + context) * frame)

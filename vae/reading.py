@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.torch_internals import forward_hooks, unwrap_compiled
+from wan_sp.sp_backend.torch_internals import CONVOLUTION_METHOD, forward_hooks, unwrap_compiled
 from wan_sp.vae import steps as s
 from wan_sp.vae.steps import Filter, Step
 
-_METHODS = ("forward", "_conv_forward")
+_METHODS = ("forward", CONVOLUTION_METHOD)
 
 
 class Block(NamedTuple):
@@ -26,23 +26,28 @@ class Block(NamedTuple):
     shortcut: nn.Module | None = None
 
 
-def replaced_method(owner: object, names: Iterable[str] = _METHODS) -> str | None:
-    """Return the first of these methods that was replaced, on the object or on one of its classes."""
+def replaced_method(owner: object, names: Iterable[str], attributes: Mapping[str, Any] | None = None) -> str | None:
+    """Return the first of these methods that was replaced on one of the object's classes, or in its `attributes`."""
     for name in names:
-        definitions = ((kind, vars(kind)[name]) for kind in type(owner).__mro__[:-2] if name in vars(kind))
-        own = getattr(vars(owner).get(name), "__func__", vars(owner).get(name))
-        if own not in (None, getattr(type(owner), name, None)) or any(
-            getattr(method, "__globals__", {}).get("__name__") != kind.__module__ for kind, method in definitions
-        ):
+        own = (attributes or vars(owner)).get(name)
+        if own is not None and getattr(own, "__func__", None) is not getattr(type(owner), name, ...):
             return name
+        for kind in type(owner).__mro__:
+            if name in vars(kind) and _home(vars(kind)[name]) != kind.__module__:
+                return name
     return None
 
 
-def change_to(layer: nn.Module) -> str | None:
+def _home(function: object) -> str | None:
+    """Return the module in which a function was written. `functools.wraps` cannot disguise that."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+def change_to(layer: nn.Module, attributes: Mapping[str, Any] | None = None) -> str | None:
     """Say how code was attached to a layer, if any was."""
     if forward_hooks(layer):
         return "has a hook"
-    return (name := replaced_method(layer)) and f"has had its {name} replaced"
+    return (name := replaced_method(layer, _METHODS, attributes)) and f"has had its {name} replaced"
 
 
 @dataclass(frozen=True)

@@ -285,28 +285,39 @@ class JoinRepeated(Join):
         return rows_of(spread, range(self.side * source.start, self.side * source.stop), rows)
 
 
+@dataclass(frozen=True, eq=False)
 class Patchify(Step):
-    """Folds each 2x2 patch of pixels into the channels, column by column."""
+    """Folds each square patch of pixels into the channels, column by column."""
 
-    zoom = 1 / 2
+    side: int
+
+    @property
+    def zoom(self) -> float:  # type: ignore[override]
+        return 1 / self.side
 
     def source_rows(self, rows: range, height: int) -> range:
-        return range(2 * rows.start, 2 * rows.stop)
+        return range(self.side * rows.start, self.side * rows.stop)
 
     def run(self, a: Activation, rows: range, clip: ClipState) -> None:
-        patches = a.value().unflatten(4, (-1, 2)).unflatten(3, (-1, 2))
+        patches = a.value().unflatten(4, (-1, self.side)).unflatten(3, (-1, self.side))
         a.set(patches.permute(0, 2, 3, 5, 1, 6, 4).flatten(4).movedim(-1, 1), rows)
 
 
+@dataclass(frozen=True, eq=False)
 class Unpatchify(Step):
-    zoom = 2
+    side: int
+
+    @property
+    def zoom(self) -> float:  # type: ignore[override]
+        return self.side
 
     def source_rows(self, rows: range, height: int) -> range:
-        return range(rows.start // 2, -(-rows.stop // 2))
+        return range(rows.start // self.side, -(-rows.stop // self.side))
 
     def run(self, a: Activation, rows: range, clip: ClipState) -> None:
-        pixels = a.value().unflatten(1, (-1, 2, 2)).permute(0, 4, 5, 3, 6, 2, 1).flatten(4, 5).flatten(2, 3)
-        a.set(pixels.movedim(-1, 1), range(2 * a.rows.start, 2 * a.rows.stop))
+        patches = a.value().unflatten(1, (-1, self.side, self.side))
+        pixels = patches.permute(0, 4, 5, 3, 6, 2, 1).flatten(4, 5).flatten(2, 3)
+        a.set(pixels.movedim(-1, 1), range(self.side * a.rows.start, self.side * a.rows.stop))
 
 
 def _pointwise(conv: Filter, pixels: Tensor, clip: ClipState) -> Tensor:
@@ -334,7 +345,7 @@ def _with_upsampling(weight: Tensor) -> Tensor:
 
     Upsampling puts a pixel under two neighbouring taps along each axis, so those are added up.
     """
-    taps = F.pad(weight.to(torch.promote_types(weight.dtype, torch.float32)), (1, 1, 1, 1))
+    taps = F.pad(weight.float() if weight.itemsize < 4 else weight, (1, 1, 1, 1))
     taps = taps[:, :, 1:] + taps[:, :, :-1]
     taps = taps[..., 1:] + taps[..., :-1]
     return _channels_last(taps.flip(2, 3).transpose(0, 1))

@@ -1,124 +1,149 @@
-"""`encode` and `decode` on top of streams: patches, clamping, tiling and progress."""
+"""`encode`, `decode` and streams on top of `wan_sp.vae`: checks, clamping, tiling and progress."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 from diffusers.models.autoencoders.vae import DecoderOutput
 from diffusers.utils.logging import is_progress_bar_enabled
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from wan_sp.models.limits import check_video
-from wan_sp.models.vae.geometry import Geometry, frames_of
-from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.models.vae.stream import OutputFrames, Ranks, Stream
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.sp_backend.partition import Speeds
+from wan_sp.vae.network import Network
+from wan_sp.vae.schedule import SplitOptions
+from wan_sp.vae.stream import Stream, Task
+
+Outputs = Callable[[], Sequence[Tensor]]
+"""Waits for each rank's output of a round."""
+
+
+class Ranks(Protocol):
+    """The ranks that run one clip, round by round."""
+
+    speeds: Speeds
+
+    def start(self, tasks: Sequence[Task]) -> Outputs:
+        """Start a round. Rounds are awaited in order."""
+
+    def close(self) -> None:
+        """Drop the clip's caches."""
+
+
+class Frames(NamedTuple):
+    """Some whole frames of the output."""
+
+    numbers: range
+    tensor: Tensor
 
 
 class Codec(ABC):
     """Implements a VAE's `_encode` and `_decode`. Stock `encode` and `decode` stay, with their slicing."""
 
-    def __init__(self, vae: AutoencoderKLWan, layers: AutoencoderKLWan, options: SplitOptions) -> None:
-        """`vae` holds the tiling settings. `layers` is read only for its structure."""
+    def __init__(self, vae: AutoencoderKLWan, options: SplitOptions) -> None:
         self.vae = vae
         self.options = options
         self.progress: dict[str, Any] = {}  # Arguments for tqdm.
         self.memory: DeviceMemory | None = None  # To evict other models from, if the VAE is local.
-        self.clamps = True  # ComfyUI blends its tiles first.
-        self.encoder = Geometry.of(layers, encodes=True)
-        self.decoder = Geometry.of(layers, encodes=False)
 
     @abstractmethod
-    def open(self, geometry: Geometry) -> Ranks:
+    def encode(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]: ...
+
+    @abstractmethod
+    def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield the output's frames in order, as they become ready."""
+
+    @abstractmethod
+    def open(self, network: Network) -> Ranks:
         """Get the ranks ready for a new clip."""
 
-    def encode(self, x: Tensor) -> Tensor:
-        self._check(self.encoder, x)
-        if self._is_tiled(self.encoder, x):
-            with closing(_Tiles(self, self.encoder.prefolded())) as tiles:
-                return AutoencoderKLWan.tiled_encode(tiles, patchify(x, self.encoder.patch))
-        return self._at_once(self.encoder, x)
+    def _encode(self, network: Network, x: Tensor) -> Tensor:
+        self._check(network, x)
+        if self._is_tiled(network, x):
+            with closing(_Tiles(self, network.without_patches())) as tiles:
+                return AutoencoderKLWan.tiled_encode(tiles, patchify(x, self.vae.config.patch_size or 1))
+        return self._at_once(network, x)
 
-    def decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
-        self._check(self.decoder, z)
-        if self._is_tiled(self.decoder, z):
-            with closing(_Tiles(self, self.decoder)) as tiles:
+    def _decode(self, network: Network, z: Tensor, return_dict: bool) -> DecoderOutput | tuple[Tensor]:
+        self._check(network, z)
+        if self._is_tiled(network, z):
+            with closing(_Tiles(self, network.without_patches())) as tiles:
                 return AutoencoderKLWan.tiled_decode(tiles, z, return_dict)
-        video = self._at_once(self.decoder, z)
+        video = self._at_once(network, z)
         return DecoderOutput(sample=video) if return_dict else (video,)
 
-    def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-        """Yield the output's frames in order, as they become ready."""
-        early: dict[int, OutputFrames] = {}
+    def _stream(self, network: Network, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+        early: dict[int, Frames] = {}
         position = 0
-        for part in self._outputs(geometry, clip):
-            early[part.frames.start] = part
+        for part in self._frames(network, clip):
+            early[part.numbers.start] = part
             while position in early:
-                frames, tensor = early.pop(position)
-                position = frames.stop
+                numbers, tensor = early.pop(position)
+                position = numbers.stop
                 yield tensor
 
-    def _at_once(self, geometry: Geometry, x: Tensor) -> Tensor:
+    def _at_once(self, network: Network, x: Tensor) -> Tensor:
         if not x.shape[2]:
-            raise InputError(f"There is nothing to {geometry.name}; pass at least one frame.")
-        total = len(frames_of(range(geometry.latents_in(x.shape[2])), geometry.target.rate))
-        if not geometry.encodes:  # A stream may be of any length, since it is never held whole.
-            check_video(
-                len(x), total, *(size * geometry.target.scale * geometry.patch for size in x.shape[3:])
-            )
+            raise InputError(f"There is nothing to {network.name}; pass at least one frame.")
+        batch, _, total, height, width = network.output_shape(x.shape)
+        if not network.encodes:  # A stream may be of any length, since it is never held whole.
+            check_video(batch, total, height, width)
         settings = {"disable": not is_progress_bar_enabled(), **self.progress}
-        settings |= {"desc": f"VAE {geometry.name}", "unit": "frame", "delay": 1.0, "total": total}
-        whole = None
+        settings |= {"desc": f"VAE {network.name}", "unit": "frame", "delay": 1.0, "total": total}
         with tqdm(**settings) as bar:
-            for frames, tensor in self._outputs(geometry, x):
-                if whole is None:
-                    whole = tensor.new_empty(*tensor.shape[:2], total, *tensor.shape[3:])
-                whole[:, :, frames.start : frames.stop] = tensor
-                bar.update(len(frames))
+            return self._whole(network, x.detach(), bar)
+
+    def _whole(self, network: Network, x: Tensor, bar: tqdm) -> Tensor:
+        """Return the output for a whole clip, and count its frames on `bar`."""
+        whole = None
+        for numbers, tensor in self._frames(network, x):
+            if whole is None:
+                whole = tensor.new_empty(network.output_shape(x.shape))
+            whole[:, :, numbers.start : numbers.stop] = tensor
+            bar.update(len(numbers))
         assert whole is not None
         return whole
 
-    def _outputs(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[OutputFrames]:
-        length = None
+    def _frames(self, network: Network, clip: Tensor | Iterable[Tensor]) -> Iterator[Frames]:
+        """Yield the output as it comes. Under "halo" it is not in order."""
+        length = 0
         if isinstance(clip, Tensor):
-            self._check(geometry, clip)
-            length, clip = geometry.latents_in(clip.shape[2]), [clip]
-        with closing(self.open(geometry)) as ranks:
-            stream = Stream(geometry, self.options, ranks, length)
+            self._check(network, clip)
+            length, clip = clip.shape[2], [clip]
+        with closing(self.open(network)) as ranks:
+            stream = Stream(network, self.options, ranks.speeds, length)
             for chunk in clip:
-                self._check(geometry, chunk)
-                for frames, tensor in stream.push(chunk.detach()):
-                    if not geometry.encodes:
-                        tensor = unpatchify(tensor.contiguous(), geometry.patch)
-                        tensor = tensor.clamp(-1.0, 1.0) if self.clamps else tensor
-                    yield OutputFrames(frames, tensor)
+                self._check(network, chunk)
+                for numbers, tensor in _run_rounds(stream.push(chunk.detach()), ranks):
+                    yield Frames(numbers, clamped(network, tensor.contiguous()))
 
-    def _check(self, geometry: Geometry, x: Tensor) -> None:
+    def _check(self, network: Network, x: Tensor) -> None:
         """Refuse here what would otherwise raise on some ranks while the others wait."""
-        geometry.check(x)
-        spatial_stride = 1 if geometry.encodes else geometry.target.scale * geometry.patch
-        check_video(1, 1, x.shape[3] * spatial_stride, x.shape[4] * spatial_stride)
+        network.check(x)
+        check_video(1, 1, x.shape[3] * network.target.scale, x.shape[4] * network.target.scale)
         if x.dtype != self.vae.dtype and not (
             x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
         ):
             raise InputError(f"This VAE is {self.vae.dtype} but its input is {x.dtype}; use .to(vae.dtype).")
 
-    def _is_tiled(self, geometry: Geometry, x: Tensor) -> bool:
+    def _is_tiled(self, network: Network, x: Tensor) -> bool:
         """Whether stock would tile this input."""
         vae = self.vae
         tile = (vae.tile_sample_min_height, vae.tile_sample_min_width)
-        if geometry.encodes:
-            larger = any(size > side for size, side in zip(x.shape[3:], tile, strict=True))
-        else:
-            spatial_stride = vae.spatial_compression_ratio
-            larger = any(size > side // spatial_stride for size, side in zip(x.shape[3:], tile, strict=True))
+        stride = 1 if network.encodes else vae.spatial_compression_ratio
+        larger = any(size > side // stride for size, side in zip(x.shape[3:], tile, strict=True))
         if vae.use_tiling and larger:
             warnings.warn(
                 "enable_tiling() blends tiles as in stock diffusers, so the result is approximate; "
@@ -128,14 +153,36 @@ class Codec(ABC):
         return vae.use_tiling and larger
 
 
+def clamped(network: Network, output: Tensor) -> Tensor:
+    """Clamp a decoder's pixels in place, as stock does."""
+    return output if network.encodes else output.clamp_(-1.0, 1.0)
+
+
+def _run_rounds(rounds: Iterable[Sequence[Task]], ranks: Ranks) -> Iterator[Frames]:
+    running: deque[tuple[Sequence[Task], Outputs]] = deque()
+    for tasks in rounds:
+        running.append((tasks, ranks.start(tasks)))
+        if len(running) > 1:  # Workers already have the next round while this one's result travels.
+            yield from _joined(*running.popleft())
+    while running:
+        yield from _joined(*running.popleft())
+
+
+def _joined(tasks: Sequence[Task], wait: Outputs) -> list[Frames]:
+    parts = [Frames(task.frames, output) for task, output in zip(tasks, wait(), strict=True) if task.frames]
+    if tasks[0].split == "rows":
+        return [Frames(parts[0].numbers, torch.cat([part.tensor for part in parts], dim=3))]
+    return parts
+
+
 class _Tiles:
     """Acts as the VAE in the stock tiling loops, and runs each tile on all the ranks."""
 
-    def __init__(self, codec: Codec, geometry: Geometry) -> None:
+    def __init__(self, codec: Codec, network: Network) -> None:
         self._codec = codec
-        self._geometry = geometry
+        self._network = network
         self._open = ExitStack()
-        self._stream: Stream | None = None
+        self._tile: tuple[Stream, Ranks] | None = None
         self.encoder = self.decoder = self._run
         self.quant_conv = self.post_quant_conv = torch.nn.Identity()  # The ranks apply them.
         self._enc_feat_map = self._feat_map = None
@@ -144,16 +191,17 @@ class _Tiles:
         return getattr(self._codec.vae, name)
 
     def _run(self, x: Tensor, **cache: Any) -> Tensor:
-        if self._stream is None:
+        if self._tile is None:
             # Stock hands over one latent frame at a time, and only rows can divide that.
             options = SplitOptions("off" if self._codec.options.split == "off" else "rows")
-            ranks = self._open.enter_context(closing(self._codec.open(self._geometry)))
-            self._stream = Stream(self._geometry, options, ranks, None)
-        (part,) = self._stream.push(x.detach())
+            ranks = self._open.enter_context(closing(self._codec.open(self._network)))
+            self._tile = Stream(self._network, options, ranks.speeds), ranks
+        stream, ranks = self._tile
+        (part,) = _run_rounds(stream.push(x.detach()), ranks)
         return part.tensor
 
     def close(self) -> None:
         self._open.close()
-        self._stream = None
+        self._tile = None
 
     clear_cache = close  # Stock calls this between tiles.

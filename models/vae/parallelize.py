@@ -1,28 +1,36 @@
 """Parallelize a VAE over ranks that each hold it, and stream clips through any VAE."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from diffusers.utils.accelerate_utils import apply_forward_hook
-from torch import Tensor
+from torch import Tensor, nn
 
 from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
 from wan_sp.models.state import state_of, update_state
 from wan_sp.models.uncompiled import VAE_WARNING, uncompiled
-from wan_sp.models.vae.codec import Codec
-from wan_sp.models.vae.geometry import Geometry
-from wan_sp.models.vae.runner import VaeRunner
-from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.models.vae.stream import Ranks, Task
+from wan_sp.models.vae.codec import Codec, Outputs, Ranks
+from wan_sp.models.vae.layers import describe
 from wan_sp.sp_backend.collectives import all_to_all
 from wan_sp.sp_backend.consistency import abort_on_error, check_same
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.sp_backend.torch_settings import output_dtype
+from wan_sp.vae.network import Network
+from wan_sp.vae.runner import VaeRunner
+from wan_sp.vae.schedule import SplitOptions
+from wan_sp.vae.stream import Task
+
+VAE_ROUND = "VAE round"
+"""The name of a round in a profile."""
 
 
 def parallelize_vae(
@@ -56,8 +64,7 @@ def stream_encode(vae: AutoencoderKLWan, video: Tensor | Iterable[Tensor]) -> It
 
     Joined along time, they equal the untiled `vae.encode(video).latent_dist.mode()`.
     """
-    codec = codec_of(vae)
-    return (moments.chunk(2, dim=1)[0] for moments in _stream(codec, codec.encoder, video))
+    return (moments.chunk(2, dim=1)[0] for moments in _stream(codec_of(vae), True, video))
 
 
 def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
@@ -65,8 +72,7 @@ def stream_decode(vae: AutoencoderKLWan, latents: Tensor | Iterable[Tensor]) -> 
 
     Joined along time, they equal the untiled `vae.decode(latents).sample`.
     """
-    codec = codec_of(vae)
-    return _stream(codec, codec.decoder, latents)
+    return _stream(codec_of(vae), False, latents)
 
 
 def codec_of(vae: AutoencoderKLWan) -> Codec:
@@ -75,9 +81,9 @@ def codec_of(vae: AutoencoderKLWan) -> Codec:
     return state_of(vae).codec or _MeshCodec(vae, Mesh.solo(vae.device), SplitOptions())
 
 
-def _stream(codec: Codec, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+def _stream(codec: Codec, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
     apply_forward_hook(lambda vae: None)(codec.vae)  # Wakes an offloaded VAE, as `encode` does.
-    yield from codec.stream(geometry, clip)
+    yield from codec.stream(encodes, clip)
 
 
 def _check_class(vae: object) -> None:
@@ -88,64 +94,101 @@ def _check_class(vae: object) -> None:
 
 
 class _MeshCodec(Codec):
-    """Runs a VAE on a mesh. It has no backward, so an input that needs a gradient takes the stock path."""
+    """Runs a VAE on a mesh. Layers that were changed, and inputs that need a gradient, take the stock path."""
 
     def __init__(self, vae: AutoencoderKLWan, mesh: Mesh, options: SplitOptions) -> None:
-        super().__init__(vae, vae, options)
+        super().__init__(vae, options)
         self._mesh = mesh
         if not mesh.sp.is_leader:
             self.progress["disable"] = True
 
-    def open(self, geometry: Geometry) -> Ranks:
+    def open(self, network: Network) -> Ranks:
         self._mesh.check_open()
-        return _MeshRanks(VaeRunner(self.vae, geometry, self._mesh.sp, self.memory), self._mesh.sp)
+        return _MeshRanks(network, self.options, self._mesh.sp, self.memory)
 
     @uncompiled(VAE_WARNING)
     def encode(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad:
             return upstream_encode(self.vae, x)
-        with self._abort_on_error():
-            return super().encode(x)
+        with self._abort_on_error(), torch.no_grad():
+            network = self._network(encodes=True)
+            return self._encode(network, x) if network else upstream_encode(self.vae, x)
 
     @uncompiled(VAE_WARNING)
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
             return upstream_decode(self.vae, z, return_dict)
-        with self._abort_on_error():
-            return super().decode(z, return_dict)
+        with self._abort_on_error(), torch.no_grad():
+            network = self._network(encodes=False)
+            return self._decode(network, z, return_dict) if network else upstream_decode(self.vae, z, return_dict)
 
-    def stream(self, geometry: Geometry, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
         with self._abort_on_error():
-            yield from super().stream(geometry, clip)
+            network = self._network(encodes)
+            yield from self._stream(network, clip) if network else _stock_stream(self.vae, encodes, clip)
             check_same("the end of the VAE's stream", {}, self._mesh.sp)
+
+    def _network(self, encodes: bool) -> Network | None:
+        """Return the VAE's network, or None if some rank has changed a layer."""
+        network = None
+        check_same(f"the VAE's {'encode' if encodes else 'decode'}", {}, self._mesh.sp)
+        try:
+            network = describe(self.vae, encodes)
+        except UnsupportedError as change:
+            warnings.warn(f"{change}, so each rank runs the whole VAE, as stock diffusers does.", stacklevel=1)
+        return None if self._mesh.sp.any(network is None) else network
 
     def _abort_on_error(self) -> AbstractContextManager[None]:
         self._mesh.check_open()
         return abort_on_error(self._mesh.sp)
 
-    def _check(self, geometry: Geometry, x: Tensor) -> None:
+    def _check(self, network: Network, x: Tensor) -> None:
         settings = {
             name: value for name, value in vars(self.vae).items() if name.startswith(("use_", "tile_"))
         }
         settings |= {"shape": tuple(x.shape), "dtype": x.dtype, "the dtype of the result": output_dtype(x)}
-        check_same(f"the VAE's {geometry.name}", settings | vars(self.options), self._mesh.sp)
-        super()._check(geometry, x)
+        check_same(f"the VAE's {network.name}", settings | vars(self.options), self._mesh.sp)
+        super()._check(network, x)
 
 
 class _MeshRanks:
     """Runs rounds on a mesh: every rank runs its own task, and gathers the others' results."""
 
-    def __init__(self, runner: VaeRunner, group: Group) -> None:
+    def __init__(self, network: Network, options: SplitOptions, group: Group, memory: DeviceMemory | None) -> None:
         self.speeds = group.speeds
-        self._runner = runner
-        self._group = group
+        self._network, self._options, self._group, self._memory = network, options, group, memory
+        self._runner: VaeRunner | None = None
 
-    def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
-        def run() -> Sequence[Tensor]:
-            output = self._runner.run(tasks[self._group.rank])
-            return all_to_all([output] * len(tasks), [task.shape for task in tasks], self._group)
-
-        return run
+    def start(self, tasks: Sequence[Task]) -> Outputs:
+        return lambda: self._run(tasks)
 
     def close(self) -> None:
-        del self._runner
+        self._runner = None
+
+    def _run(self, tasks: Sequence[Task]) -> Sequence[Tensor]:
+        task, recorder = tasks[self._group.rank], self._group.state.recorder
+        if self._runner is None:
+            dtype = output_dtype(task.x)
+            if self._memory:
+                size = self._network.activation_bytes(task.input_shape, dtype.itemsize, self.speeds, self._options)
+                self._memory.evict_until(len(task.x) * size)
+            self._runner = VaeRunner(self._network, self._group, dtype)
+        with recorder.working(VAE_ROUND) if recorder else nullcontext():
+            output = self._runner.run(task)
+        return all_to_all([output] * len(tasks), [task.shape for task in tasks], self._group)
+
+
+@torch.no_grad()
+def _stock_stream(vae: AutoencoderKLWan, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    """Stream a clip through the stock layers, one latent frame at a time."""
+    chunks, patch = [clip] if isinstance(clip, Tensor) else clip, vae.config.patch_size or 1
+    frames = (frame for chunk in chunks for frame in chunk.unbind(2))
+    cache, count, is_first = [None] * sum(isinstance(x, nn.Conv3d) for x in vae.modules()), 1, True
+    while len(taken := list(islice(frames, count))) == count:
+        x = torch.stack(taken, dim=2)
+        if encodes:
+            yield vae.quant_conv(vae.encoder(patchify(x, patch), feat_cache=cache, feat_idx=[0]))
+        else:
+            x = vae.decoder(vae.post_quant_conv(x), feat_cache=cache, feat_idx=[0], first_chunk=is_first)
+            yield unpatchify(x, patch).clamp(-1.0, 1.0)
+        count, is_first = 2 ** sum(vae.config.temperal_downsample) if encodes else 1, False

@@ -13,6 +13,8 @@ from wan_sp.vae.network import Network
 from wan_sp.vae.reading import Block, Host, Reader
 from wan_sp.vae.steps import Patchify, Unpatchify
 
+_PATCH_LISTS = ("function", "lowvram_function")
+
 
 def is_wan_vae(model: nn.Module) -> bool:
     return type(model) in (comfy.ldm.wan.vae.WanVAE, comfy.ldm.wan.vae2_2.WanVAE)
@@ -25,10 +27,8 @@ def describe(model: Any, encodes: bool) -> Network:
     patch = getattr(model, "patch_size", 2 if type(model) is comfy.ldm.wan.vae2_2.WanVAE else 1)
     layers = [model.encoder, model.conv1] if encodes else [model.conv2, model.decoder]
     steps = Reader(model, _host()).steps(layers)
-    if patch == 2:
-        steps = [Patchify(), *steps] if encodes else [*steps, Unpatchify()]
-    elif patch != 1:
-        raise UnsupportedError(f"The VAE has patches of {patch} pixels")
+    if patch > 1:
+        steps = [Patchify(patch), *steps] if encodes else [*steps, Unpatchify(patch)]
     return Network(steps, encodes, mean_only=True)
 
 
@@ -71,6 +71,3 @@ def _change_to(layer: nn.Module) -> str | None:
     if method := reading.replaced_method(layer, ["run_up"]):
         return f"has had its {method} replaced"
     return reading.change_to(layer)
-
-
-_PATCH_LISTS = ("function", "lowvram_function")

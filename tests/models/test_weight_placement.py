@@ -13,10 +13,10 @@ from wan_sp.models.loading import checkpoint as checkpoints
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions
-from wan_sp.models.vae.geometry import Geometry
 from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.vae.network import Network
 from wan_sp.weights import placement_choice
 
 LAYERS = 12
@@ -33,7 +33,7 @@ def shrink(patch, size):
         ),
     )
     patch.setattr(placing, "activation_bytes", lambda *_: HEADROOM_BYTES)
-    patch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES)
+    patch.setattr(Network, "activation_bytes", lambda *_: HEADROOM_BYTES)
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,7 @@ def test_the_idle_expert_is_evicted_only_if_it_must(load, video, monkeypatch, ex
 def test_the_transformer_is_evicted_for_the_vae(load, video, monkeypatch):
     pipe = load(degree=1)
     shrink(monkeypatch, size := placement_of(pipe.transformer).resident_bytes)
-    monkeypatch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES + size)
+    monkeypatch.setattr(Network, "activation_bytes", lambda *_: HEADROOM_BYTES + size)
     assert_same(pipe(**request()).frames, video())
     assert placement_of(pipe.transformer).resident_bytes == 0
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from wan_sp.sp_backend.causal_conv import CausalCache, fill_halos
-from wan_sp.sp_backend.partition import spans, split, within
+from wan_sp.sp_backend.causal_conv import CausalCache
+from wan_sp.sp_backend.partition import spans, within
 
 SEEDS = range(60)
 
@@ -75,20 +75,3 @@ def test_any_causal_stack_equals_the_plain_one(ranks, degree):
             x = conv(F.pad(x, (0, 0, 0, 0, context_of(conv), 0)))
         ours = torch.cat([results[seed][turn] for turn in range(len(rounds)) for results in by_rank], 2)
         torch.testing.assert_close(ours, x, msg=lambda text, seed=seed: f"seed {seed}: {text}")
-
-
-def pad_band(mesh, picture, bands, above, below):
-    if mesh.sp.rank >= bands:
-        return None
-    padded = F.pad(picture[within(split(range(len(picture)), bands)[mesh.sp.rank])], (0, 0, above, below))
-    fill_halos(padded, above, below, bands, mesh.sp)
-    return padded
-
-
-@pytest.mark.parametrize(("bands", "above", "below"), [(4, 1, 1), (3, 0, 1), (4, 2, 1), (1, 1, 1)])
-def test_halos_hold_the_neighbours_rows(ranks, bands, above, below):
-    picture = torch.arange(1.0, 28.0).view(9, 3)
-    whole = F.pad(picture, (0, 0, above, below))
-    padded = ranks(4).run(pad_band, picture, bands, above, below)
-    for rank, band in enumerate(split(range(9), bands)):
-        assert torch.equal(padded[rank], whole[band.start : band.stop + above + below])

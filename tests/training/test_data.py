@@ -13,7 +13,7 @@ from support import models
 from support.films import write_film
 from support.matrix import exhaustive
 from support.training import CAPTIONS, opened, pixels, write_clips, write_config, write_mixed_clips
-from wan_sp.models.vae.runner import VaeRunner
+from wan_sp.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
 from wan_sp.training import latent_cache as caching

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_flop_count
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor
@@ -28,10 +28,7 @@ Kind = Literal["matmul", "attention", "convolution", "elementwise", "fp8_matmul"
 Work = Counter[Kind]
 """FLOPs, except for element-wise work, which is the bytes read and written."""
 
-CPU_FORMULAS = {
-    CPU_FLASH_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value),
-    aten.mkldnn_convolution: lambda x, weight, *_, out_shape, **__: conv_flop_count(x, weight, out_shape),
-}
+CPU_FORMULAS = {CPU_FLASH_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
 """The kernels that torch's counter leaves out."""
 _WHOLE_FORMULAS = {
     aten.linear: lambda x, *_, out_val: 2 * out_val.numel() * x.shape[-1],

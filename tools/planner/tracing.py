@@ -23,7 +23,7 @@ from wan_sp.models.transformer.input_attention import exchange_for
 from wan_sp.models.transformer.input_checks import channels_of
 from wan_sp.models.transformer.layout import TokenLayout
 from wan_sp.models.transformer.parallelize import parallelize_transformer
-from wan_sp.models.vae.parallelize import codec_of, parallelize_vae
+from wan_sp.models.vae.parallelize import parallelize_vae, stream_decode
 from wan_sp.models.video_size import video_frames
 from wan_sp.sp_backend.attention import choice
 from wan_sp.sp_backend.attention.vote import Kernels
@@ -183,14 +183,14 @@ class DecoderTracer:
         notes, (frames, *size) = Notes(WorkCounter()), self._latents
         with _faking(self._fake):
             parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
-            codec = codec_of(self._vae)
             latents = torch.empty(1, self._vae.config.z_dim, min(frames, 2), *size)
-            with self._vae.decoder.register_forward_pre_hook(lambda *_: notes.note("round")), notes.counter:
-                for _ in codec.stream(codec.decoder, latents):
-                    pass
+            with notes.counter:
+                for _ in stream_decode(self._vae, latents):
+                    notes.note("round")
+        first = next(index for index, step in enumerate(notes.steps) if step.event == "round")
+        repeated = notes.steps[first + 1 :] * (frames - 2)
         notes.note("end")
-        last = max(index for index, step in enumerate(notes.steps) if step.event == "round")
-        return Trace(notes.steps + notes.steps[last + 1 :] * (frames - 2), notes.counter.peak)
+        return Trace(notes.steps + repeated, notes.counter.peak)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """Profile a pipeline or a mesh."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import nn
 
+from wan_sp.models.vae.parallelize import VAE_ROUND
 from wan_sp.pipelines.base import ParallelPipeline
 from wan_sp.remote import model_runner
 from wan_sp.sp_backend.errors import InputError
@@ -12,7 +11,7 @@ from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.tools.profiler.collectors import MeshCollector, PoolCollector
 from wan_sp.tools.profiler.profile import Profile
 
-FORWARD, VAE_ROUND = "transformer forward", "VAE round"
+FORWARD = "transformer forward"
 
 
 def profile(target: ParallelPipeline | Mesh) -> Profile:
@@ -33,21 +32,13 @@ def profile(target: ParallelPipeline | Mesh) -> Profile:
         )
     ranks = target._open_executor().ranks()
     if not isinstance(ranks, Mesh):
-        return Profile(
-            PoolCollector(ranks, {model_runner.forward: FORWARD, model_runner.run_vae_task: VAE_ROUND})
-        )
+        labels = dict.fromkeys((model_runner.run_vae_clip, model_runner.run_vae_task), VAE_ROUND)
+        return Profile(PoolCollector(ranks, {model_runner.forward: FORWARD, **labels}))
     collector = MeshCollector(ranks)
-    for name, module in _timed_modules(target):
-        _time_calls(module, name, collector)
+    for name, model in target._parallel_models():
+        if name != "vae":  # That records its own rounds.
+            _time_calls(model, FORWARD, collector)
     return Profile(collector)
-
-
-def _timed_modules(pipe: ParallelPipeline) -> Iterator[tuple[str, nn.Module]]:
-    for name, model in pipe._parallel_models():
-        if name == "vae":
-            yield from ((VAE_ROUND, network) for network in (model.encoder, model.decoder))
-        else:
-            yield FORWARD, model
 
 
 def _time_calls(module: nn.Module, name: str, collector: MeshCollector) -> None:

@@ -1,6 +1,6 @@
 """Encode a clip that only the leader of a group has read. Each peer is sent only its own shards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ from diffusers import AutoencoderKLWan
 from PIL import Image
 from torch import Tensor
 
-from wan_sp.models.vae.geometry import Geometry
 from wan_sp.models.vae.latents import normalize
-from wan_sp.models.vae.runner import VaeRunner
-from wan_sp.models.vae.schedule import SplitOptions
-from wan_sp.models.vae.stream import Stream, Task
+from wan_sp.models.vae.layers import describe
 from wan_sp.sp_backend.collectives import all_to_all
 from wan_sp.sp_backend.errors import WanSPError
 from wan_sp.sp_backend.group import Group
+from wan_sp.vae.runner import VaeRunner
+from wan_sp.vae.schedule import SplitOptions
+from wan_sp.vae.stream import Stream, Task
 
 _WHITE = 255
 """Pixels travel as whole numbers from -255 to 255. Bytes could not hold the mid grey of a condition."""
@@ -40,8 +40,7 @@ class ClipEncoder:
     split: str
 
     def __post_init__(self) -> None:
-        self.speeds = self.group.speeds
-        self._geometry = Geometry.of(self.vae, encodes=True)
+        self._network = describe(self.vae, encodes=True)
         self._runner: VaeRunner | None = None
 
     @torch.no_grad()
@@ -50,12 +49,15 @@ class ClipEncoder:
 
         Return the normalized mean, unbatched, on the CPU.
         """
-        stream = Stream(
-            self._geometry, SplitOptions(self.split), self, self._geometry.latents_in(video.shape[2])
-        )
-        parts = sorted(stream.push(video), key=lambda part: part.frames.start)
-        self.close()
-        moments = torch.cat([part.tensor for part in parts], dim=2)
+        stream = Stream(self._network, SplitOptions(self.split), self.group.speeds, video.shape[2])
+        shape = self._network.output_shape(video.shape)
+        moments = torch.empty(shape, dtype=self.vae.dtype, device=self.group.device)
+        for tasks in stream.push(video):
+            outlines = [task._replace(x=torch.empty_like(task.x, device="meta")) for task in tasks]
+            outputs = self._run(self.group.broadcast_object(outlines), [task.x for task in tasks])
+            for task, output in zip(tasks, outputs, strict=True):
+                moments[task.place] = output
+        self._run(self.group.broadcast_object(()), ())
         return normalize(self.vae, moments.chunk(2, dim=1)[0])[0].cpu()
 
     @torch.no_grad()
@@ -76,22 +78,13 @@ class ClipEncoder:
             self.stop_peers()
             raise
 
-    # As the ranks of a `Stream`.
-
-    def start(self, tasks: Sequence[Task]) -> Callable[[], Sequence[Tensor]]:
-        outlines = [task._replace(x=torch.empty_like(task.x, device="meta")) for task in tasks]
-        return lambda: self._run(self.group.broadcast_object(outlines), [task.x for task in tasks])
-
-    def close(self) -> None:
-        self._run(self.group.broadcast_object(()), ())
-
     def _run(self, tasks: Sequence[Task], shards: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run a round, or with no tasks, end the clip. Only the leader has shards, and gets results."""
         if not tasks:
             self._runner = None
             return ()
         group, own, others = self.group, tasks[self.group.rank], self.group.size - 1
-        self._runner = self._runner or VaeRunner(self.vae, self._geometry, group, None)
+        self._runner = self._runner or VaeRunner(self._network, group, self.vae.dtype)
         nothing = torch.empty(0, dtype=own.x.dtype, device=group.device)
         sent = [shard.to(group.device) for shard in shards] or [nothing] * group.size
         x = all_to_all(sent, [own.x.shape, *[(0,)] * others], group)[0]
