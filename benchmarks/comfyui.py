@@ -24,7 +24,7 @@ from testbed.comfyui.families import GRAPHS
 from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, sample, t2v
 from testbed.comfyui.server import HERE, IS_ON_GPU, Node, Server, install
 from wan_sp.sp_backend.devices import CPU
-from wan_sp.tools.measure.runner import Variant, take_turns
+from wan_sp.tools.measure.runner import Sample, Variant, take_turns
 from wan_sp.tools.measure.table import markdown
 
 Graph = Callable[[Stock | Ours, int], Node]
@@ -94,6 +94,32 @@ def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> Non
     with installed("families") as base, Server(base, *FLAGS) as server, Server(base, *FLAGS) as other:
         for name in families:
             race(name, partial(graph, name), server, other, repeats)
+
+
+@relaunched()
+def tiles(repeats: int = 3) -> None:
+    """Tiled decodes on two one-thread workers, at a real height. LTX-2.5's VAE needs ComfyUI 0.33."""
+    from testbed.comfyui import vae_models
+    from wan_sp.nodes.host.settings import Settings
+    from wan_sp.nodes.host.vae import parallelize
+
+    cases = {"H3, 480 x 448 x 39": (partial(vae_models.h3, heads=4, num_layers=3), (24, 12, 30, 28), {})}
+    if vae_models.HAS_NEWER_VAES:
+        options = {"tile_x": 8, "tile_y": 8, "overlap": 1}
+        cases["LTX-2.5, 704 x 480 x 9"] = vae_models.ltx25, (128, 2, 22, 15), options
+
+    @torch.inference_mode()
+    def work(decode: Callable[[], torch.Tensor], turn: int) -> Sample:
+        start = time.perf_counter()
+        return Sample(decode(), time.perf_counter() - start)
+
+    for title, (file, shape, options) in cases.items():
+        stock, latents = vae_models.load(file()), torch.randn(1, *shape)
+        vaes = {STOCK: stock, "two workers": parallelize(stock, "auto", None, Settings(sp_degree=2))}
+        decodes = {name: partial(vae.decode_tiled, latents, **options) for name, vae in vaes.items()}
+        report(
+            title, take_turns([Variant.of(name, partial(work, x)) for name, x in decodes.items()], repeats)
+        )
 
 
 def predict_families() -> None:
@@ -205,4 +231,4 @@ def gpu(repeats: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    main(speed, memory, families, predict_families, gpu)
+    main(speed, memory, families, tiles, predict_families, gpu)

@@ -50,7 +50,7 @@ def plan_rounds(costs: tuple[int, ...], speeds: Speeds) -> list[Round]:
 
 
 def _deal(tiles: range, costs: Sequence[int], speeds: Speeds) -> tuple[float, Round]:
-    """Give each tile, the largest first, to the rank that would finish it first. Return when the last does."""
+    """Give each tile, the largest first, to the rank that would finish it first. Also return the end."""
     times, ranks = [0.0] * len(speeds), {}
     for tile in sorted(tiles, key=lambda tile: -costs[tile]):
         ends = [time + costs[tile] / speed for time, speed in zip(times, speeds, strict=True)]
@@ -79,7 +79,9 @@ def run_tiles(
 
     def blend_all() -> Tensor:
         stream = itertools.takewhile(lambda x: x is not None, (arrived.get() for _ in itertools.count()))
-        on_device = torch.cuda.device(group.device) if group.device.type == "cuda" else contextlib.nullcontext()
+        on_device = (
+            torch.cuda.device(group.device) if group.device.type == "cuda" else contextlib.nullcontext()
+        )
         try:
             with torch.inference_mode(), on_device:  # Both are per thread.
                 return blend(stream)  # type: ignore[arg-type]

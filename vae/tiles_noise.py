@@ -65,4 +65,6 @@ class Noise:
     def skip(self, tile_shape: torch.Size) -> None:
         """Advance the generators as a tile of this shape would."""
         for shape, strides, dtype, is_on_cpu in self._known.get(tile_shape, ()):
-            torch.empty_strided(shape, strides, dtype=dtype, device=CPU if is_on_cpu else self._device).normal_()
+            torch.empty_strided(
+                shape, strides, dtype=dtype, device=CPU if is_on_cpu else self._device
+            ).normal_()

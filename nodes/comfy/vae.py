@@ -22,11 +22,16 @@ from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.sp_backend.devices import CPU
 
 if TYPE_CHECKING:
-    ModelPatcher, StockVAE = Patcher, VAE
+    ModelPatcher = Patcher
+    StockVAE = VAE
 else:
-    ModelPatcher, StockVAE = comfy.model_patcher.ModelPatcher, comfy.sd.VAE
+    ModelPatcher = comfy.model_patcher.ModelPatcher
+    StockVAE = comfy.sd.VAE
 
-_SET_BY_PATCHER = re.compile(r"device|skip_injection|(dynamic|current|lowvram|model_(loaded|lowvram|offload))\w*")
+TILE_OPTIONS = {"tile_x", "tile_y", "tile_t", "overlap", "overlap_t"}
+_SET_BY_PATCHER = re.compile(
+    r"device|skip_injection|(dynamic|current|lowvram|model_(loaded|lowvram|offload))\w*"
+)
 """The attributes in which a patcher keeps its state on its model."""
 _PLACES = ("patcher", "device", "output_device", "size")
 """The attributes of a VAE that each process has for itself."""
@@ -61,7 +66,11 @@ def tile_bytes(vae: VAE, x: Tensor, encodes: bool, arguments: Mapping[str, Any])
         x = x.transpose(0, 1).unsqueeze(0) if vae.latent_dim == 3 and x.ndim == 4 else x
     side = max(arguments.get("tile_x") or 0, arguments.get("tile_y") or 0)
     limits = (arguments.get("tile_t"), side, side)[5 - x.ndim :]
-    shape = (1, x.shape[1], *(min(size, limit or size) for size, limit in zip(x.shape[2:], limits, strict=True)))
+    shape = (
+        1,
+        x.shape[1],
+        *(min(size, limit or size) for size, limit in zip(x.shape[2:], limits, strict=True)),
+    )
     return int((vae.memory_used_encode if encodes else vae.memory_used_decode)(shape, vae.vae_dtype))
 
 
@@ -73,7 +82,9 @@ def has_patches(vae: VAE) -> bool:
     """Whether loading it or calling its layers would apply a node's patches."""
     patcher = vae.patcher
     functions = (
-        vars(layer).get(name) for layer in vae.first_stage_model.modules() for name in ("weight_function", "bias_function")
+        vars(layer).get(name)
+        for layer in vae.first_stage_model.modules()
+        for name in ("weight_function", "bias_function")
     )
     return any((patcher.patches, patcher.object_patches, patcher.weight_wrapper_patches, *functions))
 

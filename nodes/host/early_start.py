@@ -30,8 +30,12 @@ def _begin(prompt_id: str | None) -> None:
     settings = {key: each for key in nodes if (each := preflight.settings_in_workers(now.prompt, key))}
     pools = {workers.pool_on(each.pool_devices(comfy_memory.model_device())) for each in settings.values()}
     if anchors := workers.start(pools):
-        models = [key for key in prompt_graph.ids_of(now.prompt, PARALLELIZE, MODEL_LOADER) if key in settings]
-        files = next_model.unloaded_files(now.prompt, prompt_graph.in_order_of_use(now.prompt, models, needed))
+        models = [
+            key for key in prompt_graph.ids_of(now.prompt, PARALLELIZE, MODEL_LOADER) if key in settings
+        ]
+        files = next_model.unloaded_files(
+            now.prompt, prompt_graph.in_order_of_use(now.prompt, models, needed)
+        )
         threading.Thread(target=_hold, args=(now.prompt_id, anchors, ReadAhead(files)), daemon=True).start()
 
 

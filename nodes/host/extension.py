@@ -214,7 +214,11 @@ def _vae_options(
     halo_latents: int = VAE_HALO_LATENTS.node_default,
     settings: Settings | None = None,
 ) -> tuple[str, int | None, Settings]:
-    return split, None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents, settings or Settings()
+    return (
+        split,
+        None if halo_latents == VAE_HALO_LATENTS.node_default else halo_latents,
+        settings or Settings(),
+    )
 
 
 def _parallel_vae(make: Callable[[ModuleType], Any]) -> Any:

@@ -27,6 +27,6 @@ def give_head_start(pool: Pool) -> None:
     signature = prompt_graph.signatures(now.prompt)
     for decoder in prompt_graph.ids_of(now.prompt, *prompt_graph.DECODERS):
         source = prompt_graph.source_of(now.prompt[decoder]["inputs"].get("vae"))
-        parallel = _vaes.get(signature(source)) if source in now.prompt else None
+        parallel = _vaes.get(signature(source)) if source and source in now.prompt else None
         if parallel is not None and parallel.engine.pool is pool:
             parallel.engine.get_head_start(parallel, prompt_graph.DECODERS[now.prompt[decoder]["class_type"]])

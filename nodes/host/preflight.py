@@ -17,7 +17,15 @@ from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import WAN, family_in
 from wan_sp.nodes.host import compiling, model_files, prompt_graph
-from wan_sp.nodes.host.prompt_graph import DECODERS, MODEL_LOADER, PARALLELIZE, PARALLELIZE_VAE, SETTINGS, VAE_LOADER, ModelFile
+from wan_sp.nodes.host.prompt_graph import (
+    DECODERS,
+    MODEL_LOADER,
+    PARALLELIZE,
+    PARALLELIZE_VAE,
+    SETTINGS,
+    VAE_LOADER,
+    ModelFile,
+)
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
 from wan_sp.sp_backend.quiet import quiet
@@ -92,24 +100,40 @@ def _settings(prompt: Prompt, node: str | None) -> Settings | None:
 
 
 def settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
-    """Return the settings of the model or VAE that a node takes or makes, if it is known to run in workers."""
+    """Return the settings of the model or VAE that a node takes or makes, if that runs in workers for sure."""
     for each in prompt_graph.model_chain(prompt, node):
         if (kind := prompt[each]["class_type"]) in prompt_graph.USERS_OF_SETTINGS:
             settings = _settings(prompt, prompt_graph.source_of(prompt[each]["inputs"].get("settings")))
-            own = comfy_memory.vae_device() if kind in (VAE_LOADER, PARALLELIZE_VAE) else comfy_memory.model_device()
+            own = (
+                comfy_memory.vae_device()
+                if kind in (VAE_LOADER, PARALLELIZE_VAE)
+                else comfy_memory.model_device()
+            )
             try:
-                stays_here = settings and settings.pool_devices(own) == (own,) and kind != MODEL_LOADER
+                stays_here = (
+                    settings and settings.pool_devices(own) == (own,) and _may_pass_through(prompt, each)
+                )
             except WanSPError:  # It is reported for the settings node.
                 return None
             return None if stays_here else settings
     return None
 
 
+def _may_pass_through(prompt: Prompt, node: str) -> bool:
+    """Whether one of our nodes does without a worker when its one device is ComfyUI's own."""
+    if (kind := prompt[node]["class_type"]) in (PARALLELIZE, MODEL_LOADER):
+        return kind == PARALLELIZE
+    file = prompt_graph.file_behind(prompt, node)
+    return not (file and model_files.wan_latent_channels(file))
+
+
 def _check_vae(name: str) -> None:
     """Refuse a file that is damaged, or that is known to hold no VAE which the stock loader reads."""
     stored = open_weights(comfy_folders.file_path("vae", name))
     if family := family_in(stored.tensors):
-        raise InputError(f"{stored.name} holds a {family.name} transformer, not a VAE; check which file you gave.")
+        raise InputError(
+            f"{stored.name} holds a {family.name} transformer, not a VAE; check which file you gave."
+        )
     if name.lower().endswith(".gguf"):
         raise InputError(
             f"{stored.name} is a GGUF file, which Load VAE does not read; use the VAE's safetensors file."

@@ -2,52 +2,50 @@
 
 import contextlib
 import inspect
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy import vae as comfy_vae
 from wan_sp.nodes.comfy import vae_tiles, wan_vae
 from wan_sp.nodes.comfy.objects import VAE
 from wan_sp.nodes.host import workers
+from wan_sp.nodes.host.remote_vae import RemoteVAE
 from wan_sp.nodes.host.settings import home_device
 from wan_sp.nodes.host.status import Status
 from wan_sp.nodes.host.vae_snapshot import Snapshot
 from wan_sp.nodes.mirror.state import RandomState
-from wan_sp.nodes.protocol import Survey, VAECall, VAERunner, call_by_name, load_vae
-from wan_sp.sp_backend.devices import CPU
-from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.memory import HEADROOM_BYTES, evict_where_short
+from wan_sp.nodes.protocol import Survey, VAECall, VAERunner
+from wan_sp.sp_backend.errors import UnsupportedError, WorkerError
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.future import CallFuture
-from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.vae.schedule import SplitOptions
 
 MAX_PIXELS_IN_STOCK = {"cuda": (40e6, 4e6)}
-"""Stock is done with so many before workers have started, and before those that are up have loaded the VAE."""
-_ANSWER_SECONDS = 0.1
-"""Workers that are up answer within this time."""
+"""Stock is done with so many before the workers are up, and before those that are have loaded the VAE."""
+_OUT_OF_MEMORY = "the workers have run out of memory at this size"
 
 
 class VAEEngine:
-    """One VAE in one pool. It is copied to the workers when it is used, and again once it has changed."""
+    """One VAE in one pool. Its private methods raise `UnsupportedError` with the reason to use stock."""
 
     def __init__(
-        self, devices: Sequence[torch.device], home: torch.device, options: SplitOptions, speeds: str, status: Status
+        self,
+        devices: Sequence[torch.device],
+        home: torch.device,
+        options: SplitOptions,
+        speeds: str,
+        status: Status,
     ) -> None:
         """`home` is the device on which stock runs the VAE."""
         self.pool = workers.pool_on(devices)
+        self.remote = RemoteVAE(self.pool, home_device(devices, home))
         self._home, self._options, self._speeds, self._status = home, options, speeds, status
-        self._copier = ThreadPoolExecutor(1)
-        self._identity: object = None
-        self._loading: Future[RemoteHandle] | None = None
-        self._listing = _Listing(self, home_device(devices, home))
         self._too_large: set[Hashable] = set()
         self._notes: dict[str, str] = {}
 
@@ -58,9 +56,13 @@ class VAEEngine:
         """Return what this method of ComfyUI's VAE does."""
         stock, verb = getattr(comfy_vae.StockVAE, method), method.partition("_")[0]
         try:
-            snapshot = self._snapshot(vae, method)
-            _, (_, x), *arguments = inspect.signature(stock).bind(vae, *args, **kwargs).arguments.items()
-            result = self._in_workers(vae, snapshot, method, x, dict(arguments))
+            self._check(vae, method)
+            snapshot = Snapshot(vae)
+            x, arguments = _input_and_options(inspect.signature(stock).bind(vae, *args, **kwargs))
+            if vae_tiles.has_tiles(vae, method):
+                result = self._run_tiles(vae, snapshot, method, x, arguments)
+            else:
+                result = self._run_whole(vae, snapshot, method, x)
         except UnsupportedError as reason:
             note = f"The {verb} runs on one GPU: {reason}."
         else:
@@ -75,15 +77,7 @@ class VAEEngine:
         """Start to load the VAE for a later call of this method, without waiting."""
         with contextlib.suppress(UnsupportedError):  # That call says why.
             self._check(vae, method)
-            loading = self._loading if self._loading and not self._is_lost else self._load(Snapshot(vae))
-            comfy_vae.list_as_loaded(self._listing)
-            self._copier.submit(lambda: _start(loading.result(), VAERunner.get_head_start))
-
-    def unload(self) -> None:
-        if handle := self._handle:
-            workers.free(handle, call_by_name, VAERunner.unload.__name__)
-
-    # Each of these raises `UnsupportedError` with the reason for which stock must run the call.
+            self.remote.get_head_start(vae)
 
     def _check(self, vae: VAE, method: str) -> None:
         if vae.device != self._home:
@@ -92,132 +86,97 @@ class VAEEngine:
             if self._options.split == "off":
                 raise UnsupportedError("split is off")
         elif not wan_vae.is_wan_vae(vae.first_stage_model):
-            advice = vae_tiles.has_tiles(vae, f"{method}_tiled")
-            raise UnsupportedError("only the tiled node divides this VAE's work" if advice else "its work cannot be divided")
+            if vae_tiles.has_tiles(vae, f"{method}_tiled"):
+                raise UnsupportedError("only the tiled node divides this VAE's work")
+            raise UnsupportedError("its work cannot be divided")
+        elif method.endswith("_tiled"):
+            raise UnsupportedError("its tiles cannot be divided")
 
-    def _snapshot(self, vae: VAE, method: str) -> Snapshot:
-        self._check(vae, method)
-        return Snapshot(vae)
+    def _run_whole(self, vae: VAE, snapshot: Snapshot, method: str, x: Tensor) -> Tensor:
+        """Run Wan's VAE. Pixels are channels-last in shared memory, as in an IMAGE."""
+        encodes = method == "encode"
+        x = comfy_vae.as_clips(vae, x) if encodes else x
+        network, clips = wan_vae.describe(vae.first_stage_model, encodes), x.movedim(-1, 1) if encodes else x
+        network.check(clips)
+        batch, channels, *sides = network.output_shape(clips.shape)
+        shape = (batch, channels, *sides) if encodes else (batch, *sides, channels)
+        with self._serving(vae, snapshot, method, x, {}) as speeds:
+            needed = network.activation_bytes(clips.shape, vae.vae_dtype.itemsize, speeds, self._options)
+            call = VAECall(method, SharedTensor.of(x), {}, needed, speeds, TorchSettings.capture(self._home))
+            self.remote.make_room(needed)
+            result = SharedTensor(shape, vae.vae_output_dtype())
+            _wait_for(result, self.remote.start(VAERunner.run_whole, call, self._options, result))
+        return result.tensor
 
-    def _in_workers(self, vae: VAE, snapshot: Snapshot, method: str, x: Tensor, arguments: dict[str, Any]) -> Tensor:
-        encodes, has_tiles = method.startswith("encode"), vae_tiles.has_tiles(vae, method)
-        if arguments.pop("vae_options", None) or (arguments and not has_tiles):
-            raise UnsupportedError("a node gives it options of its own")
-        if type(x) is not Tensor or (torch.is_grad_enabled() and x.requires_grad):
-            raise UnsupportedError("its input is no plain tensor")
-        if not has_tiles:
-            x = comfy_vae.as_clips(vae, x) if encodes else x
-            network, layers_input = wan_vae.describe(vae.first_stage_model, encodes), x.movedim(-1, 1) if encodes else x
-            network.check(layers_input)
-
-        size = method, x.shape, repr(arguments)
-        if size in self._too_large:
-            raise UnsupportedError("the workers have run out of memory at this size")
-        try:
-            with workers.serving(self.pool):
-                handle = self._loaded(snapshot, comfy_vae.pixel_count(vae, x, encodes))
-                speeds = self.pool.speeds(self._speeds)
-                if has_tiles:
-                    activations = comfy_vae.tile_bytes(vae, x, encodes, arguments) + HEADROOM_BYTES
-                else:
-                    activations = network.activation_bytes(layers_input.shape, vae.vae_dtype.itemsize, speeds, self._options)
-                settings = TorchSettings.capture(self._home)
-                call = VAECall(method, SharedTensor.of(x), arguments, activations, speeds, settings)
-                with self.pool.session():  # Its end frees the activations, for ComfyUI's next node.
-                    self._make_room(handle, activations)
-                    comfy_vae.list_as_loaded(self._listing)
-                    if has_tiles:
-                        return self._run_tiles(handle, call)
-                    batch, channels, *sides = network.output_shape(layers_input.shape)
-                    shape = (batch, channels, *sides) if encodes else (batch, *sides, channels)
-                    result = SharedTensor(shape, vae.vae_output_dtype())
-                    _fill(result, _start(handle, VAERunner.run_whole, call, self._options, result))
-                    return result.tensor
-        except torch.OutOfMemoryError:  # Stock then takes smaller tiles, or pages its weights.
-            self._too_large.add(size)
-            raise UnsupportedError("the workers have run out of memory at this size") from None
-
-    def _run_tiles(self, handle: RemoteHandle, call: VAECall) -> Tensor:
-        surveys: list[Survey] = _start(handle, VAERunner.survey, call).result()
-        survey = surveys[0]
-        if survey.tiles < 2:
-            raise UnsupportedError("there is only one tile")
-        call = call._replace(activations=call.activations + survey.held_bytes)
-        self._make_room(handle, call.activations)
-        result = SharedTensor(survey.shape, survey.dtype)
-        outcome = _fill(result, _start(handle, VAERunner.run_tiles, call, result, RandomState.capture(self._home)))
+    def _run_tiles(
+        self, vae: VAE, snapshot: Snapshot, method: str, x: Tensor, arguments: dict[str, Any]
+    ) -> Tensor:
+        with self._serving(vae, snapshot, method, x, arguments) as speeds:
+            needed = comfy_vae.tile_bytes(vae, x, method.startswith("encode"), arguments) + HEADROOM_BYTES
+            call = VAECall(
+                method, SharedTensor.of(x), arguments, needed, speeds, TorchSettings.capture(self._home)
+            )
+            self.remote.make_room(needed)
+            survey = self._survey(call)
+            call = call._replace(activations=needed + survey.held_bytes)
+            self.remote.make_room(call.activations)
+            result, random_state = SharedTensor(survey.shape, survey.dtype), RandomState.capture(self._home)
+            outcome = _wait_for(result, self.remote.start(VAERunner.run_tiles, call, result, random_state))
         if isinstance(outcome, str):
             raise UnsupportedError(outcome)
         outcome.apply(self._home)
         return result.tensor
 
-    def _make_room(self, handle: RemoteHandle, activations: int) -> None:
-        """Evict ComfyUI's own models from each GPU on which a rank is short of memory."""
-        models = workers.comfyuis_models(self.pool)
-        evict_where_short(models, self.pool.devices, lambda: _start(handle, VAERunner.lacks_memory, activations).result())
+    def _survey(self, call: VAECall) -> Survey:
+        try:
+            survey: Survey = self.remote.start(VAERunner.survey, call).result()[0]
+        except WorkerError as error:
+            if not self.remote.handle:  # The workers have died.
+                raise
+            # If the input is at fault, stock goes on to say so.
+            raise UnsupportedError(f"its tiles could not be listed ({error.summary})") from error
+        if survey.tiles < 2:
+            raise UnsupportedError("there is only one tile")
+        return survey
 
-    # Loading.
+    @contextlib.contextmanager
+    def _serving(
+        self, vae: VAE, snapshot: Snapshot, method: str, x: Tensor, arguments: dict[str, Any]
+    ) -> Iterator[Speeds]:
+        """Wrap a call, once the workers have the VAE. Yield their speeds."""
+        size = method, x.shape, repr(arguments)
+        if size in self._too_large:
+            raise UnsupportedError(_OUT_OF_MEMORY)
+        try:
+            with workers.serving(self.pool):
+                if not self.remote.holds(snapshot):
+                    self._load(snapshot, comfy_vae.pixel_count(vae, x, method.startswith("encode")))
+                with self.pool.session():  # Its end frees the activations, for ComfyUI's next node.
+                    yield self.pool.speeds(self._speeds)
+        except torch.OutOfMemoryError:  # Stock takes smaller tiles, or pages its weights.
+            self._too_large.add(size)
+            raise UnsupportedError(_OUT_OF_MEMORY) from None
 
-    @property
-    def _handle(self) -> RemoteHandle | None:
-        loading = self._loading
-        return loading.result() if loading and loading.done() and not loading.exception() else None
-
-    @property
-    def _is_lost(self) -> bool:
-        """Whether loading has failed, or the workers have ended since."""
-        return bool(self._loading and self._loading.done() and not (self._handle and self._handle.is_held))
-
-    def _load(self, snapshot: Snapshot) -> Future[RemoteHandle]:
-        """Start to copy the VAE to the workers in the background, unless they have it as it is now."""
-        if self._loading is None or self._is_lost or snapshot.identity != self._identity:
-            pool = self.pool
-            self._identity = snapshot.identity
-            self._loading = self._copier.submit(lambda: RemoteHandle(pool, load_vae, snapshot.recipe()))
-        return self._loading
-
-    def _loaded(self, snapshot: Snapshot, pixels: int) -> RemoteHandle:
+    def _load(self, snapshot: Snapshot, pixels: int) -> None:
         """Wait until the workers have the VAE, unless stock would be done with so many pixels by then."""
-        if (handle := self._handle) and handle.is_held and handle.built.done() and snapshot.identity == self._identity:
-            return handle
-        if limits := MAX_PIXELS_IN_STOCK.get(self._home.type):
-            (anchor,) = workers.start([self.pool])
-            with contextlib.closing(anchor):
-                if pixels < limits[bool(wait([anchor.built], _ANSWER_SECONDS).done)]:
-                    self._load(snapshot)
-                    raise UnsupportedError("that is sooner, this once, than waiting for the workers to load it")
-        with workers.starting(self.pool, self._status):
-            self._status.show("Loading the VAE...")
-            loading = self._load(snapshot)
-            while wait([loading], _ANSWER_SECONDS).not_done:
-                comfy_server.check_cancel()
-            loading.result().restore()
-        return loading.result()
+        limits = MAX_PIXELS_IN_STOCK.get(self._home.type)
+        if limits and pixels < limits[self.remote.are_workers_up()]:
+            self.remote.start_loading(snapshot)
+            raise UnsupportedError("that is sooner, this once, than waiting for the workers to load it")
+        self.remote.load(snapshot, self._status)
 
 
-def _start(handle: RemoteHandle, method: Callable[..., Any], *args: Any) -> CallFuture:
-    is_local = method not in (VAERunner.run_whole, VAERunner.run_tiles)
-    return handle.submit(call_by_name, method.__name__, *args, local=is_local)
+def _input_and_options(bound: inspect.BoundArguments) -> tuple[Tensor, dict[str, Any]]:
+    _, (_, x), *others = bound.arguments.items()
+    options = dict(others)
+    if options.pop("vae_options", None) or not options.keys() <= comfy_vae.TILE_OPTIONS:
+        raise UnsupportedError("a node gives it options of its own")
+    if type(x) is not Tensor or (torch.is_grad_enabled() and x.requires_grad):
+        raise UnsupportedError("its input is no plain tensor")
+    return x, options
 
 
-def _fill(result: SharedTensor, filling: CallFuture) -> Any:
-    """Wait while the ranks write a result, whose pages are faulted in meanwhile. Return the leader's reply."""
+def _wait_for(result: SharedTensor, writing: CallFuture) -> Any:
+    """Wait while the ranks write a result, whose pages are faulted in meanwhile. Return rank 0's reply."""
     result.prefault()
-    return filling.result()[0]
-
-
-class _Listing(comfy_vae.ModelPatcher):
-    """Stands for the workers' VAE among ComfyUI's loaded models, so that ComfyUI can unload it."""
-
-    def __init__(self, engine: VAEEngine, device: torch.device) -> None:
-        super().__init__(nn.Module(), device, CPU, size=1)
-        self._pool, self._engine = engine.pool, weakref.ref(engine)
-
-    @property
-    def pool(self) -> Pool:
-        return self._pool
-
-    def detach(self, unpatch_all: bool = True) -> Any:
-        if unpatch_all and (engine := self._engine()):
-            engine.unload()
-        return super().detach(unpatch_all)
+    return writing.result()[0]

@@ -34,7 +34,8 @@ from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.parts import Parts, parts_of
 from wan_sp.weights.prefetch import Weight
 
-_LIBRARIES = {*sys.stdlib_module_names, "cloudpickle", "comfy", "comfy_kitchen", "einops", "numpy", "torch", "wan_sp"}
+_LIBRARIES = {"cloudpickle", "comfy", "comfy_kitchen", "einops", "numpy", "torch", "wan_sp"}
+_LIBRARIES |= sys.stdlib_module_names
 _COMPILED = "torch._dynamo"
 _SAMPLES = 16
 """How many values of each weight are compared, to notice an edit in place."""
@@ -48,12 +49,18 @@ class Snapshot:
         if comfy_vae.has_patches(vae):
             raise UnsupportedError("a node has patched its weights or layers")
         layers = list(vae.first_stage_model.modules())
-        constants = _check_code({kind for layer in layers for kind in type(layer).__mro__} - {nn.Module, object})
+        constants = _check_code(
+            {kind for layer in layers for kind in type(layer).__mro__} - {nn.Module, object}
+        )
         self._weights: list[Weight] = []
         tensors = []
         for layer, is_buffer, leaf, x in _tensors_of(layers):
             is_plain = type(x) in (Tensor, nn.Parameter)
-            parts = Parts.plain(x.detach(), comfy_vae.dtype_in_use(vae, layer, leaf, x)) if is_plain else parts_of(x)
+            parts = (
+                Parts.plain(x.detach(), comfy_vae.dtype_in_use(vae, layer, leaf, x))
+                if is_plain
+                else parts_of(x)
+            )
             tensors.append(VAETensor(layer, leaf, is_buffer, parts.assembler))
             self._weights += parts.tensors
         stream = io.BytesIO()
@@ -102,12 +109,12 @@ def _home_of(x: Any) -> str:
 
 
 def _check_code(kinds: set[type]) -> dict[tuple[str, str], float]:
-    """Refuse a plugin's patch to these classes or their modules. Return the numbers that those modules hold."""
+    """Refuse a plugin's patch to these classes or their modules. Return the modules' numbers."""
     modules = {*(kind.__module__ for kind in kinds), "torch.nn.functional"} & sys.modules.keys()
     names = {kind.__name__ for kind in kinds}  # What builds a layer no longer matters to one that is built.
-    spaces = [(kind.__module__, kind) for kind in (*kinds, comfy_vae.StockVAE)]
+    spaces: list[tuple[str, Any]] = [(kind.__module__, kind) for kind in (*kinds, comfy_vae.StockVAE)]
     spaces += [(name, sys.modules[name]) for name in sorted(modules)]
-    code, constants = comfy_vae.tiling_functions(), {}
+    code, constants = comfy_vae.tiling_functions(), dict[tuple[str, str], float]()
     for module, space in spaces:
         for name, x in vars(space).items():
             if type(x) in (int, float) and module.startswith(MODEL_CODE) and not isinstance(space, type):
@@ -131,7 +138,8 @@ class _Pickler(cloudpickle.Pickler):
             if home.partition(".")[0] not in _LIBRARIES or home.startswith(_COMPILED):
                 _refuse(x)
             if isinstance(x, type) and home.startswith(MODEL_CODE) and "<" not in x.__qualname__:
-                return pkgutil.resolve_name, (f"{home}:{x.__qualname__}",)  # Even if that name is rebound here.
+                # By name, even if a plugin has bound that to something else in this process.
+                return pkgutil.resolve_name, (f"{home}:{x.__qualname__}",)
             return super().reducer_override(x)
         if isinstance(x, comfy_vae.StockVAE):
             return object.__new__, (comfy_vae.StockVAE,), comfy_vae.own_attributes(self._vae, x)
@@ -139,7 +147,9 @@ class _Pickler(cloudpickle.Pickler):
             if x not in self._layers:
                 raise UnsupportedError("a node has given it a layer of its own")
             tensors = parameter_dict(x), buffer_dict(x)
-            empty = {name: dict.fromkeys(each) for name, each in vars(x).items() if any(each is y for y in tensors)}
+            empty = {
+                name: dict.fromkeys(each) for name, each in vars(x).items() if any(each is y for y in tensors)
+            }
             return copyreg.__newobj__, (type(x),), comfy_vae.own_attributes(self._vae, x) | empty  # type: ignore[attr-defined]
         if isinstance(x, Tensor):
             if not x.is_cpu:

@@ -91,7 +91,10 @@ class RankVAE(nn.Module):
 
     def _held_bytes(self, loop: TileLoop, x: Tensor) -> int:
         """Estimate the results that the leader holds: a round that is blended, and one that arrives."""
-        sizes = (sum(loop.tiles[key].input.numel() for key in x) for x in rounds_of(loop.tiles, self._worker.mesh.sp))
+        sizes = (
+            sum(loop.tiles[key].input.numel() for key in x)
+            for x in rounds_of(loop.tiles, self._worker.mesh.sp)
+        )
         return sum(sorted(sizes)[-2:]) * loop.result_like.nbytes // max(1, x.numel())
 
     def run_tiles(self, call: VAECall, result: SharedTensor, random_state: RandomState) -> RandomState | str:
@@ -105,7 +108,9 @@ class RankVAE(nn.Module):
             blend = partial(loop.blend, self._device if fits else CPU)
             random_state.apply(self._device)
             try:
-                blended = run_tiles(loop.tiles, blend, worker.mesh.sp, self._noise[call.encodes], worker.check_cancelled)
+                blended = run_tiles(
+                    loop.tiles, blend, worker.mesh.sp, self._noise[call.encodes], worker.check_cancelled
+                )
             except UnsupportedError as error:  # All ranks raise it at one point.
                 return str(error)
             if blended is not None and blended.shape != target.shape:

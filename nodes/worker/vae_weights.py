@@ -42,7 +42,9 @@ class VAEWeights:
         device, copies = self._memory.device, list[tuple[Tensor, Tensor]]()
         while self._missing and (size := sum(x.nbytes for x in self._missing[0][1])) <= budget:
             tensor, sources = self._missing[0]
-            targets = sources if device.type == "cpu" else [torch.empty_like(x, device=device) for x in sources]
+            targets = (
+                sources if device.type == "cpu" else [torch.empty_like(x, device=device) for x in sources]
+            )
             copies += [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
             _bind(tensor, targets)
             self._missing.popleft()

@@ -9,11 +9,12 @@ import torch
 from support.comfyui.changes import from_file, one_forward
 from testbed.comfyui.families import GRAPHS
 from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, pack, sample, two_experts
-from testbed.comfyui.server import IS_ON_GPU, Server
+from testbed.comfyui.server import IS_ON_GPU, Node, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_ON_GPU, reason="needs COMFYUI_GPU=1")]
 
 FLAGS = ["", "--fast", "--disable-dynamic-vram", "--use-sage-attention"]
+TILES = {"tile_size": 384, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
 
 
 def long_video(loaders):
@@ -32,7 +33,12 @@ CASES = {
     "a cast to fp8": lambda loaders: sample(lora(loaders.model("t2v", "fp8_e4m3fn"))),
     "plain fp8, multiplied in fp8": from_file("plain fp8", lora, "fp8_e4m3fn_fast"),
     **{name: from_file(name, lora) for name in ("t2v", "t2v fp8", "int8 convrot", "nvfp4", "mxfp8")},
-    "the VAE": lambda loaders: decode(loaders.vae(), latent(5, 29, 53)),
+    # Each has too many pixels to be left to stock while the workers start.
+    "the VAE": lambda loaders: decode(loaders.vae(), latent(29, 59, 107)),
+    "H3's VAE": lambda loaders: decode(loaders.vae("h3"), latent(102, 19, 27, channels=24)),
+    "LTX's tiles": lambda loaders: Node(
+        "VAEDecodeTiled", vae=loaders.vae("ltx"), samples=latent(16, 15, 23, channels=128), **TILES
+    ),
     **{name: graph(name) for name, graph in GRAPHS.items()},
 }
 WAYS = {

@@ -27,6 +27,7 @@ NODES = {
         "WAN_SP_SETTINGS",
     ),
     "WanSPParallelize": (["model"], ["settings"], "MODEL"),
+    "WanSPParallelizeVAE": (["vae"], ["split", "halo_latents", "settings"], "VAE"),
     "WanSPModelLoader": (["unet_name", "weight_dtype"], ["settings"], "MODEL"),
     "WanSPVAELoader": (["vae_name"], ["split", "halo_latents", "settings"], "VAE"),
 }

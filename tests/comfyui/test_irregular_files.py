@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from testbed.comfyui.graphs import Ours, assert_same, decode, latent, sample
+from testbed.comfyui.graphs import Ours, assert_same, decode, sample
 from testbed.comfyui.server import NodeError
 
 OURS = Ours(3)
@@ -26,7 +26,7 @@ def derive(server, source, name, extra=None, config=None):
     return path.with_stem(name)
 
 
-def test_unused_tensors_leave_the_stock_result_and_the_vae_warns_once(server, stock):
+def test_unused_tensors_leave_the_stock_result(server, stock):
     extra = {"blocks.0.to_gate_compress.weight": torch.ones(96, 96), "model_sampling.sigmas": torch.ones(9)}
     derive(server, "diffusion_models/t2v", "with gates", extra)
     derive(server, "vae/wan_2.1_vae", "with a loss", {"loss.logvar": torch.ones(1)})
@@ -35,17 +35,16 @@ def test_unused_tensors_leave_the_stock_result_and_the_vae_warns_once(server, st
         return decode(loaders.vae("with a loss"), sample(loaders.model("with gates")))
 
     assert_same(server.run(graph(OURS)), stock(graph))
-    assert server.log.count("no use for 1 of the tensors") == 1
 
 
 def test_unaligned_data_and_trailing_bytes(server, stock):
-    path = derive(server, "vae/wan_2.1_vae", "shifted")
+    path = derive(server, "diffusion_models/t2v", "shifted")
     raw = path.read_bytes()
     size = int.from_bytes(raw[:8], "little")
     path.write_bytes(
         (size + 1).to_bytes(8, "little") + raw[8 : 8 + size] + b" " + raw[8 + size :] + bytes(64)
     )
-    assert_same(server.run(decode(OURS.vae("shifted"), latent())), stock(lambda x: decode(x.vae(), latent())))
+    assert_same(server.run(sample(OURS.model("shifted"))), stock(lambda x: sample(x.model("t2v"))))
 
 
 @pytest.mark.parametrize(

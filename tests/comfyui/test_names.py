@@ -106,8 +106,7 @@ def parallelize(patcher):
 
 
 def load_vae(base):
-    path = base / "models/vae/wan_2.1_vae.safetensors"
-    return first_use.module("vae").load_vae(path, "auto", None, Settings(sp_degree=2))
+    return comfy.sd.VAE(comfy.utils.load_torch_file(str(base / "models/vae/wan_2.1_vae.safetensors")))
 
 
 def refused(name):
@@ -126,12 +125,13 @@ def refused(name):
     ],
 )
 def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, name):
-    patcher = load(base, "t2v")
+    patcher, vae = load(base, "t2v"), load_vae(base)
     owner, _, leaf = name.rpartition(".")
     monkeypatch.delattr(comfy_names.find(owner), leaf)
     with refused(name):
         parallelize(patcher)
-    assert load_vae(base).latent_channels == 16
+    if leaf != "QuantizedTensor":  # A VAE's weights may be quantized too.
+        assert first_use.module("vae").parallelize(vae, "auto", None, Settings(sp_degree=2)) is not vae
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What ComfyUI's process does in versions that are too new to run here, rebuilt on one that runs."""
 
-import pytest
 import torch
 
 import testbed.comfyui.in_process  # noqa: F401 - before ComfyUI
@@ -14,30 +13,6 @@ from testbed.comfyui.graphs import assert_same
 from wan_sp.nodes.comfy import stock as comfy_stock
 from wan_sp.nodes.host.model import parallelize
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.nodes.host.vae import load_vae
-from wan_sp.sp_backend.errors import InputError
-
-
-def test_comfyui_may_read_the_vaes_state_dict_in_any_way(base, monkeypatch):
-    """Newer versions tell VAEs apart with `get`, and look through the values for their files."""
-    seen, build = {}, comfy.sd.VAE.__init__
-
-    def reading(vae, sd):
-        seen.update(head=sd.get("decoder.head.2.weight"), values=list(sd.values()))
-        build(vae, sd)
-
-    monkeypatch.setattr(comfy.sd.VAE, "__init__", reading)
-    load_vae(path := base / "models/vae/wan_2.1_vae.safetensors", "auto", None, Settings(sp_degree=2))
-    stock = comfy.utils.load_torch_file(str(path))
-    assert seen["head"].shape == stock["decoder.head.2.weight"].shape
-    assert sorted(x.shape for x in seen["values"]) == sorted(x.shape for x in stock.values())
-    assert {x.device for x in seen["values"]} == {torch.device("meta")}
-
-
-def test_a_vae_whose_weights_do_not_fit_comfyuis_is_refused(base):
-    """This 2.2 VAE is narrower than ComfyUI's only one."""
-    with pytest.raises(InputError, match=r"ComfyUI does not know 'wan2\.2_vae\.safetensors' as a Wan VAE"):
-        load_vae(base / "models/vae/wan2.2_vae.safetensors", "auto", None, Settings(sp_degree=2))
 
 
 def test_no_allocation_graph_is_open_while_the_workers_run(base, monkeypatch):

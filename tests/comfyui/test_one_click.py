@@ -55,7 +55,11 @@ def of_type(prompt, kind):
 
 def as_stock(prompt):
     """The prompt with our nodes skipped."""
-    skipped = {key: x["inputs"].get(name) for kind, name in INPUTS.items() for key, x in of_type(prompt, kind).items()}
+    skipped = {
+        key: x["inputs"].get(name)
+        for kind, name in INPUTS.items()
+        for key, x in of_type(prompt, kind).items()
+    }
     result = {}
     for key, node in prompt.items():
         kind, inputs = node.get("class_type"), node["inputs"]
@@ -200,7 +204,10 @@ def test_an_official_template_is_converted_and_converted_back(page, name):
     _, after = round_trip(page)
 
     assert not unserved(page.prompt())
-    assert (count(after, PARALLELIZE), count(after, OUR_VAE)) == (count(before, "UNETLoader"), count(before, "VAELoader"))
+    assert (count(after, PARALLELIZE), count(after, OUR_VAE)) == (
+        count(before, "UNETLoader"),
+        count(before, "VAELoader"),
+    )
     nodes, groups = nodes_in(after), geometry(after)[1]
     for node in (node for node in nodes if node["type"] == PARALLELIZE):
         (loader,) = (

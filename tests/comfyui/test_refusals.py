@@ -23,7 +23,7 @@ from testbed.comfyui.graphs import (
     t2v,
     text,
 )
-from testbed.comfyui.server import Node, NodeError
+from testbed.comfyui.server import NodeError
 
 OURS = Ours(3)
 MODEL, SETTINGS, VAE = "WanSPModelLoader", "WanSPSettings", "WanSPVAELoader"
@@ -47,7 +47,7 @@ CASES = {
     "a VAE as the model": (sample(OURS.model("a vae")), MODEL, "holds a Wan VAE, not a Wan transformer"),
     "a LoRA as the model": (sample(OURS.model("a lora")), MODEL, "holds a LoRA"),
     "a file cut short": (sample(OURS.model("cut short")), MODEL, "download it again"),
-    "a model as the VAE": (decode(OURS.vae("a model"), latent()), VAE, "not a Wan VAE"),
+    "a model as the VAE": (decode(OURS.vae("a model"), latent()), VAE, "not a VAE"),
     "a halo for another split": (decode(OURS.vae(halo_latents=3), latent()), VAE, "has no effect"),
     "an impossible degree": (t2v(Ours(1000)), SETTINGS, "lower sp_degree"),
     "a degree and devices that differ": (t2v(Ours(3, devices="cpu, cpu")), SETTINGS, "one device per rank"),
@@ -56,7 +56,6 @@ CASES = {
     "a kernel that is not installed": (t2v(Ours(3, attention_backend="sage")), MODEL, "sageattention"),
     "the other VAE's latents": (decode(OURS.vae(), latent(channels=48)), "VAEDecode", "16"),
     "another text encoder": (t2v(OURS, positive=text(1, width=768)), "KSampler", "UMT5-XXL"),
-    "VAESave": (Node("VAESave", vae=OURS.vae(), filename_prefix="a"), "VAESave", "Saving"),
     "CUDA graphs": (patched("TorchCompileModel", backend="cudagraphs")(OURS), "KSampler", "'cudagraphs'"),
     "one graph for a block": (patched("ProbeMeddle", how="fullgraph")(OURS), "KSampler", "'fullgraph'"),
     "a model that cannot be reloaded": (

@@ -28,6 +28,7 @@ from testbed.comfyui.graphs import (
 )
 from testbed.comfyui.server import Node
 
+CHECKPOINT = Node("CheckpointLoaderSimple", ckpt_name="all in one.safetensors")
 TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
 
 
@@ -142,6 +143,8 @@ CASES = {
     "VAEDecode by halo": lambda x: decode(x.vae(split="halo"), latent(44, 1, 2)),
     "VAEDecodeTiled": lambda x: Node("VAEDecodeTiled", vae=x.vae(), samples=latent(3, 6, 10), **TILES),
     "VAEEncodeTiled": lambda x: Node("VAEEncodeTiled", vae=x.vae(), pixels=picture(frames=13), **TILES),
+    "a checkpoint's VAE": lambda x: decode(x.parallelize_vae(CHECKPOINT[2]), latent()),
+    "H3's VAE": lambda x: decode(x.vae("h3"), latent(2, 5, 7, channels=24)),
     "VAEDecodeTiled, 2.2": lambda x: Node(
         "VAEDecodeTiled", vae=x.vae("wan2.2_vae"), samples=latent(2, 3, 5, channels=48), **TILES
     ),

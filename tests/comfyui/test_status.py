@@ -23,7 +23,7 @@ def test_a_node_shows_the_start_the_loading_what_is_in_use_and_then_how_it_went(
     assert re.fullmatch(r"2 x CPU, replicate, \w+", in_use)
     assert report.startswith(in_use)
     assert [int(busy) + int(waiting) for busy, waiting in re.findall(FIGURES, report)] == [100, 100]
-    assert texts["WanSPVAELoader"] == ["Loading the VAE...", "2 x CPU"]
+    assert texts["WanSPParallelizeVAE"][-1] == "2 x CPU"
     log = server.log[logged:]
     assert f"wan-sp: {report}\nt2v.safetensors".replace("\n", " | ") in log
     assert log.count("weight_placement='replicate', the fastest that fits") == 1
@@ -59,10 +59,10 @@ def test_the_second_experts_mistakes_are_refused_together_before_the_first_sampl
         "TorchCompileModel", model=Ours(2, attention_backend="sage").model("a lora"), backend="cudagraphs"
     )
     with pytest.raises(NodeError) as raised:
-        server.run(decode(ours.vae("a model"), two_stages(ours.model("t2v"), second)))
+        server.run(decode(Ours(2).vae("a model"), two_stages(ours.model("t2v"), second)))
     heading, *problems = raised.value.message.split("\n- ")
     assert heading == "4 things stop this workflow:"
-    for words in ("sageattention", "holds a LoRA", "'cudagraphs'", "not a Wan VAE"):
+    for words in ("sageattention", "holds a LoRA", "'cudagraphs'", "not a VAE"):
         assert sum(words in problem for problem in problems) == 1
     assert server.ask_workers("count_attentions") == [0, 0]
 
@@ -80,7 +80,7 @@ def test_the_second_experts_mistakes_are_refused_together_before_the_first_sampl
 def test_a_wrong_file_in_a_stock_loader_is_refused_before_any_sampling(server, first, second, vae, words):
     ours, logged = Parallelized(2), len(server.log)
     with pytest.raises(NodeError) as raised:
-        server.run(decode(Stock().vae(vae), two_stages(ours.model(first), ours.model(second))))
+        server.run(decode(ours.vae(vae), two_stages(ours.model(first), ours.model(second))))
     assert raised.value.kind.startswith("wan_sp.")
     assert words in raised.value.message
     assert not re.search(FIGURES, server.log[logged:])

@@ -130,7 +130,7 @@ def test_tiles_are_dealt_by_speed_and_no_frame_goes_through_a_pipe(on, workers, 
     ours.decode_tiled(z, **tiles(2, 0))
     sent, read = [], channel._read
     monkeypatch.setattr(channel, "_read", lambda pipe, size: sent.append(size) or read(pipe, size))
-    ours.engine._handle.submit(vae_jobs.count_decodes).result()
+    ours.engine.remote.handle.submit(vae_jobs.count_decodes).result()
     frames = ours.decode_tiled(z, **tiles(2, 0))
     assert sum(sent) < frames.nbytes / 8
     assert pool.submit(vae_jobs.decodes).result() == [2, 6]
@@ -142,7 +142,7 @@ def test_tiles_are_dealt_by_speed_and_no_frame_goes_through_a_pipe(on, workers, 
 def test_it_can_be_read_copied_and_saved_and_is_sent_once(on):
     vae, z = load("wan"), latents(16, 2, 4, 3)
     ours = on(vae)
-    frames, handle = ours.decode(z), ours.engine._handle
+    frames, handle = ours.decode(z), ours.engine.remote.handle
     assert next(ours.first_stage_model.parameters()) is next(vae.first_stage_model.parameters())
     assert ours.get_sd().keys() == vae.get_sd().keys()
 
@@ -152,7 +152,7 @@ def test_it_can_be_read_copied_and_saved_and_is_sent_once(on):
         assert_differ(twin.decode(z), frames)
     assert_same(vae.decode(z), frames)  # Nor is what stock's loading leaves on it a change.
     assert_same(copy.copy(ours).decode(z), frames)
-    assert ours.engine._handle is handle
+    assert ours.engine.remote.handle is handle
 
 
 def circular(vae):
@@ -196,7 +196,9 @@ def invert(vae):
 )
 def test_a_nodes_change_takes_effect_on_one_gpu_if_need_be(on, caplog, change, method, reason):
     vae, expected = load("wan"), load("wan")
-    run = functools.partial(seeded, method=method, x=latents(16, 1, 5, 3), **tiles(4, 1) if "tiled" in method else {})
+    run = functools.partial(
+        seeded, method=method, x=latents(16, 1, 5, 3), **tiles(4, 1) if "tiled" in method else {}
+    )
     before = run(ours := on(vae))
     change(vae)
     change(expected)
@@ -241,7 +243,7 @@ def test_a_small_first_call_runs_in_stock_while_the_workers_load(on, caplog, mon
     ours = on(vae)
     first = ours.encode(picture)
     assert "sooner" in caplog.messages[-1]
-    ours.engine._loading.result().restore()
+    ours.engine.remote._loading.result().restore()
     with never_here(vae):
         assert_same(ours.encode(picture), first)
 
@@ -252,10 +254,10 @@ def test_it_loads_beside_the_last_sampler_and_leaves_when_comfyui_asks(on, monke
     monkeypatch.setattr(comfy_server, "running", lambda: comfy_server.Running(prompt, [], "1", "a", None))
     ours = on(load("wan"))
     next_vae.give_head_start(ours.engine.pool)
-    ours.engine._copier.submit(int).result()
+    ours.engine.remote._copier.submit(int).result()
 
     def resident():
-        return ours.engine._handle.submit(vae_jobs.resident_bytes).result()
+        return ours.engine.remote.handle.submit(vae_jobs.resident_bytes).result()
 
     assert resident() == [ours.model_size()] * 2
     comfy.model_management.unload_all_models()
@@ -269,6 +271,6 @@ def test_it_loads_beside_the_last_sampler_and_leaves_when_comfyui_asks(on, monke
 def test_if_the_workers_run_out_of_memory_stock_takes_over(on, caplog):
     vae, z = load("ltx"), latents(128, 1, 2, 4)
     frames = (ours := on(vae)).decode_tiled(z, **tiles(3, 1))
-    ours.engine._handle.submit(vae_jobs.exhaust_memory).result()
+    ours.engine.remote.handle.submit(vae_jobs.exhaust_memory).result()
     assert_same(ours.decode_tiled(z, **tiles(3, 1)), frames)
     assert "out of memory" in caplog.messages[-1]

@@ -25,6 +25,9 @@ class Stock:
     def parallelize(self, model):
         return model
 
+    def parallelize_vae(self, vae):
+        return vae
+
 
 class Ours:
     def __init__(self, degree=None, **options):
@@ -42,12 +45,18 @@ class Ours:
     def parallelize(self, model):
         return Node("WanSPParallelize", model=model, settings=self.settings)
 
+    def parallelize_vae(self, vae, **options):
+        return Node("WanSPParallelizeVAE", vae=vae, **options, settings=self.settings)
+
 
 class Parallelized(Ours):
-    """The stock loader followed by WanSPParallelize, and our VAE loader."""
+    """The stock loaders, followed by our nodes."""
 
     def model(self, name, weight_dtype="default", dequantized=False):
         return self.parallelize(Stock().model(name, weight_dtype, dequantized))
+
+    def vae(self, name="wan_2.1_vae", **options):
+        return self.parallelize_vae(Stock().vae(name), **options)
 
 
 def moved_last(output):

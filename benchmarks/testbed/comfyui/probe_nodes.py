@@ -46,7 +46,7 @@ class Encoder:
         return [[randn(1, 512, 4096, seed=seed), {}]]
 
 
-comfy.sd.load_clip, *, ckpt_paths, **options):
+def load_clip(stock=comfy.sd.load_clip, *, ckpt_paths, **options):
     is_real = Path(ckpt_paths[0]).stat().st_size > 2**30
     return stock(ckpt_paths, **options) if is_real else Encoder()
 

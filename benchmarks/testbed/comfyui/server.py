@@ -46,7 +46,9 @@ def install(base, *model_arguments, script="make_models.py"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
     command = [sys.executable, HERE / script, base / "models", *model_arguments]
-    paths = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH"), str(ROOT / "benchmarks")]))
+    paths = os.pathsep.join(
+        filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH"), str(ROOT / "benchmarks")])
+    )
     subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, check=True)
     return base
 

@@ -45,7 +45,9 @@ def h3(is_real=False, is_int8=False, **decoder):
     }
     tensors, header = _file(MiniMaxH3VideoVAE, None if is_real else small)
     if is_int8:
-        tensors |= in_int8({key: x for key, x in tensors.items() if "_blocks." in key}, 256 if is_real or decoder else 16)
+        tensors |= in_int8(
+            {key: x for key, x in tensors.items() if "_blocks." in key}, 256 if is_real or decoder else 16
+        )
     return tensors, header
 
 
@@ -66,7 +68,11 @@ def ltx25(is_real=False, **decoder):
     config = copy.deepcopy(LTX_24_VAE_CONFIG)
     if not is_real:
         config["encoder"]["base_channels"] = 4
-        config["decoder"] |= {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1] * 5}
+        config["decoder"] |= {
+            "head_dim": 16,
+            "stage_channels": [128, 64, 32, 32, 16],
+            "stage_depths": [1] * 5,
+        }
         config["decoder"] |= {"stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3]} | decoder
     return _file(lambda: CausalDiffusionVAE(config), config={"vae": config})
 
@@ -84,12 +90,22 @@ def hunyuan():
     from comfy.ldm.hunyuan_video.vae_refiner import Decoder, Encoder
 
     size = {"block_out_channels": [64] * 5, "num_res_blocks": 1}
-    config = size | {"in_channels": 3, "out_channels": 3, "z_channels": 32, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    config = size | {
+        "in_channels": 3,
+        "out_channels": 3,
+        "z_channels": 32,
+        "ffactor_spatial": 16,
+        "ffactor_temporal": 4,
+    }
     small = {f"hunyuan_video.vae_refiner.{x}": size for x in ("Encoder", "Decoder")}
-    return _file(lambda: torch.nn.ModuleDict({"encoder": Encoder(**config), "decoder": Decoder(**config)}), small)
+    return _file(
+        lambda: torch.nn.ModuleDict({"encoder": Encoder(**config), "decoder": Decoder(**config)}), small
+    )
 
 
 def load(file, **options):
     """Return ComfyUI's VAE object for what one of the functions above returns."""
     tensors, header = file
-    return comfy.sd.VAE(sd=dict(tensors), metadata={key: json.dumps(x) for key, x in header.items()}, **options)
+    return comfy.sd.VAE(
+        sd=dict(tensors), metadata={key: json.dumps(x) for key, x in header.items()}, **options
+    )
