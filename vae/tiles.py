@@ -110,6 +110,7 @@ def _results(
     tiles: Sequence[Tile], group: Group, noise: Noise, before_round: Callable[[], None]
 ) -> Iterator[Tensor]:
     """Run this rank's tiles. On the leader, yield all the results in their order."""
+    noise.restore(group.broadcast_object(noise.state()))
     receive: Callable[[], list[Tensor]] = list
     for ranks in rounds_of(tiles, group):
         start = noise.state()

@@ -100,7 +100,7 @@ def _settings(prompt: Prompt, node: str | None) -> Settings | None:
 
 
 def settings_in_workers(prompt: Prompt, node: str) -> Settings | None:
-    """Return the settings of the model or VAE that a node takes or makes, if that runs in workers for sure."""
+    """Return the settings of the model or VAE that a node takes or makes, if it is sure to be in workers."""
     for each in prompt_graph.model_chain(prompt, node):
         if (kind := prompt[each]["class_type"]) in prompt_graph.USERS_OF_SETTINGS:
             settings = _settings(prompt, prompt_graph.source_of(prompt[each]["inputs"].get("settings")))
