@@ -107,6 +107,9 @@ class _Listing(comfy_vae.ModelPatcher):
     def pool(self) -> Pool:
         return self._pool
 
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        """Load nothing, and log nothing."""
+
     def detach(self, unpatch_all: bool = True) -> Any:
         if unpatch_all and (remote := self._remote()):
             remote.unload()
