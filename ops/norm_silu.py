@@ -57,9 +57,10 @@ def in_plain_torch(
         x.add_(residual)
     if gamma is None:
         out.copy_(x)
-    else:
-        normed = rms_norm(x.movedim(1, -1), gamma, MIN_NORM**2 / x.shape[1])
-        torch.ops.aten.silu.out(normed, out=out.movedim(1, -1))
+        return
+    for frame, target in zip(x.movedim(1, -1).unbind(1), out.movedim(1, -1).unbind(1), strict=True):
+        # The norm has no `out`, and for all frames at once its result would raise the peak.
+        torch.ops.aten.silu.out(rms_norm(frame, gamma, MIN_NORM**2 / x.shape[1]), out=target)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The Triton kernel of `norm_silu.py`. Importing this needs Triton.
 
 Compiling delays the first clip, so there is one variant for each dtype: sizes and options are run-time
-arguments. A program reads its pixels twice, for their norms and for the result; the second read hits the cache.
+arguments. A program reads its pixels twice, for their norms and for the result; the second time from cache.
 """
 
 import triton
@@ -92,4 +92,6 @@ def _sum(
 ) -> tl.tensor:
     total = tl.load(x + channel, is_pixel & is_channel, 0.0).to(tl.float32)
     total += tl.load(bias + channel, is_channel & (has_bias != 0), 0.0).to(tl.float32)
-    return total + tl.load(residual + channel, is_pixel & is_channel & (has_residual != 0), 0.0).to(tl.float32)
+    return total + tl.load(residual + channel, is_pixel & is_channel & (has_residual != 0), 0.0).to(
+        tl.float32
+    )

@@ -10,11 +10,11 @@ from packaging.version import Version
 
 from wan_sp.models import options
 from wan_sp.models.transformer.weights import WeightOptions
-from wan_sp.vae.schedule import SplitOptions
 from wan_sp.sp_backend.device_speeds import SpeedsOption, read_speeds
 from wan_sp.sp_backend.devices import Devices, check_cfg_parallel, resolve_devices
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.mesh import launched_world_size
+from wan_sp.vae.schedule import SplitOptions
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,9 @@ def run_vae_clip(
             done.tensor[group.rank] += tensor.numel()
 
 
-def run_vae_task(worker: Worker, key: int, clip: VaeClip, task: Task, x: SharedTensor, out: SharedTensor) -> None:
+def run_vae_task(
+    worker: Worker, key: int, clip: VaeClip, task: Task, x: SharedTensor, out: SharedTensor
+) -> None:
     """Run this rank's shard `x` of one round of a stream, and write its result to `out`."""
     vae: AutoencoderKLWan = worker.objects[key]
     if VaeRunner not in worker.state:

@@ -100,8 +100,13 @@ class _PoolCodec(Codec):
         vae.handle.restore()
         vae.claim_memory(size := network.activation_bytes(x.shape, dtype.itemsize, speeds, self.options))
         clip = model_runner.VaeClip(network.encodes, True, size, CallSettings.capture(x.device))
-        out, done = SharedTensor(network.output_shape(x.shape), dtype), SharedTensor.of(torch.zeros(len(speeds), dtype=torch.int64, device="cpu"))
-        call = vae.handle.submit(model_runner.run_vae_clip, clip, self.options, speeds, SharedTensor.of(x), out, done)
+        out, done = (
+            SharedTensor(network.output_shape(x.shape), dtype),
+            SharedTensor.of(torch.zeros(len(speeds), dtype=torch.int64, device="cpu")),
+        )
+        call = vae.handle.submit(
+            model_runner.run_vae_clip, clip, self.options, speeds, SharedTensor.of(x), out, done
+        )
         out.prefault()
 
         def show_progress() -> None:
@@ -132,7 +137,9 @@ class _PoolRanks:
             size = network.activation_bytes(tasks[0].input_shape, dtype.itemsize, self.speeds, self._options)
             self._size = len(x) * size
             self._vae.claim_memory(self._size)
-        clip = model_runner.VaeClip(network.encodes, network.has_patches, self._size, CallSettings.capture(device))
+        clip = model_runner.VaeClip(
+            network.encodes, network.has_patches, self._size, CallSettings.capture(device)
+        )
         outs = [SharedTensor(task.shape, dtype) for task in tasks]
         call = self._session.submit_each(
             model_runner.run_vae_task,

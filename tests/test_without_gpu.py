@@ -41,7 +41,7 @@ def races(mesh, work, fault=None):
             wan_sp.reduce_gradients(model, mesh)
         elif work == "vae":
             wan_sp.parallelize_vae(vae := models.vae(), mesh, "rows")
-            vae.decode(models.randn(1, 16, 2, 3, 1))
+            vae.encode(vae.decode(models.randn(1, 16, 2, 3, 1)).sample)
         else:
             set_up_weights(model, WeightOptions("shard"), mesh.sp, DeviceMemory(mesh.device))
             placement_of(model).evict()  # So that the first forward loads the weights.

@@ -9,7 +9,6 @@ from functools import lru_cache
 
 import torch
 
-from wan_sp.vae.state import frames_of
 from wan_sp.pipelines.causal.sampler import shifted
 from wan_sp.sp_backend.group import Group
 from wan_sp.training.data.buckets import grouped_order
@@ -17,6 +16,7 @@ from wan_sp.training.latent_cache import LatentCache
 from wan_sp.training.loss import Example
 from wan_sp.training.plan import Plan
 from wan_sp.training.trainer import seeded
+from wan_sp.vae.state import frames_of
 
 
 class Dataset:

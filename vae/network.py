@@ -1,4 +1,4 @@
-"""An encoder or decoder as a list of steps, and the rates, sizes and receptive field that follow from them."""
+"""An encoder or decoder as a list of steps, with its rates, sizes and receptive field."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,20 @@ from wan_sp.sp_backend.partition import Speeds
 from wan_sp.vae.rows import Level, RowPlan, plan_rows
 from wan_sp.vae.schedule import SplitOptions, bands_of, choose_split
 from wan_sp.vae.state import frames_of
-from wan_sp.vae.steps import Attention, Filter, Fork, Join, JoinAveraged, Patchify, Step, Unpatchify
+from wan_sp.vae.steps import (
+    MAX_KEPT_WEIGHT,
+    Attention,
+    Filter,
+    Fork,
+    Join,
+    JoinAveraged,
+    Patchify,
+    Step,
+    Unpatchify,
+    Upsample,
+)
 
-_COPIES_ALIVE = 5
+_COPIES_ALIVE = 4
 """The most copies of a step's frames that are alive at once: shortcuts, input, norm and padded input."""
 
 
@@ -30,7 +41,7 @@ class Side(NamedTuple):
 
 
 class Network:
-    """One direction of a VAE: encoding or decoding. A *level* is a place before, between or after its steps."""
+    """A VAE's encoder or decoder. A *level* is a place before, between or after its steps."""
 
     def __init__(self, steps: Sequence[Step], encodes: bool, mean_only: bool = False) -> None:
         """An encoder gives the mean and the log-variance of the latents, unless `mean_only`."""
@@ -38,8 +49,8 @@ class Network:
         self.name = "encode" if encodes else "decode"
         filters = [step for step in steps if isinstance(step, Filter)]
         pace, zoom = math.prod(step.pace for step in steps), math.prod(step.zoom for step in steps)
-        inputs = filters[0].weight.shape[1] // (steps[0].side**2 if isinstance(steps[0], Patchify) else 1)
-        outputs = len(filters[-1].weight) // (steps[-1].side**2 if isinstance(steps[-1], Unpatchify) else 1)
+        inputs = filters[0].weight.shape[1] // (steps[0].side ** 2 if isinstance(steps[0], Patchify) else 1)
+        outputs = len(filters[-1].weight) // (steps[-1].side ** 2 if isinstance(steps[-1], Unpatchify) else 1)
         if encodes:
             self.source = Side(inputs, int(1 / pace), int(1 / zoom))
             self.target = Side(outputs // 2 if mean_only else outputs, 1, 1)
@@ -51,7 +62,9 @@ class Network:
             self.rates.append(int(self.rates[-1] * step.pace))
         depths = accumulate((isinstance(x, Fork) - isinstance(x, Join) for x in steps), initial=0)
         self._joints = [level for level, depth in enumerate(depths) if not depth]  # No shortcut spans them.
-        seen = (step.context * self.source.rate // rate for step, rate in zip(steps, self.rates, strict=False))
+        seen = (
+            step.context * self.source.rate // rate for step, rate in zip(steps, self.rates, strict=False)
+        )
         self._reach = list(accumulate(seen, initial=0))
         self._plans: dict[object, RowPlan] = {}
 
@@ -65,7 +78,7 @@ class Network:
 
     @property
     def receptive_field(self) -> int:
-        """How many earlier latent frames can change one, found by following a frame back through the steps."""
+        """How many earlier latent frames can change one, found by following a frame backwards."""
         late = 10_000
         frame = frames_of(range(late, late + 1), self.target.rate).start
         for step in reversed(self.steps):
@@ -83,7 +96,12 @@ class Network:
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         batch, _, frames, *size = shape
         length = len(frames_of(range(self.latents_in(frames)), self.target.rate))
-        return batch, self.target.channels, length, *(x // self.source.scale * self.target.scale for x in size)
+        return (
+            batch,
+            self.target.channels,
+            length,
+            *(x // self.source.scale * self.target.scale for x in size),
+        )
 
     def plan(self, height: int, width: int, bands: tuple[range, ...]) -> RowPlan:
         """Return the plan for an input of this size, whose latent rows are split into these bands."""
@@ -120,9 +138,9 @@ class Network:
             if isinstance(step, Filter):
                 frame = step.weight.shape[1] * len(read) * level.width
                 frames, context = (level.rate, step.context) if latents != 1 else (1, 0)
-                kept += 2 * step.weight.numel() if step.zoom > 1 else step.weight.numel()
-                kept += context * frame
-                working = max(working, (_COPIES_ALIVE * frames + context) * frame)
+                weight = step.weight.numel() * (2 if isinstance(step, Upsample) else 1)
+                kept += context * frame + (0 if step.context and weight > MAX_KEPT_WEIGHT else weight)
+                working = max(working, (_COPIES_ALIVE * frames + context) * frame + weight)
         return (kept + working) * itemsize + HEADROOM_BYTES
 
     def check(self, x: Tensor) -> None:

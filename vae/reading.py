@@ -26,8 +26,10 @@ class Block(NamedTuple):
     shortcut: nn.Module | None = None
 
 
-def replaced_method(owner: object, names: Iterable[str], attributes: Mapping[str, Any] | None = None) -> str | None:
-    """Return the first of these methods that was replaced on one of the object's classes, or in its `attributes`."""
+def replaced_method(
+    owner: object, names: Iterable[str], attributes: Mapping[str, Any] | None = None
+) -> str | None:
+    """Return the first of these methods that was replaced, in the object's `attributes` or on a class."""
     for name in names:
         own = (attributes or vars(owner)).get(name)
         if own is not None and getattr(own, "__func__", None) is not getattr(type(owner), name, ...):
@@ -56,7 +58,7 @@ class Host:
 
     blocks: Mapping[type, Callable[[Any], Block]]
     kinds: Mapping[type, str]
-    """For its other classes: "conv", "conv2d", "norm", "resample", "upsample", "attention", "average", "repeat"."""
+    """What its other classes are: conv, conv2d, norm, resample, upsample, attention, average or repeat."""
     padding: Callable[[Any], tuple[int, ...]]
     """What a causal convolution adds: frames in front, and rows and columns on each side."""
     change_to: Callable[[Any], str | None] = change_to
@@ -72,7 +74,9 @@ _TORCH_KINDS: dict[type, str] = {
 
 
 class Reader:
-    def __init__(self, vae: nn.Module, host: Host, tensors: Mapping[tuple[nn.Module, str], Tensor] | None = None):
+    def __init__(
+        self, vae: nn.Module, host: Host, tensors: Mapping[tuple[nn.Module, str], Tensor] | None = None
+    ) -> None:
         """`tensors` stand in for the layers' weights of those names."""
         self._vae, self._host, self._tensors = vae, host, tensors or {}
 
@@ -147,7 +151,10 @@ class Reader:
 
     def _flat(self, conv: Any, size: int, stride: int = 1, padding: int = 0) -> tuple[Tensor, Tensor]:
         self._expect(conv, "conv2d")
-        self._require(conv, (conv.kernel_size, conv.stride, conv.padding) == tuple((x, x) for x in (size, stride, padding)))
+        self._require(
+            conv,
+            (conv.kernel_size, conv.stride, conv.padding) == tuple((x, x) for x in (size, stride, padding)),
+        )
         return self._filter(conv)
 
     def _filter(self, conv: Any) -> tuple[Tensor, Tensor]:
@@ -158,7 +165,9 @@ class Reader:
     def _gamma(self, norm: Any) -> Tensor:
         self._expect(norm, "norm")
         has_bias = isinstance(norm.bias, Tensor) or norm.bias
-        self._require(norm, norm.channel_first and not has_bias and math.isclose(norm.scale**2, len(norm.gamma)))
+        self._require(
+            norm, norm.channel_first and not has_bias and math.isclose(norm.scale**2, len(norm.gamma))
+        )
         return self._tensor(norm, "gamma")
 
     def _tensor(self, layer: nn.Module, name: str) -> Tensor:
@@ -179,7 +188,9 @@ class Reader:
     def _expect(self, layer: Any, kind: str) -> None:
         self._require(layer, isinstance(layer, nn.Module) and self._kind(layer) == kind, "is out of place")
 
-    def _require(self, layer: nn.Module, holds: object, otherwise: str = "is set up unlike Wan's own") -> None:
+    def _require(
+        self, layer: nn.Module, holds: object, otherwise: str = "is set up unlike Wan's own"
+    ) -> None:
         if not holds:
             self._refuse(layer, otherwise)
 

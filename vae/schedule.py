@@ -10,7 +10,7 @@ from wan_sp.vae import SPLITS
 
 _ROWS_ALLOWANCE = 1.25
 """`auto` takes `rows` until its busiest rank has this much more work than under `cache`, which
-sends 50 to 100 times the bytes and needs a whole frame's memory on each rank."""
+exchanges at every convolution and needs a whole frame's memory on each rank."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ from wan_sp.ops.fused import rms_norm
 from wan_sp.sp_backend.partition import overlap
 from wan_sp.vae.state import Activation, ClipState, empty_video, rows_of
 
+MAX_KEPT_WEIGHT = 2**22
+"""A larger 3D filter is made channels-last anew in each round: copies of Wan 2.2's would take 1 GB."""
+
 
 class Step:
     zoom: ClassVar[float] = 1
@@ -54,7 +57,7 @@ class Filter(Step):
     def _convolve(
         self, convolve: Callable[[Tensor | None], Tensor], x: Tensor, clip: ClipState
     ) -> tuple[Tensor, Tensor | None]:
-        """Return `convolve(bias)` and None, or else the result without the bias, which the fused kernel adds."""
+        """Return the result, and the bias if that is left for the fused kernel to add."""
         bias = clip.weight(self.bias)
         return (convolve(None), bias) if norm_silu.kernel_for(x) else (convolve(bias), None)
 
@@ -89,7 +92,8 @@ class Conv(Filter):
             if clip.is_image or owned[clip.time_group.rank] == range(1):  # Before it there are only zeros.
                 weight = clip.cast(self.weight, _last_tap)
                 return _by_frame(F.conv2d, window[:, :, -1:], weight, bias, 1, padding)
-            weight = clip.weight(self.weight, _channels_last)
+            lay_out = clip.weight if self.weight.numel() <= MAX_KEPT_WEIGHT else clip.cast
+            weight = lay_out(self.weight, _channels_last)
             return _channels_last(F.conv3d(window, weight, bias, (self.stride, 1, 1), (0, *padding)))
 
         if window.shape[2] > self.context or clip.is_image:
@@ -207,7 +211,7 @@ class Attention(Step):
         normed = rms_norm(x.movedim(1, -1), clip.weight(self.gamma), norm_silu.MIN_NORM**2 / channels)
         query, key, value = _pointwise(self.to_qkv, normed, clip).flatten(0, 1)[:, None].chunk(3, dim=-1)
         query = query[:, :, rows.start : rows.stop]
-        mixed = F.scaled_dot_product_attention(*(each.flatten(2, 3) for each in (query, key, value)))
+        mixed = F.scaled_dot_product_attention(query.flatten(2, 3), key.flatten(2, 3), value.flatten(2, 3))
         mixed = mixed.reshape(len(x), x.shape[2], len(rows), -1, channels)
         residual = rows_of(x, a.rows, rows)
         a.set(_pointwise(self.to_out, mixed, clip).movedim(-1, 1), rows)
@@ -276,7 +280,9 @@ class JoinRepeated(Join):
         source = range(rows.start // self.side, -(-rows.stop // self.side))
         x, cell = rows_of(x, held, source), (self.depth, self.side, self.side)
         batch, channels, frames, height, width = x.shape
-        repeated = x[:, :, None].expand(-1, -1, self.channels * self.depth * self.side**2 // channels, -1, -1, -1)
+        repeated = x[:, :, None].expand(
+            -1, -1, self.channels * self.depth * self.side**2 // channels, -1, -1, -1
+        )
         cells = repeated.reshape(batch, self.channels, *cell, frames, height, width)
         spread = empty_video(cells, frames * self.depth, height * self.side, width * self.side)
         places = spread.view(batch, self.channels, frames, self.depth, height, self.side, width, self.side)

@@ -61,7 +61,7 @@ class Stream:
         self._held: Tensor | None = None  # The last of them: an unfinished latent, and the halo.
 
     def push(self, chunk: Tensor) -> Iterator[list[Task]]:
-        """Yield each rank's task, for the rounds that this chunk completes. Under "halo" they are not in order."""
+        """Yield the ranks' tasks for each round that this chunk completes: under "halo", out of order."""
         if not chunk.shape[2]:
             return
         network, rate = self._network, self._network.source.rate

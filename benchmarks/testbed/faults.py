@@ -9,6 +9,7 @@ import torch
 
 from testbed.waiting import eventually
 from wan_sp.models.source import Source
+from wan_sp.vae.steps import Attention
 
 
 def _raise(error):
@@ -35,7 +36,6 @@ FAULTS = {
 LAYERS = {
     "attention": ("blocks.1.attn1.norm_q", "model.blocks.1.self_attn.norm_q"),
     "first block": ("blocks.0.ffn", "model.blocks.0.ffn"),
-    "vae": ("decoder.mid_block",),
 }
 """The names of each place, in diffusers' models and in ComfyUI's."""
 
@@ -46,7 +46,7 @@ def layers_at(worker, place):
 
 
 def plant(worker, order):
-    """At a layer of every model that has it, or in "loading"."""
+    """At a layer of every model that has it, or in "loading" or the "vae"."""
     fault, rank, place, mark = order
     if worker.mesh.sp.rank != rank:
         return
@@ -60,6 +60,15 @@ def plant(worker, order):
     handles = []
     if place == "loading":
         Source.read = strike
+    elif place == "vae":
+        attend = Attention.run
+
+        def strike_and_attend(*args):
+            Attention.run = attend
+            strike()
+            attend(*args)
+
+        Attention.run = strike_and_attend
     else:
         handles += [layer.register_forward_pre_hook(strike) for layer in layers_at(worker, place)]
 

@@ -52,7 +52,9 @@ def _onloaded(modules: list[nn.Module]) -> _Tensors:
 
 
 def _residual(x: Any) -> Block:
-    return Block([x.norm1, x.nonlinearity, x.conv1, x.norm2, x.nonlinearity, x.dropout, x.conv2], x.conv_shortcut)
+    return Block(
+        [x.norm1, x.nonlinearity, x.conv1, x.norm2, x.nonlinearity, x.dropout, x.conv2], x.conv_shortcut
+    )
 
 
 def _middle(x: Any) -> Block:
@@ -83,7 +85,9 @@ _HOST = Host(
         wan.WanResidualBlock: _residual,
         wan.WanUpBlock: lambda x: Block([*x.resnets, *(x.upsamplers or ())]),
         wan.WanResidualUpBlock: lambda x: Block([*x.resnets, *filter(None, [x.upsampler])], x.avg_shortcut),
-        wan.WanResidualDownBlock: lambda x: Block([*x.resnets, *filter(None, [x.downsampler])], x.avg_shortcut),
+        wan.WanResidualDownBlock: lambda x: Block(
+            [*x.resnets, *filter(None, [x.downsampler])], x.avg_shortcut
+        ),
     },
     kinds={
         wan.WanCausalConv3d: "conv",

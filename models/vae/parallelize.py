@@ -94,7 +94,7 @@ def _check_class(vae: object) -> None:
 
 
 class _MeshCodec(Codec):
-    """Runs a VAE on a mesh. Layers that were changed, and inputs that need a gradient, take the stock path."""
+    """Runs a VAE on a mesh. Changed layers, and inputs that need a gradient, take the stock path."""
 
     def __init__(self, vae: AutoencoderKLWan, mesh: Mesh, options: SplitOptions) -> None:
         super().__init__(vae, options)
@@ -120,7 +120,11 @@ class _MeshCodec(Codec):
             return upstream_decode(self.vae, z, return_dict)
         with self._abort_on_error(), torch.no_grad():
             network = self._network(encodes=False)
-            return self._decode(network, z, return_dict) if network else upstream_decode(self.vae, z, return_dict)
+            return (
+                self._decode(network, z, return_dict)
+                if network
+                else upstream_decode(self.vae, z, return_dict)
+            )
 
     def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
         with self._abort_on_error():
@@ -135,7 +139,9 @@ class _MeshCodec(Codec):
         try:
             network = describe(self.vae, encodes)
         except UnsupportedError as change:
-            warnings.warn(f"{change}, so each rank runs the whole VAE, as stock diffusers does.", stacklevel=1)
+            warnings.warn(
+                f"{change}, so each rank runs the whole VAE, as stock diffusers does.", stacklevel=1
+            )
         return None if self._mesh.sp.any(network is None) else network
 
     def _abort_on_error(self) -> AbstractContextManager[None]:
@@ -154,7 +160,9 @@ class _MeshCodec(Codec):
 class _MeshRanks:
     """Runs rounds on a mesh: every rank runs its own task, and gathers the others' results."""
 
-    def __init__(self, network: Network, options: SplitOptions, group: Group, memory: DeviceMemory | None) -> None:
+    def __init__(
+        self, network: Network, options: SplitOptions, group: Group, memory: DeviceMemory | None
+    ) -> None:
         self.speeds = group.speeds
         self._network, self._options, self._group, self._memory = network, options, group, memory
         self._runner: VaeRunner | None = None
@@ -170,7 +178,9 @@ class _MeshRanks:
         if self._runner is None:
             dtype = output_dtype(task.x)
             if self._memory:
-                size = self._network.activation_bytes(task.input_shape, dtype.itemsize, self.speeds, self._options)
+                size = self._network.activation_bytes(
+                    task.input_shape, dtype.itemsize, self.speeds, self._options
+                )
                 self._memory.evict_until(len(task.x) * size)
             self._runner = VaeRunner(self._network, self._group, dtype)
         with recorder.working(VAE_ROUND) if recorder else nullcontext():

@@ -13,18 +13,20 @@ from wan_sp.vae.network import Network
 from wan_sp.vae.reading import Block, Host, Reader
 from wan_sp.vae.steps import Patchify, Unpatchify
 
-_PATCH_LISTS = ("function", "lowvram_function")
+_PATCH_SIZES = {"comfy.ldm.wan.vae": 1, "comfy.ldm.wan.vae2_2": 2}
+_WEIGHT_PATCHES = ("function", "lowvram_function")
 
 
 def is_wan_vae(model: nn.Module) -> bool:
-    return type(model) in (comfy.ldm.wan.vae.WanVAE, comfy.ldm.wan.vae2_2.WanVAE)
+    """It goes by name, since some packs bind `WanVAE` to a factory of their own."""
+    return type(model).__name__ == "WanVAE" and type(model).__module__ in _PATCH_SIZES
 
 
 def describe(model: Any, encodes: bool) -> Network:
-    """Return the network of `model.encode` or `model.decode`, or raise `UnsupportedError` if it was changed."""
+    """Return the network of `encode` or `decode`. Raise `UnsupportedError` if it was changed."""
     if method := reading.replaced_method(model, ["encode" if encodes else "decode"]):
         raise UnsupportedError(f"The VAE has had its {method} replaced")
-    patch = getattr(model, "patch_size", 2 if type(model) is comfy.ldm.wan.vae2_2.WanVAE else 1)
+    patch = getattr(model, "patch_size", _PATCH_SIZES[type(model).__module__])
     layers = [model.encoder, model.conv1] if encodes else [model.conv2, model.decoder]
     steps = Reader(model, _host()).steps(layers)
     if patch > 1:
@@ -63,7 +65,7 @@ def _padding(conv: Any) -> tuple[int, ...]:
 
 
 def _change_to(layer: nn.Module) -> str | None:
-    if any(getattr(layer, f"{name}_{kind}", None) for name in ("weight", "bias") for kind in _PATCH_LISTS):
+    if any(getattr(layer, f"{name}_{kind}", None) for name in ("weight", "bias") for kind in _WEIGHT_PATCHES):
         return "has its weights patched as it runs"
     attention = getattr(layer, "optimized_attention", None)
     if attention and not getattr(attention, "__module__", "").startswith("comfy."):

@@ -85,7 +85,7 @@ def test_a_pipeline_goes_on_after_its_ranks_differed_or_one_callback_raised(rank
 
 def fail_and_go_on(mesh, failing, in_vae):
     def fail(*_):
-        handle.remove()
+        undo()
         raise ValueError("the first cause")
 
     def call(seed):
@@ -100,8 +100,11 @@ def fail_and_go_on(mesh, failing, in_vae):
         expected = call(1)
         wan_sp.parallelize_transformer(model, own)
         wan_sp.parallelize_vae(vae, own, "rows")
-        if mesh.sp.rank in failing:
-            handle = (vae.decoder.mid_block if in_vae else model.blocks[1]).register_forward_pre_hook(fail)
+        if mesh.sp.rank in failing and in_vae:
+            (patch := pytest.MonkeyPatch()).setattr("wan_sp.vae.steps.Attention.run", fail)
+            undo = patch.undo
+        elif mesh.sp.rank in failing:
+            undo = model.blocks[1].register_forward_pre_hook(fail).remove
         for seed in (0, 1):
             try:
                 outcomes.append(models.distance(call(seed), expected) < models.TOLERANCE)

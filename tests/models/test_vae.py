@@ -14,8 +14,17 @@ from support import models
 from support.flops import count_flops
 from support.matrix import exhaustive, matrix
 from support.models import assert_same, distance, randn
+from testbed import vae_counts
+from wan_sp.models.catalog import SIZES as CATALOG
 from wan_sp.models.loading.checkpoint import skeleton
-from wan_sp.models.vae.geometry import Geometry
+from wan_sp.models.vae.layers import describe
+from wan_sp.ops import norm_silu
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.torch_internals import FakeTensorMode
+from wan_sp.tools.planner.counting import PeakMemory
+from wan_sp.vae import rows as row_plans
+from wan_sp.vae.runner import VaeRunner
+from wan_sp.vae.schedule import SplitOptions
 
 SPLITS = ("cache", "rows", "halo")
 LONG = (
@@ -38,6 +47,9 @@ def inputs(version, batch, frames, rows, columns):
 
 def build(mesh, version, split="auto", halo=None, **config):
     vae = models.vae(version, **config)
+    for name, x in vae.named_parameters():
+        if name.endswith("gamma"):
+            x.data.uniform_(0.5, 1.5)
     if mesh:
         warnings.filterwarnings("ignore", "vae_split='halo' gains nothing|.*approximate")
         wan_sp.parallelize_vae(vae, mesh, split, halo)
@@ -92,13 +104,30 @@ def test_pixels_that_fill_no_whole_cell_count_as_in_stock(ranks, split):
     assert_same(ranks(2).run(encode, "2.1", video, split)[0], encode(None, "2.1", video))
 
 
+def code_with_exchanges_at_a_cost(mesh, version, size, cost):
+    """The bias is left to the pass after each convolution, as where Triton is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(row_plans, "EXCHANGE_COST", cost)
+        patch.setattr(norm_silu, "kernel_for", lambda _: norm_silu.in_plain_torch)
+        return code(mesh, version, size, "rows")
+
+
+@matrix(version=models.VAES, cost=[-0.24, 1000.0])
+def test_rows_are_exact_with_every_exchange_and_with_none(ranks, version, cost):
+    """The bands are thinner than their overlap, and the frame is higher."""
+    size = (1, 5, 31, 1)
+    results = ranks(4).run(code_with_exchanges_at_a_cost, version, size, cost)[0]
+    for ours, stock in zip(results, stock_code(version, size), strict=True):
+        assert_same(ours, stock)
+
+
 # The halo.
 
 
 @pytest.mark.parametrize("version", models.VAES)
 def test_the_receptive_field_of_the_real_vaes(version):
     real = skeleton(AutoencoderKLWan, {**models.VAES[version], "base_dim": 96})
-    assert [Geometry.of(real, encodes).receptive_field for encodes in (True, False)] == [28, 38]
+    assert [describe(real, encodes).receptive_field for encodes in (True, False)] == [28, 38]
 
 
 @torch.no_grad()
@@ -163,11 +192,40 @@ def flops(mesh, split, size):
     return count_flops(lambda: code(mesh, "2.1", size, split))
 
 
-@pytest.mark.parametrize(("split", "size"), [("rows", (1, 5, 16, 16)), exhaustive("cache", (1, 81, 2, 2))])
-def test_the_work_is_divided(ranks, split, size):
-    """At this width, the middle attention is a large part of it."""
-    shares, whole = ranks(4).run(flops, split, size), flops(None, None, size)
-    assert max(shares) <= 1.05 * whole / 4
+@pytest.mark.exhaustive
+def test_frames_divide_the_work(ranks):
+    size = (1, 81, 2, 2)
+    assert max(ranks(4).run(flops, "cache", size)) <= 1.05 * flops(None, None, size) / 4
+
+
+@pytest.mark.parametrize(
+    ("size", "encodes"),
+    [("14B", False), exhaustive("14B", True), exhaustive("5B", False), exhaustive("5B", True)],
+)
+def test_the_counts_at_480p(size, encodes):
+    with FakeTensorMode():
+        vae = AutoencoderKLWan(**CATALOG[size].vae)
+        network = describe(vae, encodes)
+        stock = vae_counts.of_stock(vae.encode if encodes else vae.decode, network)
+        alone = vae_counts.of_rank(network)
+        assert 0.1 < alone.traffic / stock.traffic <= 1 / 3
+        for ranks, rank, share in ((2, 0, 0.57), (4, 1, 0.32)):  # Those have the most rows, with the overlap.
+            own = vae_counts.of_rank(network, rank, ranks, has_triton=False)
+            assert 0.9 / ranks < own.flops / stock.flops <= share
+            assert own.exchanges <= 4  # Where each rank wants the whole result, gathering it is one more.
+            shape = vae_counts.clip_of(network, 21, 480, 832).shape
+            estimate = network.activation_bytes(shape, 4, (1.0,) * ranks, SplitOptions("rows"))
+            assert 0.9 < (estimate - HEADROOM_BYTES) / own.peak < 1.4
+    assert alone.peak <= stock.peak
+
+
+def test_memory_is_flat_at_ten_times_the_length():
+    vae, peaks = models.vae(num_res_blocks=0), []
+    for latents in (randn(1, 16, 3, 4, 4), randn(1, 16, 30, 4, 4)):
+        with PeakMemory() as memory:
+            assert sum(x.shape[2] for x in wan_sp.stream_decode(vae, latents)) == 4 * latents.shape[2] - 3
+        peaks.append(memory.peak)
+    assert peaks[1] <= 1.01 * peaks[0]
 
 
 def still_clip(version, moving, frames=81):
@@ -227,7 +285,7 @@ def test_a_stream_of_chunks_equals_the_clip_at_once(ranks, split, version):
 def stock_stream(version):
     video, latents = inputs(version, 1, 135, 2, 1)
     video[:, :, 60:] = 0.5
-    vae = models.vae(version)
+    vae = build(None, version)
     return vae.encode(video).latent_dist.mode(), vae.decode(latents).sample
 
 
@@ -242,27 +300,81 @@ def code_in_tiles_and_slices(mesh, version):
     vae = build(mesh, version)
     vae.enable_tiling(64, 64, 48, 48)
     vae.enable_slicing()
-    largest = []
-    for conv in (vae.encoder.conv_in, vae.decoder.conv_in):
-        conv.register_forward_pre_hook(lambda _, args: largest.append(args[0][:, 0, 0].numel()))
-    video, latents = inputs(version, 2, 5, 10, 3)
-    return vae.encode(video).latent_dist.parameters, vae.decode(latents).sample, max(largest)
+    (video, latents), shapes, run = inputs(version, 2, 5, 10, 3), [], VaeRunner.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(VaeRunner, "run", lambda self, task: shapes.append(task.shape) or run(self, task))
+        return vae.encode(video).latent_dist.parameters, vae.decode(latents).sample, shapes
 
 
 @pytest.mark.parametrize("version", models.VAES)
-def test_tiling_and_slicing_give_the_stock_tiles_in_less_memory(ranks, version):
-    *ours, our_largest = ranks(2).run(code_in_tiles_and_slices, version)[0]
-    *stock, stock_largest = code_in_tiles_and_slices(None, version)
+def test_tiling_and_slicing_give_the_stock_tiles_by_bands(ranks, version):
+    *ours, shapes = ranks(2).run(code_in_tiles_and_slices, version)[0]
+    *stock, _ = code_in_tiles_and_slices(None, version)
     assert_same(ours[0], stock[0])
     assert_same(ours[1], stock[1])
-    assert our_largest == stock_largest / 2
+    assert max((batch, rows) for batch, _, _, rows, _ in shapes) == (1, 32 if version == "2.1" else 16)
+
+
+# Layers that were changed, or offloaded.
+
+CHANGES = {
+    "has a hook": lambda x: x.mid_block.register_forward_hook(lambda _, args, output: -output),
+    "has had its forward replaced": lambda x: setattr(x.norm_out, "forward", torch.sin),
+    "padding mode 'circular'": lambda x: setattr(
+        x.up_blocks[0].upsamplers[0].resample[1], "padding_mode", "circular"
+    ),
+    "is a GELU": lambda x: setattr(x, "nonlinearity", torch.nn.GELU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_changed_layer_takes_effect(change):
+    vae, latents = models.vae(), randn(1, 16, 2, 2, 2)
+    CHANGES[change](vae.decoder)
+    stock = vae.decode(latents).sample
+    wan_sp.parallelize_vae(vae, wan_sp.init_mesh(devices="cpu"))
+    with pytest.warns(UserWarning, match=f"layer 'decoder.*{change}, so each rank runs the whole"):
+        assert_same(vae.decode(latents).sample, stock)
+
+
+@pytest.mark.filterwarnings("ignore:The VAE's layer")
+@torch.no_grad()
+def test_a_changed_layer_takes_effect_in_streams():
+    vae, (video, latents) = models.vae("2.2"), inputs("2.2", 1, 10, 1, 1)
+    for network in (vae.encoder, vae.decoder):
+        CHANGES["has a hook"](network)
+    encoded = torch.cat(list(wan_sp.stream_encode(vae, video.split(3, dim=2))), 2)
+    assert_same(encoded, vae.encode(video).latent_dist.mode())
+    assert_same(torch.cat(list(wan_sp.stream_decode(vae, latents)), 2), vae.decode(latents).sample)
+
+
+@torch.no_grad()
+def decode_with_a_hook_on_the_leader(mesh):
+    vae, calls = build(mesh, "2.1"), []
+    if mesh.sp.is_leader:
+        vae.decoder.register_forward_pre_hook(lambda *_: calls.append(1))
+    return vae.decode(inputs("2.1", *SIZES["a single frame"])[1]).sample, len(calls)
+
+
+def test_a_hook_on_one_rank_keeps_the_ranks_in_step(ranks):
+    for rank, (video, calls) in enumerate(ranks(2).run(decode_with_a_hook_on_the_leader)):
+        assert_same(video, stock_code("2.1", SIZES["a single frame"])[1])
+        assert calls == (rank == 0)
+
+
+@torch.no_grad()
+def encode_split(vae, video):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The VAE's layer")
+        return vae.encode(video).latent_dist.parameters
 
 
 @torch.no_grad()
 def offloaded(mesh, video):
     vae = build(mesh, "2.1", "rows")
     accelerate.cpu_offload(vae, mesh.device)
-    return vae.encode(video).latent_dist.parameters
+    return encode_split(vae, video)
 
 
 def test_a_vae_that_is_offloaded_layer_by_layer_works(ranks):
@@ -278,7 +390,7 @@ def offloaded_in_groups(mesh, video, kind, folder):
     vae.enable_group_offload(
         mesh.device, offload_type=kind, num_blocks_per_group=1, offload_to_disk_path=path
     )
-    return vae.encode(video).latent_dist.parameters
+    return encode_split(vae, video)
 
 
 @models.needs_group_offload
@@ -300,7 +412,7 @@ def test_an_input_that_needs_a_gradient_gets_it(ranks):
 
 def logged_choice(mesh, latents, rows):
     records = []
-    logger = logging.getLogger("wan_sp.models.vae.stream")
+    logger = logging.getLogger("wan_sp.vae.stream")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logger, "info", lambda text, *args: records.append(text % args))
         build(mesh, "2.1").decode(randn(1, 16, latents, rows, 1))

@@ -13,13 +13,13 @@ from support import models
 from support.films import write_film
 from support.matrix import exhaustive
 from support.training import CAPTIONS, opened, pixels, write_clips, write_config, write_mixed_clips
-from wan_sp.vae.runner import VaeRunner
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
 from wan_sp.training import latent_cache as caching
 from wan_sp.training import survey
 from wan_sp.training.data.buckets import Size, bucket_sizes, grouped_order, nearest_size
 from wan_sp.training.data.encode import ClipEncoder, as_video
+from wan_sp.vae.runner import VaeRunner
 
 
 def stock_latents(vae, frames):

@@ -1,5 +1,7 @@
 """Profile a pipeline or a mesh."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -32,8 +34,12 @@ def profile(target: ParallelPipeline | Mesh) -> Profile:
         )
     ranks = target._open_executor().ranks()
     if not isinstance(ranks, Mesh):
-        labels = dict.fromkeys((model_runner.run_vae_clip, model_runner.run_vae_task), VAE_ROUND)
-        return Profile(PoolCollector(ranks, {model_runner.forward: FORWARD, **labels}))
+        labels: dict[Callable[..., object], str] = {
+            model_runner.forward: FORWARD,
+            model_runner.run_vae_clip: VAE_ROUND,
+            model_runner.run_vae_task: VAE_ROUND,
+        }
+        return Profile(PoolCollector(ranks, labels))
     collector = MeshCollector(ranks)
     for name, model in target._parallel_models():
         if name != "vae":  # That records its own rounds.
