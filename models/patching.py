@@ -6,7 +6,6 @@ torch's private names are in `sp_backend/torch_internals.py`.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -31,15 +30,6 @@ CONTEXT_PARALLEL_MESHES = ("_ulysses_mesh", "_flattened_mesh")
 
 _WEIGHT_HOOKS = ("diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting", "accelerate.hooks")
 _LIBRARIES = ("wan_sp.", "diffusers.", "torch.", "peft.", "bitsandbytes.")
-
-# Temporary patches.
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route the forward through `wrapper(forward, ...)`, inside the hooks of group offloading."""
-    owner = next(iter(_hook_chain(module)), module)
-    return patch_attr(owner, "forward", partial(wrapper, owner.forward))
-
 
 # The hooks that diffusers, accelerate and scripts put on models.
 
@@ -69,6 +59,11 @@ def replace_innermost_forward(module: nn.Module, forward: Callable[..., Any] | N
     vars(owner).pop(name, None)
     if forward or (owner, name) != (module, "forward"):
         vars(owner)[name] = forward or MethodType(type(module).forward, module)
+
+
+def patch_innermost_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace the forward inside those hooks for the length of a `with` block."""
+    return patch_attr(*_forward_slot(module), forward)
 
 
 def _forward_slot(module: nn.Module) -> tuple[Any, str]:

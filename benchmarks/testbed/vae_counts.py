@@ -1,12 +1,12 @@
 """Count what a rank of the real VAE does at a real size, on fake tensors: arithmetic, exchanges and bytes."""
 
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 from wan_sp.ops import norm_silu
 from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.tools.planner.counting import WorkCounter
 from wan_sp.tools.planner.stub_group import Notes, StubGroup
 from wan_sp.vae.runner import run_clip
@@ -62,7 +62,7 @@ def of_rank(network, rank=0, ranks=1, has_triton=True, height=480, width=832):
     notes, x = Notes(counter := GpuCounter()), clip_of(network, 3, height, width)
     group = StubGroup(CPU, tuple(range(ranks)), rank, notes=notes)
     kernel = counter.as_fused_kernel if has_triton else None
-    with mock.patch.object(norm_silu, "kernel_for", return_value=kernel), counter:
+    with patch_attr(norm_silu, "kernel_for", lambda _: kernel), counter:
         for _ in run_clip(network, x, group, SplitOptions("rows"), dtype=x.dtype):
             notes.note("round")
     ends = [index for index, step in enumerate(notes.steps) if step.event == "round"]

@@ -1,5 +1,6 @@
 """Describe diffusers' `AutoencoderKLWan` to `wan_sp.vae`."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,7 @@ from wan_sp.models.patching import (
     has_user_hooks,
     innermost_forward,
     is_weight_managed,
-    wrap_forward,
+    patch_innermost_forward,
 )
 from wan_sp.vae import reading
 from wan_sp.vae.network import Network
@@ -46,7 +47,7 @@ def _onloaded(modules: list[nn.Module]) -> _Tensors:
         tensors.update(_onloaded(list(module.children())))
 
     for module in modules:
-        with wrap_forward(module, lambda _, module=module: copy(module)):
+        with patch_innermost_forward(module, partial(copy, module)):
             module.forward()
     return tensors
 
