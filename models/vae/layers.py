@@ -1,5 +1,6 @@
 """Describe diffusers' `AutoencoderKLWan` to `wan_sp.vae`."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,7 @@ from wan_sp.models.patching import (
     has_user_hooks,
     innermost_forward,
     is_weight_managed,
-    wrap_forward,
+    patch_innermost_forward,
 )
 from wan_sp.vae import reading
 from wan_sp.vae.network import Network
@@ -46,13 +47,15 @@ def _onloaded(modules: list[nn.Module]) -> _Tensors:
         tensors.update(_onloaded(list(module.children())))
 
     for module in modules:
-        with wrap_forward(module, lambda _, module=module: copy(module)):
+        with patch_innermost_forward(module, partial(copy, module)):
             module.forward()
     return tensors
 
 
 def _residual(x: Any) -> Block:
-    return Block([x.norm1, x.nonlinearity, x.conv1, x.norm2, x.nonlinearity, x.dropout, x.conv2], x.conv_shortcut)
+    return Block(
+        [x.norm1, x.nonlinearity, x.conv1, x.norm2, x.nonlinearity, x.dropout, x.conv2], x.conv_shortcut
+    )
 
 
 def _middle(x: Any) -> Block:
@@ -83,7 +86,9 @@ _HOST = Host(
         wan.WanResidualBlock: _residual,
         wan.WanUpBlock: lambda x: Block([*x.resnets, *(x.upsamplers or ())]),
         wan.WanResidualUpBlock: lambda x: Block([*x.resnets, *filter(None, [x.upsampler])], x.avg_shortcut),
-        wan.WanResidualDownBlock: lambda x: Block([*x.resnets, *filter(None, [x.downsampler])], x.avg_shortcut),
+        wan.WanResidualDownBlock: lambda x: Block(
+            [*x.resnets, *filter(None, [x.downsampler])], x.avg_shortcut
+        ),
     },
     kinds={
         wan.WanCausalConv3d: "conv",
