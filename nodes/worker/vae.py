@@ -56,7 +56,7 @@ class RankVAE(nn.Module):
         return others < self._weights.missing_bytes + activations
 
     def get_head_start(self) -> None:
-        self._weights.start_loading(self._worker.memory.spare_bytes(0))
+        self._weights.get_head_start()
 
     def unload(self) -> None:
         self._weights.evict()

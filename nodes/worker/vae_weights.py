@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.protocol import VAETensor
-from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
 from wan_sp.sp_backend.torch_internals import buffer_dict, parameter_dict
 from wan_sp.weights.upload import Upload, Uploader
 
@@ -37,7 +37,15 @@ class VAEWeights:
     def make_room(self, activations: int) -> None:
         self._memory.evict_until(self.missing_bytes + activations, keep=self)
 
-    def start_loading(self, budget: int) -> None:
+    def get_head_start(self) -> None:
+        """Start to load into the memory that no forward has taken. What torch has cached, one has."""
+        memory = self._memory
+        spare = memory.free_bytes()
+        if memory.device.type == "cuda":
+            spare -= torch.cuda.memory_reserved(memory.device) - torch.cuda.memory_allocated(memory.device)
+        self._start_loading(spare - HEADROOM_BYTES)
+
+    def _start_loading(self, budget: int) -> None:
         """Start to copy, in the background, as many of the missing weights as fit in `budget` bytes."""
         device, copies = self._memory.device, list[tuple[Tensor, Tensor]]()
         while self._missing and (size := sum(x.nbytes for x in self._missing[0][1])) <= budget:
@@ -56,7 +64,7 @@ class VAEWeights:
     def load(self, activations: int) -> None:
         """Make room for a call, and have the current stream wait until all the weights are on the device."""
         self.make_room(activations)
-        self.start_loading(self.missing_bytes)
+        self._start_loading(self.missing_bytes)
         while self._uploads:
             self._uploader.wait(self._uploads.pop())
 
