@@ -226,15 +226,13 @@ class Survey(NamedTuple):
     tiles: int
     shape: torch.Size
     dtype: torch.dtype
-    held_bytes: int
-    """Of the tiles' results that wait to be blended."""
 
 
 class VAERunner(Protocol):
     """The methods of a rank's VAE, which ComfyUI's process calls by name on every rank."""
 
     def lacks_memory(self, activations: int) -> bool:
-        """Whether this rank needs ComfyUI's own models to leave its GPU."""
+        """Whether this rank needs ComfyUI's own models to leave its GPU. It counts a survey's tiles too."""
 
     def get_head_start(self) -> None:
         """Start to load the weights in the background, as far as they fit beside the running model."""

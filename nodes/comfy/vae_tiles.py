@@ -82,6 +82,7 @@ class TileLoop:
     def __init__(self, vae: VAE, method: str, x: Tensor, arguments: Mapping[str, Any]) -> None:
         self._vae, self._encodes = vae, method.startswith("encode")
         self._call = partial(getattr(vae, method), x, **arguments)
+        self.input_size = max(1, x.numel())
         self.tiles: list[Tile] = []
         self.result_like = self._run(self._note, _META)
         """A tensor on the meta device."""

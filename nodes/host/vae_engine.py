@@ -118,8 +118,7 @@ class VAEEngine:
             )
             self.remote.make_room(needed)
             survey = self._survey(call)
-            call = call._replace(activations=needed + survey.held_bytes)
-            self.remote.make_room(call.activations)
+            self.remote.make_room(needed)  # Now with what the blending takes.
             result, random_state = SharedTensor(survey.shape, survey.dtype), RandomState.capture(self._home)
             outcome = _wait_for(result, self.remote.start(VAERunner.run_tiles, call, result, random_state))
         if isinstance(outcome, str):

@@ -3,8 +3,8 @@
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -18,12 +18,13 @@ from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.protocol import Survey, VAECall, VAEContents, VAERecipe
 from wan_sp.nodes.worker.vae_weights import VAEWeights
 from wan_sp.sp_backend.devices import CPU
-from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.host_writer import HostWriter
 from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.vae.network import Network
 from wan_sp.vae.runner import run_clip
 from wan_sp.vae.schedule import SplitOptions
 from wan_sp.vae.tiles import rounds_of, run_tiles
@@ -52,8 +53,7 @@ class RankVAE(nn.Module):
         self._noise = {encodes: Noise(self._device) for encodes in (False, True)}
 
     def lacks_memory(self, activations: int) -> bool:
-        others = self._worker.memory.reclaimable_bytes() - self._weights.resident_bytes
-        return others < self._weights.missing_bytes + activations
+        return not self._weights.leaves_room_for(activations + sum(self._leaders_bytes()))
 
     def get_head_start(self) -> None:
         self._weights.get_head_start()
@@ -86,25 +86,25 @@ class RankVAE(nn.Module):
             if memory.free_bytes() > self._weights.missing_bytes + call.activations + 3 * x.nbytes:
                 x = x.to(self._device)  # ComfyUI then scales the pixels there.
             loop = self._worker.state[TileLoop] = TileLoop(self._vae, call.method, x, call.arguments)
-        like = loop.result_like
-        return Survey(len(loop.tiles), like.shape, like.dtype, self._held_bytes(loop, x))
+        return Survey(len(loop.tiles), loop.result_like.shape, loop.result_like.dtype)
 
-    def _held_bytes(self, loop: TileLoop, x: Tensor) -> int:
-        """Estimate the results that the leader holds: a round that is blended, and one that arrives."""
-        sizes = (
-            sum(loop.tiles[key].input.numel() for key in x)
-            for x in rounds_of(loop.tiles, self._worker.mesh.sp)
-        )
-        return sum(sorted(sizes)[-2:]) * loop.result_like.nbytes // max(1, x.numel())
+    def _leaders_bytes(self) -> tuple[int, int]:
+        """Estimate this rank's bytes for the surveyed tiles: of results that wait, and to blend on the GPU."""
+        loop, group = self._worker.state.get(TileLoop), self._worker.mesh.sp
+        if loop is None or not group.is_leader:
+            return 0, 0
+        rounds = [sum(loop.tiles[key].input.numel() for key in each) for each in rounds_of(loop.tiles, group)]
+        size = loop.result_like.nbytes
+        return sum(sorted(rounds)[-2:]) * size // loop.input_size, 2 * size
 
     def run_tiles(self, call: VAECall, result: SharedTensor, random_state: RandomState) -> RandomState | str:
-        worker, loop, target = self._worker, self._worker.state.pop(TileLoop), result.tensor
+        worker, loop, target = self._worker, self._worker.state[TileLoop], result.tensor
         if worker.mesh.sp.is_leader:
             threading.Thread(target=result.prefault, daemon=True).start()
         with self._running(call), vae_tiles.working_on(self._device), self._with_fused_layers(call.encodes):
-            self._weights.load(call.activations)
-            # Beside the result, ComfyUI's loops keep a sum of weights, and a tile's product with its own.
-            fits = worker.memory.free_bytes() > call.activations + 3 * target.nbytes
+            waiting, blending = self._leaders_bytes()
+            fits = self._weights.leaves_room_for(call.activations + waiting + blending)
+            self._weights.load(call.activations + waiting + (blending if fits else 0))
             blend = partial(loop.blend, self._device if fits else CPU)
             random_state.apply(self._device)
             try:
@@ -130,20 +130,24 @@ class RankVAE(nn.Module):
     @contextmanager
     def _with_fused_layers(self, encodes: bool) -> Iterator[None]:
         """Have Wan's VAE run each tile with our kernels, unless a node has changed its layers."""
-        try:
-            network = wan_vae.describe(self.model, encodes) if wan_vae.is_wan_vae(self.model) else None
-        except UnsupportedError:
-            network = None
-
-        def run(x: Tensor) -> Tensor:
-            assert network is not None
-            result = x.new_empty(network.output_shape(x.shape))
-            for piece in run_clip(network, x, Group(self._device), SplitOptions(), dtype=x.dtype):
-                result[piece.index] = piece.tensor
-            return result
-
-        with patch_attr(self.model, "encode" if encodes else "decode", run) if network else ExitStack():
+        name, stack = "encode" if encodes else "decode", ExitStack()
+        if wan_vae.is_wan_vae(self.model):
+            with suppress(UnsupportedError):
+                fused = partial(_run_alone, wan_vae.describe(self.model, encodes), getattr(self.model, name))
+                stack.enter_context(patch_attr(self.model, name, fused))
+        with stack:
             yield
+
+
+def _run_alone(network: Network, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    try:
+        network.check(x)
+    except InputError:  # A tile may have any size.
+        return stock(x)
+    result = x.new_empty(network.output_shape(x.shape))
+    for piece in run_clip(network, x, Group(x.device), SplitOptions(), dtype=x.dtype):
+        result[piece.index] = piece.tensor
+    return result
 
 
 def _write(target: Tensor, source: Tensor) -> None:

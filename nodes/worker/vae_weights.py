@@ -34,6 +34,10 @@ class VAEWeights:
         for tensor, sources in self._all:
             _bind(tensor, sources)
 
+    def leaves_room_for(self, activations: int) -> bool:
+        """Whether the weights and so many more bytes would fit, if all this worker's other models left."""
+        return self._memory.reclaimable_bytes() >= self._size + activations
+
     def make_room(self, activations: int) -> None:
         self._memory.evict_until(self.missing_bytes + activations, keep=self)
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 from contextlib import contextmanager
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ import testbed.comfyui.in_process  # noqa: F401
 
 # isort: split
 import comfy.ldm.wan.vae
+import comfy.memory_management
 import comfy.model_management
+import comfy.model_patcher
 import comfy.utils
+import comfy_aimdo.host_buffer
 
 from support.comfyui import vae_jobs
 from support.matrix import exhaustive
@@ -92,6 +96,7 @@ CALLS = {
     "Wan, cropped": ("wan", "encode", pixels(6, 43, 26), {}),
     "Wan, tiles": ("wan", "decode_tiled", latents(16, 3, 5, 7), tiles(4, 1, 2, 1)),
     "Wan, encoding tiles": ("wan", "encode_tiled", pixels(5, 40, 56), tiles(32, 8)),
+    "Wan, tiles that cut latents": ("wan", "encode_tiled", pixels(1, 16, 56), tiles(36, 8)),
     "H3": ("h3", "decode", latents(24, 8, 5, 7), {}),
     "H3, a batch of pictures": ("h3", "decode_tiled", latents(24, 1, 3, 9, batch=2), tiles(32, 4)),
     "H3, encoding": ("h3", "encode", pixels(5, 32, 80), {}),
@@ -123,6 +128,24 @@ def test_h3_in_int8_is_within_its_own_rounding(on):
         ours = on(vae).decode(z)
     stock = vae.decode(z)
     assert distance(ours, stock) <= distance(vae.decode(z * (1 + 1e-6)), stock) + 1e-4
+
+
+def test_under_dynamic_vram_the_workers_cast_the_files_weights_as_stock_does(on, monkeypatch):
+    class Dynamic(comfy.model_patcher.ModelPatcherDynamic):
+        def __new__(cls, *args, **kwargs):
+            return object.__new__(cls)  # Stock's would be a plain patcher, on a CPU.
+
+    tensors, header = vae_models.h3()
+    file, z = ({key: x.half() for key, x in tensors.items()}, header), latents(24, 2, 4, 5)
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.model_patcher, "CoreModelPatcher", Dynamic)
+        patch.setattr(comfy.memory_management, "aimdo_enabled", True)
+        patch.setattr(comfy_aimdo.host_buffer, "HostBuffer", MagicMock())
+        vae = vae_models.load(file)
+    assert next(vae.first_stage_model.parameters()).dtype != vae.vae_dtype
+    with never_here(vae):
+        ours = on(vae).decode(z)
+    assert_same(ours, vae_models.load(file).decode(z))
 
 
 def test_tiles_are_dealt_by_speed_and_no_frame_goes_through_a_pipe(on, workers, monkeypatch):

@@ -35,7 +35,8 @@ def survey(worker, _):
     for held in _models(worker):
         counts["new models"] += not hasattr(held, "surveyed")
         held.surveyed = True
-    return {**counts, "models": len(worker.objects), "sessions": len(worker.sessions)}
+    models = sum(x is not None for x in worker.objects.values())  # None only keeps the workers up.
+    return {**counts, "models": models, "sessions": len(worker.sessions)}
 
 
 def modules(worker, _):
