@@ -3,7 +3,7 @@
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.protocol import Survey, VAECall, VAEContents, VAERecipe
 from wan_sp.nodes.worker.vae_weights import VAEWeights
 from wan_sp.sp_backend.devices import CPU
-from wan_sp.sp_backend.errors import InputError, UnsupportedError
+from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.host_writer import HostWriter
@@ -133,17 +133,13 @@ class RankVAE(nn.Module):
         name, stack = "encode" if encodes else "decode", ExitStack()
         if wan_vae.is_wan_vae(self.model):
             with suppress(UnsupportedError):
-                fused = partial(_run_alone, wan_vae.describe(self.model, encodes), getattr(self.model, name))
+                fused = partial(_run_alone, wan_vae.describe(self.model, encodes))
                 stack.enter_context(patch_attr(self.model, name, fused))
         with stack:
             yield
 
 
-def _run_alone(network: Network, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    try:
-        network.check(x)
-    except InputError:  # A tile may have any size.
-        return stock(x)
+def _run_alone(network: Network, x: Tensor) -> Tensor:
     result = x.new_empty(network.output_shape(x.shape))
     for piece in run_clip(network, x, Group(x.device), SplitOptions(), dtype=x.dtype):
         result[piece.index] = piece.tensor

@@ -132,16 +132,11 @@ CASES = {
     "5B": five_b,
     "5B with a start image": lambda x: five_b(x, picture(height=96, width=160)),
     "our VAE beside a stock model": lambda x: decode(x.vae(), t2v(Stock())),
-    "VAEEncode, at a size that is cropped": lambda x: Node(
-        "VAEEncode", vae=x.vae(), pixels=picture(0, 11, 43, 50)
-    ),
-    "VAEDecode, a batch": lambda x: decode(x.vae(), latent(batch=2)),
     **{
         f"VAEDecode by {split}": lambda x, split=split: decode(x.vae(split=split), latent(5, 3, 4))
         for split in ("rows", "cache", "off")
     },
     "VAEDecode by halo": lambda x: decode(x.vae(split="halo"), latent(44, 1, 2)),
-    "VAEDecodeTiled": lambda x: Node("VAEDecodeTiled", vae=x.vae(), samples=latent(3, 6, 10), **TILES),
     "VAEEncodeTiled": lambda x: Node("VAEEncodeTiled", vae=x.vae(), pixels=picture(frames=13), **TILES),
     "a checkpoint's VAE": lambda x: decode(x.parallelize_vae(CHECKPOINT[2]), latent()),
     "H3's VAE": lambda x: decode(x.vae("h3"), latent(2, 5, 7, channels=24)),

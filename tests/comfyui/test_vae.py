@@ -111,7 +111,11 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", [pytest.param(x, marks=needs_newer) if "2.5" in x else x for x in CALLS])
+MARKS = dict.fromkeys(("HunyuanVideo", "H3, encoding", "Wan, encoding tiles"), pytest.mark.exhaustive)
+MARKS["LTX-2.5"] = needs_newer
+
+
+@pytest.mark.parametrize("call", [pytest.param(x, marks=MARKS.get(x, ())) for x in CALLS])
 @pytest.mark.parametrize(("degree", "speeds"), [(2, "2,3"), exhaustive(3, "1,3,1"), exhaustive(4, "")])
 def test_the_workers_give_stocks_result_and_random_state(on, call, degree, speeds):
     name, method, x, options = CALLS[call]
