@@ -103,7 +103,7 @@ def tiles(repeats: int = 3) -> None:
     from wan_sp.nodes.host.settings import Settings
     from wan_sp.nodes.host.vae import parallelize
 
-    cases = {"H3, 480 x 448 x 39": (partial(vae_models.h3, heads=4, num_layers=3), (24, 12, 30, 28), {})}
+    cases = {"H3, 480 x 448 x 22": (partial(vae_models.h3, heads=8, num_layers=4), (24, 7, 30, 28), {})}
     if vae_models.HAS_NEWER_VAES:
         options = {"tile_x": 8, "tile_y": 8, "overlap": 1}
         cases["LTX-2.5, 704 x 480 x 9"] = vae_models.ltx25, (128, 2, 22, 15), options

@@ -31,8 +31,7 @@ from wan_sp.sp_backend.pool.serialization import pack, unpack
 from wan_sp.sp_backend.pool.shared_tensor import SharedTensor
 from wan_sp.sp_backend.torch_internals import buffer_dict, parameter_dict
 from wan_sp.weights.edits import bytes_of
-from wan_sp.weights.parts import Parts, parts_of
-from wan_sp.weights.prefetch import Weight
+from wan_sp.weights.parts import Parts, Weight, parts_of
 
 _LIBRARIES = {"cloudpickle", "comfy", "comfy_kitchen", "einops", "numpy", "torch", "wan_sp"}
 _LIBRARIES |= sys.stdlib_module_names
