@@ -16,23 +16,22 @@ def spans(sizes: Iterable[int], start: int = 0) -> tuple[range, ...]:
 
 
 @lru_cache(maxsize=256)
-def _sizes(total: int, speeds: Speeds, least: int) -> tuple[int, ...]:
+def _sizes(total: int, speeds: Speeds) -> tuple[int, ...]:
     exact, ranks = [Fraction(speed) for speed in speeds], range(len(speeds))
-    spare = total - least * len(speeds)
-    sizes = [max(least, spare * speed // sum(exact)) for speed in exact]
+    sizes = [total * speed // sum(exact) for speed in exact]
     for _ in range(total - sum(sizes)):
         sizes[min(ranks, key=lambda rank: (sizes[rank] + 1) / exact[rank])] += 1
     return tuple(sizes)
 
 
-def split(whole: range, parts: int | Speeds, least: int = 0) -> tuple[range, ...]:
+def split(whole: range, parts: int | Speeds) -> tuple[range, ...]:
     """Cut `whole` into contiguous shares, so that the last to finish does so as early as can be.
 
     `parts` is their speeds, or the number of equal ones: those differ by at most one, the larger
-    ones first. Each gets `least`, of which `whole` must have enough.
+    ones first.
     """
     speeds = (1.0,) * parts if isinstance(parts, int) else parts
-    return spans(_sizes(len(whole), speeds, least), whole.start)
+    return spans(_sizes(len(whole), speeds), whole.start)
 
 
 def overlap(a: range, b: range) -> range:

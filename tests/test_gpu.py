@@ -171,6 +171,23 @@ def test_the_video_is_the_stock_one(load, stock, devices, kind, split, cfg_paral
     assert_same(ours(**request(kind)).frames, theirs(**request(kind)).frames)
 
 
+@pytest.mark.parametrize("version", models.VAES)
+@torch.no_grad()
+def test_a_vae_that_is_wide_enough_for_the_fused_kernel_is_as_near_to_fp32_as_stock(version):
+    def code(vae, dtype):
+        vae.to("cuda", dtype)
+        latents = models.randn(2, vae.config.z_dim, 3, 3, 5).to("cuda", dtype)
+        video = models.randn(2, 3, 9, 48, 80).to("cuda", dtype)
+        return vae.decode(latents).sample, vae.encode(video).latent_dist.mean
+
+    widths = {"base_dim": 32, "decoder_base_dim": 32}
+    stock, ours = (models.vae(version, **widths) for _ in range(2))
+    wan_sp.parallelize_vae(ours, Mesh.solo(torch.device("cuda:0")))
+    exact = code(stock, torch.float32)
+    for own, theirs, right in zip(code(ours, torch.bfloat16), code(stock, torch.bfloat16), exact, strict=True):
+        assert distance(own, right) <= 2 * distance(theirs, right)
+
+
 def test_bf16_with_offloading_is_as_near_to_fp32_as_stock(load, stock, devices):
     exact = stock("a14b").to("cuda")(**request("a14b")).frames
     pipes = load("a14b", 2, devices, torch_dtype=torch.bfloat16), stock("a14b", torch_dtype=torch.bfloat16)

@@ -44,8 +44,8 @@ Round = tuple[Shard, ...]
 
 
 def bands_of(rows: int, speeds: Speeds) -> tuple[range, ...]:
-    """Split the rows into a band for each rank. Only trailing ones may be empty."""
-    return split(range(rows), speeds, least=1) if rows >= len(speeds) else split(range(rows), len(speeds))
+    """Split the rows into a band for each rank. A rank that even one row would make the last gets none."""
+    return split(range(rows), speeds)
 
 
 def choose_split(latents: int | None, rows: int, speeds: Speeds) -> tuple[str, str]:

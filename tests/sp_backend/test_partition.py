@@ -27,16 +27,14 @@ def test_overlap_is_the_intersection(a, b):
 speeds = st.lists(st.sampled_from([0.05, 0.3, 0.5, 0.7, 1.0, 3.0]), min_size=1, max_size=8).map(tuple)
 
 
-@given(st.integers(0, 12), speeds.filter(lambda x: len(x) <= 3), st.integers(0, 1))
-def test_no_other_shares_finish_sooner(total, speeds, least):
+@given(st.integers(0, 12), speeds.filter(lambda x: len(x) <= 3))
+def test_no_other_shares_finish_sooner(total, speeds):
     def finish(sizes):
         return max(size / speed for size, speed in zip(sizes, speeds, strict=True))
 
-    total += least * len(speeds)
-    shares = split(range(total), speeds, least)
+    shares = split(range(total), speeds)
     assert [index for share in shares for index in share] == list(range(total))
-    assert min(map(len, shares)) >= least
-    others = (x for x in itertools.product(range(least, total + 1), repeat=len(speeds)) if sum(x) == total)
+    others = (x for x in itertools.product(range(total + 1), repeat=len(speeds)) if sum(x) == total)
     assert finish(map(len, shares)) == pytest.approx(min(map(finish, others)))
 
 

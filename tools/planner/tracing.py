@@ -172,8 +172,9 @@ class DecoderTracer:
         self.weights = _bytes_of(self._vae)
 
     def trace(self, speeds: Speeds = (1.0,)) -> Trace:
-        """Return the trace of the fastest rank, whose band is the same wherever it lies."""
-        speeds = tuple(sorted(speeds, reverse=True))
+        """Return the trace of the fastest rank, placed where its band has the most overlap."""
+        *others, fastest = sorted(speeds)
+        speeds = (*others[:1], fastest, *others[1:])
         if speeds not in self._traces:
             self._traces[speeds] = self._trace(speeds)
         return self._traces[speeds]
@@ -182,7 +183,7 @@ class DecoderTracer:
         """Trace two latent frames, and repeat the second: every frame after the first costs the same."""
         notes, (frames, *size) = Notes(WorkCounter()), self._latents
         with _faking(self._fake):
-            parallelize_vae(self._vae, _mesh(speeds, 0, notes), "rows")
+            parallelize_vae(self._vae, _mesh(speeds, min(1, len(speeds) - 1), notes), "rows")
             latents = torch.empty(1, self._vae.config.z_dim, min(frames, 2), *size)
             with notes.counter:
                 for _ in stream_decode(self._vae, latents):
