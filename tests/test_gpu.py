@@ -184,7 +184,9 @@ def test_a_vae_that_is_wide_enough_for_the_fused_kernel_is_as_near_to_fp32_as_st
     stock, ours = (models.vae(version, **widths) for _ in range(2))
     wan_sp.parallelize_vae(ours, Mesh.solo(torch.device("cuda:0")))
     exact = code(stock, torch.float32)
-    for own, theirs, right in zip(code(ours, torch.bfloat16), code(stock, torch.bfloat16), exact, strict=True):
+    for own, theirs, right in zip(
+        code(ours, torch.bfloat16), code(stock, torch.bfloat16), exact, strict=True
+    ):
         assert distance(own, right) <= 2 * distance(theirs, right)
 
 
