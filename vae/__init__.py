@@ -13,6 +13,11 @@ static_frames  skips encoder work on frames that do not change
 stream         takes chunks of a clip, and yields the ranks' tasks round by round
 runner         runs one rank's tasks
 
+Any other VAE is split by its host's own tiles.
+
+tiles          deals them out to the ranks, and has them blended as they come
+tiles_noise    gives each tile the noise that it would get in one process
+
 Videos are (batch, channels, frames, rows, columns).
 """
 

@@ -37,8 +37,7 @@ def parallelize(vae: VAE, split: str, halo_latents: int | None, settings: Settin
     if devices == (vae.device,) and not wan_vae.is_wan_vae(vae.first_stage_model):  # Wan's has our kernels.
         return vae
     parallel = ParallelVAE.__new__(ParallelVAE)
-    # The very same attributes, so that a change to either is a change to both.
-    parallel.__dict__ = vars(vae)  # type: ignore[misc]
+    parallel.__dict__ = vars(vae)  # The very same, so that a change to either is a change to both.
     parallel.engine = VAEEngine(devices, vae.device, options, settings.speeds, status)
     next_vae.register(parallel)
     return parallel

@@ -89,7 +89,7 @@ class RankVAE(nn.Module):
         return Survey(len(loop.tiles), loop.result_like.shape, loop.result_like.dtype)
 
     def _leaders_bytes(self) -> tuple[int, int]:
-        """Estimate this rank's bytes for the surveyed tiles: of results that wait, and to blend on the GPU."""
+        """Estimate this rank's bytes for the surveyed tiles: of results that wait, and for blending."""
         loop, group = self._worker.state.get(TileLoop), self._worker.mesh.sp
         if loop is None or not group.is_leader:
             return 0, 0

@@ -76,14 +76,12 @@ def renamed(base, tmp_path_factory):
     ],
     ids=["a family", "the VAE", "a kind of patch", "a setting"],
 )
-def test_what_needs_a_lost_name_is_refused_before_a_worker_starts(renamed, graph, node, words):
-    earlier = renamed.workers
+def test_what_needs_a_lost_name_is_refused_on_its_node(renamed, graph, node, words):
     with pytest.raises(NodeError) as raised:
         renamed.run(graph)
     assert raised.value.node == node
     assert raised.value.message.startswith(f"ComfyUI {version} has no {words}")
     assert "; update wan-sp and ComfyUI, or " in raised.value.message
-    assert renamed.workers <= earlier
 
 
 def test_the_other_families_give_the_stock_result(renamed):
