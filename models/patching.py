@@ -6,7 +6,6 @@ torch's private names are in `sp_backend/torch_internals.py`.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -16,10 +15,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName, _Attention
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.patching import patch_attr
-from wan_sp.sp_backend.torch_internals import (
-    CONVOLUTION_METHOD,
-    forward_hooks,
-)
+from wan_sp.sp_backend.torch_internals import forward_hooks
 
 FIRST_BLOCK_CACHE_DECISION = "_should_compute_remaining_blocks"
 """The method of FirstBlockCache's hook that decides whether to run the other blocks."""
@@ -32,21 +28,8 @@ CALLBACK_SETTINGS = ("_interrupt", "_guidance_scale", "_attention_kwargs")
 CONTEXT_PARALLEL_MESHES = ("_ulysses_mesh", "_flattened_mesh")
 """The attributes of a `ContextParallelConfig` that hold its device meshes."""
 
+_WEIGHT_HOOKS = ("diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting", "accelerate.hooks")
 _LIBRARIES = ("wan_sp.", "diffusers.", "torch.", "peft.", "bitsandbytes.")
-
-# Temporary patches.
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route the forward through `wrapper(forward, ...)`, inside the hooks of group offloading."""
-    owner = next(iter(_hook_chain(module)), module)
-    return patch_attr(owner, "forward", partial(wrapper, owner.forward))
-
-
-def wrap_convolution(conv: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route a layer's convolution through `wrapper(convolve, input, weight, bias)`."""
-    return patch_attr(conv, CONVOLUTION_METHOD, partial(wrapper, getattr(conv, CONVOLUTION_METHOD)))
-
 
 # The hooks that diffusers, accelerate and scripts put on models.
 
@@ -78,6 +61,11 @@ def replace_innermost_forward(module: nn.Module, forward: Callable[..., Any] | N
         vars(owner)[name] = forward or MethodType(type(module).forward, module)
 
 
+def patch_innermost_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace the forward inside those hooks for the length of a `with` block."""
+    return patch_attr(*_forward_slot(module), forward)
+
+
 def _forward_slot(module: nn.Module) -> tuple[Any, str]:
     if hooks := _hook_chain(module):
         return hooks[0], "forward" if hooks[0].original_forward is None else "original_forward"
@@ -107,6 +95,12 @@ def is_offloaded_by_others(model: nn.Module) -> bool:
     """Whether hooks move its layers to and from the device."""
     layers = (vars(module) for module in model.modules() if module is not model)
     return any("_hf_hook" in layer for layer in layers) or bool(group_offloads(model))
+
+
+def is_weight_managed(module: nn.Module) -> bool:
+    """Whether diffusers or accelerate has hooked the module, and only to move or cast weights."""
+    hooks = [*diffusers_hooks(module).values(), *filter(None, [vars(module).get("_hf_hook")])]
+    return bool(hooks) and all(type(hook).__module__ in _WEIGHT_HOOKS for hook in hooks)
 
 
 # Attention.
@@ -190,6 +184,11 @@ def upstream_encode(vae: Any, x: Tensor) -> Tensor:
 def upstream_decode(vae: Any, z: Tensor, return_dict: bool) -> Any:
     """Decode with the class's own method, ignoring `override_vae_methods`."""
     return type(vae)._decode(vae, z, return_dict)
+
+
+def causal_padding(conv: Any) -> tuple[int, ...]:
+    """The padding of a causal convolution of the VAE, as `F.pad` takes it."""
+    return conv._padding
 
 
 def copy_conv_counts(source: Any, target: Any) -> None:

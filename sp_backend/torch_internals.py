@@ -233,16 +233,6 @@ def native_attention_with_lse(device: torch.device) -> list[Callable[..., tuple[
     return [lambda *inputs: torch.ops.aten._scaled_dot_product_flash_attention(*inputs)[:2], efficient]
 
 
-def pack_onednn_weight(weight: Tensor, geometry: Sequence[Any], input_shape: Sequence[int]) -> Tensor:
-    """A convolution's weight in oneDNN's layout. `geometry` is padding, stride, dilation and groups."""
-    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input_shape)
-
-
-def onednn_convolution(x: Tensor, packed: Tensor, bias: Tensor, geometry: Sequence[Any]) -> Tensor:
-    """Convolve with a weight from `pack_onednn_weight`."""
-    return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
-
-
 def cuda_sleep(cycles: int) -> None:
     """Keep the current CUDA stream busy for this many clock cycles."""
     torch.cuda._sleep(cycles)

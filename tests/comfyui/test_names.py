@@ -76,14 +76,12 @@ def renamed(base, tmp_path_factory):
     ],
     ids=["a family", "the VAE", "a kind of patch", "a setting"],
 )
-def test_what_needs_a_lost_name_is_refused_before_a_worker_starts(renamed, graph, node, words):
-    earlier = renamed.workers
+def test_what_needs_a_lost_name_is_refused_on_its_node(renamed, graph, node, words):
     with pytest.raises(NodeError) as raised:
         renamed.run(graph)
     assert raised.value.node == node
     assert raised.value.message.startswith(f"ComfyUI {version} has no {words}")
     assert "; update wan-sp and ComfyUI, or " in raised.value.message
-    assert renamed.workers <= earlier
 
 
 def test_the_other_families_give_the_stock_result(renamed):
@@ -106,8 +104,7 @@ def parallelize(patcher):
 
 
 def load_vae(base):
-    path = base / "models/vae/wan_2.1_vae.safetensors"
-    return first_use.module("vae").load_vae(path, "auto", None, Settings(sp_degree=2))
+    return comfy.sd.VAE(comfy.utils.load_torch_file(str(base / "models/vae/wan_2.1_vae.safetensors")))
 
 
 def refused(name):
@@ -126,12 +123,13 @@ def refused(name):
     ],
 )
 def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, name):
-    patcher = load(base, "t2v")
+    patcher, vae = load(base, "t2v"), load_vae(base)
     owner, _, leaf = name.rpartition(".")
     monkeypatch.delattr(comfy_names.find(owner), leaf)
     with refused(name):
         parallelize(patcher)
-    assert load_vae(base).latent_channels == 16
+    if leaf != "QuantizedTensor":  # A VAE's weights may be quantized too.
+        assert first_use.module("vae").parallelize(vae, "auto", None, Settings(sp_degree=2)) is not vae
 
 
 @pytest.mark.parametrize(

@@ -40,13 +40,15 @@ def install(base, *model_arguments, script="make_models.py"):
         if (ROOT / name).is_file():
             (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
-    for name in ("probe_nodes.py", "sparse_nodes.py"):
+    for name in ("probe_nodes.py", "small_vaes.py", "sparse_nodes.py"):
         shutil.copy(HERE / name, base / "custom_nodes")
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
     (base / "user/default/comfy.settings.json").write_text('{"Comfy.TutorialCompleted": true}')
     command = [sys.executable, HERE / script, base / "models", *model_arguments]
-    paths = os.pathsep.join(filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(
+        filter(None, [os.environ["COMFYUI_DIR"], os.environ.get("PYTHONPATH"), str(ROOT / "benchmarks")])
+    )
     subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, check=True)
     return base
 
