@@ -20,6 +20,7 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.torch_settings import TorchSettings
+from wan_sp.weights.division import Division
 from wan_sp.weights.fingerprint import Fingerprint
 
 Payloads = Mapping[int, TensorPayload]
@@ -94,6 +95,10 @@ class Plan(NamedTuple):
     may_overlap: bool
     """Whether no patch can read a weight outside its block, so that the forward may begin as they load."""
     is_cfg_parallel: bool = False
+    input_shapes: Hashable = None
+    """Forwards with the same need the same memory. It is None if a patch may need more at any step."""
+    share: float = 1
+    """The model's part of the bytes of all the prompt's models."""
 
 
 class Outcome(NamedTuple):
@@ -146,17 +151,17 @@ class Runner(Protocol):
     def fits_cfg_parallel(self, plan: Plan) -> bool:
         """Whether this rank has the memory to run a guidance pass with only half of the ranks."""
 
-    def place(self, plan: Plan, settings: TorchSettings) -> str:
-        """Place the weights for a forward, and return the placement. It does little if they are so placed."""
+    def place(self, plan: Plan, settings: TorchSettings) -> Division:
+        """Place the weights for a forward, and return their division. It does little if they are so placed."""
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         """Run the `Call` in `body`. A refusal is returned, not raised, so that the workers live on."""
 
-    def get_head_start(self, running: int, placement: str) -> None:
-        """Start to load the weights in the background, while the model with the key `running` goes on."""
-
     def usage(self) -> Usage:
         """Return how this rank has spent the run so far."""
+
+    def give_up(self, size: int, ranks: list[int]) -> None:
+        """On these ranks, hand this many bytes back to the GPU's other processes, or all that it has."""
 
     def unload(self) -> None:
         """Free all its memory on the GPU."""

@@ -172,7 +172,7 @@ class SpmdExecutor(Executor):
             cfg_parallel.routing(experts_of(pipe).values()),
             ExitStack() as undo,
         ):
-            for experts in _successions(pipe):
+            for experts in _expert_pairs(pipe):
                 first, second = (placement_of(unwrap_compiled(x)) for x in experts)
                 if first:
                     first.expect(second)
@@ -180,7 +180,7 @@ class SpmdExecutor(Executor):
             for placement in filter(
                 None, (placement_of(unwrap_compiled(x)) for x in experts_of(pipe).values())
             ):
-                undo.callback(placement.stop_uploads)  # Ctrl-C passes a forward's hooks by.
+                undo.callback(placement.end_forward)  # Ctrl-C passes a forward's hooks by.
             yield agreed
 
     def prepare_generation(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
@@ -280,9 +280,9 @@ class PoolExecutor(Executor):
     def generation(self, pipe: DiffusionPipeline, arguments: Arguments) -> Iterator[Arguments]:
         self.prepare_generation(pipe, arguments)
         with self._pool.session(), ExitStack() as undo:
-            for first, second in _successions(pipe):
-                first.successor_key = second.handle.key
-                undo.callback(setattr, first, "successor_key", None)
+            for first, second in _expert_pairs(pipe):
+                first.other_expert_key = second.handle.key
+                undo.callback(setattr, first, "other_expert_key", None)
             policy = CfgPolicy(self.options.cfg_parallel, self._pool.speeds(self.options.device_speeds))
             cfg_scheduler = CfgScheduler(pipe, policy)
             experts = list(experts_of(pipe).values()) if policy.is_possible else []
@@ -300,11 +300,11 @@ class PoolExecutor(Executor):
             cast(ModelProxy, model).release(self)
 
 
-def _successions(pipe: DiffusionPipeline) -> list[tuple[Any, Any]]:
-    """Return each expert with the one after it, unless the script wants only one on the GPUs at a time."""
+def _expert_pairs(pipe: DiffusionPipeline) -> list[tuple[Any, Any]]:
+    """Return each expert with the other, unless the script wants only one on the GPUs at a time."""
     experts = list(experts_of(pipe).values())
     is_wanted = pipe.config.get("boundary_ratio") is not None and not any(map(has_accelerate_hook, experts))
-    return list(itertools.pairwise(experts)) if is_wanted else []
+    return list(itertools.permutations(experts, 2)) if is_wanted else []
 
 
 def _elsewhere(name: str) -> InputError:

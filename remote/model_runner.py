@@ -51,8 +51,8 @@ class ParallelConfig(NamedTuple):
     fp8_exchange: bool
     weights_by_cfg_group: bool
     """Keep weights sharded by CFG group even for unguided steps, to avoid resharding."""
-    successor: int | None = None
-    """The key of the model that runs after this one."""
+    other_expert: int | None = None
+    """The key of the model that takes turns with this one."""
 
 
 def load(worker: Worker, source: Source, fingerprint: Fingerprint) -> ModelMixin:
@@ -127,7 +127,7 @@ def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
 
 def lacks_memory(worker: Worker, model: ModelMixin, activations: int) -> bool:
     if placement := placement_of(model):
-        return placement.lacks(placement.group.size, placement.wanted, activations)
+        return placement.lacks(placement.group.size, placement.wanted, placement.demand(activations))
     return worker.memory.free_bytes() < activations
 
 
@@ -179,8 +179,8 @@ def forward(
         placement.join(
             (parallel.weights_by_cfg_group and worker.mesh.cfg_group) or worker.mesh.sp, worker.memory
         )
-        successor = None if parallel.successor is None else worker.objects.get(parallel.successor)
-        placement.expect(None if successor is None else placement_of(successor))
+        other = None if parallel.other_expert is None else worker.objects.get(parallel.other_expert)
+        placement.expect(None if other is None else placement_of(other))
     arguments = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
     with (
         call_settings.applied(device),

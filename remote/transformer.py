@@ -47,8 +47,8 @@ class BaseTransformerProxy(ModelProxy):
     fp8_exchange = False
     cfg_scheduler: CfgScheduler | None = None
     """Set during a pipeline call that may use CFG parallel."""
-    successor_key: int | None = None
-    """During a pipeline call, the key of the expert that runs after this one."""
+    other_expert_key: int | None = None
+    """During a pipeline call, the key of the expert that takes turns with this one."""
     _has_claimed = False
     _has_run_cfg_parallel = False
     _options: WeightOptions | None = None
@@ -94,7 +94,7 @@ class BaseTransformerProxy(ModelProxy):
             self._claim_for(ForwardShape.of(arguments), is_cfg_parallel=cfg_rank is not None)
         self._has_run_cfg_parallel |= cfg_rank is not None
         parallel = model_runner.ParallelConfig(
-            self.speeds, self.fp8_exchange, self._has_run_cfg_parallel, self.successor_key
+            self.speeds, self.fp8_exchange, self._has_run_cfg_parallel, self.other_expert_key
         )
         step = self._cache_config and CacheStep.of(self._cache_config, self._cache_context)
         results = self.handle.submit(

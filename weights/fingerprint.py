@@ -20,6 +20,11 @@ def fingerprint_of(paths: Iterable[Path]) -> Fingerprint:
     return {file: (x.st_ino, x.st_size, x.st_mtime_ns) for file, x in states.items()}
 
 
+def total_bytes(paths: Iterable[Path]) -> int:
+    """Return the size of those of these files that exist."""
+    return sum(size for _, size, _ in fingerprint_of(paths).values())
+
+
 def check_unchanged(paths: Iterable[Path], fingerprint: Fingerprint) -> None:
     if changed := fingerprint_of(paths).items() ^ fingerprint.items():
         file, _ = min(changed)

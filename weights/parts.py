@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.torch_internals import parameter_dict
-from wan_sp.weights.prefetch import BlockWeights, Weight
+from wan_sp.weights.layout import BlockWeights, Weight
 
 
 class Parts(NamedTuple):

@@ -1,88 +1,79 @@
 """Load the blocks that stay on the device in the background, so that a forward need not wait for them all."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from wan_sp.weights.prefetch import BlockWeights
+from wan_sp.weights.parts import ParamRef
+from wan_sp.weights.sources import Arrived, Sources, StoredWeight, tensors_in
 from wan_sp.weights.upload import Upload, Uploader
 
 
-class ResidentLoader:
-    """Brings each block to the device once, in order.
+class ResidentBlocks:
+    """The blocks that have memory of their own on the device, whether or not their weights have arrived.
 
     Memory is allocated before a forward, never within it, where weights would fragment the activations'.
-    `after_reading` is called whenever sources are done with.
     """
 
-    def __init__(
-        self, blocks: Sequence[BlockWeights], device: torch.device, after_reading: Callable[[], None]
-    ) -> None:
-        self._blocks, self._device, self._after_reading = dict(enumerate(blocks)), device, after_reading
-        self._uploader = Uploader(device)
-        self._tensors: dict[int, list[Tensor]] = {}
-        self._uploads: dict[int, Upload] = {}
-        self._arrived: set[int] = set()
+    def __init__(self, sources: Sources, device: torch.device) -> None:
+        self._sources, self._device, self._uploader = sources, device, Uploader(device)
+        self._taken: dict[int, set[str]] = {}  # For each block, the keys of the weights that have arrived.
+        self._coming: dict[int, tuple[list[StoredWeight], list[Tensor]]] = {}
+        self._uploads: dict[int, Upload | None] = {}  # None stands for one that is over.
 
     @property
-    def left(self) -> list[int]:
-        """The blocks that have not been popped."""
-        return list(self._blocks)
+    def indices(self) -> Collection[int]:
+        return self._taken.keys()
 
     @property
-    def resident_bytes(self) -> int:
-        return sum(x.nbytes for block in self._tensors.values() for x in block)
+    def pending(self) -> Collection[int]:
+        """The blocks with weights that have yet to be taken."""
+        return self._coming.keys()
 
-    def is_for(self, blocks: Sequence[BlockWeights]) -> bool:
-        """Whether it loads these very sources, in these dtypes."""
-        return _identify(self._blocks.values()) == _identify(blocks)
+    def taken(self, index: int) -> list[ParamRef]:
+        return [ref for ref in self._sources.blocks[index] if ref.key in self._taken.get(index, ())]
 
-    def start(self, max_bytes: float = float("inf")) -> None:
-        """Start to load the blocks that are not on their way, as far as they fit in this many bytes."""
-        wanted = []
-        for index, block in self._blocks.items():
-            if (max_bytes := max_bytes - sum(x.size for x in block)) < 0:
-                break
-            if index not in self._tensors:
-                empty = (torch.empty(x.source.shape, dtype=x.dtype, device=self._device) for x in block)
-                self._tensors[index] = list(empty)
-            if index not in self._arrived and index not in self._uploads:
-                wanted.append(index)
-        for index in wanted:
-            sources = (x.source for x in self._blocks[index])
-            self._uploads[index] = self._uploader.start(list(zip(self._tensors[index], sources, strict=True)))
+    def load(self, indices: Iterable[int]) -> None:
+        """Allocate the weights that these blocks lack, and start to upload them in order."""
+        for index in indices:
+            block, taken = self._sources.blocks[index], self._taken.setdefault(index, set())
+            if len(taken) < len(block) and index not in self._coming:
+                stored = self._sources.stored(ref for ref in block if ref.key not in taken)
+                self._coming[index] = stored, [x.empty_on(self._device) for x in tensors_in(stored)]
+        for index in sorted(self._coming.keys() - self._uploads.keys()):
+            stored, tensors = self._coming[index]
+            sources = (x.source for x in tensors_in(stored))
+            self._uploads[index] = self._uploader.start(list(zip(tensors, sources, strict=True)))
         self._uploader.close_when_done()
 
-    def take(self, index: int) -> list[Tensor]:
-        """Return a block's weights, once the current stream may use them."""
-        if index not in self._arrived:
-            if index not in self._uploads:
-                self.start()
-            self._uploader.wait(self._uploads.pop(index))
-            self._arrived.add(index)
-            self._after_reading()
-        return self._tensors[index]
+    def take(self, index: int) -> Arrived:
+        """Hand over a pending block's new weights, merged, once the current stream may use them."""
+        if index not in self._uploads:
+            self.load([])
+        # If a merge raises, the block is loaded again: those before it have overwritten their sources.
+        upload, (stored, tensors) = self._uploads.pop(index), self._coming.pop(index)
+        if upload:
+            self._uploader.wait(upload)
+        weights = self._sources.assemble(stored, tensors)
+        self._taken[index] |= {ref.key for ref, _ in weights}
+        if not self._coming:
+            self.stop()
+        return weights
 
-    def forget(self, index: int) -> None:
-        """Drop a block that has been taken for good."""
-        del self._blocks[index], self._tensors[index]
+    def drop(self, index: int, keys: Collection[str] | None = None) -> list[ParamRef]:
+        """Forget a block, or some of its weights. Return those of them that had been taken."""
+        self.stop()
+        dropped = [ref for ref in self.taken(index) if keys is None or ref.key in keys]
+        self._coming.pop(index, None)
+        self._uploads.pop(index, None)
+        self._taken[index] -= {ref.key for ref in dropped}
+        if keys is None:
+            del self._taken[index]
+        return dropped
 
-    def prefetch(self, index: int) -> None:
-        """Do nothing: all blocks are started at once."""
-
-    def wait(self) -> None:
-        """Do nothing: a block is awaited when it is taken."""
-
-    def close(self) -> None:
-        """Stop loading. A block that is cancelled, or has failed, is started again when it is taken."""
+    def stop(self) -> None:
+        """End the thread. An upload that is cancelled, or has failed, starts again when it is needed."""
         self._uploader.close()
-        uploads, self._uploads = self._uploads, {}
-        self._arrived |= {index for index, x in uploads.items() if not (x.cancelled() or x.exception())}
-        if uploads:
-            self._after_reading()
-
-
-def _identify(blocks: Iterable[BlockWeights]) -> object:
-    """Describe sources by the memory that they view, since taking a weight apart makes new tensors."""
-    return [[(x.data_ptr(), x.shape, x.stride(), x.dtype, dtype) for x, dtype in block] for block in blocks]
+        over = (index for index, x in self._uploads.items() if not (x and (x.cancelled() or x.exception())))
+        self._uploads = dict.fromkeys(over)

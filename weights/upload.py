@@ -8,7 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -38,8 +38,11 @@ class Uploader:
         self._stream: Any = None
         weakref.finalize(self, _abandon, self._threads)
 
-    def start(self, copies: Copies) -> Upload:
-        """Start copies that the device makes after all the work that its current stream has been given."""
+    def start(self, copies: Copies, to_host: bool = False) -> Upload:
+        """Start copies that the device makes after all the work that its current stream has been given.
+
+        With `to_host` each goes the other way, from the device's tensor to a contiguous one in host memory.
+        """
         if self._open is None:
             self._stream = self._stream or _side_stream(self._device)
             thread = ThreadPoolExecutor(1, THREAD_NAME)
@@ -49,7 +52,8 @@ class Uploader:
         for x, _ in copies if self._device.type == "cuda" else ():
             x.record_stream(self._stream)  # If it is dropped too soon, its memory is not used again yet.
         thread, ring = self._open
-        return thread.submit(ring.upload, copies, record_event(self._device, self._current_stream()))
+        after = record_event(self._device, self._current_stream())
+        return thread.submit(ring.download if to_host else ring.upload, copies, after)
 
     def wait(self, upload: Upload) -> None:
         """Have the current stream wait for an upload, or raise the error that the thread met in it."""
@@ -84,25 +88,45 @@ class _Ring:
         self._device, self._stream = device, stream
         self._pieces: deque[tuple[Tensor, Any]] = deque()  # Each with the event after its last copy.
 
-    @torch.inference_mode()  # Modes are per thread. In this one, tensors of any kind may be written to.
     def upload(self, copies: Copies, after: Any) -> Any:
+        return self._run(self._copy, copies, after)
+
+    def download(self, copies: Copies, after: Any) -> Any:
+        return self._run(self._copy_back, copies, after)
+
+    @torch.inference_mode()  # Modes are per thread. In this one, tensors of any kind may be written to.
+    def _run(self, copy: Callable[[Tensor, Tensor], None], copies: Copies, after: Any) -> Any:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             self._stream.wait_event(after)
-            for target, source in _in_pieces(copies):
-                self._copy(target, source)
+            for on_device, on_host in _in_pieces(copies):
+                copy(on_device, on_host)
             return record_event(self._device, self._stream)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
+        piece = self._free_piece()
+        staged = piece[: target.nbytes].view(target.dtype).copy_(source)
+        self._transfer(piece, target, staged)
+
+    def _copy_back(self, source: Tensor, target: Tensor) -> None:
+        piece = self._free_piece()
+        staged = piece[: source.nbytes].view(source.dtype)
+        self._transfer(piece, staged, source).synchronize()
+        target.copy_(staged)
+
+    def _free_piece(self) -> Tensor:
         if len(self._pieces) < PIECES:
             is_pinned = self._device.type == "cuda"
-            piece = torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
-        else:
-            piece, was_read = self._pieces.popleft()
-            was_read.synchronize()
-        staged = piece[: target.nbytes].view(target.dtype).copy_(source)
+            return torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        piece, was_read = self._pieces.popleft()
+        was_read.synchronize()
+        return piece
+
+    def _transfer(self, piece: Tensor, target: Tensor, source: Tensor) -> Any:
+        """Start a copy to or from a piece, and return the event after it."""
         with _module(self._device).stream(self._stream):
-            target.copy_(staged, non_blocking=True)
-        self._pieces.append((piece, record_event(self._device, self._stream)))
+            target.copy_(source, non_blocking=True)
+        self._pieces.append((piece, done := record_event(self._device, self._stream)))
+        return done
 
 
 def _in_pieces(copies: Copies) -> Iterator[tuple[Tensor, Tensor]]:

@@ -47,9 +47,8 @@ def fits_cfg_parallel(model: Any, video: ForwardShape, mesh: Mesh, memory: Devic
         video.activation_bytes(model, _share(group)) for group in (mesh.sp, mesh.cfg_group)
     )
     if placement := placement_of(model):
-        return placement.fits_cfg_parallel(
-            mesh.sp, video.tokens(model, _share(mesh.sp)), placement.wanted, among_all, in_cfg_group
-        )
+        demand = placement.demand(among_all, video.tokens(model, _share(mesh.sp)))
+        return placement.fits_cfg_parallel(mesh.sp, placement.wanted, demand, in_cfg_group)
     elsewhere = sum(x.numel() * x.itemsize for x in model.parameters() if x.device != mesh.device)
     return in_cfg_group + elsewhere * (not is_offloaded_by_others(model)) <= memory.reclaimable_bytes()
 

@@ -4,7 +4,8 @@ A script may edit, cast, move and save the model as if it were stock. An edited 
 Weights that are not on the device are meta tensors.
 """
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,14 +28,14 @@ from wan_sp.sp_backend.torch_internals import (
     storage_id,
     version_of,
 )
-from wan_sp.weights import PLACEMENTS
 from wan_sp.weights.absent_weight import AbsentWeight
+from wan_sp.weights.division import Division, Footprint
 from wan_sp.weights.edits import differing, short_digest
 from wan_sp.weights.files import MappedStateDict
 from wan_sp.weights.parts import Block, ParamRef, refs_of
-from wan_sp.weights.placement import Footprint, WeightPlacement
-from wan_sp.weights.placement_choice import fastest_of
-from wan_sp.weights.resident import ResidentLoader
+from wan_sp.weights.placement import WeightPlacement
+from wan_sp.weights.placement_choice import Demand, fastest_of
+from wan_sp.weights.read_ahead import ReadAhead
 
 
 def placement_of(model: nn.Module) -> "Placement | None":
@@ -55,12 +56,13 @@ class Placement(WeightPlacement):
         self.group = Group(model.device)
         self._model, self._modules, self._sources = model, named_blocks(model), sources
         self._is_prepared = False  # For the current forward.
-        self._activations = 0  # Of the last forward since the weights were placed.
+        self._other_expert: weakref.ref[Placement] | None = None
+        self._reader: ReadAhead | None = None  # Of the other expert's files.
         self._layers: list[nn.Module] = []  # Of each parameter, when they were placed.
         self._marks: dict[str, object] = {}
         self._digests: dict[str, Tensor] = {}  # Of resident weights: a write through `.data` leaves no mark.
         with self._tensor_mode():
-            self._empty()
+            self._empty(self._refs())
 
         for module in (model, model.patch_embedding):  # A script may call `forward`, or replace that layer.
             module.register_forward_pre_hook(self._begin)
@@ -80,8 +82,8 @@ class Placement(WeightPlacement):
         if group.device != self.group.device:
             self.evict()
         if memory is not self.memory:
-            self._head_start.evict()
-            self.stop_uploads()
+            self.end_forward()
+            self.expect(None)
         self.memory.evictables.discard(self)
         memory.evictables.add(self)
         self.group, self.memory, self.wanted = group, memory, wanted or self.wanted
@@ -90,10 +92,24 @@ class Placement(WeightPlacement):
         """Load the weights onto the device now, if that evicts no other model."""
         fastest = fastest_of(self.wanted)
         if self.current is None and self.size(fastest) + HEADROOM_BYTES <= self.memory.free_bytes():
-            self._switch_to(fastest, self.group, self.footprint(), activations=0)
-            self._bind_all_pending()
-            if self._shards:
-                self._shards.load()
+            self._load_now(Division.explicit(fastest, len(self._modules)), self.group)
+
+    def expect(self, other: "Placement | None") -> None:
+        """Name the expert that takes turns with this one, so that the two share the device."""
+        self._other_expert = weakref.ref(other) if other else None
+        if other is None and self._reader:
+            self._reader.stop()
+            self._reader = None
+
+    def demand(self, activations: int, tokens: int = 0) -> Demand:
+        if not (other := self._other()):
+            return Demand(activations, tokens)
+        own = self.size("replicate")
+        return Demand(activations, tokens, own / (own + other.size("replicate")))
+
+    def _other(self) -> "Placement | None":
+        other = self._other_expert() if self._other_expert else None
+        return other if other and other is not self and other.memory is self.memory else None
 
     def size(self, placement: str) -> int:
         """The bytes that a rank holds of the blocks and the LoRAs."""
@@ -111,12 +127,12 @@ class Placement(WeightPlacement):
         return Footprint(
             [sum(x.numel() * x.itemsize for x in block.parameters()) for block in self._modules.values()],
             source=sum(x.nbytes for x in self._sources.values()),
-            others=dict.fromkeys(PLACEMENTS, in_loras),
+            others=in_loras,
             widths=(config.num_attention_heads * config.attention_head_dim, config.ffn_dim),
             elsewhere=in_loras - on_device,
         )
 
-    def _blocks(self, placement: str) -> list[Block]:
+    def _blocks(self) -> list[Block]:
         return [
             [
                 ref._replace(source=self._source(ref.key), cast_to=ref.bound.dtype)
@@ -125,22 +141,26 @@ class Placement(WeightPlacement):
             for name in self._modules
         ]
 
-    def _merge(self, ref: ParamRef, weight: Tensor) -> Tensor:
-        return nn.Parameter(weight, ref.bound.requires_grad)  # LoRAs run beside the weights.
-
-    def _place(self, placement: str, group: Group, ahead: ResidentLoader | None) -> None:
-        super()._place(placement, group, ahead)
+    def _set_up(self, device: torch.device, stale: Collection[str] | None) -> None:
         refs = self._refs()
         self._layers, self._marks, self._digests = [ref.layer for ref in refs], _marks_of(refs), {}
 
-    def _watch_resident(self, block: Block) -> None:
-        self._marks |= _marks_of(block)
-        self._digests |= self._digests_of(block)
+    def _watch_resident(self, index: int, refs: Block) -> None:
+        self._marks |= _marks_of(refs)
+        self._digests |= self._digests_of(refs)
+
+    def _take_out(self, index: int, refs: Block) -> None:
+        self._empty(refs)
+        self._marks |= _marks_of(refs)
+
+    def _matches_sources(self) -> bool:
+        if self._placed is None or self._has_changed() or self._edited():
+            return False
+        return all(ref.cast_to == ref.bound.dtype for block in self._placed.sources.blocks for ref in block)
 
     def _release(self) -> None:
         self._sources |= {name: x.detach().cpu() for name, x in self._edited().items()}
-        self._activations = 0
-        self._empty()
+        self._empty(self._refs())
         if loras := state_of(self._model).adapters:
             loras.leave_device()
 
@@ -159,8 +179,8 @@ class Placement(WeightPlacement):
             )
         return self._sources[name]
 
-    def _empty(self) -> None:
-        for ref in self._refs():
+    def _empty(self, refs: Block) -> None:
+        for ref in refs:
             ref.bind(nn.Parameter(AbsentWeight(ref.bound.shape, ref.bound.dtype), ref.bound.requires_grad))
 
     def _digests_of(self, refs: Block) -> dict[str, Tensor]:
@@ -188,7 +208,7 @@ class Placement(WeightPlacement):
 
     @torch.compiler.disable
     def _end(self, model: nn.Module, args: object, output: object) -> None:
-        self.stop_uploads()
+        self.end_forward()
         if output is None:  # It has failed, or was cancelled.
             self.expect(None)
 
@@ -204,26 +224,21 @@ class Placement(WeightPlacement):
 
     def _prepare_forward(self, tokens: int, activations: int) -> None:
         if is_offloaded_by_others(self._model):
-            if self.current != "replicate":
+            if not self.is_whole:
                 raise UnsupportedError(
                     "Offloading hooks were put on a transformer whose weights wan-sp streams; "
                     "remove them, and use weight_placement='offload'."
                 )
             return
-        if (self._stream or self._pending) and self._has_changed():
+        if self._placed and not self.is_whole and self._has_changed():
             self._unplace()
-        self._prepare(self.group, self.wanted, activations, tokens, self._may_overlap)
-        successor = self.successor
-        # Only once a forward has shown what it needs, and this model's own file has been read.
-        is_due = activations <= self._activations
-        if is_due and isinstance(successor, Placement) and successor.memory is self.memory:
-            self._start_successor(successor.wanted, activations + self.footprint().elsewhere)
-        self._activations = activations
+        other = self._other()
+        if self._placed and other and not (other.current or self._reader):  # Its own file has been read.
+            files = [file for stored in other._files for file in stored.states]
+            self._reader = ReadAhead(files, self.footprint().source if self.current == "offload" else 0)
+        may_overlap = not any(map(has_user_hooks, self._model.modules()))  # They may read any weight.
+        self._prepare(self.group, self.wanted, self.demand(activations, tokens), may_overlap)
         self.group.barrier()
-
-    def _may_overlap(self) -> bool:
-        """A script's hooks may read any replicated weight."""
-        return not (self._pending and any(map(has_user_hooks, self._model.modules())))
 
     # Stock methods.
 
@@ -239,11 +254,9 @@ class Placement(WeightPlacement):
         def probe(dtype: torch.dtype) -> Tensor:
             return convert(torch.empty(0, dtype=dtype, device=self.group.device))
 
-        if probe(torch.uint8).device != self.group.device:
-            self._head_start.evict()
-            if self.resident_bytes:
-                self.evict()
-        if self._pending:  # The blocks that are still to come would arrive in their old dtypes.
+        if probe(torch.uint8).device != self.group.device and self.resident_bytes:
+            self.evict()
+        if self._placed and self._placed.resident.pending:  # They would arrive in their old dtypes.
             self.evict()
         edited = self._edited()
         self._marks |= dict.fromkeys(edited)
@@ -263,7 +276,7 @@ class Placement(WeightPlacement):
 
     def _fill_state(self, model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
         """Make `state_dict` the stock one, whole and dequantized, under any placement."""
-        if self.current != "replicate" or self._pending:
+        if not self.is_whole:
             self._check_files()
         for ref in self._refs():
             if ref.bound.is_meta:

@@ -36,8 +36,8 @@ from wan_sp.sp_backend.memory import evict_where_short
 from wan_sp.sp_backend.pool.pool import Session
 from wan_sp.sp_backend.torch_internals import tree_map, tree_map_only
 from wan_sp.sp_backend.torch_settings import TorchSettings
-from wan_sp.weights.fingerprint import fingerprint_of
-from wan_sp.weights.head_start import ReadAhead
+from wan_sp.weights.fingerprint import fingerprint_of, total_bytes
+from wan_sp.weights.read_ahead import ReadAhead
 
 if TYPE_CHECKING:
     from wan_sp.nodes.host.model import ParallelPatcher
@@ -78,11 +78,12 @@ class _Run:
     policy: Policy
     cfg_policy: CfgPolicy
     report: RunReport
+    share: float
     is_placed: bool = False
     has_run: bool = False
     has_looked_ahead: bool = False
     reader: ReadAhead | None = None
-    """Of the next model's file, if that model's nodes have yet to run."""
+    """Of the next model's file, if the workers have yet to read it."""
 
 
 class Engine:
@@ -97,6 +98,9 @@ class Engine:
         self._model: RemoteModel | None = None
         self._baseline: _WorkerBaseline | None = None
         self._run: _Run | None = None
+        self.file_bytes = total_bytes(loader.files)
+        self.is_loaded = False
+        """Whether the workers may have weights of it on their devices."""
 
     def forward(
         self, patcher: "ParallelPatcher", method: str, args: Sequence[Any], kwargs: dict[str, Any]
@@ -106,7 +110,7 @@ class Engine:
             run = self._run or self._begin_run(patcher)
             with run.session.resumed():
                 self._send_patches(patcher, run)
-                if run.has_run and not run.has_looked_ahead:  # The first forward has shown what it needs.
+                if run.has_run and not run.has_looked_ahead:  # This model's own file has been read.
                     run.has_looked_ahead = True
                     self._look_ahead(run)
                 result = self._call(patcher, run, method, args, kwargs)
@@ -133,8 +137,15 @@ class Engine:
 
     def unload(self) -> None:
         """Free its memory on every device. The workers stay, and it comes back when it is used."""
+        self.is_loaded = False
         if model := self._model:
             model.free(Runner.unload)
+
+    def give_up(self, size: int, device: torch.device) -> None:
+        """Free this many bytes on one device, block by block. The blocks come back during the next forward."""
+        ranks = [rank for rank, each in enumerate(self.pool.devices) if each == device]
+        if ranks and (model := self._model):
+            model.free(Runner.give_up, -(-size // len(ranks)), ranks)
 
     def empty_cache(self) -> None:
         """Free all but its weights."""
@@ -165,7 +176,8 @@ class Engine:
             on_failure.pop_all()
         tensors = TensorRegistry(partial(_fetch, model, session))
         report = RunReport(status, self.pool.devices)
-        self._run = _Run(model, baseline, session, tensors, plugins.policy(), cfg_policy, report)
+        share = next_model.share_of(self._loader.files)
+        self._run = _Run(model, baseline, session, tensors, plugins.policy(), cfg_policy, report, share)
         return self._run
 
     def _open(self) -> RemoteModel:
@@ -200,10 +212,11 @@ class Engine:
         patcher.status.show("Loading the weights...")
         self._make_room(run, plan)
         settings = TorchSettings.capture(latents_among(call.args).device)
-        placement = run.model.call(Runner.place, plan, settings)[0]
+        self.is_loaded = True
+        division = min(run.model.call(Runner.place, plan, settings), key=lambda each: each.resident)
         run.is_placed = True
         attention = comfy_attention.name_in_use(plan.split.attention, call.options)
-        run.report.begin(placement, attention, plan.is_cfg_parallel)
+        run.report.begin(division, attention, plan.is_cfg_parallel)
         if plan.is_guided and not plan.is_by_video and run.cfg_policy.is_forced:
             logger.info("wan-sp: the model or a patch may need both passes at once, so all GPUs share each.")
 
@@ -213,14 +226,12 @@ class Engine:
         evict_where_short(workers.comfyuis_models(self.pool), self.pool.devices, lacks_memory)
 
     def _look_ahead(self, run: _Run) -> None:
-        """Give the model of the prompt's next sampler a head start."""
+        """Read the file of the prompt's next model into the system's cache, unless that model is loaded."""
         following, file = next_model.find()
         if file:
             run.reader = ReadAhead([file])
-        elif following is not None and following.pool is self.pool and following.engine is not self:
-            with contextlib.suppress(WanSPError):  # Its own sampler raises it again.
-                model = following.engine._open()
-                model.call(Runner.get_head_start, run.model.key, following.settings.weight_placement)
+        elif following is not None and not following.engine.is_loaded:
+            run.reader = ReadAhead(following.engine._loader.files)
 
     # Once for each forward.
 
@@ -275,6 +286,7 @@ class Engine:
         settings, own_modules = patcher.settings, run.baseline.fresh.own_modules
         speeds = self.pool.speeds(settings.speeds)
         plan = plan_forward(self._layers[""], own_modules, call, settings, patcher.compile_request, speeds)
+        plan = plan._replace(share=run.share)
 
         def fits() -> bool:
             on_half_of_the_ranks = plan.load._replace(tokens=2 * plan.load.tokens)

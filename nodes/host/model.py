@@ -1,5 +1,6 @@
 """The MODEL: a patcher over ComfyUI's own layers, which it never loads, and whose forward runs in workers."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -129,7 +130,7 @@ def _release(state: "weakref.ref[_ModelState]", key: tuple[torch.device, ...]) -
 class ParallelPatcher(comfy_patcher.ModelPatcher):
     """Nodes patch it as they do any other. Loading it applies all but its weight patches.
 
-    It reports a size of one byte, so ComfyUI evicts nothing for it, and unloads it first and whole.
+    It reports a size of one byte, so ComfyUI evicts nothing for it.
     Each public method overrides one of ComfyUI's, whose name is checked at first use.
     """
 
@@ -183,7 +184,9 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def model_size(self) -> int:
         return 1
 
-    loaded_size = model_size
+    def loaded_size(self) -> int:
+        """ComfyUI unloads a model in part only if it needs less than this."""
+        return self.engine.file_bytes if self.engine.is_loaded else 1
 
     def get_free_memory(self, device: torch.device) -> float:
         """Have ComfyUI batch the guidance passes. The workers decide how many run at once."""
@@ -215,8 +218,15 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def load(self, *args: Any, **kwargs: Any) -> None:
         """Load nothing: each worker places the weights at its next forward."""
 
-    def partially_unload(self, *args: Any, **kwargs: Any) -> int:
-        return 0
+    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
+        """Give up blocks on ComfyUI's GPU alone.
+
+        It reports all that was asked for, or ComfyUI would unload it from the other GPUs too. ComfyUI measures
+        what is free before it asks the next model.
+        """
+        size = math.ceil(memory_to_free)
+        self.engine.give_up(size, self.load_device)
+        return size
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         super().unpatch_model(None, unpatch_weights=False)

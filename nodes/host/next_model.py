@@ -1,6 +1,7 @@
-"""Find the model that the running prompt samples with next, such as Wan 2.2's second expert."""
+"""Find the other models that the running prompt samples with, such as Wan 2.2's second expert."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host import prompt_graph
 from wan_sp.sp_backend.errors import InputError
+from wan_sp.weights.fingerprint import total_bytes
 
 if TYPE_CHECKING:
     from wan_sp.nodes.host.model import ParallelPatcher
@@ -24,7 +26,7 @@ def register(patcher: "ParallelPatcher") -> None:
 
 
 def find() -> tuple["ParallelPatcher | None", Path | None]:
-    """Return its patcher, or its file if its node has yet to run. What is not known is None."""
+    """Return the next one's patcher, or its file if its node has yet to run. What is unknown is None."""
     if not (now := comfy_server.running()):
         return None, None
     needed = prompt_graph.sure_to_run(now.prompt, now.outputs, comfy_server.is_lazy)
@@ -36,3 +38,17 @@ def find() -> tuple["ParallelPatcher | None", Path | None]:
         with suppress(InputError):  # A loader of another pack may keep its files elsewhere.
             return None, comfy_folders.file_path(*file)
     return None, None
+
+
+def share_of(files: Sequence[Path]) -> float:
+    """Return the part that one model's files are of those of all the models that the prompt runs on ranks."""
+    if not (now := comfy_server.running()):
+        return 1
+    needed = prompt_graph.sure_to_run(now.prompt, now.outputs, comfy_server.is_lazy)
+    ours = prompt_graph.ids_of(now.prompt, prompt_graph.PARALLELIZE, prompt_graph.MODEL_LOADER)
+    own, paths = {x.resolve() for x in files}, set[Path]()
+    for file in filter(None, (prompt_graph.file_behind(now.prompt, node) for node in ours if node in needed)):
+        with suppress(InputError):
+            paths.add(comfy_folders.file_path(*file).resolve())
+    size, others = total_bytes(own), total_bytes(paths - own)
+    return size / (size + others) if size else 1

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import forward as comfy_forward
@@ -14,6 +14,7 @@ from wan_sp.nodes.host import compiling
 from wan_sp.nodes.host.settings import FP8_MATMUL, Settings
 from wan_sp.nodes.protocol import Call, Load, Plan, SplitOptions
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.torch_internals import tree_leaves
 
 
 def plan_forward(
@@ -36,6 +37,7 @@ def plan_forward(
     is_by_video = not has_patched_blocks and _keeps_videos_apart(family, call, len(latents))
     tokens = family.tokens(call.kwargs) or families.token_counts(model, latents.shape)[1]
     compile_options = compiling.options_for(compile_request) if compile_request else None
+    shapes = tuple(x.shape for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor))
     return Plan(
         speeds,
         settings.weight_placement,
@@ -46,6 +48,7 @@ def plan_forward(
         is_by_video=is_by_video,
         # An attention override does not count, since it is given no layer.
         may_overlap=family is not families.OTHER and not has_patched_blocks,
+        input_shapes=None if has_patched_blocks or call.options.get(OVERRIDE) else shapes,
     )
 
 

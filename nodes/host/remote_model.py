@@ -41,9 +41,9 @@ class RemoteModel(RemoteHandle):
                 earlier.result()
             earlier = sent
 
-    def free(self, method: Callable[[Runner], None]) -> None:
+    def free(self, method: Callable[Concatenate[Runner, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
         """Call a method that frees memory, if the workers hold the model. It never raises."""
-        workers.free(self, call_by_name, method.__name__)
+        workers.free(self, call_by_name, method.__name__, *args)
 
     def _start(self, method: Callable[..., Any], *args: Any) -> CallFuture:
         return self.submit(call_by_name, method.__name__, *args, local=method not in COLLECTIVE)

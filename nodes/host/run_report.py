@@ -8,6 +8,7 @@ import torch
 from wan_sp.nodes.host import plugins, usage
 from wan_sp.nodes.host.status import Status
 from wan_sp.nodes.protocol import Outcome, Usage
+from wan_sp.weights.division import Division
 
 _PROGRESS_SECONDS = 1.0
 """The least time between two readings of the ranks' figures during a run."""
@@ -27,10 +28,10 @@ class RunReport:
     def is_progress_due(self) -> bool:
         return time.monotonic() >= self._next_progress
 
-    def begin(self, placement: str, attention: str, is_cfg_parallel: bool) -> None:
+    def begin(self, division: Division, attention: str, is_cfg_parallel: bool) -> None:
         """Say what is in use, once the weights are placed."""
-        choices = [placement, attention, "CFG parallel"] if is_cfg_parallel else [placement, attention]
-        self._placement, self._in_use = placement, self._status.in_use(*choices)
+        choices = [str(division), attention, *["CFG parallel"] * is_cfg_parallel]
+        self._placement, self._in_use = division.placement, self._status.in_use(*choices)
         self._status.show(self._in_use, *usage.first_step(self._devices))
 
     def add(self, outcome: Outcome, *notes: str) -> None:

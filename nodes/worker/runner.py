@@ -24,9 +24,12 @@ from wan_sp.nodes.worker.split import bindings
 from wan_sp.nodes.worker.split.splitter import Splitter
 from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.pool.worker import Cancelled, Worker
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.pool.worker import Worker
 from wan_sp.sp_backend.sharded.tensor import gathered
 from wan_sp.sp_backend.torch_settings import TorchSettings
+from wan_sp.weights.division import Division
+from wan_sp.weights.placement_choice import Demand
 
 
 @functools.cache
@@ -100,36 +103,40 @@ class RankModel(nn.Module):
     def lacks_memory(self, plan: Plan) -> bool:
         self._worker.set_speeds(plan.speeds)
         group = self._worker.mesh.sp
-        return self.weights.lacks(group.size, plan.placement, self._activations.bytes_for(plan.load, group))
+        return self.weights.lacks(group.size, plan.placement, self._demand(plan, group))
 
     def fits_cfg_parallel(self, plan: Plan) -> bool:
         self._worker.set_speeds(plan.speeds)
-        mesh, load = self._worker.mesh, plan.load
-        needs = (self._activations.bytes_for(load, each.sp) for each in (mesh, mesh.cfg_mesh()))
-        return self.weights.fits_cfg_parallel(mesh.sp, load.own_tokens(mesh.sp), plan.placement, *needs)
+        mesh = self._worker.mesh
+        among_all, in_cfg_group = (self._demand(plan, each.sp) for each in (mesh, mesh.cfg_mesh()))
+        return self.weights.fits_cfg_parallel(mesh.sp, plan.placement, among_all, in_cfg_group.activations)
 
-    def place(self, plan: Plan, settings: TorchSettings) -> str:
+    def _demand(self, plan: Plan, group: Group) -> Demand:
+        activations = self._activations.bytes_for(plan.load, group) + self.weights.decoded_bytes
+        return Demand(activations, plan.load.own_tokens(group), plan.share)
+
+    def place(self, plan: Plan, settings: TorchSettings) -> Division:
         self._worker.set_speeds(plan.speeds)
         group = group_for(plan, self._worker.mesh)
-        needs = self._activations.bytes_for(plan.load, group), plan.load.own_tokens(group)
+        demand = self._demand(plan, group)
+        inputs = plan.input_shapes and (plan.input_shapes, repr(plan.split), plan.fp8_matmul)
         with settings.applied(self._device):  # As for the blocks that the forward merges.
-            self.weights.prepare(group, plan.placement, plan.fp8_matmul, *needs, plan.may_overlap)
-        return str(self.weights.current)
+            self.weights.prepare(group, plan.placement, plan.fp8_matmul, demand, plan.may_overlap, inputs)
+        assert self.weights.division is not None
+        return self.weights.division
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         incoming = Incoming(body, self._tensors, self._device, self._mirrored.layers)
         retry = RetryState(list(incoming.value.answers))
         try:
             with retry.active():
+                meter = self._meter  # It resets torch's peak, from which the weights' plan measures.
                 self.place(plan, settings)
-                mesh, meter = self._worker.mesh, self._meter
+                mesh = self._worker.mesh
                 with settings.applied(self._device), torch.inference_mode():
                     outcome = run_forward(self._mirrored, incoming, plan, random_state, retry, mesh, meter)
         except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
             outcome = Outcome(refusals=[str(error)])
-        except Cancelled:
-            self.weights.expect(None)
-            raise
         finally:
             was_written = self.weights.finish()
         if was_written:
@@ -140,14 +147,18 @@ class RankModel(nn.Module):
         reply = outcome.reply if self._worker.mesh.sp.is_leader else None
         return outcome._replace(reply=reply, refusals=[*retry.refusals, *outcome.refusals])
 
-    def get_head_start(self, running: int, placement: str) -> None:
-        self._worker.objects[running].weights.give_head_start(self.weights, placement)
-
     def usage(self) -> Usage:
         return self._meter.read()
 
+    def give_up(self, size: int, ranks: list[int]) -> None:
+        if self._worker.mesh.sp.rank in ranks:
+            reserved = torch.cuda.memory_reserved()
+            self.empty_cache()
+            if (size := size - (reserved - torch.cuda.memory_reserved())) > 0:
+                self.weights.give_up(size)
+                self.empty_cache()
+
     def unload(self) -> None:
-        self.weights.expect(None)  # ComfyUI does not list it as loaded, and would never evict it.
         self.weights.evict()
         self.empty_cache()
 

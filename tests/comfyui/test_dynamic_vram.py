@@ -28,6 +28,7 @@ from wan_sp.nodes.host.settings import Settings
 from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
+from wan_sp.weights.placement_choice import Demand
 from wan_sp.sp_backend.memory import DeviceMemory
 
 
@@ -82,7 +83,7 @@ def in_a_worker(base, patcher, lora="distilled"):
     weights.set_patches(
         patches_of(with_lora(base, take_over(patcher, comfy.model_patcher.ModelPatcher), lora))
     )
-    weights.prepare(Group(CPU), "replicate", None, 0)
+    weights.prepare(Group(CPU), "replicate", None, Demand(0))
     return loaded.model.diffusion_model
 
 

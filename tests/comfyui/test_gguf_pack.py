@@ -25,6 +25,7 @@ from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
+from wan_sp.weights.placement_choice import Demand
 
 
 class Marked(torch.Tensor):
@@ -124,7 +125,7 @@ def test_it_goes_from_stock_with_a_lora_to_the_workers_and_back(base, files):
         samples = (sample_weights(watched.layers_of(x.model.diffusion_model)) for x in (patcher, own))
         assert next(samples) == next(samples)
         weights.set_patches(patches_of(patcher))
-        weights.prepare(Group(CPU), "replicate", None, 0)
+        weights.prepare(Group(CPU), "replicate", None, Demand(0))
         return forward(own)
 
     x, text = torch.randn(1, 16, 2, 4, 6), torch.randn(1, 8, 4096)

@@ -23,13 +23,13 @@ import comfy_kitchen.tensor
 from support import uploads
 from support.comfyui.placed import placed
 from support.matrix import matrix
-from support.placement_suite import PlacementSuite, Subject
+from support.placement_suite import PlacementSuite, Subject, limit
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import keep_mapped, load_file, loader_of, sample_weights
-from wan_sp.nodes.common.weights.patches import patches_of, version_of
+from wan_sp.nodes.common.weights.patches import WeightPatches, patches_of, version_of
 from wan_sp.nodes.common.weights.state_dicts import wan_prefix
 from wan_sp.nodes.families import blocks_of
 from wan_sp.nodes.host import next_model
@@ -37,11 +37,12 @@ from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.weights.division import faster_streaming
 from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.files import open_weights
 from wan_sp.weights.parts import parts_of
-from wan_sp.weights.placement_choice import faster_streaming
-from wan_sp.weights.prefetch import OffloadPrefetcher
+from wan_sp.weights.placement_choice import Demand
+from wan_sp.weights.streaming import BlockStream
 
 PLACEMENTS = ["replicate", "shard", "offload"]
 FP8 = torch.float8_e4m3fn
@@ -96,7 +97,7 @@ class Rank:
         self.weights.set_patches(patches_of(patcher))
 
     def run(self, fp8_matmul=None, may_overlap=True, **more):
-        self.weights.prepare(Group(CPU), self.placement, fp8_matmul, 0, may_overlap=may_overlap)
+        self.weights.prepare(Group(CPU), self.placement, fp8_matmul, Demand(0), may_overlap=may_overlap)
         try:
             return forward(self.patcher, **more)
         finally:
@@ -251,7 +252,7 @@ def test_each_change_of_loras_gives_the_stock_weights(path, lora, placement, nam
     for patcher in (lora(plain), lora(lora(plain, "style", 0.5), "lokr"), plain):
         rank.weights.set_patches(patches_of(patcher))
         expected = in_stock(patcher)
-        for _ in range(2):  # The first may load the weights as it goes.
+        for _ in range(2 + (placement == "offload")):  # They load, keep merged copies, and use those.
             torch.testing.assert_close(rank.run(), expected)
             assert not rank.was_written
 
@@ -386,17 +387,12 @@ class TestComfyUI(PlacementSuite):
             patcher = stock_loader(path(name)) if is_plain else lora(stock_loader(path(name)))
             rank, tolerances = Rank(patcher, placement, memory), {"rtol": 0, "atol": 0} if is_plain else {}
 
-            def give_head_start(other):
-                rank.weights.give_head_start(other.weights, "auto")
-                other.weights.set_patches(other.weights._patches)  # As its sampler will.
-
             return Subject(
                 rank.weights,
                 rank.model.blocks,
                 rank.run,
                 partial(torch.testing.assert_close, expected=in_stock(patcher), **tolerances),
                 lambda: patcher.model.diffusion_model.blocks,
-                give_head_start,
                 lambda: 1 - mapped_share(rank.patcher, path(name)),
             )
 
@@ -434,10 +430,8 @@ def test_outside_its_block_a_matrix_is_refused_by_name_and_the_rest_are_there(pa
 def test_each_of_vaces_blocks_is_fetched_once_and_ahead_for_two_controls(path, monkeypatch):
     patcher, events = stock_loader(path("vace")), []
     inputs = {"vace_context": torch.randn(1, 2, 96, 2, 4, 6), "vace_strength": [1.0, 0.5]}
-    rank, start = Rank(patcher, "offload"), OffloadPrefetcher._start
-    monkeypatch.setattr(
-        OffloadPrefetcher, "_start", lambda self, n, slot: events.append(n) or start(self, n, slot)
-    )
+    rank, start = Rank(patcher, "offload"), BlockStream._start
+    monkeypatch.setattr(BlockStream, "_start", lambda self, n: events.append(n) or start(self, n))
     blocks_of(rank.model)[0].register_forward_hook(lambda *_: events.append("the first has run"))
     assert torch.equal(rank.run(**inputs), in_stock(patcher, **inputs))
     assert events == [0, 1, "the first has run", 2, 3, 4, 5]
@@ -474,7 +468,7 @@ def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
         "first": {"class_type": "KSampler", "inputs": {}},
         "second": {"class_type": "KSampler", "inputs": {"model": ["ours", 0], "latent_image": ["first", 0]}},
     }
-    executing = iter(["first", "ours", "first"])
+    executing = iter(["first", "ours", *["first"] * 3])
     monkeypatch.setattr(
         comfy_server, "running", lambda: comfy_server.Running(prompt, ["second"], next(executing), "id", None)
     )
@@ -483,6 +477,8 @@ def test_the_next_model_is_its_file_until_its_node_has_run(path, monkeypatch):
     assert next_model.find() == (None, path("t2v"))
     next_model.register(patcher := stock_loader(path("t2v")))
     assert next_model.find() == (patcher, None)
+    own, other = (path(name).stat().st_size for name in ("deep", "t2v"))
+    assert [next_model.share_of([path(name)]) for name in ("deep", "t2v")] == [own / (own + other), 1]
 
 
 def test_merging_at_each_arrival_counts_against_offload(path, lora):
@@ -491,12 +487,25 @@ def test_merging_at_each_arrival_counts_against_offload(path, lora):
     assert [faster_streaming(work, 2, rates) for work in works] == ["offload", "shard"]
 
 
-def test_large_loras_take_no_memory_under_offload(path, lora, monkeypatch):
-    patcher = lora(stock_loader(path("t2v")))
+@pytest.mark.parametrize(("placement", "has_ram"), [("auto", True), ("offload", True), ("offload", False)])
+def test_a_streamed_block_is_not_merged_again_if_the_host_has_room(path, lora, monkeypatch, placement, has_ram):
+    patcher, merged, merge = lora(stock_loader(path("t2v fp8"))), [], WeightPatches.merge
+    rank, expected = Rank(patcher, placement), in_stock(patcher)
+    limit(monkeypatch, rank.weights.footprint().sizes(1)["replicate"] - 1)
+    monkeypatch.setattr("wan_sp.weights.placement.can_cache", lambda _: has_ram)
+    monkeypatch.setattr(WeightPatches, "merge", lambda *args: merged.append(args) or merge(*args))
+    for _ in range(3):
+        merged.clear()
+        torch.testing.assert_close(rank.run(), expected)
+    assert (rank.weights.current, bool(merged)) == ("offload", not has_ram)
+
+
+def test_large_loras_of_a_gguf_file_take_no_memory(path, lora, monkeypatch):
+    patcher = lora(load_file(path("q8.gguf"), "default"), "distilled q8")
     small = Rank(patcher, "offload")
     small.run()
-    size = patches_of(patcher).adapter_bytes(small.weights._in_blocks)
-    monkeypatch.setattr("wan_sp.nodes.worker.weights.placement.MAX_OFFLOADED_ADAPTER_BYTES", size - 1)
+    size = patches_of(patcher).adapter_bytes(small.weights._encoded)
+    monkeypatch.setattr("wan_sp.nodes.worker.weights.placement.MAX_RESIDENT_ADAPTER_BYTES", size - 1)
     large = Rank(patcher, "offload")
-    torch.testing.assert_close(large.run(), in_stock(patcher))
+    torch.testing.assert_close(large.run(), in_stock(lora(stock_loader(path("q8 dequantized")), "distilled q8")))
     assert small.weights.resident_bytes - large.weights.resident_bytes == size > 0

@@ -1,20 +1,18 @@
-"""When weights travel: beside a forward, clear of its exchanges, and ahead of the next expert's turn."""
+"""When weights travel: beside a forward, clear of its exchanges, and block by block."""
 
 import pytest
 import torch
 
 import wan_sp
 from support import models, streams, uploads
-from support.models import assert_same, request
+from support.models import assert_same
 from support.placement_suite import PlacementSuite, Subject, after_block
-from support.ranks import job
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
-from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh
 from wan_sp.weights import upload
-from wan_sp.weights.head_start import HeadStart
 
 LAYERS = 4
 PLACEMENTS = ["replicate", "shard", "offload"]
@@ -53,10 +51,6 @@ class TestDiffusers(PlacementSuite):
             def run(may_overlap=True):  # It finds a script's hooks by itself.
                 return model(**INPUTS).sample
 
-            def give_head_start(other):
-                placement_of(model).expect(other.weights)
-                run()
-
             def share_on_device():
                 parameters = list(model.blocks.parameters())
                 return sum(not x.is_meta for x in parameters) / len(parameters)
@@ -67,7 +61,6 @@ class TestDiffusers(PlacementSuite):
                 run,
                 lambda result: assert_same(result, expected),
                 lambda: models.transformer(num_layers=LAYERS).blocks,
-                give_head_start,
                 share_on_device,
             )
 
@@ -138,80 +131,3 @@ def test_a_half_loaded_model_can_be_edited_saved_and_cast(monkeypatch):
     for model in (ours, stock):
         model.blocks.float()
     assert_same(ours(**INPUTS).sample, stock(**INPUTS).sample)
-
-
-@pytest.fixture
-def tight(load, monkeypatch):
-    """Two experts on a GPU that has room for one, and for a block and a half of the other."""
-    blocks = [sum(x.nbytes for x in block.parameters()) for block in models.transformer().blocks]
-    size = 2 * HEADROOM_BYTES + sum(blocks) + 1.5 * blocks[0]
-    pipe = load("a14b", 1)
-    placements = [placement_of(x) for x in (pipe.transformer, pipe.transformer_2)]
-    for each in placements:
-        each.evict()
-    monkeypatch.setattr(
-        DeviceMemory, "free_bytes", lambda x: size - sum(y.resident_bytes for y in x.evictables)
-    )
-    monkeypatch.setattr(placing, "activation_bytes", lambda *_: HEADROOM_BYTES)
-    return pipe, placements[1], blocks
-
-
-STEPS = {"num_inference_steps": 6, "output_type": "latent"}
-
-
-def test_the_next_expert_loads_into_the_spare_memory_while_the_first_runs(tight, video, monkeypatch):
-    (pipe, second, blocks), gate, seen = tight, uploads.Gate(monkeypatch), []
-
-    def note(*_):
-        uploads.join()
-        seen.append((gate.passed, second.current, second._head_start.resident_bytes))
-        return {}
-
-    assert_same(pipe(**request("a14b", callback_on_step_end=note, **STEPS)).frames, video("a14b", **STEPS))
-    assert (len(blocks) + 1, None, blocks[0]) in seen
-    assert seen[-1] == (2 * len(blocks), "replicate", 0)  # No block was read twice.
-
-
-@pytest.mark.parametrize("end", ["Ctrl-C", "eviction"])
-def test_a_head_start_gives_its_memory_back(tight, video, end):
-    (pipe, second, blocks), held = tight, []
-
-    def step(*_):
-        if size := second._head_start.resident_bytes:
-            held.append(size)
-            if end == "Ctrl-C":
-                raise KeyboardInterrupt
-            second.memory.evict_until(second.memory.free_bytes() + 1)
-            assert (second._head_start.resident_bytes, uploads.threads()) == (0, [])
-        return {}
-
-    call = request("a14b", callback_on_step_end=step, **STEPS)
-    if end == "Ctrl-C":
-        with pytest.raises(KeyboardInterrupt):
-            pipe(**call)
-    else:
-        assert_same(pipe(**call).frames, video("a14b", **STEPS))
-    assert (held[0], second._head_start.resident_bytes, uploads.threads()) == (blocks[0], 0, [])
-
-
-def evict_and_watch(worker, key):
-    placement, worker.claimed = placement_of(worker.objects[key]), []
-    placement.evict()
-
-    def claim(blocks):
-        worker.claimed.append(placement._head_start.resident_bytes > 0)
-        return HeadStart.claim(placement._head_start, blocks)
-
-    placement._head_start.claim = claim
-    placement._bind_all_pending = None  # No hook of ours may pass for a script's, and make the forward wait.
-
-
-def claimed(worker):
-    return any(vars(worker).pop("claimed"))
-
-
-def test_a_pools_workers_know_the_next_expert(ranks, load, video):
-    pipe, pool = load("a14b"), ranks(2).pool
-    pool.submit(*job(evict_and_watch), pipe.transformer_2.handle.key).result()
-    assert_same(pipe(**request("a14b", **STEPS)).frames, video("a14b", **STEPS))
-    assert pool.submit(*job(claimed)).result() == [True, True]

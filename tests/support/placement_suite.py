@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from support import uploads
-from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.weights import PLACEMENTS, upload
 from wan_sp.weights.placement import WeightPlacement
+from wan_sp.weights.placement_choice import Demand
 
 each_placement = pytest.mark.parametrize("placement", PLACEMENTS)
 
@@ -32,8 +32,6 @@ class Subject(NamedTuple):
     """Checks the result of `run`."""
     stock_blocks: Callable
     """Returns the blocks of a plain stock model."""
-    give_head_start: Callable
-    """Starts to load the given subject, as between two steps of this one."""
     share_on_device: Callable
 
 
@@ -48,6 +46,11 @@ def after_block(patch, index, action):
             action()
 
     patch.setattr(WeightPlacement, "after_block", left)
+
+
+def limit(patch, size):
+    """From now on each device has this many bytes."""
+    patch.setattr(DeviceMemory, "free_bytes", lambda x: size - sum(each.resident_bytes for each in x.evictables))
 
 
 def last_matrix(block):
@@ -115,54 +118,58 @@ class PlacementSuite:
         assert uploads.threads() == []
         subject.assert_stock(subject.run())
 
-    @pytest.mark.parametrize("is_forgotten", [False, True])
-    def test_the_next_model_has_the_blocks_that_fitted_beside_the_last(
-        self, build, monkeypatch, is_forgotten
-    ):
-        memory = DeviceMemory(CPU)
-        first, second = build("replicate", memory, is_plain=True), build("replicate", memory)
-        first.run()
-        block, gate = second.weights.footprint().blocks[0], uploads.Gate(monkeypatch)
-        memory.free_bytes = lambda: HEADROOM_BYTES + 2.5 * block
-        first.give_head_start(second)
-        uploads.join()
-        reclaimable = memory.reclaimable_bytes() - first.weights.resident_bytes
-        assert (gate.passed, reclaimable) == (2, HEADROOM_BYTES + 4.5 * block)
-        if is_forgotten:
-            first.weights.expect(None)
-        second.assert_stock(second.run())
-        assert gate.passed == len(second.blocks) + 2 * is_forgotten
-
-    @pytest.mark.parametrize("blocks", [0, 1.5])
-    def test_a_head_start_needs_only_a_budget(self, build, monkeypatch, blocks):
-        subject, gate = build("replicate"), uploads.Gate(monkeypatch)
-        subject.weights.start_early(int(blocks * subject.weights.footprint().blocks[0]))
-        uploads.join()
-        assert (gate.passed, subject.weights.is_cold) == (int(blocks), False)
-        subject.assert_stock(subject.run())
-        assert gate.passed == len(subject.blocks)
-
-    def test_auto_offloads_what_does_not_fit_and_eviction_frees_all(self, build):
+    def test_auto_streams_only_what_does_not_fit_and_eviction_frees_all(self, build, monkeypatch):
         subject = build("auto", is_plain=True)
         weights, expected = subject.weights, subject.run()
-        whole = weights.resident_bytes
+        whole, count = weights.resident_bytes, len(subject.blocks)
         assert (weights.current, subject.share_on_device()) == ("replicate", 1)
         weights.evict()
         assert (weights.resident_bytes, subject.share_on_device()) == (0, 0)
-        weights.memory.free_bytes = lambda: whole - 1
-        assert weights.lacks(1, "auto", 0)
+        limit(monkeypatch, whole - 1)
+        assert weights.lacks(1, "auto", Demand(0))
         assert torch.equal(subject.run(), expected)
-        assert weights.current == "offload"
-        subject.assert_stock(expected)
+        gate = uploads.Gate(monkeypatch)
+        subject.assert_stock(subject.run())
+        assert (weights.division, gate.passed) == (("offload", count - 3, count), 3)  # Two make the slots.
+        assert weights.resident_bytes < whole
+
+    @pytest.mark.parametrize("placement", ["auto", "replicate", "shard"])
+    def test_another_model_gets_single_blocks_and_they_come_back_behind_the_first(self, build, placement):
+        with pytest.MonkeyPatch.context() as patch:
+            gates = []
+            after_block(patch, 0, lambda: [gate.open() for gate in gates])
+            subject = build(placement)
+            subject.run()
+            weights, block = subject.weights, subject.weights.footprint().blocks[0]
+            limit(patch, size := weights.resident_bytes)
+            slots = 2 * block * (placement == "shard")
+            weights.memory.make_room(slots + block + 1)
+            assert weights.resident_bytes == size - slots - 2 * block
+            gates.append(gate := uploads.Gate(patch, after=0))
+            subject.assert_stock(subject.run())
+        assert (gate.passed_when_opened, gate.passed, weights.resident_bytes) == (0, 2, size)
+
+    def test_a_decode_costs_blocks_once_and_then_has_its_room(self, build, monkeypatch):
+        subject = build("auto", is_plain=True)
+        subject.run()
+        weights, held = subject.weights, []
+        limit(monkeypatch, weights.resident_bytes)
+        for _ in range(2):
+            weights.memory.evict_until(weights.footprint().blocks[0] // 2)
+            held.append(weights.resident_bytes)
+            weights._runs = [0, 0]  # As when a second expert runs between.
+            subject.assert_stock(subject.run())
+            held.append(weights.resident_bytes)
+        assert len(set(held[1:])) == 1
 
     @pytest.mark.parametrize("placement", ["shard", "offload"])
     def test_eviction_frees_the_buffers_without_the_garbage_collector(self, build, placement):
         subject = build(placement)
         subject.run()
-        prefetcher = weakref.ref(subject.weights._stream.prefetcher)
+        slot = weakref.ref(subject.weights._placed.stream._slots[0])
         gc.disable()
         try:
             subject.weights.evict()
-            assert prefetcher() is None
+            assert slot() is None
         finally:
             gc.enable()

@@ -10,7 +10,7 @@ import torch
 from support import uploads
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.torch_internals import FakeTensorMode
-from wan_sp.weights import head_start, upload
+from wan_sp.weights import read_ahead, upload
 from wan_sp.weights.upload import Uploader
 
 
@@ -42,6 +42,14 @@ def test_any_tensor_arrives_whole_through_a_ring_that_does_not_grow(monkeypatch,
     assert uploads.threads() == []
 
 
+def test_tensors_go_back_to_host_memory_through_the_same_ring(monkeypatch):
+    monkeypatch.setattr(upload, "PIECE_BYTES", 2**10)
+    copies, uploader = [(x.detach().contiguous(), torch.zeros(x.shape, dtype=x.dtype)) for x in sources()], Uploader(CPU)
+    uploader.start(copies, to_host=True).result()
+    uploader.close()
+    assert all(torch.equal(copy.float(), x.float()) for copy, x in zip((x for _, x in copies), sources(), strict=True))
+
+
 def test_dropping_an_uploader_cancels_what_has_not_begun(monkeypatch):
     gate, uploader = uploads.Gate(monkeypatch, after=0), Uploader(CPU)
     *_, last = (uploader.start([(torch.zeros(1), torch.ones(1))]) for _ in range(2))
@@ -66,7 +74,7 @@ def test_traced_tensors_are_not_copied(monkeypatch):
 def test_a_file_is_read_ahead_only_if_the_cache_can_keep_it(tmp_path, fits):
     (file := tmp_path / "model").write_bytes(bytes(size := 5 * 2**20))
     before = psutil.Process().io_counters().read_chars
-    reader = head_start.ReadAhead([file], cached_bytes=0 if fits else psutil.virtual_memory().total)
+    reader = read_ahead.ReadAhead([file], cached_bytes=0 if fits else psutil.virtual_memory().total)
     uploads.join()
     reader.stop()
     assert (psutil.Process().io_counters().read_chars - before >= size) == fits

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from wan_sp.sp_backend.errors import InputError, suggest
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Work
-from wan_sp.weights.placement_choice import FILL_RATE
+from wan_sp.weights.division import FILL_RATE
 
 MAX_GPUS = 64
 

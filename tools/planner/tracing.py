@@ -39,7 +39,7 @@ from wan_sp.tools.planner.counting import InferenceWorkCounter, Work, WorkCounte
 from wan_sp.tools.planner.simulator import Step, Trace
 from wan_sp.tools.planner.stub_group import Notes, StubGroup
 from wan_sp.tools.planner.workload import ForwardWorkload
-from wan_sp.weights.placement_choice import placement_bytes
+from wan_sp.weights.division import placement_bytes
 
 _IMAGE_TOKENS = 257
 _MERGE_BYTES = 12

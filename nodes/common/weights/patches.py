@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,6 +80,9 @@ class WeightPatches:
                 "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; "
                 "use Load Wan Model (multi-GPU)."
             )
+        if weight.is_cuda and not comfy_layers.is_from_gguf_pack(weight):  # That one would keep the copies.
+            move = partial(_start_copy, weight.device)
+            patches, hooks = (comfy_merging.map_adapters(x or (), move) for x in (patches, hooks))
         try:
             ref.bind(weight)
             is_paged = ref.layer_name in self.paged
@@ -109,6 +113,11 @@ class WeightPatches:
     def quantized_dtype(self) -> torch.dtype | None:
         """The dtype that quantized weights must claim, or their layers would dequantize them to cast them."""
         return None if self.force_cast else self.compute_dtype
+
+
+def _start_copy(device: torch.device, x: Tensor) -> Tensor:
+    """Copy a LoRA's tensor through pinned memory. From other memory the host would wait for the GPU."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu else x
 
 
 def patches_of(patcher: Patcher) -> WeightPatches:
