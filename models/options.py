@@ -121,7 +121,7 @@ WEIGHT_PLACEMENT = Option[str](
     flag=Flag("auto, replicate, shard or offload", "HOW"),
     node=NodeInput(
         "replicate: a whole model on each GPU. shard: a share on each. offload: streamed from "
-        "system memory. auto: the fastest that fits."
+        "system memory. auto: keeps what fits, and streams the rest."
     ),
 )
 FP8_MATMUL = Option[bool](

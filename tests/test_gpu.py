@@ -121,6 +121,8 @@ def test_an_upload_waits_for_the_gpu_in_its_own_thread_and_in_pinned_memory():
         assert [piece.is_pinned() for piece, _ in uploader._open[1]._pieces] == [True] * upload.PIECES
         assert torch.equal(target.cpu(), source)
         assert not before.any()
+        uploader.start([(target.neg_(), copy := torch.empty_like(source))], to_host=True).result()
+        assert torch.equal(copy, -source)
         uploader.close()
 
 

@@ -7,14 +7,19 @@ import torch
 
 import wan_sp
 from support import models, streams
+from support.matrix import exhaustive
 from support.processes import PROGRAMS, python
 from testbed import traffic
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions, set_up_weights
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.division import Division
+from wan_sp.weights.placement_choice import PlacementChoice
+from wan_sp.weights.sources import MergeSchedule
 from wan_sp.weights.upload import Uploader
 
+IN_PART = {"some shards": Division("shard", 1, 3), "merged copies": Division("offload", 1, 3)}
 FAULTS = {
     "a collective is not awaited": (streams.Work, "wait", lambda work: [each.wait() for each in work.works]),
     "a block's weights are not awaited": (Uploader, "wait", lambda _, upload: upload.result()),
@@ -45,14 +50,19 @@ def races(mesh, work, fault=None):
         else:
             set_up_weights(model, WeightOptions("shard"), mesh.sp, DeviceMemory(mesh.device))
             placement_of(model).evict()  # So that the first forward loads the weights.
-            placement_of(model).wanted = work
+            placement_of(model).wanted = "auto" if work in IN_PART else work
+            if work in IN_PART:
+                patch.setattr(PlacementChoice, "choose", lambda *_: IN_PART[work])
+                keys = placement_of(model)._sources.keys()
+                placement_of(model)._merge = lambda _, x: x * 1
+                placement_of(model)._merge_schedule = lambda: MergeSchedule(early=keys, costly=keys)
             with torch.no_grad():
-                for _ in range(2):
+                for _ in range(3 if work == "merged copies" else 2):
                     model(**inputs)
     return order.races
 
 
-@pytest.mark.parametrize("work", ["replicate", "shard", "offload", "training", "vae"])
+@pytest.mark.parametrize("work", [exhaustive("replicate"), "shard", exhaustive("offload"), *IN_PART, "training", "vae"])
 def test_no_two_streams_touch_a_buffer_in_no_fixed_order(ranks, work):
     assert ranks(2).run(races, work) == [[], []]
 

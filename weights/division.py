@@ -99,8 +99,7 @@ def streaming_order(blocks: int) -> tuple[int, ...]:
     nothing hides its own. It is the bit-reversal permutation, counted from the last block.
     """
     bits = blocks.bit_length()
-    places = (int(f"{n:0{bits}b}"[::-1], 2) * (blocks - 1) >> bits for n in range(2**bits))
-    return tuple(dict.fromkeys([*(blocks - 1 - place for place in places), 0]))
+    return (*sorted(range(1, blocks), key=lambda index: f"{blocks - 1 - index:0{bits}b}"[::-1]), 0)
 
 
 def slot_bytes(blocks: Sequence[int]) -> int:

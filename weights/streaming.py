@@ -113,6 +113,7 @@ class BlockStream:
         upload = self._uploader.start([(x, each.source) for x, each in zip(tensors, block, strict=True)])
         return _Transfer(index, stored, tensors, partial(self._uploader.wait, upload))
 
+    @torch.inference_mode()  # The transfer may have begun in it.
     def _wait(self) -> _Transfer | None:
         coming, self._coming = self._coming, None
         if coming:

@@ -8,6 +8,8 @@ from functools import partial
 
 import psutil
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from support.matrix import exhaustive
 from support.processes import is_alive, listening, python
@@ -25,6 +27,7 @@ from testbed.comfyui.graphs import (
 )
 from testbed.comfyui.server import Node, NodeError, Server
 from testbed.waiting import eventually
+from wan_sp.weights.division import streaming_order
 
 OURS = Ours(2)
 
@@ -70,13 +73,36 @@ def test_two_experts_stay_warm_and_nothing_is_loaded_twice(server, stock):
     assert server.workers == workers
 
 
-def test_the_second_expert_is_loaded_while_the_first_samples(server, stock):
-    expected = stock(partial(two_experts, seed=9))
-    server.run(two_experts(OURS))
-    assert frees(server, "unload_models", "weights")
-    server.ask_workers("note_head_starts")
-    assert_same(server.run(two_experts(OURS, seed=9)), expected)
-    assert server.ask_workers("note_head_starts") == [[True], [True]]
+def test_two_models_share_a_card_by_blocks_and_give_comfyui_only_what_it_asks_for(server, stock):
+    folder = server.base / "models/diffusion_models"
+    tensors = load_file(folder / "deep.safetensors")
+    for name, x in list(tensors.items()):
+        tensors[re.sub(r"blocks\.(\d)", lambda found: f"blocks.{int(found[1]) + 6}", name)] = x.clone()
+    with safe_open(folder / "deep.safetensors", "pt") as file:
+        for name in ("twelve", "twelve more"):
+            save_file(tensors, folder / f"{name}.safetensors", file.metadata())
+
+    def graph(loaders, seed=7):
+        samples = latent()
+        for name in ("twelve", "twelve more"):
+            model = lora(loaders.model(name), "distilled deep")
+            samples = sample(model, latent_image=samples, seed=seed, steps=2, cfg=1.0, denoise=0.8)
+        return samples
+
+    expected, kept = stock(graph), sorted(streaming_order(12)[-2:])
+    block = sum(x.nbytes for name, x in tensors.items() if "blocks.0." in name and x.ndim == 2)
+    asked = 2 * 3 * block  # Of two ranks on one device: the slots and a block from each.
+    server.run(graph(OURS, 1))
+    server.ask_workers("limit_room", 0.7)
+    try:
+        server.run(graph(OURS, 2))
+        assert [uploaded for uploaded, *_ in server.ask_workers("count_traffic")] == [24, 24]
+        assert_same(server.run(Node("ProbeAskForRoom", latent=graph(OURS), size=asked)), expected)
+        assert server.ask_workers("count_traffic") == [[0, 0, [kept, [0]]]] * 2
+        server.run(graph(OURS, 3))
+        assert server.ask_workers("count_traffic") == [[1, 10, [kept, kept]]] * 2
+    finally:
+        server.ask_workers("limit_room", 0)
 
 
 def test_clones_with_and_without_a_lora_take_turns(server, stock):

@@ -6,15 +6,17 @@ import pytest
 import torch
 
 import wan_sp
-from support import models
+from support import models, uploads
+from support.matrix import exhaustive
 from support.models import assert_same, request
+from support.placement_suite import limit
 from support.ranks import job
 from wan_sp.models.loading import checkpoint as checkpoints
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.models.transformer.weights import WeightOptions
 from wan_sp.models.vae.geometry import Geometry
-from wan_sp.sp_backend.memory import HEADROOM_BYTES, DeviceMemory
+from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.pool.future import polling
 from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.weights import placement_choice
@@ -25,13 +27,7 @@ INPUTS = models.transformer_inputs("t2v", 1, 3, 6, 10)
 
 def shrink(patch, size):
     """From now on the GPU has `size` bytes for weights, and activations take none."""
-    patch.setattr(
-        DeviceMemory,
-        "free_bytes",
-        lambda memory: (
-            HEADROOM_BYTES + size - sum(evictable.resident_bytes for evictable in memory.evictables)
-        ),
-    )
+    limit(patch, HEADROOM_BYTES + size)
     patch.setattr(placing, "activation_bytes", lambda *_: HEADROOM_BYTES)
     patch.setattr(Geometry, "activation_bytes", lambda *_: HEADROOM_BYTES)
 
@@ -57,20 +53,24 @@ def choose(mesh, folder, path, sizes, link=None, is_timed=False, ram=True):
             if is_timed:
                 patch.setattr(placement_choice, "_TIMED_DEVICES", ("cpu",))
             outputs = [pipe.transformer(**INPUTS).sample for _ in range(2)]
-            return placement_of(pipe.transformer).current, lines, outputs
+            return placement_of(pipe.transformer).division[:2], lines, outputs
 
 
 @pytest.mark.parametrize(
-    ("shares", "expected"), [((1, 1, 1), "replicate"), ((1, 0.9, 1), "shard"), ((1, 0.9, 0.3), "offload")]
+    ("shares", "expected"), [
+        ((1, 1, 1), [("replicate", 12)] * 3),
+        ((1, 0.9, 1), [("shard", 7)] * 3),
+        ((1, 0.9, 0.3), [("replicate", 12), ("offload", 8), ("offload", 1)]),
+    ]
 )
-def test_auto_takes_the_fastest_that_fits_on_every_rank_and_says_why(ranks, folder, deep, shares, expected):
+def test_auto_keeps_what_fits_shards_on_every_rank_or_none_and_says_why(ranks, folder, deep, shares, expected):
     path, size, stock = deep
     results = ranks(3).run(choose, folder(), path, [share * size for share in shares])
-    for placement, _, outputs in results:
-        assert placement == expected
+    for (division, _, outputs), own in zip(results, expected, strict=True):
+        assert division == own
         assert_same(torch.stack(outputs), torch.stack([stock] * 2))
     (line,) = results[0][1]
-    assert f"weight_placement={expected!r}, the fastest that fits" in line
+    assert f"weight_placement={expected[0][0]!r}, the fastest that fits" in line
 
 
 @pytest.mark.parametrize(
@@ -85,41 +85,17 @@ def test_auto_takes_the_fastest_that_fits_on_every_rank_and_says_why(ranks, fold
 )
 def test_auto_weighs_shard_against_offload_by_the_link(ranks, folder, deep, link, is_timed, ram, expected):
     path, size, stock = deep
-    results = ranks(2).run(choose, folder(), path, [size, 0.9 * size], link, is_timed, ram)
-    for placement, _, outputs in results:
+    results = ranks(2).run(choose, folder(), path, [0.9 * size] * 2, link, is_timed, ram)
+    for (placement, _), _, outputs in results:
         assert placement == expected
         assert_same(torch.stack(outputs), torch.stack([stock] * 2))
-    assert ("too slow for 'shard'" in results[0][1][0]) == (expected == "offload")
-
-
-@pytest.mark.parametrize(
-    ("ranks", "link", "from_host", "changes", "expected"),
-    [
-        (2, 12, 24, {}, "shard"),
-        (2, 3, 6, {}, "shard"),
-        (4, 3, 6, {}, "offload"),
-        (2, 3, 12, {}, "offload"),
-        (2, 3, 12, {"source_bytes": 56e9}, "shard"),
-        (2, 3, 12, {"cover_flops": 600e12}, "shard"),
-        (2, 4, 12, {"merged_values": 14e9}, "shard"),
-    ],
-    ids=["x16", "x4", "four at x4", "slow link", "fp32 file", "long video", "LoRA"],
-)
-def test_the_faster_way_to_stream_14b_in_fp8(ranks, link, from_host, changes, expected):
-    work = placement_choice.StreamingWork(14e9, 14e9, 40 * placement_choice.cover_flops(5120, 13824, 4000))
-    rates = GroupRates(link * 1e9, from_host * 1e9, 165e12, 165e12)
-    assert placement_choice.faster_streaming(work._replace(**changes), ranks, rates) == expected
 
 
 @torch.no_grad()
 def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
     path, size, _ = deep
     model = load(degree=1, transformer=path).transformer
-    monkeypatch.setattr(
-        DeviceMemory,
-        "free_bytes",
-        lambda memory: HEADROOM_BYTES + 2 * size - sum(x.resident_bytes for x in memory.evictables),
-    )
+    limit(monkeypatch, HEADROOM_BYTES + 2 * size)
     with caplog.at_level(logging.INFO, "wan_sp"):
         for rows in (2, 80, 2):
             model(**models.transformer_inputs("t2v", 1, 3, rows, 20))
@@ -129,8 +105,9 @@ def test_auto_chooses_again_for_another_video(load, deep, monkeypatch, caplog):
 
 def bytes_on_device(worker, key):
     placement = placement_of(worker.objects[key])
-    prefetcher = placement._stream.prefetcher
-    tensors = [*worker.objects[key].blocks.parameters(), *prefetcher._slots, *getattr(prefetcher, "_own", ())]
+    stream = placement._placed.stream
+    shards = stream.shards._own.values() if stream.shards else ()
+    tensors = [*worker.objects[key].blocks.parameters(), *stream._slots, *shards]
     return sum(x.untyped_storage().nbytes() for x in tensors if not x.is_meta)
 
 
@@ -143,19 +120,43 @@ def test_a_rank_keeps_its_share_and_under_three_blocks(ranks, load, deep, placem
         assert share * size <= held <= (share + 3 / LAYERS) * size
 
 
-@pytest.mark.parametrize("experts_that_fit", [1, 2])
-def test_the_idle_expert_is_evicted_only_if_it_must(load, video, monkeypatch, experts_that_fit):
-    shrink(monkeypatch, experts_that_fit * sum(x.nbytes for x in models.transformer().blocks.parameters()))
-    pipe, seen = load("a14b", 1), set()
-    monkeypatch.delattr(checkpoints, "open_weights")  # They come back without it.
+def prompts(mesh, folder, path, room, steps):
+    """Return a warm prompt's latents, what it has uploaded, and the resident blocks of each expert."""
+    experts = {"transformer": path, "transformer_2": path, "cfg_parallel": False}
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch, room)
+        with wan_sp.WanSPPipeline.from_pretrained(folder, devices="cpu", **experts) as pipe:
+            patch.delattr(checkpoints, "open_weights")  # Blocks come back without it.
+            for _ in range(2):
+                gate = uploads.Gate(patch)
+                latents = pipe(**request("a14b", **steps)).frames
+            placements = (placement_of(x) for x in (pipe.transformer, pipe.transformer_2))
+            return latents, gate.bytes, [list(x._placed.resident.indices) for x in placements]
 
-    def note(pipe, *_):
-        seen.add(tuple(placement_of(x).current is not None for x in (pipe.transformer, pipe.transformer_2)))
-        return {}
 
-    for _ in range(2):
-        assert_same(pipe(**request("a14b", callback_on_step_end=note)).frames, video("a14b"))
-    assert seen == ({(True, True)} if experts_that_fit == 2 else {(True, False), (False, True)})
+@pytest.fixture(scope="module")
+def deep_expert(tmp_path_factory):
+    model, path = models.transformer("a14b", num_layers=LAYERS), tmp_path_factory.mktemp("expert")
+    model.save_pretrained(path)
+    return model, path, sum(x.nbytes for x in model.blocks[0].parameters())
+
+
+@pytest.mark.parametrize(
+    ("degree", "share", "steps", "uploaded"),
+    [(2, 0.7, 4, 0), (2, 1, 2, 0), (1, 0.7, 2, 10), exhaustive(1, 0.7, 12, 16)],
+    ids=["70%", "both", "70% on one rank", "long runs swap"],
+)
+def test_a_warm_prompt_uploads_little_and_no_first_block(
+    ranks, folder, stock, deep_expert, degree, share, steps, uploaded
+):
+    """Of two experts of 12 blocks, 70% leaves one rank alone 14 blocks and two slots."""
+    (model, path, block), call = deep_expert, {"num_inference_steps": steps, "guidance_scale": 1.0}
+    call |= {"output_type": "latent"}
+    expected = stock("a14b", transformer=model, transformer_2=model)(**request("a14b", **call)).frames
+    for latents, size, resident in ranks(degree).run(prompts, folder("a14b"), path, share * 2 * LAYERS * block, call):
+        assert_same(latents, expected)
+        assert size == uploaded * block
+        assert all(0 in each for each in resident)
 
 
 def test_the_transformer_is_evicted_for_the_vae(load, video, monkeypatch):
@@ -204,14 +205,16 @@ def test_what_a_script_changed_survives_stepping_aside(load):
     for model in (ours, stock):
         model.blocks[0].attn1.to_v.weight.mul_(3)
         model.fuse_qkv_projections()
-    placement_of(ours).evict()
+    placement_of(ours).give_up(1)
+    assert placement_of(ours).resident_bytes == 0
     assert_same(ours(**INPUTS).sample, stock(**INPUTS).sample)
 
 
 @torch.no_grad()
 def test_a_cast_does_not_copy_the_file_into_host_memory(load):
     placement = placement_of(load(degree=1).to(torch.bfloat16).transformer)
-    placement.evict()
+    placement.give_up(1)
+    assert placement.resident_bytes == 0  # Its blocks would have come back in their old dtype.
     assert {x.dtype for x in placement._sources.values()} == {torch.float32}
 
 

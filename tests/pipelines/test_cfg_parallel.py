@@ -12,6 +12,7 @@ from testbed.waiting import eventually
 from wan_sp.models.transformer import memory_estimate
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.division import Division
 from wan_sp.weights.placement_choice import PlacementChoice
 
 TOKENS = 45
@@ -181,7 +182,7 @@ def on_a_small_gpu(mesh, folder, spare_tokens):
     ):
         tokens, size = watch(pipe.transformer), placement_of(pipe.transformer).size("replicate")
         patch.setattr(memory_estimate, "activation_bytes", lambda config, tokens, *_: tokens)
-        patch.setattr(PlacementChoice, "choose", lambda *_: "replicate")
+        patch.setattr(PlacementChoice, "choose", lambda _, x, *__: Division.explicit("replicate", len(x.blocks)))
         if mesh.sp.rank:
             patch.setattr(DeviceMemory, "reclaimable_bytes", lambda _: size + spare_tokens)
         generate(pipe)
@@ -199,9 +200,9 @@ def count_placings(mesh, folder):
     options = {"devices": "cpu", "cfg_parallel": True, "weight_placement": "shard"}
     with wan_sp.WanSPPipeline.from_pretrained(folder, **options) as pipe:
         generate(pipe)
-        prefetcher = placement_of(pipe.transformer)._stream
+        shards = placement_of(pipe.transformer)._placed.stream.shards
         generate(pipe, is_steered=True)
-        is_kept = placement_of(pipe.transformer)._stream is prefetcher
+        is_kept = placement_of(pipe.transformer)._placed.stream.shards is shards
         return is_kept, generate(pipe, guidance_scale=1.0)
 
 

@@ -32,17 +32,18 @@ def delay(patch, seed, piece_bytes=2**10):
 
 
 class Gate:
-    """Counts the blocks that are read. Those beyond the first `after` wait until it is opened."""
+    """Counts the blocks that are read, and their bytes. Those beyond the first `after` wait until it is opened."""
 
     def __init__(self, patch, after=None):
         self.passed, self.passed_when_opened, self._opened = 0, None, threading.Event()
-        read = upload._Ring.upload
+        self.bytes, read = 0, upload._Ring.upload
 
-        def gated(*args):
+        def gated(ring, copies, event):
             if self.passed == after:
                 assert self._opened.wait(60), "The forward waits for a block that it does not need yet."
             self.passed += 1
-            return read(*args)
+            self.bytes += sum(x.nbytes for x, _ in copies)
+            return read(ring, copies, event)
 
         patch.setattr(upload._Ring, "upload", gated)
 

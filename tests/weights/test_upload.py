@@ -61,7 +61,7 @@ def test_dropping_an_uploader_cancels_what_has_not_begun(monkeypatch):
 
 
 def test_traced_tensors_are_not_copied(monkeypatch):
-    monkeypatch.delattr(upload._Ring, "_copy")
+    monkeypatch.setattr(upload._Ring, "_copy", None)
     uploader, source = Uploader(CPU), torch.ones(3)
     with FakeTensorMode():
         uploader.wait(uploader.start([(torch.empty(3), source)]))

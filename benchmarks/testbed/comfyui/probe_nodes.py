@@ -181,6 +181,15 @@ def crowded(executor, *inputs, **extras):
     return output
 
 
+@node("LATENT", latent=("LATENT",), size=NUMBER)
+def probe_ask_for_room(latent, size):
+    """Ask the model that ran last for some bytes, as ComfyUI does for a text encoder on a full GPU."""
+    loaded = comfy.model_management.current_loaded_models
+    if loaded[0].model_unload(size):
+        del loaded[0]
+    return (latent,)
+
+
 @node("LATENT", latent=("LATENT",))
 def probe_cancel_and_unload(latent):
     """Cancel is pressed just as another model asks for room."""

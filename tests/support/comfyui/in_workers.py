@@ -5,13 +5,17 @@ from unittest import mock
 
 import comfy.model_management
 import comfy.model_prefetch
+import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from support import uploads
+from support.placement_suite import limit
 from testbed.faults import count_attentions, plant  # noqa: F401
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
+from wan_sp.nodes.common.weights.patches import WeightPatches
+from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.runner import RankModel
-from wan_sp.weights.head_start import HeadStart
 
 
 def _models(worker):
@@ -85,26 +89,32 @@ def count_loads(worker, _):
     loads, worker.loads = vars(worker).get("loads"), 0
     weights = _models(worker)[-1].weights
 
-    def place(*arguments):
+    def set_up(*arguments):
         worker.loads += 1
-        type(weights)._place(weights, *arguments)
+        type(weights)._set_up(weights, *arguments)
 
-    weights._place = place
+    weights._set_up = set_up
     return loads
 
 
-def note_head_starts(worker, _):
-    """For each head start that has ended since the call before, whether its model got blocks from it."""
-    seen, worker.head_starts = vars(worker).get("head_starts"), []
-    claim = vars(worker).setdefault("claim", HeadStart.claim)
+def limit_room(worker, share):
+    """Leave room for this share of the models' blocks, or with 0 for all. Activations take none."""
+    vars(worker).setdefault("patch", pytest.MonkeyPatch()).undo()
+    if share:
+        patch, weights = worker.patch, [held.weights for held in _models(worker)[-2:]]
+        for held in _models(worker):
+            held.unload()
+        size = sum(share * sum(x.footprint().blocks) + x.footprint().others for x in weights)
+        limit(patch, size)
+        patch.setattr(Activations, "bytes_for", lambda *_: 0)
+        worker.gate, worker.merges, merge = uploads.Gate(patch), [], WeightPatches.merge
+        patch.setattr(WeightPatches, "merge", lambda *args: worker.merges.append(1) or merge(*args))
 
-    def noted(self, blocks):
-        has_begun, loader = self.has_begun, claim(self, blocks)
-        worker.head_starts += [bool(loader and loader.resident_bytes)] * has_begun
-        return loader
 
-    HeadStart.claim = noted
-    return seen
+def count_traffic(worker, _):
+    """The blocks uploaded and the weights merged since the call before, and the models' resident blocks."""
+    counts, worker.gate.passed, worker.merges = [worker.gate.passed, len(worker.merges)], 0, []
+    return [*counts, [sorted(held.weights._placed.resident.indices) for held in _models(worker)[-2:]]]
 
 
 def count_graphs(worker, _):
