@@ -152,7 +152,7 @@ class Runner(Protocol):
         """Whether this rank has the memory to run a guidance pass with only half of the ranks."""
 
     def place(self, plan: Plan, settings: TorchSettings) -> Division:
-        """Place the weights for a forward, and return their division. It does little if they are so placed."""
+        """Place the weights for a forward, and return their division. It does little the second time."""
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         """Run the `Call` in `body`. A refusal is returned, not raised, so that the workers live on."""

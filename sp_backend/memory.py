@@ -18,7 +18,7 @@ HEADROOM_BYTES = 2**30
 _SMALL = 1 / 8
 """A model with up to this share of a device's memory, such as a VAE, stays there beside the transformers."""
 _MOST_FOR_OTHER_WORK = 1 / 4
-"""The largest share of the room for weights that is left empty for work between samplers, such as a decode."""
+"""The largest share of the room for weights that is left for work between samplers, such as a decode."""
 _REMEMBERED_REQUESTS = 4
 _FRAGMENTATION = 1.2
 """How much more than their peak the allocator is taken to reserve for activations."""

@@ -62,7 +62,9 @@ def races(mesh, work, fault=None):
     return order.races
 
 
-@pytest.mark.parametrize("work", [exhaustive("replicate"), "shard", exhaustive("offload"), *IN_PART, "training", "vae"])
+@pytest.mark.parametrize(
+    "work", [exhaustive("replicate"), "shard", exhaustive("offload"), *IN_PART, "training", "vae"]
+)
 def test_no_two_streams_touch_a_buffer_in_no_fixed_order(ranks, work):
     assert ranks(2).run(races, work) == [[], []]
 

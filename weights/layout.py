@@ -1,4 +1,4 @@
-"""Lay a block's weights out as a flat run of bytes, so that every dtype and quantized format travels alike."""
+"""Lay a block's weights out as flat bytes, so that every dtype and quantized format travels alike."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

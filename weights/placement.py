@@ -1,8 +1,8 @@
 """Place the weights of a model's blocks on one rank: some resident, and the others streamed in each forward.
 
-"replicate" and "offload" are the two ends of that. Under "shard" the streamed blocks come from the other ranks.
-The sources are kept, most often in a mapped file, so any block can leave the device at no cost. One forward goes
-through these steps:
+"replicate" and "offload" are the two ends of that. Under "shard" the streamed blocks come from the other
+ranks. The sources are kept, most often in a mapped file, so any block can leave the device at no cost. One
+forward goes through these steps:
 
     _prepare        divide the blocks, take memory from other models, start to load the resident ones
     before_block    bind the block's weights: for good if it is resident, and else until `after_block`
@@ -24,7 +24,7 @@ from wan_sp.sp_backend.memory import ActivationPeaks, DeviceMemory, can_cache, r
 from wan_sp.weights.division import Division, Footprint, slot_bytes, streaming_order
 from wan_sp.weights.files import MappedStateDict
 from wan_sp.weights.parts import Block, ParamRef, bind_block
-from wan_sp.weights.placement_choice import Demand, PlacementChoice, fastest_of, fits_cfg_parallel
+from wan_sp.weights.placement_choice import Demand, PlacementChoice, Run, fastest_of, fits_cfg_parallel
 from wan_sp.weights.resident import ResidentBlocks
 from wan_sp.weights.sources import Arrived, MergeSchedule, Sources
 from wan_sp.weights.streaming import BlockStream
@@ -140,7 +140,9 @@ class WeightPlacement(ABC):
         size = self.footprint().sizes(ranks)[fastest_of(wanted)]
         if size + demand.activations > self.memory.free_bytes() + self.resident_bytes:
             return True
-        return wanted == "auto" and size > demand.share * (self.memory.reclaimable_bytes() - demand.activations)
+        return wanted == "auto" and size > demand.share * (
+            self.memory.reclaimable_bytes() - demand.activations
+        )
 
     def fits_cfg_parallel(self, group: Group, wanted: str, among_all: Demand, in_cfg_group: int) -> bool:
         """Whether CFG parallel, with activations of `in_cfg_group` bytes, keeps the placement."""
@@ -173,15 +175,20 @@ class WeightPlacement(ABC):
     # A forward.
 
     def _prepare(
-        self, group: Group, wanted: str, demand: Demand, may_overlap: bool, inputs: Hashable = None
+        self,
+        group: Group,
+        wanted: str,
+        demand: Demand,
+        may_overlap: Callable[[], bool],
+        inputs: Hashable = None,
     ) -> None:
         """Make the weights ready for a forward. It is a collective of `group`.
 
         End the preparations with `group.barrier()`: NCCL would time out on a rank that is still reading.
 
         Args:
-            may_overlap: Whether the forward reads each weight only within its block, and so may begin while
-                later blocks are still being loaded.
+            may_overlap: Says whether the forward reads each weight only within its block, and so may begin
+                while later blocks are still being loaded.
             inputs: See `ActivationPeaks.bytes_for`.
         """
         footprint = self.footprint()
@@ -189,8 +196,8 @@ class WeightPlacement(ABC):
         if self.last_forward != self.memory.forwards and self._runs[1]:  # Another model has run since.
             self._runs = [self._runs[1], 0]
         if wanted == "auto":
-            length = max(self._runs[0], self._runs[1] + 1)
-            division = self._choice.choose(footprint, demand, group, self.memory, length, may_overlap)
+            run = Run(max(self._runs[0], self._runs[1] + 1), self.is_whole, may_overlap)
+            division = self._choice.choose(footprint, demand, group, self.memory, run)
         else:
             division = Division.explicit(wanted, len(footprint.blocks))
         placed = self._switch_to(division, group, footprint, demand.activations)
@@ -200,15 +207,17 @@ class WeightPlacement(ABC):
         if is_loading or not all(map(stream.is_gathered, stream.indices)):
             self._check_files()
         # Copies wait for a forward in which the link has no more than the streamed blocks to carry.
-        stream.keeps_copies = placed.has_run and not (is_loading or stream.shards) and self._may_copy(placed, footprint)
+        stream.keeps_copies = (
+            placed.has_run and not (is_loading or stream.shards) and self._may_copy(placed, footprint)
+        )
         self._waits_for_exchange = group.size > 1 and wanted == "offload"
-        if not may_overlap:
+        if is_loading and not may_overlap():
             self._bind_all_pending()
         self._blocks_run.clear()
         self._peaks.begin(self.memory.device)
 
     def end_forward(self) -> None:
-        """Count the forward, and end the threads that bring weights. The next goes on from where they were."""
+        """Count the forward, and end the threads that bring weights. The next goes on from there."""
         if (placed := self._placed) and self._blocks_run:
             self.last_forward = self.memory.forwards = self.memory.forwards + 1
             self._runs[1] += 1
@@ -223,7 +232,11 @@ class WeightPlacement(ABC):
     def _switch_to(self, division: Division, group: Group, footprint: Footprint, activations: int) -> _Placed:
         """Make room for the weights and the activations, and place the weights. It is not a collective."""
         streamed, sharded_over = division.streamed, group if division.placement == "shard" else None
-        if self._placed and set(streamed) & set(self._placed.resident.indices) and not self._matches_sources():
+        if (
+            self._placed
+            and set(streamed) & set(self._placed.resident.indices)
+            and not self._matches_sources()
+        ):
             self._unplace()
         try:
             with self._tensor_mode():

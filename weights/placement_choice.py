@@ -1,6 +1,7 @@
 """Choose the placement "auto": from each rank's memory, the models that share it, and the measured links."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from wan_sp.sp_backend.group import Group
@@ -34,7 +35,12 @@ def fastest_of(wanted: str) -> str:
 
 
 def fits_cfg_parallel(
-    wanted: str, footprint: Footprint, among_all: Demand, in_cfg_group: int, group: Group, memory: DeviceMemory
+    wanted: str,
+    footprint: Footprint,
+    among_all: Demand,
+    in_cfg_group: int,
+    group: Group,
+    memory: DeviceMemory,
 ) -> bool:
     """Whether a model that had the device to itself would keep its placement under CFG parallel.
 
@@ -60,41 +66,36 @@ def _rates_for(footprint: Footprint, group: Group) -> GroupRates | None:
     return rates if rates and can_cache(footprint.source) else None
 
 
+class Run(NamedTuple):
+    """How a model is being used."""
+
+    length: int
+    """How many forwards it is expected to make before another model runs."""
+    is_whole: bool
+    """Whether all its blocks are on the device."""
+    may_stream: Callable[[], bool]
+    """Says False if a hook may read any block's weights, so that they are streamed only if they must be."""
+
+
 class PlacementChoice:
     """The placement "auto" of one model on one rank, for as long as it stays placed."""
 
     def __init__(self) -> None:
         self._available = 0
+        self._last: object = None
         self._said: object = None
 
     def choose(
-        self,
-        footprint: Footprint,
-        demand: Demand,
-        group: Group,
-        memory: DeviceMemory,
-        run_length: int,
-        may_stream: bool,
+        self, footprint: Footprint, demand: Demand, group: Group, memory: DeviceMemory, run: Run
     ) -> Division:
-        """Return this rank's division. It is a collective, since blocks are sharded by all ranks or by none.
-
-        A model gets its share of the room that the activations and the small models leave. It takes all the
-        room instead if its run is long and streaming would cost time in every forward.
-
-        Args:
-            run_length: How many forwards the model is expected to make before another runs.
-            may_stream: False if a hook may read any block's weights, so that it streams only if it must.
-        """
-        now = memory.reclaimable_bytes()
-        if not 0 <= now - self._available < max(footprint.blocks):  # Free memory wavers, and a plan must not.
-            self._available = now
-        room, tokens, rates = self._available - demand.activations, demand.tokens, _rates_for(footprint, group)
-        shared = room - memory.spared_bytes(room, demand.activations)
+        """Return this rank's division. It is a collective: blocks are sharded by all ranks or by none."""
+        is_same, self._last = self._last == (footprint, demand), (footprint, demand)
+        is_settled = is_same and run.is_whole and memory.free_bytes() >= demand.activations
 
         def best(ranks: int) -> Division:
-            fair = divide(footprint, shared, demand.share, ranks, tokens, rates)
-            is_kept = run_length <= SHORT_RUN or _is_free(fair, footprint, tokens, group)
-            return fair if is_kept and may_stream else divide(footprint, room, 1, ranks, tokens, rates)
+            if is_settled:  # As for most forwards. Counting the other models' bytes walks their layers.
+                return Division.explicit("replicate", len(footprint.blocks))
+            return self._best(footprint, demand, group, memory, run, ranks)
 
         own = best(group.size)
         placements, counts = zip(*group.all_gather_object([own.placement, own.resident]), strict=True)
@@ -102,8 +103,8 @@ class PlacementChoice:
             own = best(ranks=1)
         elif "shard" in placements:
             own = Division("shard", min(counts), own.blocks)
-        if group.is_leader and self._said != (own, tokens):
-            self._said, whole = (own, tokens), footprint.sizes(1)["replicate"]
+        if group.is_leader and self._said != (own, demand.tokens):
+            self._said, whole = (own, demand.tokens), footprint.sizes(1)["replicate"]
             logger.info(
                 "weight_placement=%r, the fastest that fits on every rank, with %d of %d blocks resident: "
                 "the first has %.1f GiB to use, this video needs about %.1f, and the model %.1f of the %.1f "
@@ -113,10 +114,27 @@ class PlacementChoice:
             )
         return own
 
+    def _best(
+        self, footprint: Footprint, demand: Demand, group: Group, memory: DeviceMemory, run: Run, ranks: int
+    ) -> Division:
+        """Give the model its share of the room that the activations and the small models leave.
 
-def _is_free(division: Division, footprint: Footprint, tokens: int, group: Group) -> bool:
-    """Whether a division neither reads host memory nor makes a block wait for its gather."""
+        It takes all the room instead if its run is long and streaming would cost time in every forward.
+        """
+        now = memory.reclaimable_bytes()
+        if not 0 <= now - self._available < max(footprint.blocks):  # Free memory wavers. A plan must not.
+            self._available = now
+        (activations, tokens, share), rates = demand, _rates_for(footprint, group)
+        room = self._available - activations
+        fair = divide(footprint, room - memory.spared_bytes(room, activations), share, ranks, tokens, rates)
+        is_cheap = run.length <= SHORT_RUN or _is_hidden(fair, footprint, tokens, group)
+        if fair.placement == "replicate" or (is_cheap and run.may_stream()):
+            return fair
+        return divide(footprint, room, 1, ranks, tokens, rates)
+
+
+def _is_hidden(division: Division, footprint: Footprint, tokens: int, group: Group) -> bool:
+    """Whether the streamed blocks are gathered, and each in time."""
     work, rates = footprint.work(tokens), _rates_of(group)
-    if division.placement == "shard":
-        return rates is None or work.gather_seconds(group.size, rates) <= work.cover_seconds(rates)
-    return division.placement == "replicate"
+    is_in_time = rates is None or work.gather_seconds(group.size, rates) <= work.cover_seconds(rates)
+    return division.placement == "shard" and is_in_time

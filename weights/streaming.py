@@ -124,15 +124,16 @@ class BlockStream:
         if self.shards and index not in self.shards.layouts:
             self.shards.keep(index, [StoredWeight(ref, parts_of(x), is_merged=True) for ref, x in weights])
         elif self.keeps_copies:
-            costly, copies = self._sources.schedule.costly, self._sources.copies
-            if new := {ref.key: parts_of(x) for ref, x in weights if ref.key in costly and ref.key not in copies}:
+            lacking = set(self._sources.schedule.costly).difference(self._sources.copies)
+            if new := {ref.key: parts_of(x) for ref, x in weights if ref.key in lacking}:
                 self._start_copies(new)
 
     def _start_copies(self, weights: dict[str, Parts]) -> None:
         """Copy weights to host memory. The next upload into their slot follows on the same stream."""
-        copies, pairs = {}, []
+        copies, pairs = {}, list[tuple[Tensor, Tensor]]()
         for key, parts in weights.items():
             on_host = [Weight(x.empty_on("cpu"), x.dtype) for x in parts.tensors]
             copies[key] = parts._replace(tensors=on_host)
-            pairs += [(x.source.detach().contiguous(), y.source) for x, y in zip(parts.tensors, on_host, strict=True)]
+            on_device = (x.source.detach().contiguous() for x in parts.tensors)
+            pairs += zip(on_device, (x.source for x in on_host), strict=True)
         self._copying[self._uploader.start(pairs, to_host=True)] = copies

@@ -236,9 +236,12 @@ class Placement(WeightPlacement):
         if self._placed and other and not (other.current or self._reader):  # Its own file has been read.
             files = [file for stored in other._files for file in stored.states]
             self._reader = ReadAhead(files, self.footprint().source if self.current == "offload" else 0)
-        may_overlap = not any(map(has_user_hooks, self._model.modules()))  # They may read any weight.
-        self._prepare(self.group, self.wanted, self.demand(activations, tokens), may_overlap)
+        self._prepare(self.group, self.wanted, self.demand(activations, tokens), self._may_overlap)
         self.group.barrier()
+
+    def _may_overlap(self) -> bool:
+        """A script's hooks may read any weight."""
+        return not any(map(has_user_hooks, self._model.modules()))
 
     # Stock methods.
 

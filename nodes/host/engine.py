@@ -142,7 +142,7 @@ class Engine:
             model.free(Runner.unload)
 
     def give_up(self, size: int, device: torch.device) -> None:
-        """Free this many bytes on one device, block by block. The blocks come back during the next forward."""
+        """Free this many bytes on one device, block by block. They come back during the next forward."""
         ranks = [rank for rank, each in enumerate(self.pool.devices) if each == device]
         if ranks and (model := self._model):
             model.free(Runner.give_up, -(-size // len(ranks)), ranks)

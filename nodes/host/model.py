@@ -218,11 +218,13 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def load(self, *args: Any, **kwargs: Any) -> None:
         """Load nothing: each worker places the weights at its next forward."""
 
-    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
+    def partially_unload(
+        self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any
+    ) -> int:
         """Give up blocks on ComfyUI's GPU alone.
 
-        It reports all that was asked for, or ComfyUI would unload it from the other GPUs too. ComfyUI measures
-        what is free before it asks the next model.
+        It reports all that was asked for, or ComfyUI would unload it from the other GPUs too. ComfyUI
+        measures what is free before it asks the next model.
         """
         size = math.ceil(memory_to_free)
         self.engine.give_up(size, self.load_device)

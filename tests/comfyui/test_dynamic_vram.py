@@ -28,8 +28,8 @@ from wan_sp.nodes.host.settings import Settings
 from wan_sp.nodes.worker.weights.placement import PlacedWeights
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.group import Group
-from wan_sp.weights.placement_choice import Demand
 from wan_sp.sp_backend.memory import DeviceMemory
+from wan_sp.weights.placement_choice import Demand
 
 
 class Dynamic(comfy.model_patcher.ModelPatcherDynamic):

@@ -488,7 +488,9 @@ def test_merging_at_each_arrival_counts_against_offload(path, lora):
 
 
 @pytest.mark.parametrize(("placement", "has_ram"), [("auto", True), ("offload", True), ("offload", False)])
-def test_a_streamed_block_is_not_merged_again_if_the_host_has_room(path, lora, monkeypatch, placement, has_ram):
+def test_a_streamed_block_is_not_merged_again_if_the_host_has_room(
+    path, lora, monkeypatch, placement, has_ram
+):
     patcher, merged, merge = lora(stock_loader(path("t2v fp8"))), [], WeightPatches.merge
     rank, expected = Rank(patcher, placement), in_stock(patcher)
     limit(monkeypatch, rank.weights.footprint().sizes(1)["replicate"] - 1)
@@ -507,5 +509,7 @@ def test_large_loras_of_a_gguf_file_take_no_memory(path, lora, monkeypatch):
     size = patches_of(patcher).adapter_bytes(small.weights._encoded)
     monkeypatch.setattr("wan_sp.nodes.worker.weights.placement.MAX_RESIDENT_ADAPTER_BYTES", size - 1)
     large = Rank(patcher, "offload")
-    torch.testing.assert_close(large.run(), in_stock(lora(stock_loader(path("q8 dequantized")), "distilled q8")))
+    torch.testing.assert_close(
+        large.run(), in_stock(lora(stock_loader(path("q8 dequantized")), "distilled q8"))
+    )
     assert small.weights.resident_bytes - large.weights.resident_bytes == size > 0

@@ -27,7 +27,6 @@ from testbed.comfyui.graphs import (
 )
 from testbed.comfyui.server import Node, NodeError, Server
 from testbed.waiting import eventually
-from wan_sp.weights.division import streaming_order
 
 OURS = Ours(2)
 
@@ -89,7 +88,7 @@ def test_two_models_share_a_card_by_blocks_and_give_comfyui_only_what_it_asks_fo
             samples = sample(model, latent_image=samples, seed=seed, steps=2, cfg=1.0, denoise=0.8)
         return samples
 
-    expected, kept = stock(graph), sorted(streaming_order(12)[-2:])
+    expected, kept = stock(graph), [0, 4]
     block = sum(x.nbytes for name, x in tensors.items() if "blocks.0." in name and x.ndim == 2)
     asked = 2 * 3 * block  # Of two ranks on one device: the slots and a block from each.
     server.run(graph(OURS, 1))

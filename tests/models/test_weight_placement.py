@@ -57,13 +57,16 @@ def choose(mesh, folder, path, sizes, link=None, is_timed=False, ram=True):
 
 
 @pytest.mark.parametrize(
-    ("shares", "expected"), [
+    ("shares", "expected"),
+    [
         ((1, 1, 1), [("replicate", 12)] * 3),
         ((1, 0.9, 1), [("shard", 7)] * 3),
         ((1, 0.9, 0.3), [("replicate", 12), ("offload", 8), ("offload", 1)]),
-    ]
+    ],
 )
-def test_auto_keeps_what_fits_shards_on_every_rank_or_none_and_says_why(ranks, folder, deep, shares, expected):
+def test_auto_keeps_what_fits_shards_on_every_rank_or_none_and_says_why(
+    ranks, folder, deep, shares, expected
+):
     path, size, stock = deep
     results = ranks(3).run(choose, folder(), path, [share * size for share in shares])
     for (division, _, outputs), own in zip(results, expected, strict=True):
@@ -153,7 +156,9 @@ def test_a_warm_prompt_uploads_little_and_no_first_block(
     (model, path, block), call = deep_expert, {"num_inference_steps": steps, "guidance_scale": 1.0}
     call |= {"output_type": "latent"}
     expected = stock("a14b", transformer=model, transformer_2=model)(**request("a14b", **call)).frames
-    for latents, size, resident in ranks(degree).run(prompts, folder("a14b"), path, share * 2 * LAYERS * block, call):
+    for latents, size, resident in ranks(degree).run(
+        prompts, folder("a14b"), path, share * 2 * LAYERS * block, call
+    ):
         assert_same(latents, expected)
         assert size == uploaded * block
         assert all(0 in each for each in resident)

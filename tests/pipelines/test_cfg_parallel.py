@@ -182,7 +182,9 @@ def on_a_small_gpu(mesh, folder, spare_tokens):
     ):
         tokens, size = watch(pipe.transformer), placement_of(pipe.transformer).size("replicate")
         patch.setattr(memory_estimate, "activation_bytes", lambda config, tokens, *_: tokens)
-        patch.setattr(PlacementChoice, "choose", lambda _, x, *__: Division.explicit("replicate", len(x.blocks)))
+        patch.setattr(
+            PlacementChoice, "choose", lambda _, x, *__: Division.explicit("replicate", len(x.blocks))
+        )
         if mesh.sp.rank:
             patch.setattr(DeviceMemory, "reclaimable_bytes", lambda _: size + spare_tokens)
         generate(pipe)

@@ -50,7 +50,9 @@ def after_block(patch, index, action):
 
 def limit(patch, size):
     """From now on each device has this many bytes."""
-    patch.setattr(DeviceMemory, "free_bytes", lambda x: size - sum(each.resident_bytes for each in x.evictables))
+    patch.setattr(
+        DeviceMemory, "free_bytes", lambda x: size - sum(each.resident_bytes for each in x.evictables)
+    )
 
 
 def last_matrix(block):
@@ -84,8 +86,11 @@ class PlacementSuite:
         subject.run()
         assert gate.passed == share * len(subject.blocks)
 
-    def test_a_hook_may_read_any_replicated_weight_in_the_first_forward(self, build):
-        subject, read = build("replicate", is_plain=True), []
+    def test_a_hook_may_read_any_weight_of_a_model_that_fits_in_the_first_forward(self, build, monkeypatch):
+        subject, read = build("auto", is_plain=True), []
+        monkeypatch.setattr(
+            DeviceMemory, "spared_bytes", lambda _, room, __: room
+        )  # Others would like it all.
         last = subject.blocks[-1]
         subject.blocks[0].ffn.register_forward_pre_hook(
             lambda *_: read.extend(x + 0 for x in last.parameters())

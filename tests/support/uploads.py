@@ -32,7 +32,7 @@ def delay(patch, seed, piece_bytes=2**10):
 
 
 class Gate:
-    """Counts the blocks that are read, and their bytes. Those beyond the first `after` wait until it is opened."""
+    """Counts the blocks and bytes that are read. Blocks beyond the first `after` wait until it is opened."""
 
     def __init__(self, patch, after=None):
         self.passed, self.passed_when_opened, self._opened = 0, None, threading.Event()

@@ -44,10 +44,16 @@ def test_any_tensor_arrives_whole_through_a_ring_that_does_not_grow(monkeypatch,
 
 def test_tensors_go_back_to_host_memory_through_the_same_ring(monkeypatch):
     monkeypatch.setattr(upload, "PIECE_BYTES", 2**10)
-    copies, uploader = [(x.detach().contiguous(), torch.zeros(x.shape, dtype=x.dtype)) for x in sources()], Uploader(CPU)
+    copies, uploader = (
+        [(x.detach().contiguous(), torch.zeros(x.shape, dtype=x.dtype)) for x in sources()],
+        Uploader(CPU),
+    )
     uploader.start(copies, to_host=True).result()
     uploader.close()
-    assert all(torch.equal(copy.float(), x.float()) for copy, x in zip((x for _, x in copies), sources(), strict=True))
+    assert all(
+        torch.equal(copy.float(), x.float())
+        for copy, x in zip((x for _, x in copies), sources(), strict=True)
+    )
 
 
 def test_dropping_an_uploader_cancels_what_has_not_begun(monkeypatch):

@@ -63,8 +63,12 @@ class PlacedWeights(WeightPlacement):
         self._other_bytes = sum(x.source.nbytes if is_encoded(x.source) else x.parts.size for x in others)
         encoded = [[ref for ref in block if is_encoded(ref.source)] for block in self._matrices]
         self._encoded = {ref.key for ref in chain(*encoded)}
-        self._gguf = self._encoded | {x.key for x in chain(*self._matrices) if comfy_layers.is_from_gguf_pack(x.source)}
-        self.decoded_bytes = max(sum(x.source.numel() * x.source.itemsize for x in block) for block in encoded)
+        self._gguf = self._encoded | {
+            x.key for x in chain(*self._matrices) if comfy_layers.is_from_gguf_pack(x.source)
+        }
+        self.decoded_bytes = max(
+            sum(x.source.numel() * x.source.itemsize for x in block) for block in encoded
+        )
         """What a block's encoded matrices take during its forward."""
         tensors = tensors_of(self._matrices)
         self._footprint = Footprint(
@@ -96,7 +100,7 @@ class PlacedWeights(WeightPlacement):
         inputs: Hashable = None,
     ) -> None:
         """Make the model ready for a forward. It is a collective of `group`. See `_prepare`."""
-        self._prepare(group, placement, demand, may_overlap, inputs)
+        self._prepare(group, placement, demand, lambda: may_overlap, inputs)
         self._fp8_matmul.set(fp8_matmul, self._patches.dtype_for(self._patcher), group)
         group.barrier()
 
