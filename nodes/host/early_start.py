@@ -11,7 +11,7 @@ from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.host import next_model, preflight, prompt_graph, workers
 from wan_sp.nodes.host.prompt_graph import MODEL_LOADER, PARALLELIZE, USERS_OF_SETTINGS
 from wan_sp.sp_backend.pool.pool import RemoteHandle
-from wan_sp.weights.head_start import ReadAhead
+from wan_sp.weights.read_ahead import ReadAhead
 
 _POLL_SECONDS = 1.0
 

@@ -8,6 +8,7 @@ import torch
 from wan_sp.nodes.host import plugins, usage
 from wan_sp.nodes.host.status import Status
 from wan_sp.nodes.protocol import Outcome, Usage
+from wan_sp.weights.division import Division
 
 _PROGRESS_SECONDS = 1.0
 """The least time between two readings of the ranks' figures during a run."""
@@ -18,7 +19,7 @@ class RunReport:
 
     def __init__(self, status: Status, devices: Sequence[torch.device]) -> None:
         self._status, self._devices = status, devices
-        self._placement = self._attention = self._in_use = ""
+        self._placement = self._division = self._attention = self._in_use = ""
         self._modes: Sequence[str] = ()
         self._gathers: dict[str, int] = {}
         self._notes: Sequence[str] = ()
@@ -28,9 +29,9 @@ class RunReport:
     def is_progress_due(self) -> bool:
         return time.monotonic() >= self._next_progress
 
-    def begin(self, placement: str, attention: str, is_cfg_parallel: bool) -> None:
+    def begin(self, division: Division, attention: str, is_cfg_parallel: bool) -> None:
         """Say what is in use, once the weights are placed."""
-        self._placement, self._attention = placement, attention
+        self._placement, self._division, self._attention = division.placement, str(division), attention
         self._modes = ["CFG parallel"] if is_cfg_parallel else []
         self.name_kernels([()])
         self._status.show(self._in_use, *usage.first_step(self._devices))
@@ -38,7 +39,7 @@ class RunReport:
     def name_kernels(self, by_rank: Sequence[Sequence[str]]) -> None:
         """Name the kernels that the ranks' trials have put in the place of ComfyUI's."""
         names = dict.fromkeys(name for own in by_rank for name in own or [self._attention])
-        self._in_use = self._status.in_use(self._placement, " and ".join(names), *self._modes)
+        self._in_use = self._status.in_use(self._division, " and ".join(names), *self._modes)
 
     def add(self, outcome: Outcome, *notes: str) -> None:
         """Keep what a forward has shown, for the end."""
