@@ -33,7 +33,7 @@ from halves import leaving_free, memory_limit, on_halves
 from safetensors.torch import load_file
 
 from testbed.comfyui.graphs import Parallelized, Stock
-from testbed.comfyui.server import IS_ON_GPU, Node, NodeError, Server, install
+from testbed.comfyui.server import IS_ON_GPU, ROOT, Node, NodeError, Server, install
 from testbed.comfyui.templates import TEMPLATES, Inputs
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.measure.table import markdown
@@ -121,7 +121,7 @@ def prompts(
     flags: str = "",
     without_stock: bool = False,
 ) -> None:
-    """Time each template (wan, h3, ltx) after each edit (first, seed, text, lora), in stock and with wan-sp.
+    """Time each template (wan, h3, h3-sparse, ltx) after each edit (first, seed, text, lora), beside stock.
 
     Each of --settings is a JSON object of inputs for Wan SP Settings, and gets a server of its own. With
     --halves-gib, one GPU stands for two cards with that much memory each. --flags are ComfyUI's.
@@ -135,7 +135,7 @@ def prompts(
         rows, stocks = [], {}
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            base = install(folder, template, script="template_files.py")
+            base = install(folder, template.partition("-")[0], script="template_files.py")
             stack.enter_context(on_halves() if size else nullcontext())
             stack.enter_context(
                 mock.patch.dict(os.environ, FOR_WORKERS=json.dumps(memory_limit(size) if size else {}))
@@ -143,7 +143,9 @@ def prompts(
             for name, loaders in runs.items():
                 is_stock = name == "stock"
                 with (
-                    Server(base, *shlex.split(flags), is_exact=False) as server,
+                    Server(
+                        base, *shlex.split(flags), libraries=ROOT / "benchmarks", is_exact=False
+                    ) as server,
                     leaving_free(size) if size and is_stock else nullcontext(),
                 ):
                     for turn, timing in enumerate(_loop(server, template, loaders, edits)):
@@ -151,6 +153,7 @@ def prompts(
                         print(*rows[-1], flush=True)
                         if is_stock:
                             stocks[turn] = timing
+                    print(*(line for line in server.log.splitlines() if "wan-sp:" in line), sep="\n")
         header = ["", "After", "Seconds", "Load", *STAGES, "Speed-up", "Latents from stock's"]
         print(f"\n{TEMPLATES[template].__doc__}\n\n{markdown(header, rows)}\n", flush=True)
 

@@ -68,8 +68,8 @@ class PreferringFinder:
 def importing_for_good() -> Iterator[None]:
     """Import large libraries without the garbage collector, and keep all that exists then out of its way.
 
-    Its passes would take a seventh of the time, and each full one would later stall the launches. Objects that
-    are alive at the end of the block are never collected from a cycle, so use it only in a new worker.
+    Its passes would take a seventh of the time, and each full one would later stall the launches. Objects
+    that are alive at the end of the block are never collected from a cycle, so use it only in a new worker.
     """
     gc.disable()
     try:

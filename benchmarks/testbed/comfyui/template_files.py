@@ -18,8 +18,9 @@ import torch
 comfy.cli_args.args.cpu = True
 
 import sentencepiece  # noqa: E402
+import vae_models  # noqa: E402
 from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler  # noqa: E402 - it looks for a GPU
-from comfy.ldm.wan import model, vae  # noqa: E402
+from comfy.ldm.wan import model  # noqa: E402
 from comfy.text_encoders import t5  # noqa: E402
 from random_tensors import FP8, LAYERS, in_fp8, in_int8, lora, random_weights  # noqa: E402
 
@@ -53,6 +54,11 @@ def cast(tensors, dtype=torch.bfloat16):
     return {key: x.to(dtype) for key, x in tensors.items()}
 
 
+def calmed(tensors, last_layer):
+    """A VAE whose frames are nearly flat. Strong noise would take H.264 far longer than a real video."""
+    return tensors | {key: tensors[key] / 30 for key in (f"{last_layer}.weight", f"{last_layer}.bias")}
+
+
 def lora_for(tensors, blocks, rank):
     matrices = {key: x for key, x in tensors.items() if key.startswith(blocks) and key.endswith("weight")}
     return cast(lora(matrices, whole=False, rank=rank))
@@ -83,10 +89,7 @@ def wan(save):
         save(f"diffusion_models/{name}", in_fp8(tensors, "blocks."), "blocks", blocks)
         save(f"loras/{name}", lora_for(tensors, "blocks.", 64), "diffusion_model.blocks", blocks)
     save("text_encoders/umt5", umt5() if IS_REAL else {}, "encoder.block", 24)
-    in_time = {"temperal_downsample": [False, True, True]}
-    tensors = random_weights(vae.WanVAE(dim=96 if IS_REAL else 8, z_dim=16, **in_time))
-    tensors["decoder.head.2.weight"] /= 30  # Strong noise would take H.264 far longer than a real video.
-    save("vae/wan", cast(tensors))
+    save("vae/wan", cast(calmed(vae_models.wan(IS_REAL)[0], "decoder.head.2")))
 
 
 def h3(save):
@@ -98,6 +101,8 @@ def h3(save):
     blocks = {key: x for key, x in tensors.items() if key.startswith("blocks.")}
     tensors |= in_int8(blocks, 256 if IS_REAL else 16)
     save("diffusion_models/h3", tensors, "blocks", 50 if IS_REAL else 2)
+    tensors, header = vae_models.h3(IS_REAL, is_int8=vae_models.HAS_NEWER_VAES)
+    save("vae/h3", calmed(tensors, "decoder.proj_out"), **header)
 
 
 def ltx(save):
@@ -112,6 +117,8 @@ def ltx(save):
         f"diffusion_model.{blocks}",
         count,
     )
+    tensors, header = vae_models.ltx(IS_REAL)
+    save("vae/ltx", cast(calmed(tensors, "decoder.conv_out.conv")), **header)
     config = {"in_channels": 128, "mid_channels": 1024 if IS_REAL else 32, "dims": 3}
     upscaler = LatentUpsampler.from_config(config, LAYERS["operations"])
     save("latent_upscale_models/ltx", cast(random_weights(upscaler)), config=config)

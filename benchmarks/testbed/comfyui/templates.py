@@ -54,15 +54,20 @@ def wan(loaders, inputs):
     return latent, _saved(decode(vae, latent), 16.0)
 
 
-def h3(loaders, inputs):
+def h3(loaders, inputs, change=lambda model: model):
     """MiniMax H3 from an image: five seconds at 0.4 megapixels, in 20 steps."""
     size, vae = _size((640, 640, 124), (160, 96, 22)), loaders.vae("h3")
     clip = Node("ProbeTaggingClip", seed=inputs.text_and_picture, width=5120 if IS_ON_GPU else 32)
     start = picture(inputs.text_and_picture, 1, size["height"], size["width"])
     node = Node("MiniMaxH3ImageToVideo", clip=clip, vae=vae, prompt="a heron", first_frame=start, **size)
     usual = {"positive": node[0], "negative": node[0], "latent_image": node[1], "cfg": 1.0, "steps": 20}
-    latent = sample(loaders.model("h3"), **usual, seed=inputs.seed, sampler_name="res_multistep")
+    latent = sample(change(loaders.model("h3")), **usual, seed=inputs.seed, sampler_name="res_multistep")
     return latent, _saved(decode(vae, latent), 24.0)
+
+
+def h3_sparse(loaders, inputs):
+    """The same with comfy-kitchen's sparse attention after a fifth of the steps."""
+    return h3(loaders, inputs, lambda model: Node("ProbeSparseAttention", model=model, method="sol-attn"))
 
 
 def ltx(loaders, inputs):
@@ -97,4 +102,4 @@ def ltx(loaders, inputs):
     return latent, _saved(Node("VAEDecodeTiled", samples=latent, vae=vae, **tiles), 25.0)
 
 
-TEMPLATES = {"wan": wan, "h3": h3, "ltx": ltx}
+TEMPLATES = {"wan": wan, "h3": h3, "h3-sparse": h3_sparse, "ltx": ltx}
