@@ -124,10 +124,11 @@ def test_each_rank_takes_its_own_fastest_kernel_unless_the_user_has_chosen(worke
 
 def status_line(mesh):
     from wan_sp.nodes.host.run_report import RunReport
+    from wan_sp.weights.division import Division
 
     status = mock.Mock(in_use=lambda *choices: ", ".join(choices))
     report = RunReport(status, [])
-    report.begin("shard", "pytorch", is_cfg_parallel=True)
+    report.begin(Division.explicit("shard", 2), "pytorch", is_cfg_parallel=True)
     report.name_kernels([["cudnn"], [], ["cudnn"]])
     with mock.patch("wan_sp.nodes.host.usage.figures", return_value=[]):
         report.show_progress([])

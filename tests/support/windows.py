@@ -7,6 +7,7 @@ and "comfyui" has ComfyUI hide GPUs as it starts, and its workers compute on the
 
 import codecs
 import contextlib
+import ctypes
 import errno
 import glob
 import mmap
@@ -106,7 +107,7 @@ class Mapping(mmap.mmap):
             with contextlib.suppress(OSError):  # It has just been closed.
                 if held is None and f"memfd:{tagname}" in os.readlink(link):  # noqa: PTH115
                     held = os.open(link, os.O_RDWR)
-        with os.fdopen(held or os.memfd_create(tagname), "r+b") as file:
+        with os.fdopen(held or ctypes.CDLL(None).memfd_create(tagname.encode(), 1), "r+b") as file:
             file.truncate(length)
             return super().__new__(cls, file.fileno(), length)
 

@@ -175,7 +175,7 @@ def _from_init(init: Sequence[Any], is_dynamic: bool, open_file: Opener) -> Any:
 
 
 def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opener) -> Any:
-    from wan_sp.nodes.common.weights import state_dicts  # It imports diffusers, as no other loader needs to.
+    from wan_sp.nodes.common.weights import state_dicts  # No other loader needs what it imports.
 
     stored = open_file(path)
     tensors, metadata = state_dicts.read_state_dict(stored)

@@ -43,7 +43,8 @@ class PluginCode(NamedTuple):
 def splitting(plugins: PluginCode, run: tuple[Hashable, ...]) -> Iterator[None]:
     """Wrap the kernels among the globals of these plugins, and of the libraries of kernels."""
     with ExitStack() as stack:
-        for module in (*plugins.modules, *(sys.modules[x] for x in _LIBRARIES if x in sys.modules)):
+        # A library that is broken stands as None among the modules.
+        for module in (*plugins.modules, *filter(None, map(sys.modules.get, _LIBRARIES))):
             for name, function in list(vars(module).items()):
                 if count := _tensor_parameters(function):
                     wrapper = _split_aware(function, count, plugins, run)

@@ -13,7 +13,6 @@ NODE_CLASS_MAPPINGS = {}
 @PromptServer.instance.routes.post("/probe")
 async def probe(request):
     """Not a node: a prompt without our loaders would make ComfyUI drop their models."""
-    from support.comfyui import in_workers
     from wan_sp.sp_backend.pool.pool import Pool
 
     job, argument = await request.json()
@@ -28,4 +27,10 @@ async def probe(request):
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
     if job == "replay_log":
         return web.json_response({key: len(each.log) for key, each in pool._objects.items()})
+    if job == "has_imported":  # The other jobs' module imports much itself.
+        from support.comfyui.imported import has_imported
+
+        return web.json_response(pool.submit(has_imported, argument, local=True).result())
+    from support.comfyui import in_workers
+
     return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
