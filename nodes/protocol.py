@@ -102,6 +102,14 @@ class Plan(NamedTuple):
     """Forwards with the same need the same memory. It is None if a patch may need more at any step."""
     share: float = 1
     """The model's part of the bytes of all the prompt's models."""
+    ranks: int | None = None
+    """How many work, if not all do: the first one, or the first half."""
+
+
+class PayingRanks(NamedTuple):
+    ranks: int
+    link: float
+    """The bytes a second that the link among all the ranks carries."""
 
 
 class Outcome(NamedTuple):
@@ -150,14 +158,17 @@ class Runner(Protocol):
     def fetch(self, key: int) -> Tensor | None:
         """Return, on rank 0, a tensor that a patch has left in the workers."""
 
+    def paying_ranks(self, plan: Plan) -> PayingRanks | None:
+        """Return, on rank 0, fewer ranks than all if those would be as fast, by the measured link."""
+
     def lacks_memory(self, plan: Plan) -> bool:
         """Whether this rank needs ComfyUI's own models to leave its GPU."""
 
     def fits_cfg_parallel(self, plan: Plan) -> bool:
         """Whether this rank has the memory to run a guidance pass with only half of the ranks."""
 
-    def place(self, plan: Plan, settings: TorchSettings) -> Division:
-        """Place the weights for a forward, and return their division. It does little the second time."""
+    def place(self, plan: Plan, settings: TorchSettings) -> Division | None:
+        """Place the weights of a rank that works, and return their division. It does little a second time."""
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         """Run the `Call` in `body`. A refusal is returned, not raised, so that the workers live on."""

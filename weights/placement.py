@@ -144,6 +144,11 @@ class WeightPlacement(ABC):
             self.memory.reclaimable_bytes() - demand.activations
         )
 
+    def fits(self, ranks: int, wanted: str, demand: Demand) -> bool:
+        """Whether it could run at all among this many ranks, if the device's other models made way."""
+        size = self.footprint().sizes(ranks)["offload" if wanted == "auto" else wanted]
+        return size + demand.activations <= self.memory.reclaimable_bytes()
+
     def fits_cfg_parallel(self, group: Group, wanted: str, among_all: Demand, in_cfg_group: int) -> bool:
         """Whether CFG parallel, with activations of `in_cfg_group` bytes, keeps the placement."""
         return fits_cfg_parallel(wanted, self.footprint(), among_all, in_cfg_group, group, self.memory)

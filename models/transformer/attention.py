@@ -100,7 +100,7 @@ def _plan(
     name = backend_name(backend)
     if (exchange := exchange_for(attn, x, positions.layout, name)) == "ulysses":
         return _UlyssesCall(attn, positions.layout, is_sparse(name))
-    return partial(attend_by_input_exchange, attn, x, positions, exchange == "fp8 input", name)
+    return partial(attend_by_input_exchange, attn, x, positions, exchange == "8-bit input", name)
 
 
 class _UlyssesCall:

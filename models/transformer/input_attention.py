@@ -35,8 +35,8 @@ def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: st
     def agree() -> Kernels:
         agreed = layout.vote.result(attn, layout.group, own_kernels)
         # A script's hook may have changed the layers since the vote, perhaps on one rank only.
-        still_rounds = agreed.rounds_to_fp8 and layout.group.all(_rounds_to_fp8(attn))[0]
-        return agreed._replace(rounds_to_fp8=still_rounds)
+        still_rounds = agreed.rounds_input and layout.group.all(_rounds_to_fp8(attn))[0]
+        return agreed._replace(rounds_input=still_rounds)
 
     size = AttentionSize(
         len(x), layout.tokens, attn.heads, x.shape[2], 1 if layout.fp8_exchange else x.itemsize

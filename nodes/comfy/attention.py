@@ -1,4 +1,4 @@
-"""ComfyUI's attention: its kernels, the arguments of a call to one, and its self-attention layers.
+"""ComfyUI's attention: its kernels, and the arguments of a call to one.
 
 ComfyUI is imported only by the functions that need it, so the planner can import this module without it.
 
@@ -11,16 +11,15 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.comfy import names, rebinding
-from wan_sp.nodes.comfy.attributes import is_scaled_fp8
 from wan_sp.nodes.comfy.forward import ids_of_conditions
 from wan_sp.nodes.mirror.stand_ins import describe
-from wan_sp.ops.attention import FLASH, INT8, KERNELS, NATIVE, SAGE, XFORMERS, Attention, check_int8
+from wan_sp.ops.attention import FLASH, INT8, KERNELS, NATIVE, SAGE, XFORMERS, Attention, check_int8, is_8_bit
 from wan_sp.ops.fastest_attention import MIN_TOKENS, FastestAttention
 from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -308,48 +307,8 @@ class AttentionCall:
 # Self-attention layers.
 
 
-class SelfAttention(NamedTuple):
-    """A view of a block's self-attention, where it has a layer each for queries, keys and values."""
-
-    module: Any
-
-    @classmethod
-    def of(cls, block: nn.Module) -> "SelfAttention | None":
-        module = getattr(block, "self_attn", None)
-        return cls(module) if all(hasattr(module, x) for x in ("q", "k", "v", "num_heads")) else None
-
-    @property
-    def heads(self) -> int:
-        return self.module.num_heads
-
-    @property
-    def query_layer(self) -> nn.Module:
-        return self.module.q
-
-    @property
-    def kv_layers(self) -> list[nn.Module]:
-        return [self.module.k, self.module.v]
-
-    @property
-    def has_stock_forward(self) -> bool:
-        is_comfyuis = type(self.module).forward.__module__.startswith("comfy.")
-        return is_comfyuis and "forward" not in vars(self.module)
-
-    @property
-    def has_fp8_kv(self) -> bool:
-        """Whether the key and value weights are stored in fp8. They need not be on the device."""
-        return all(
-            is_scaled_fp8(layer)
-            or getattr(getattr(layer, "weight", None), "dtype", None) == torch.float8_e4m3fn
-            for layer in self.kv_layers
-        )
-
-    @property
-    def kv_patch_counts(self) -> tuple[int, ...]:
-        """How many patches the key and the value layer apply to their weights at each call."""
-        return tuple(len(getattr(layer, "weight_function", ())) for layer in self.kv_layers)
-
-    @property
-    def kv_input_scale(self) -> Tensor | None:
-        """The scale by which the key layer rounds its input to fp8, if its file has one."""
-        return getattr(self.module.k, "input_scale", None)
+@functools.cache
+def attends_in_8_bits(attention_backend: str) -> bool:
+    """Whether this process does. Whoever has SageAttention uses it, by a flag or by a node."""
+    is_chosen = is_8_bit(name_in_use(attention_backend, {}))
+    return is_chosen or (attention_backend == "auto" and SAGE.is_installed())

@@ -41,6 +41,10 @@ def is_scaled_fp8(layer: object) -> bool:
     return getattr(layer, "quant_format", None) == "float8_e4m3fn"
 
 
+def is_int8(layer: object) -> bool:
+    return getattr(layer, "quant_format", None) == "int8_tensorwise"
+
+
 def dynamic_vram_attributes(modules: Iterable[str]) -> tuple[str, ...]:
     """Return the attributes in the code of these modules that are named as dynamic VRAM names its state.
 

@@ -82,6 +82,7 @@ def _cached_pose_on_shares(current: CurrentForward, stock: Function) -> Function
 ANIMATE_2 = WAN._replace(
     code=_CODE,
     mark="",  # Its files are like any other Wan's.
+    self_attention=None,
     rebindings=[
         *WAN.rebindings,
         Rebinding(f"{_ATTENTION}.qkv", _projections_by_head),

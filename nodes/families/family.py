@@ -59,6 +59,15 @@ def is_linear(layer: nn.Module) -> bool:
     return hasattr(layer, "in_features") and hasattr(layer, "out_features") and not any(layer.children())
 
 
+class AttentionNames(NamedTuple):
+    """The names of a block's self-attention, and of its attributes."""
+
+    module: str
+    heads: str
+    layers: Sequence[str]
+    """Those of queries, keys and values, or the one that gives all three, if its norms are by head."""
+
+
 class Family(NamedTuple):
     """A family of models. The defaults assume nothing of it."""
 
@@ -73,8 +82,8 @@ class Family(NamedTuple):
     """A block's layers that run once its self-attention is over. Then the next block's weights set out."""
     independent: Literal["videos", "passes", "nothing"] = "nothing"
     """How the batch may be split without changing the output: by video, or by a single video's passes."""
-    heads: str = ""
-    """The model's attribute that has its number of heads, if its attention may take the input exchange."""
+    self_attention: AttentionNames | None = None
+    """Where a block has it, if it may take the input exchange."""
     before_sampling: Sequence[str] = ()
     """The layers that ComfyUI's own process runs on the prompt, and that need no room in the workers."""
     text_input: tuple[str, str] | None = None

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from wan_sp.nodes.families.family import CurrentForward, Family, Function, Rebinding, spread_over_tokens
+from wan_sp.nodes.families.family import (
+    AttentionNames,
+    CurrentForward,
+    Family,
+    Function,
+    Rebinding,
+    spread_over_tokens,
+)
 
 _TIMESTEP = "comfy.ldm.lightricks.av_model.CompressedTimestep"
 
@@ -37,6 +44,7 @@ LTXV = Family(
     mark="patchify_proj.weight",
     after_exchange=["attn2"],
     independent="passes",  # It reads the first video's noise mask for all.
+    self_attention=AttentionNames("attn1", "heads", ["to_q", "to_k", "to_v"]),
     text_input=("caption_projection.linear_1", "the T5-XXL text encoder, with the type 'ltxv'"),
     split_widths=lambda model: 18,  # With a timestep for each token.
     whole_widths=3,  # The rotary table.

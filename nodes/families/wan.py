@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.families.family import CurrentForward, Family, Function, Rebinding, spread_over_tokens
+from wan_sp.nodes.families.family import (
+    AttentionNames,
+    CurrentForward,
+    Family,
+    Function,
+    Rebinding,
+    spread_over_tokens,
+)
 from wan_sp.sp_backend.sharded.tensor import is_split
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -54,7 +61,7 @@ WAN = Family(
     blocks=_blocks,
     after_exchange=["cross_attn"],
     independent="videos",
-    heads="num_heads",
+    self_attention=AttentionNames("self_attn", "num_heads", ["q", "k", "v"]),
     text_input=("text_embedding.0", "the UMT5-XXL text encoder, with the type 'wan'"),
     rebindings=[Rebinding("comfy.ldm.wan.model.repeat_e", _repeat_on_shares)],
     split_widths=lambda model: 15 if hasattr(model, "vace_blocks") else 12,

@@ -29,7 +29,7 @@ from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
 from wan_sp.nodes.mirror.state import RandomState, set_attributes
 from wan_sp.nodes.mirror.tensors import TensorRegistry
-from wan_sp.nodes.protocol import Call, Fresh, Outcome, Plan, Runner
+from wan_sp.nodes.protocol import Call, Fresh, Outcome, PayingRanks, Plan, Runner
 from wan_sp.sp_backend.cfg_policy import CfgPolicy
 from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.memory import evict_where_short
@@ -79,6 +79,9 @@ class _Run:
     cfg_policy: CfgPolicy
     report: RunReport
     share: float
+    has_chosen_ranks: bool = False
+    fewer_ranks: PayingRanks | None = None
+    """Those that work, if not all do. It holds for the run, since patches may keep state in them."""
     is_placed: bool = False
     has_run: bool = False
     has_looked_ahead: bool = False
@@ -213,10 +216,11 @@ class Engine:
         self._make_room(run, plan)
         settings = TorchSettings.capture(latents_among(call.args).device)
         self.is_loaded = True
-        division = min(run.model.call(Runner.place, plan, settings), key=lambda each: each.resident)
+        divisions = filter(None, run.model.call(Runner.place, plan, settings))
+        division = min(divisions, key=lambda each: each.resident)
         run.is_placed = True
         attention = comfy_attention.name_in_use(plan.split.attention, call.options, self._layers.values())
-        run.report.begin(division, attention, plan.is_cfg_parallel)
+        run.report.begin(division, attention, plan.is_cfg_parallel, run.fewer_ranks)
         if plan.is_guided and not plan.is_by_video and run.cfg_policy.is_forced:
             logger.info("wan-sp: the model or a patch may need both passes at once, so all GPUs share each.")
 
@@ -264,7 +268,7 @@ class Engine:
                 self._place(patcher, run, call, plan)
             outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
             run.model.send_tensors(Runner.receive, outgoing)
-            outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)
+            outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)[: plan.ranks]
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
             with plugins.named_by_pack():
@@ -285,7 +289,7 @@ class Engine:
         raise UnsupportedError(plugins.by_pack(message))
 
     def _plan(self, patcher: "ParallelPatcher", run: _Run, call: Call) -> Plan:
-        """Plan a forward, with CFG parallel if the policy and the ranks' memory allow it."""
+        """Plan a forward: with CFG parallel if the policy and the memory allow, or on the ranks that pay."""
         settings, own_modules = patcher.settings, run.baseline.fresh.own_modules
         speeds = self.pool.speeds(settings.speeds)
         plan = plan_forward(self._layers[""], own_modules, call, settings, patcher.compile_request, speeds)
@@ -298,6 +302,11 @@ class Engine:
 
         shape = latents_among(call.args).shape
         is_cfg_parallel = plan.is_guided and plan.is_by_video and run.cfg_policy.allows(fits, shape)
+        if not run.has_chosen_ranks and not (is_cfg_parallel or settings.sp_degree):
+            run.fewer_ranks = run.model.call(Runner.paying_ranks, plan)[0]
+        run.has_chosen_ranks = True
+        if run.fewer_ranks and not is_cfg_parallel:
+            return plan._replace(ranks=run.fewer_ranks.ranks)
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
 
 

@@ -22,6 +22,7 @@ from wan_sp.nodes.comfy.attributes import (
 )
 from wan_sp.nodes.comfy.names import missing, require, warn_of
 from wan_sp.nodes.comfy.objects import Patcher
+from wan_sp.nodes.comfy.self_attention import SelfAttention
 from wan_sp.nodes.comfy.used_names import used_by
 from wan_sp.nodes.families.family import linear_layers
 
@@ -94,7 +95,8 @@ def _check_layers(model: nn.Module) -> None:
         require([f"{kind}.{error.name}"], purpose, _ONE_GPU)
         raise
     require([] if blocks else [f"list of blocks in {kind}"], purpose, _ONE_GPU)
-    require(lacking(model, filter(None, [family.heads])), purpose, _ONE_GPU)
+    if (names := family.self_attention) and not SelfAttention.of(blocks[0], names):
+        warn_of([f"{type(blocks[0]).__name__}.{names.module}"], "a narrow slot may slow this model more")
     for layer in linear_layers(model):
         if is_scaled_fp8(layer):
             require(lacking(layer, OF_FP8_LAYERS), "scaled fp8 files", _ONE_GPU)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from wan_sp.nodes.protocol import Usage
+from wan_sp.nodes.protocol import PayingRanks, Usage
 from wan_sp.sp_backend.units import GIB
 
 _MUCH_WAITING = 0.25
@@ -26,6 +26,13 @@ def figures(devices: Sequence[torch.device], usages: Sequence[Usage]) -> Iterato
     for rank, (device, (waiting, peak)) in enumerate(zip(devices, usages, strict=True)):
         label, percent = _label(rank, device), round(100 * waiting)
         yield f"{label}: {100 - percent}% busy, {percent}% waiting, peak {peak / GIB:.1f} GiB"
+
+
+def why_fewer(ranks: int, fewer: PayingRanks) -> str:
+    return (
+        f"This model runs on {fewer.ranks} of the {ranks} GPUs: at their link's {fewer.link / 1e9:.2g} GB/s, "
+        "more would be no faster for this video. To use all, set sp_degree in Wan SP Settings."
+    )
 
 
 def hints(

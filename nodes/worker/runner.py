@@ -15,9 +15,10 @@ from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.stand_ins import RetryState
 from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.mirror.tensors import TensorStore
-from wan_sp.nodes.protocol import Fresh, Outcome, Payloads, Plan, Recipe, Usage
+from wan_sp.nodes.protocol import Fresh, Outcome, PayingRanks, Payloads, Plan, Recipe, Usage
 from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.block_hooks import install_block_hooks
+from wan_sp.nodes.worker.block_size import BlockSize
 from wan_sp.nodes.worker.forward import MirroredModel, group_for, run_forward
 from wan_sp.nodes.worker.meter import Meter
 from wan_sp.nodes.worker.split import bindings
@@ -30,6 +31,9 @@ from wan_sp.sp_backend.sharded.tensor import gathered
 from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.division import Division
 from wan_sp.weights.placement_choice import Demand
+
+MIN_GAIN = 1.05
+"""More ranks must be estimated to be this many times faster than fewer. It covers the estimate's error."""
 
 
 @functools.cache
@@ -63,7 +67,7 @@ class RankModel(nn.Module):
             sample_weights(watched.layers_in_forward(layers)),
             watched.own_modules_of(model),
         )
-        self._activations = Activations(model)
+        self._activations, self._block = Activations(model), BlockSize(model)
         self.weights = PlacedWeights(patcher, worker.memory)
         self._mirrored = MirroredModel(
             layers, code, self._fresh.own_modules, blocks_of(model), Splitter(model)
@@ -97,12 +101,31 @@ class RankModel(nn.Module):
 
     @torch.inference_mode()
     def fetch(self, key: int) -> Tensor | None:
-        values = gathered(self._tensors[key])
-        return values if self._worker.mesh.sp.is_leader else None
+        if self._worker.mesh.sp.is_leader:
+            return gathered(self._tensors[key])
+        gathered(self._tensors.get(key))  # A rank that has rested lacks it.
+        return None
+
+    def paying_ranks(self, plan: Plan) -> PayingRanks | None:
+        self._worker.set_speeds(plan.speeds)
+        mesh = self._worker.mesh
+        if not mesh.sp.is_leader or (rates := mesh.sp.state.rates) is None:
+            return None
+        best, best_gain = mesh.sp, self._block.gain(plan.load, plan.split, mesh.sp)
+        for group in filter(None, (mesh.cfg_group, Group(self._device))):
+            gain, demand = self._block.gain(plan.load, plan.split, group), self._demand(plan, group)
+            if gain * MIN_GAIN > best_gain and self.weights.fits(group.size, plan.placement, demand):
+                best, best_gain = group, gain
+        return PayingRanks(best.size, rates.link) if best.size < mesh.sp.size else None
+
+    def _rests(self, plan: Plan) -> bool:
+        return plan.ranks is not None and self._worker.mesh.sp.rank >= plan.ranks
 
     def lacks_memory(self, plan: Plan) -> bool:
+        if self._rests(plan):
+            return False
         self._worker.set_speeds(plan.speeds)
-        group = self._worker.mesh.sp
+        group = group_for(plan._replace(is_cfg_parallel=False), self._worker.mesh)
         return self.weights.lacks(group.size, plan.placement, self._demand(plan, group))
 
     def fits_cfg_parallel(self, plan: Plan) -> bool:
@@ -115,17 +138,20 @@ class RankModel(nn.Module):
         activations = self._activations.bytes_for(plan.load, group) + self.weights.decoded_bytes
         return Demand(activations, plan.load.own_tokens(group), plan.share)
 
-    def place(self, plan: Plan, settings: TorchSettings) -> Division:
+    def place(self, plan: Plan, settings: TorchSettings) -> Division | None:
+        if self._rests(plan):
+            return None
         self._worker.set_speeds(plan.speeds)
         group = group_for(plan, self._worker.mesh)
         demand = self._demand(plan, group)
         inputs = plan.input_shapes and (plan.input_shapes, repr(plan.split), plan.fp8_matmul)
         with settings.applied(self._device):  # As for the blocks that the forward merges.
             self.weights.prepare(group, plan.placement, plan.fp8_matmul, demand, plan.may_overlap, inputs)
-        assert self.weights.division is not None
         return self.weights.division
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
+        if self._rests(plan):
+            return Outcome()
         incoming = Incoming(body, self._tensors, self._device, self._mirrored.layers)
         retry = RetryState(list(incoming.value.answers))
         try:

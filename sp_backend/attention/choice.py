@@ -1,7 +1,8 @@
 """Choose what self-attention sends between the ranks: Ulysses' heads, or its input. Both are exact.
 
-On two ranks the input is half the bytes, and a quarter in fp8. But each rank must then project the others'
-keys and values too, so that pays only on a slow link. The choice follows the group's measured rates.
+On two ranks the input is half the bytes, and a quarter in 8 bits. But each rank must then project the others'
+keys and values too, or else only its own heads, and return their output. So that pays only on a slow link.
+The choice follows the group's measured rates.
 """
 
 import functools
@@ -16,13 +17,14 @@ from wan_sp.sp_backend.attention.ulysses import PIECES
 from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.errors import check_choice
 from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.rates import GroupRates
 
 logger = logging.getLogger(__name__)
 
 EXCHANGE_VARIABLE = "WAN_SP_EXCHANGE"
 
-Exchange = Literal["ulysses", "input", "fp8 input"]
+Exchange = Literal["ulysses", "input", "8-bit input"]
 
 _LOW_BIT_GAIN = 2.0
 """About how much faster an 8-bit matmul or attention is than the 16-bit one that was measured."""
@@ -41,6 +43,8 @@ class AttentionSize(NamedTuple):
     heads: int
     width: int
     itemsize: int
+    fused_input: int = 0
+    """The input's width, if a rank that has the input projects only its own heads."""
 
 
 def read_exchange() -> str:
@@ -65,13 +69,15 @@ def choose_exchange(size: AttentionSize, group: Group, agree: Callable[[], Kerne
         times = _Times(size, rates, kernels)
         if (times.input if sends_input else times.ulysses) > times.saved + MIN_GAIN_SECONDS:
             _warn_slower_than_one(group.size, rates.link)
-    return "ulysses" if not sends_input else "fp8 input" if kernels.rounds_to_fp8 else "input"
+    return "ulysses" if not sends_input else "8-bit input" if kernels.rounds_input else "input"
 
 
 def may_send_input(size: AttentionSize, group: Group) -> bool:
     """Whether the input exchange would be chosen with some kernels."""
     wanted, rates = group.state.exchange, group.state.rates
     if group.size == 1 or wanted == "ulysses" or 0 in size.tokens:
+        return False
+    if size.fused_input and not all(split(range(size.heads), group.speeds)):
         return False
     return wanted == "input" or (rates is not None and _input_may_pay(size, rates))
 
@@ -81,27 +87,61 @@ def _input_may_pay(size: AttentionSize, rates: GroupRates) -> bool:
     return any(_Times(size, rates, Kernels(*flags)).input_pays for flags in product((False, True), repeat=3))
 
 
+def split_gain(
+    size: AttentionSize, block_values: int, group: Group, kernels: Kernels, may_send: bool
+) -> float:
+    """Estimate how many times faster a group runs a block than its first rank would alone.
+
+    Args:
+        block_values: The values of the weights by which the block multiplies each token.
+        may_send: Whether the model can take the input exchange.
+    """
+    if (rates := group.state.rates) is None:
+        return 1
+    times = _Times(size, rates, kernels, block_values / size.width**2)
+    exchange = min(times.ulysses, times.input) if may_send and may_send_input(size, group) else times.ulysses
+    work = times.alone * min(group.speeds)  # The rates are the slowest rank's.
+    return work / group.speeds[0] / (work / sum(group.speeds) + exchange)
+
+
 class _Times:
     """Estimates, in seconds for one block on the rank with the most tokens."""
 
-    def __init__(self, size: AttentionSize, rates: GroupRates, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        size: AttentionSize,
+        rates: GroupRates,
+        kernels: Kernels,
+        projections: float = _PROJECTIONS_IN_A_BLOCK,
+    ) -> None:
         own, whole, values = max(size.tokens), sum(size.tokens), size.batch * size.width
-        projection = 2 * values * size.width / (rates.matmul * _LOW_BIT_GAIN**kernels.rounds_to_fp8)
+        projection = 2 * values * size.width / (rates.matmul * _LOW_BIT_GAIN**kernels.rounds_input)
         attention = 4 * values * own * whole / (rates.attention * _LOW_BIT_GAIN**kernels.is_8_bit)
-        self.saved = (attention + _PROJECTIONS_IN_A_BLOCK * own * projection) * (whole / own - 1)
-        """What the other ranks take off one that works alone."""
+        self.alone = (attention + projections * own * projection) * whole / own
+        """What the block takes a rank that works alone."""
+        self.saved = self.alone * (1 - own / whole)
+        """What the other ranks take off that."""
 
-        transfer = 4 * values * own * (whole - own) / whole * size.itemsize / rates.link
-        exposed = 1 / max(1, min(HEAD_GROUPS, size.heads // len(size.tokens)))
-        self.ulysses = max(transfer * exposed, transfer - attention * (1 - exposed))
-        """What Ulysses costs. It hides all but one group of heads behind attention, if the link keeps up."""
+        def beyond_attention(transfer: float) -> float:
+            """All but one group of heads hide behind attention, if the link keeps up."""
+            exposed = 1 / max(1, min(HEAD_GROUPS, size.heads // len(size.tokens)))
+            return max(transfer * exposed, transfer - attention * (1 - exposed))
 
-        transfer = values * (whole - own) * (1 if kernels.rounds_to_fp8 else size.itemsize) / rates.link
+        one_role = values * own * (whole - own) / whole * size.itemsize / rates.link
+        self.ulysses = beyond_attention(4 * one_role)
+        """What Ulysses costs."""
+
+        transfer = values * (whole - own) * (1 if kernels.rounds_input else size.itemsize) / rates.link
         extra, hidden = 2 * (whole - own) * projection, 3 * own * projection
-        if kernels.attends_in_pieces:
-            hidden += (attention + extra) * (1 - (whole - own) / whole / PIECES)
-        probe = attention * (whole / own + 1) / size.heads * kernels.is_probed
-        self.input = extra + probe + max(0.0, transfer - hidden)
+        before_the_last_piece = 1 - (whole - own) / whole / PIECES
+        if size.fused_input:
+            late = max(0.0, transfer - hidden * before_the_last_piece) * size.fused_input / size.width
+            cost = late + beyond_attention(one_role)
+        else:
+            hidden += (attention + extra) * before_the_last_piece * kernels.attends_in_pieces
+            probe = attention * (whole / own + 1) / size.heads * kernels.is_probed
+            cost = extra + probe + max(0.0, transfer - hidden)
+        self.input = cost
         """What the input exchange costs."""
 
     @property

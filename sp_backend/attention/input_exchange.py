@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from wan_sp.sp_backend.attention.ulysses import PIECE_TOKENS, join
+from wan_sp.sp_backend.attention.ulysses import PIECE_TOKENS
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans, split, within
 
@@ -49,9 +49,3 @@ class InputExchange:
     def wait(self) -> None:
         for _ in self.pieces():
             pass
-
-    def of_others(self) -> Tensor:
-        """Wait, and return the others' tokens in rank order: (B, S - s, C)."""
-        self.wait()
-        sides = (self._whole[: self._own.start], self._whole[self._own.stop :])
-        return join([side for side in sides if len(side)], 0).transpose(0, 1)

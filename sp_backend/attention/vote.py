@@ -18,8 +18,8 @@ class Kernels(NamedTuple):
     """Whether attention is computed in 8 bits."""
     attends_in_pieces: bool = False
     """Whether attention can begin before all the keys are there."""
-    rounds_to_fp8: bool = False
-    """Whether the key and value layers round their input to fp8."""
+    rounds_input: bool = False
+    """Whether the layers that get the other ranks' tokens round their input to 8 bits."""
     is_probed: bool = False
     """Whether attention to whole keys is first tried on one head, as that of a ComfyUI node is."""
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wan_sp.sp_backend.attention.plan import HEAD_GROUPS
 from wan_sp.sp_backend.collectives import AsyncAllToAll, fill, resized, sizes_of, unflatten
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.partition import spans
+from wan_sp.sp_backend.partition import spans, split, within
 from wan_sp.sp_backend.sharded.attention import Kernel, token_sharding
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard
@@ -74,9 +75,37 @@ def is_split_by_head(*tensors: Any) -> bool:
 
 
 def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any) -> Tensor:
-    """Attention on (B, L, H, D) tensors that are split by head already. It needs no exchange."""
-    output = kernel(q.share, k.share, v.share, None) if q.share.numel() else q.share.clone()
-    return from_share(output, 2, q.sharding)
+    """Attention on (B, L, H, D) tensors that are split by head already.
+
+    If they have an origin, the output returns to it in groups of heads, each behind the next one's attention.
+    """
+
+    def attend(heads: range) -> Tensor:
+        queries, keys, values = (x.share[:, :, within(heads)] for x in (q, k, v))
+        return kernel(queries, keys, values, None) if queries.numel() else queries.clone()
+
+    sharding, counts, rank = q.sharding, q.sharding.counts, q.sharding.group.rank
+    is_in_runs = sharding.owners == bytes(sorted(sharding.owners))
+    if not is_in_runs or (tokens := origin_of(q, 1)) is None:
+        return from_share(attend(range(counts[rank])), 2, sharding)
+    groups = max(1, min(HEAD_GROUPS, *counts))
+    stages = zip(*(split(range(count), groups) for count in counts), strict=True)
+    returning = [send_to_tokens(attend(x[rank]), 1, tokens, 2, list(map(len, x))) for x in stages]
+    return join_heads(returning, tokens)
+
+
+def origin_of(x: Any, axis: int) -> Sharding | None:
+    """Return the split by token that a tensor has come from, if it is split by head and has those tokens."""
+    sharding = x.sharding if is_split(x) and x.axis != axis else None
+    if sharding is None or sharding.origin is None or len(sharding.origin) != x.shape[axis]:
+        return None
+    return sharding.origin
+
+
+def join_heads(returning: Sequence[Callable[[], list[Tensor]]], tokens: Sharding) -> ShardedTensor:
+    """Wait for the (B, s, h, D) parts of each group of every rank's heads, and join them."""
+    by_rank = zip(*(wait() for wait in returning), strict=True)
+    return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, tokens)
 
 
 def _sizes(sharding: Sharding, row: Sequence[int]) -> list[int]:

@@ -30,6 +30,8 @@ class Sharding:
     """The tokens in a frame."""
     owners: bytes
     """A rank for each token. Bytes are quick to compare, to join and to hash."""
+    origin: "Sharding | None" = None
+    """For a split by head, the split by token to which attention's output is to return."""
 
     @classmethod
     def by_frame(cls, length: int, frame_size: int, group: Group) -> "Sharding":
@@ -53,7 +55,7 @@ class Sharding:
         return Sharding.by_frame(length, self.frame_size, self.group)
 
     def with_owners(self, owners: bytes) -> "Sharding":
-        return Sharding(self.group, self.frame_size, owners)
+        return Sharding(self.group, self.frame_size, owners, self.origin)
 
     @cached_property
     def counts(self) -> tuple[int, ...]:

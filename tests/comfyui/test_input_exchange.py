@@ -88,8 +88,8 @@ def in_fp8(mesh, case_name):
             layer.load_state_dict(state | {"bias": plain.bias, "comfy_quant": note}, strict=False)
             setattr(attention, name, layer)
     # The ranks' results differ by fp8's rounding if only some multiply in it.
-    tolerance, trial = 0.05 if case_name == "one rank cannot" else 1e-4, whole_input._rounding_shows
-    with mock.patch.object(whole_input, "_rounding_shows", side_effect=trial) as tried:
+    tolerance, trial = 0.05 if case_name == "one rank cannot" else 1e-4, whole_input.rounding_shows
+    with mock.patch.object(whole_input, "rounding_shows", side_effect=trial) as tried:
         first, second = (bytes_of_inputs(case, mesh.sp, (), tolerance, uuids=["a run"])[0] for _ in range(2))
     assert (first, tried.call_count) == (second, len(case.model.blocks))
     return first
@@ -117,7 +117,7 @@ def with_sage_on(mesh, ranks, folder):
         counting_bytes() as sent,
     ):
         patch.setattr(group.state, "rates", GroupRates(1.1e5, 1e9, 1e15, 1.1e7))
-        patch.setattr(whole_input, "_is_8_bit", whole_input._is_8_bit.__wrapped__)
+        patch.setattr(whole_input, "attends_in_8_bits", whole_input.attends_in_8_bits.__wrapped__)
         if group.rank in ranks:
             patch.syspath_prepend(folder)
         output, _ = case.split(group)

@@ -37,7 +37,7 @@ def bytes_sent(mesh, link):
     return tracer.trace((1.0, 1.0), 0, GroupRates(link=link, from_host=5e9, matmul=5e10, attention=5e10)).sent
 
 
-@pytest.mark.parametrize(("link", "bytes_a_value"), [(1e15, 2), (1.0, 0.5)], ids=["Ulysses", "fp8 input"])
+@pytest.mark.parametrize(("link", "bytes_a_value"), [(1e15, 2), (1.0, 0.5)], ids=["Ulysses", "8-bit input"])
 def test_two_ranks_take_the_exchange_that_the_link_calls_for(workers, link, bytes_a_value):
     output, values = 16 * 4 * 32 * 32, 4 * 16 * 16 * 512  # A rank's half, in bf16; one whole activation.
     assert workers(1).run(bytes_sent, link)[0] == 4 * values * bytes_a_value + output

@@ -134,7 +134,7 @@ class TransformerTracer:
         products = {(x.in_features, x.out_features): partial(project, x) for x in layers}
         wan = TracedWan(self._model.config, forward.dtype, products)
         rounds = has_fp8_weight(block.attn1.to_k) and reads_only_fp8(block.attn1.to_k, block.attn1.to_v)
-        kernels = Kernels(forward.is_sage, rounds_to_fp8=rounds)
+        kernels = Kernels(forward.is_sage, rounds_input=rounds)
         inputs = _inputs(forward, self._model.config).values()
         with torch.inference_mode():
             yield partial(wan.run, mesh.sp, kernels, forward.fp8_exchange, *inputs), wan.blocks

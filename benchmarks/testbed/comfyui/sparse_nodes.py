@@ -89,11 +89,10 @@ class Sparsity:
                 if not is_in_cubes:
                     yield layer.qkv_proj(x[rows])
                     continue
-                projected = layer.qkv_proj(x[sources[rows].clamp(min=0)] * (sources[rows, None] >= 0).to(x))
-                gate[rows] = projected[
-                    :, : heads * size
-                ]  # Only files that were trained so have a layer for it.
-                yield projected
+                tokens_here = x[sources[rows].clamp(min=0)] * (sources[rows, None] >= 0).to(x)
+                # Only files that were trained so have a layer for the gate.
+                gate[rows] = tokens_here.repeat(1, -(-heads * size // x.shape[1]))[:, : heads * size]
+                yield layer.qkv_proj(tokens_here)
 
         key = index, tokens, tuple(options.get("uuids", ()))
         last = dict(zip(("kmean", "vscale"), self.statistics.get(key, ()), strict=False))

@@ -129,17 +129,16 @@ def attend_foreign(
         and sharded.can_split_heads(q, k, v)
         and context.prober.treats_heads_alone(site, q, k)
     ):
-        return _attend_by_head(site.kernel, q, k, v, mask, context.fp8_exchange)
+        attend = functools.partial(sharded.attend_by_head, mask=mask, in_fp8=context.fp8_exchange)
+        return _ending_together(attend, site.kernel, q, k, v)
     if mask is None and is_split_by_head(q, k, v) and context.prober.treats_heads_alone(site, q, k):
-        return attend_to_own_heads(site.kernel, q, k, v)
+        return _ending_together(attend_to_own_heads, site.kernel, q, k, v)
     with context.having(blamed=site.name):
         return sharded.attend_whole(site.kernel, q, k, v, mask)
 
 
-def _attend_by_head(
-    kernel: sharded.Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, in_fp8: bool
-) -> Tensor:
-    """Attend by Ulysses with a node's kernel.
+def _ending_together(attend: Function, kernel: sharded.Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attend by head with a node's kernel.
 
     If that ends the forward, all ranks must end it together, with no exchange in flight.
     """
@@ -154,7 +153,7 @@ def _attend_by_head(
                 endings.append(ending)
         return q
 
-    output = sharded.attend_by_head(until_ended, q, k, v, mask, in_fp8)
+    output = attend(until_ended, q, k, v)
     if not endings:  # This rank had no head.
         q, k, v = (x.new_zeros(*x.shape[:2], 1, x.shape[3]) for x in (q, k, v))
         until_ended(q, k, v, None)

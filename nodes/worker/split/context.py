@@ -50,6 +50,8 @@ class ForwardContext(Observer):
     """While all ranks run a layer or a block on plain shares."""
     is_in_kernel: bool = False
     """While this rank runs an attention kernel, which the others may not."""
+    is_in_chunks: bool = False
+    """While the sparse kernel asks for its chunks of projections."""
     trace: "Trace | None" = None
     replay: "Replay | None" = None
     blamed: str | None = None

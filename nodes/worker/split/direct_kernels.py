@@ -70,7 +70,8 @@ def _split_aware(function: Function, count: int, plugins: PluginCode, run: tuple
         tensors, others = args[0] if count == 1 and args else args[:count], args[count:]
         if not (context and context.may_split and _are_inputs(tensors, [*others, *kwargs.values()])):
             return function(*args, **kwargs)
-        axis = tensors[0].axis
+        split_axis = tensors[0].axis
+        axis = 3 - split_axis if tensors[0].sharding.origin else split_axis  # That of the tokens.
 
         def site_of(wrapped: Function) -> Site:
             def kernel(*inputs: Any) -> Any:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from wan_sp.sp_backend.sharded.rules import from_shares, token_wise
 from wan_sp.sp_backend.sharded.tensor import gathered, is_split, rule_for, share_of
-from wan_sp.sp_backend.torch_internals import is_mutating, operator_arguments
+from wan_sp.sp_backend.torch_internals import is_mutating, operator_arguments, operator_name
 
 _ROPES = [
     f"comfy_kitchen::{kind}_rope{pairing}{count}{in_place}"
@@ -15,6 +17,8 @@ _ROPES = [
     for count in ("", "1")
     for in_place in ("", "_")
 ]
+_PAIRS = ("apply_rope", "apply_rope_split_half")
+"""Those that only do to two tensors what the operator with a "1" after its name does to one."""
 
 
 @rule_for(*_ROPES)
@@ -30,6 +34,9 @@ def _rope(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     axis, sharding = x.axis, x.sharding
     if table.shape[axis] not in (1, len(sharding)):
         return NotImplemented
+    name = operator_name(op).partition("::")[2]
+    if name in _PAIRS and not is_split(inputs[1]):  # The input exchange has whole keys.
+        return tuple(getattr(torch.ops.comfy_kitchen, f"{name}1")(each, table) for each in inputs)
     if not all(is_split(each) and (each.axis, each.sharding) == (axis, sharding) for each in inputs):
         return NotImplemented
     shares = [each.share for each in inputs]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from wan_sp.nodes.worker.split.context import current_context
 from wan_sp.sp_backend.collectives import all_gather
+from wan_sp.sp_backend.sharded.heads import origin_of, split_by_token
 from wan_sp.sp_backend.sharded.rules import token_wise
 from wan_sp.sp_backend.sharded.tensor import gathered, is_split, shard, sharded_among
 from wan_sp.sp_backend.torch_internals import forward_hooks
@@ -102,6 +103,8 @@ def _on_shares(stock: Function, layer: Any, x: Any, *args: Any, **kwargs: Any) -
         return function(gathered(x), *args, **kwargs)
     if sharding := context.sharding_for(x, is_widened=layer.out_features > layer.in_features):
         x = shard(x, x.ndim - 2, sharding)
+    elif is_split(x) and x.axis == x.ndim - 1 and x.ndim == 2 and (tokens := origin_of(x, 0)):
+        x = split_by_token(x[None], tokens)[0]  # A node's attention has left its output split by head.
     if not is_split(x) or x.axis == x.ndim - 1:
         return function(gathered(x), *args, **kwargs)
     context.is_in_layer = True  # Not by `having`, which would cost six more calls in each layer.

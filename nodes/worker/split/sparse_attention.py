@@ -24,10 +24,14 @@ from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded import attention as sharded
 from wan_sp.sp_backend.sharded.heads import (
     attend_to_own_heads,
+    head_sharding,
     is_split_by_head,
+    join_heads,
+    origin_of,
     send_to_heads,
     send_to_tokens,
 )
+from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share, gathered, is_split, rule_for, shard
 from wan_sp.sp_backend.torch_internals import operator_arguments, storage_id
 
@@ -95,17 +99,16 @@ def _attend_to_chunks(
     options = {name: gathered(x) for name, x in options.items()}
     arriving, owners = [list[Arriving]() for _ in stages], b""
     gate, is_padded = options.get("coarse_gate"), options.get("block_len") is not None
-    with _PaddedChunks(context, gate, shares) if is_padded or gate is not None else nullcontext():
+    padded = _PaddedChunks(context, gate, shares) if is_padded or gate is not None else nullcontext()
+    with padded, context.having(is_in_chunks=True):
         for chunk in qkv_chunks() if callable(qkv_chunks) else qkv_chunks:
-            x: Any = chunk.reshape(-1, chunk.shape[-1])
-            if not (is_split(x) and x.axis == 0):
-                x = shard(x, 0, context.sharding_of(len(x)))
-            owners += x.sharding.owners
-            x = x.unflatten(1, (3, h, -1))
-            for of_stage, heads in zip(arriving, stages, strict=True):
-                of_stage.append(send_to_heads(x, 2, heads))
-    sharding, nothing = x.sharding.with_owners(owners), x.new_empty(1, t, 0, x.shape[3])
-    del chunk, x
+            x = chunk.reshape(-1, chunk.shape[-1]).unflatten(1, (3, h, -1))
+            tokens, by_stage = _to_own_heads(context, x, stages)
+            owners += tokens.owners
+            for of_stage, wait in zip(arriving, by_stage, strict=True):
+                of_stage.append(wait)
+    sharding, nothing = tokens.with_owners(owners), x.new_empty(1, t, 0, x.shape[3])
+    del chunk, x, by_stage, wait
 
     returning, statistics = [], [nothing.new_empty(2, 0, nothing.shape[3], dtype=torch.float32)]
     for heads in stages:
@@ -118,9 +121,20 @@ def _attend_to_chunks(
         del chunks
         returning.append(send_to_tokens(output, 1, sharding, 2, list(map(len, heads))))
     of_all_heads = all_gather(torch.cat(statistics, 1), list(map(len, shares)), 1, group)
-    by_rank = zip(*(wait() for wait in returning), strict=True)
     context.on_regroup()  # A compiled block could not repeat this exchange.
-    return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, sharding), *of_all_heads
+    return join_heads(returning, sharding), *of_all_heads
+
+
+def _to_own_heads(
+    context: ForwardContext, x: Any, stages: Sequence[Sequence[range]]
+) -> tuple[Sharding, list[Arriving]]:
+    """Return the owners of a (M, 3, H, D) chunk's tokens, and a wait for this rank's heads at each stage."""
+    if (tokens := origin_of(x, 0)) and x.axis == 2 and x.sharding == head_sharding(x.shape[2], context.group):
+        parts = x.share.split([len(heads[context.group.rank]) for heads in stages], 2)
+        return tokens, [part.contiguous for part in parts]
+    if not (is_split(x) and x.axis == 0):
+        x = shard(x, 0, context.sharding_of(len(x)))
+    return x.sharding, [send_to_heads(x, 2, heads) for heads in stages]
 
 
 class _PaddedChunks(TorchFunctionMode):

@@ -10,6 +10,7 @@ from torch import nn
 from wan_sp.nodes.comfy.attention import fastest
 from wan_sp.nodes.comfy.forward import ids_of_conditions, latents_among, options_among
 from wan_sp.nodes.comfy.linear import count_quantizing, layers_in_format
+from wan_sp.nodes.comfy.self_attention import SelfAttention
 from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.mirror.stand_ins import describe
 from wan_sp.nodes.protocol import SplitOptions
@@ -45,10 +46,10 @@ class Splitter:
     """Splits the forwards of one model, as it was loaded. Its blocks need `install_block_hooks` too."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._blocks = model, blocks_of(model)
+        self._model, self._family, self._blocks = model, family_of(model), blocks_of(model)
         self._nvfp4_layers = layers_in_format(model, "nvfp4")
         self._verdicts, self._compiler = Verdicts(), BlockCompiler()
-        bindings.install_family(family_of(model))
+        bindings.install_family(self._family)
         bindings.wrap_linear_classes([model], only_comfyuis=False)
 
     @classmethod
@@ -77,7 +78,8 @@ class Splitter:
         """
         bindings.wrap_linear_classes(others, only_comfyuis=True)
         run = tuple(ids_of_conditions(options_among(args, kwargs)) or [object()])
-        helpers = Prober(group, self._verdicts), WholeInputs(self._blocks, run)
+        attentions = (SelfAttention.of(x, self._family.self_attention) for x in self._blocks)
+        helpers = Prober(group, self._verdicts), WholeInputs(attentions, run)
         tokens = token_counts(self._model, latents_among(args).shape)
         context = ForwardContext(group, *tokens, options.attention, options.fp8_exchange, *helpers)
         if self._nvfp4_layers:

@@ -145,7 +145,3 @@ def set_free(worker, size):
         del worker.memory.free_bytes
     else:
         worker.memory.free_bytes = lambda: size
-
-
-def has_imported(worker, module):
-    return module in sys.modules

@@ -1,0 +1,47 @@
+"""The sizes of a model's block, from which its memory and the gain of splitting it are estimated."""
+
+from typing import Any
+
+from wan_sp.nodes.comfy.attention import attends_in_8_bits
+from wan_sp.nodes.comfy.self_attention import SelfAttention
+from wan_sp.nodes.families import blocks_of, family_of, widths_of
+from wan_sp.nodes.families.family import linear_layers
+from wan_sp.nodes.protocol import Load, SplitOptions
+from wan_sp.sp_backend.attention.choice import AttentionSize, may_send_input, split_gain
+from wan_sp.sp_backend.attention.vote import Kernels
+from wan_sp.sp_backend.group import Group
+from wan_sp.sp_backend.partition import split
+
+_USUAL_HEAD_SIZE = 128
+
+
+class BlockSize:
+    """That of a model's first block, as it was loaded."""
+
+    def __init__(self, model: Any) -> None:
+        block, (self.width, self.hidden) = blocks_of(model)[0], widths_of(model)
+        shapes = [(x.in_features, x.out_features) for x in linear_layers(block)]
+        self.largest = max(a * b for a, b in shapes)
+        """The values of its largest weight."""
+        self._values = sum(a * b for a, b in shapes if self.width in (a, b))
+        self._attention = SelfAttention.of(block, family_of(model).self_attention)
+        self._has_8_bit_weights = bool(self._attention and self._attention.has_8_bit_weights)
+
+    def may_have_whole_keys(self, load: Load, group: Group) -> bool:
+        """Whether a rank may project the keys and values of all the tokens."""
+        is_separate = self._attention is not None and not self._attention.is_fused
+        return is_separate and may_send_input(self._size(load, group), group)
+
+    def gain(self, load: Load, options: SplitOptions, group: Group) -> float:
+        """Estimate how many times faster the group is than its first rank alone."""
+        size = self._size(load, group)
+        size = size._replace(itemsize=1) if options.fp8_exchange else size
+        kernels = Kernels(attends_in_8_bits(options.attention), rounds_input=self._has_8_bit_weights)
+        may_send = self._attention is not None and not (options.fp8_exchange or options.compile is not None)
+        return split_gain(size, self._values, group, kernels, may_send)
+
+    def _size(self, load: Load, group: Group) -> AttentionSize:
+        shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention
+        heads, width = (x.heads, x.width) if x else (self.width // _USUAL_HEAD_SIZE, self.width)
+        fused_input = self.width if x and x.is_fused else 0
+        return AttentionSize(1, shares, heads, width, load.dtype.itemsize, fused_input)
