@@ -5,6 +5,7 @@ import testbed.comfyui.in_process  # noqa: F401 - it makes this checkout importa
 # isort: split
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import torch
-from driver import STOCK, halved, link_name, main, relaunched, report
+from driver import STOCK, halved, hold_link, link_name, main, relaunched, report
+from family_predictions import predict_families, ulysses_over_one_card
 from in_servers import prompted
 from pss import growth_of
 from safetensors.torch import save_file
@@ -84,16 +88,46 @@ def speed(links: Sequence[int] = (0, 450), repeats: int = 7) -> None:
             print(f"\nCancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
 
 
+def _sampled(name: str, loaders: Stock | Ours, seed: int) -> Node:
+    options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name]}
+    return GRAPHS[name](name, change=lambda model: lora(model, name), **options)(loaders)
+
+
 def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> None:
     """Sampling with small models of LTX, MiniMax H3 and HunyuanVideo, on two one-thread workers."""
-
-    def graph(name: str, loaders: Stock | Ours, seed: int) -> Node:
-        options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name]}
-        return GRAPHS[name](name, change=lambda model: lora(model, name), **options)(loaders)
-
     with installed("families") as base, Server(base, *FLAGS) as server, Server(base, *FLAGS) as other:
         for name in families:
-            race(name, partial(graph, name), server, other, repeats)
+            race(name, partial(_sampled, name), server, other, repeats)
+
+
+@relaunched()
+def narrow_slot(
+    families: Sequence[str] = ("h3", "ltx23"), links: Sequence[int] = (40_000,), repeats: int = 5
+) -> None:
+    """Sampling with the degree left open, on a link as slow for these models as an x4 slot is for the real.
+
+    It is held so that Ulysses' bytes take the same multiple of stock's time as on two RTX 4090s.
+    """
+    with installed("families") as base:
+        for name in families:
+            graph, slowness = partial(_sampled, name), ulysses_over_one_card(name, "x16,x4")
+            hold_link(links[0])
+            with mock.patch.dict(os.environ, WAN_SP_EXCHANGE="ulysses"), Server(base, *FLAGS) as server:
+                seconds = min(prompted(partial(graph, Stock()), server)(turn).seconds for turn in range(3))
+                by_ulysses = prompted(partial(graph, Parallelized(2)), server)
+                by_ulysses(0)
+                before = psutil.net_io_counters().bytes_sent
+                by_ulysses(1)
+                sent = psutil.net_io_counters().bytes_sent - before
+            hold_link(megabits := round(8 * sent / (slowness * seconds) / 1e6))
+            with Server(base, *FLAGS) as server:
+                routes = {STOCK: Stock(), "the degree left open": Parallelized(0, devices="cpu,cpu")}
+                variants = [Variant.of(x, prompted(partial(graph, y), server)) for x, y in routes.items()]
+                title = (
+                    f"{name}, {link_name(megabits)}, where Ulysses' bytes take {slowness:.2f} of stock's time"
+                )
+                report(title, take_turns(variants, repeats))
+                print([line for line in server.log.splitlines() if "wan-sp:" in line][-1])
 
 
 @relaunched()
@@ -120,34 +154,6 @@ def tiles(repeats: int = 3) -> None:
         report(
             title, take_turns([Variant.of(name, partial(work, x)) for name, x in decodes.items()], repeats)
         )
-
-
-def predict_families() -> None:
-    """Predict the other families' gain on GPUs, from traces of the real models at the planner's rates.
-
-    Both sides have their weights on the GPU, 8-bit matmuls and SageAttention.
-    """
-    from testbed.comfyui.family_cost import RealCase
-    from testbed.comfyui.split_cost import work_of
-    from wan_sp.tools.planner.hardware import named_machine
-    from wan_sp.tools.planner.simulator import play
-
-    machines, rows = [("2x4090", "x16"), ("2x4090", "x16,x4"), ("4x4090", "x16")], []
-    for form in (
-        "LTXV from an image",
-        "LTX-2.3 from an image",
-        "H3 from text",
-        "HunyuanVideo 1.5 from an image",
-    ):
-        case, gains = RealCase(form), []
-        traces = {ranks: work_of(case, 0, ranks)[0].trace for ranks in (1, 2, 4)}
-        for machine in (named_machine(*each) for each in machines):
-            gpu, ranks = machine.gpus[0].rates, len(machine.gpus)
-            rates = gpu._replace(matmul=gpu.fp8_matmul, convolution=gpu.fp8_matmul, attention=gpu.sage)
-            alone, split = (play([traces[n]] * n, [rates] * n, machine.link).seconds for n in (1, ranks))
-            gains.append(f"{alone / split:.2f}x")
-        rows.append([form, f"{alone:.2f} s", *gains])
-    print(markdown(["Predicted for a forward", "On one", *map(" in ".join, machines)], rows))
 
 
 def memory() -> None:
@@ -231,4 +237,4 @@ def gpu(repeats: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    main(speed, memory, families, tiles, predict_families, gpu)
+    main(speed, memory, families, narrow_slot, tiles, predict_families, gpu)

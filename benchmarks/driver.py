@@ -18,6 +18,7 @@ Command = Callable[..., None]
 STOCK, BOTH_CORES = "stock, one thread", "stock on both cores at once"
 
 _LINK_VARIABLE = "BENCHMARK_LINK"
+_TC = "tc qdisc replace dev lo root tbf rate {}mbit burst 256kb latency 2s"
 
 
 def main(*commands: Command) -> None:
@@ -70,10 +71,17 @@ def relaunched(on_two_ranks: bool = False) -> Callable[[Command], Command]:
 
 
 def _holding(megabits: int) -> list[str]:
-    hold = f"ip link set lo up && tc qdisc add dev lo root tbf rate {megabits}mbit burst 256kb latency 2s"
+    hold = f"ip link set lo up && {_TC.format(megabits)}"
     return (
         ["unshare", "--map-root-user", "--net", "sh", "-c", f'{hold} && exec "$@"', "sh"] if megabits else []
     )
+
+
+def hold_link(megabits: int) -> None:
+    """Change the rate of the link that a relaunched command is held to."""
+    if not int(os.environ.get(_LINK_VARIABLE, 0)):
+        sys.exit("Only a command that runs on a held link can change it; give --links a rate other than 0.")
+    subprocess.run(_TC.format(megabits).split(), check=True)
 
 
 def link_name(megabits: int) -> str:

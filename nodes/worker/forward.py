@@ -38,9 +38,7 @@ class MirroredModel(NamedTuple):
 
 def group_for(plan: Plan, mesh: Mesh) -> Group:
     """Return the ranks that share a video's tokens with this one."""
-    if plan.ranks == 1:
-        return Group(mesh.device)
-    return mesh.cfg_mesh().sp if plan.is_cfg_parallel or plan.ranks else mesh.sp
+    return mesh.cfg_mesh().sp if plan.is_cfg_parallel else mesh.sp
 
 
 def run_forward(

@@ -118,14 +118,15 @@ class RankModel(nn.Module):
                 best, best_gain = group, gain
         return PayingRanks(best.size, rates.link) if best.size < mesh.sp.size else None
 
-    def _rests(self, plan: Plan) -> bool:
-        return plan.ranks is not None and self._worker.mesh.sp.rank >= plan.ranks
+    def _works(self, plan: Plan) -> bool:
+        """Give this job the plan's ranks and speeds, and return whether this rank is among them."""
+        self._worker.set_speeds(plan.speeds)
+        return plan.ranks is None or self._worker.keep_first(plan.ranks)
 
     def lacks_memory(self, plan: Plan) -> bool:
-        if self._rests(plan):
+        if not self._works(plan):
             return False
-        self._worker.set_speeds(plan.speeds)
-        group = group_for(plan._replace(is_cfg_parallel=False), self._worker.mesh)
+        group = self._worker.mesh.sp
         return self.weights.lacks(group.size, plan.placement, self._demand(plan, group))
 
     def fits_cfg_parallel(self, plan: Plan) -> bool:
@@ -139,9 +140,8 @@ class RankModel(nn.Module):
         return Demand(activations, plan.load.own_tokens(group), plan.share)
 
     def place(self, plan: Plan, settings: TorchSettings) -> Division | None:
-        if self._rests(plan):
+        if not self._works(plan):
             return None
-        self._worker.set_speeds(plan.speeds)
         group = group_for(plan, self._worker.mesh)
         demand = self._demand(plan, group)
         inputs = plan.input_shapes and (plan.input_shapes, repr(plan.split), plan.fp8_matmul)
@@ -150,7 +150,7 @@ class RankModel(nn.Module):
         return self.weights.division
 
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
-        if self._rests(plan):
+        if not self._works(plan):
             return Outcome()
         incoming = Incoming(body, self._tensors, self._device, self._mirrored.layers)
         retry = RetryState(list(incoming.value.answers))

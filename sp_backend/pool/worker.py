@@ -98,6 +98,12 @@ class Worker:
         pool_mesh = self.pool_mesh.at_speeds(speeds)
         self.mesh = pool_mesh if self._header.cfg_rank is None else pool_mesh.cfg_mesh()
 
+    def keep_first(self, ranks: int) -> bool:
+        """Leave the rest of this job to the first rank or the first half. Return whether this is of them."""
+        rank = self.mesh.sp.rank
+        self.mesh = Mesh.solo(self.mesh.device) if ranks == 1 else self.mesh.cfg_mesh()
+        return rank < ranks
+
     def check_cancelled(self) -> None:
         """Raise `Cancelled` if the caller has cancelled this job. It is a collective of the job's ranks."""
         if self._header.local:

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support.matrix import exhaustive
+
 OVERRIDE = "optimized_attention_override"
 TOKENS = 3 * 5 * 7
 WIDTH = 96
@@ -101,6 +103,82 @@ def in_fp8(mesh, case_name):
 )
 def test_the_input_travels_in_fp8_only_where_that_changes_nothing(workers, case, itemsize):
     assert sum(workers(3).run(in_fp8, case)) == 3 * 2 * TOKENS * WIDTH * itemsize
+
+
+def h3_by_head(mesh, weights, patch, speeds):
+    """Return the bytes of inputs sent for each value that a peer lacks, if two steps give stock's result."""
+    from testbed.comfyui import family_models, sparse_nodes
+    from testbed.comfyui.split import (
+        SplitOptions,
+        Splitter,
+        comfy,
+        counting_bytes,
+        distance,
+        quantize,
+        randomized,
+    )
+
+    # isort: split
+    from testbed.comfyui.random_tensors import in_fp8, in_int8
+
+    heads, width, blocks = 7, 128, 2
+    config = family_models.h3(heads, width, 192, blocks)
+    model = randomized(family_models.build(*config, operations=comfy.ops.manual_cast))
+    model.rope.inv_freq.copy_(torch.logspace(0, -2, 16))
+    for block in model.blocks if weights else ():
+        quantize(block.attn, in_int8 if weights == "int8" else lambda x: in_fp8(x, "blocks."))
+    generator, splitter = torch.Generator().manual_seed(1), Splitter.standalone(model)
+    group, (ours, stocks) = mesh.at_speeds(speeds).sp, (sparse_nodes.Sparsity(patch, chunk=128) for _ in "ab")
+
+    def options(sparsity, latents):
+        if patch in sparse_nodes.METHODS:
+            return sparsity.options_for(model, latents)
+        return {OVERRIDE: globals()[patch]} if patch else {}
+
+    for _ in range(2):
+        *x, text = (
+            torch.randn(1, *size, generator=generator) for size in ((24, 2, 22, 26), (32, 2, 5), (7, 128))
+        )
+        args = x, torch.tensor([500.0]), text
+        with (
+            torch.inference_mode(),
+            mock.patch.object(group.state, "exchange", "input"),
+            counting_bytes() as sent,
+        ):
+            keywords = {"transformer_options": options(ours, x[0])}
+            outputs, report = splitter.run(group, SplitOptions(), model, args, keywords)
+            expected = model(*args, transformer_options=options(stocks, x[0]))
+        assert max(map(distance, outputs, expected)) < 1e-5
+        assert bool(report.gathers) == (patch == "by_head_number")
+    tokens = 2 * 11 * 13 + 2 * 5 + 7
+    return sent["of inputs"] / (blocks * tokens * width * (group.size - 1))
+
+
+def sage_on_heads(stock, q, k, v, heads, **options):
+    q, k, v = (torch.from_numpy(x.numpy()) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, scale=0.1).transpose(1, 2).flatten(2)
+
+
+def by_head_number(stock, q, k, v, heads, **options):
+    return stock(q * torch.linspace(0, 3, heads)[:, None, None], k, v, heads, **options)
+
+
+@pytest.mark.parametrize(
+    ("weights", "patch", "speeds", "itemsize"),
+    [
+        (None, "sage_on_heads", (1.0, 2.5, 0.7), 4),
+        (None, "by_head_number", (1.0, 1.0, 1.0), 4),
+        ("fp8", None, (1.0, 1.0, 1.0), 1),
+        ("int8", "sol-attn", (1.0, 2.5, 0.7), 1 + 4 / 128),
+        exhaustive("int8", None, (1.0, 1.0), 1 + 4 / 128),
+        exhaustive("fp8", "sla", (1.0, 1.5), 1),
+        exhaustive(None, "sol-attn", (1.0, 1.0), 4),
+    ],
+)
+def test_h3_projects_its_own_heads_from_an_input_in_as_few_bits_as_its_layers_read(
+    workers, weights, patch, speeds, itemsize
+):
+    assert sum(workers(len(speeds)).run(h3_by_head, weights, patch, speeds)) == pytest.approx(itemsize)
 
 
 def with_sage_on(mesh, ranks, folder):

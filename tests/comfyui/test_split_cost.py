@@ -83,10 +83,10 @@ def test_a_block_on_two_ranks_moves_little_more_memory_than_stock(workers, kind,
     assert 1 < found <= 1.25
 
 
-def cost_of_a_family(mesh, form, ranks=4, sparse_method=None):
+def cost_of_a_family(mesh, form, ranks=4, *how):
     from testbed.comfyui.family_cost import cost_of
 
-    return cost_of(form, ranks, sparse_method)
+    return cost_of(form, ranks, *how)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,21 @@ def test_at_its_real_size_another_family_divides_gathers_little_and_fits_its_est
 @pytest.mark.parametrize("method", ["sol-attn", "vsa"])
 def test_at_its_real_size_h3_with_sparse_attention_divides_and_fits_its_estimate(workers, method, ranks):
     cost = workers(1).run(cost_of_a_family, "H3 from text", ranks, method)[0]
+    assert 1 <= cost["of its share"] <= 1.05
+    assert cost["gathers"] == {}
+    assert cost["peak over estimate"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("method", "is_int8", "limit"),
+    [(None, True, 0.45), exhaustive(None, False, 0.65), exhaustive("sol-attn", True, 0.45)],
+)
+def test_h3_by_the_input_exchange_sends_far_less_for_the_same_work(workers, method, is_int8, limit):
+    ulysses, cost = (
+        workers(1).run(cost_of_a_family, "H3 from text", 2, method, *how)[0]
+        for how in ((), ("input", is_int8))
+    )
+    assert cost["sent"] <= limit * ulysses["sent"]
     assert 1 <= cost["of its share"] <= 1.05
     assert cost["gathers"] == {}
     assert cost["peak over estimate"] <= 1

@@ -155,7 +155,8 @@ def what_a_large_message_costs(mesh):
 
     before, group = held(), transport.with_rings(mesh.sp)
     whole = all_gather(torch.full((2**24,), float(group.rank)), [2**24] * 2, 0, group)
-    during, names = shared_memory_of(process) - before[0], list(Path("/dev/shm").glob("wan-sp*"))
+    during = shared_memory_of(process) - before[0]
+    names = [x.path for x in process.memory_maps() if "shm/wan-sp" in x.path and Path(x.path).exists()]
     group.rings.close()
     return whole.view(2, -1).mean(1).tolist(), during, names, held() == before
 

@@ -128,7 +128,8 @@ def test_weights_take_what_their_placement_takes(weights, bits):
 
 def test_a_decode_has_the_known_work_of_each_frame():
     trace = DecoderTracer({}, (21, 60, 104)).trace()
-    assert flops(trace) / 1e12 == pytest.approx(20 * 13.6, rel=0.02)
+    stocks, after_upsampling = 13.6, 1.126  # Those convolutions need 4 products where stock's take 9.
+    assert flops(trace) / 1e12 == pytest.approx(20 * (stocks - after_upsampling * 5 / 9), rel=0.02)
 
 
 def seconds_of(*events, placement="replicate", **options):

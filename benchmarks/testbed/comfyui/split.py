@@ -64,6 +64,21 @@ def randomized(model):
     return model
 
 
+def quantize(layers, stored, **options):
+    """Replace the linear layers of a module with those that ComfyUI makes for a quantized file.
+
+    `stored` returns the file's tensors for the plain ones.
+    """
+    operations = comfy.ops.mixed_precision_ops({}, next(layers.parameters()).dtype, **options)
+    for name, plain in list(layers.named_children()):
+        if isinstance(plain, torch.nn.Linear):
+            device, has_bias = plain.weight.device, plain.bias is not None
+            layer = operations.Linear(plain.in_features, plain.out_features, has_bias, device=device)
+            state = stored(plain.state_dict(prefix="blocks."))
+            layer.load_state_dict({key.removeprefix("blocks."): x for key, x in state.items()}, strict=False)
+            setattr(layers, name, layer.requires_grad_(False))
+
+
 def inputs(kind, model, latents=(3, 10, 14), text=7, batch=1):
     """The arguments and keywords of a forward."""
     like, generator = model.head.modulation, torch.Generator().manual_seed(1)

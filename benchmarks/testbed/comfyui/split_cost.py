@@ -29,7 +29,7 @@ def on_meta(kind, latents, **size):
     return Case(kind, {"device": META, "dtype": torch.bfloat16, **size}, latents=latents, text=512)
 
 
-def work_of(case, rank=0, ranks=1, **transformer_options):
+def work_of(case, rank=0, ranks=1, exchange="auto", rates=None, **transformer_options):
     """Return the cost of one rank, and its gathers. One rank alone is stock ComfyUI."""
     notes, gathers = Notes(InferenceWorkCounter()), {}
     with notes.counter:
@@ -37,5 +37,6 @@ def work_of(case, rank=0, ranks=1, **transformer_options):
             case.stock(**transformer_options)
         else:
             group = StubGroup(META, tuple(range(ranks)), rank, notes=notes)
+            group.state.exchange, group.state.rates = exchange, rates
             gathers = case.split(group, **transformer_options)[1].gathers
     return Cost(notes.finish(), notes.counter.moved), gathers

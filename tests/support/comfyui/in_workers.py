@@ -14,8 +14,10 @@ from support.placement_suite import limit
 from testbed.faults import count_attentions, plant  # noqa: F401
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.common.weights.patches import WeightPatches
+from wan_sp.nodes.worker import runner
 from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.runner import RankModel
+from wan_sp.sp_backend.rates import GroupRates
 
 
 def _models(worker):
@@ -145,3 +147,23 @@ def set_free(worker, size):
         del worker.memory.free_bytes
     else:
         worker.memory.free_bytes = lambda: size
+
+
+def swap_rates(worker, rates):
+    """Have the ranks believe that they have measured these. Return those that they had."""
+    state = worker.mesh.sp.state
+    before, state.rates = state.rates, rates and GroupRates(*rates)
+    return before
+
+
+def count_forwards(worker, _):
+    """How many forwards the rank has run since the call before."""
+    count, worker.forwards = vars(worker).get("forwards"), 0
+
+    def counted(*args, stock=runner.run_forward):
+        worker.forwards += 1
+        return stock(*args)
+
+    if count is None:
+        runner.run_forward = counted
+    return count
