@@ -19,7 +19,7 @@ from unittest import mock
 import psutil
 import torch
 from driver import STOCK, halved, hold_link, link_name, main, relaunched, report
-from family_predictions import predict_families, ulysses_over_one_card
+from family_predictions import link_over_one_card, predict_families
 from in_servers import prompted
 from pss import growth_of
 from safetensors.torch import save_file
@@ -40,10 +40,13 @@ FLAGS = ("--cache-lru", "20", "--use-pytorch-cross-attention")
 FAMILIES = {
     "ltxv": {"size": (8, 24, 32), "text_width": 32},
     "ltx23": {"size": (8, 24, 32), "text_width": 384 + 192},
-    "h3": {"size": (1024, 864, 22)},
+    "h3": {"size": (672, 640, 22)},
     "hunyuan": {"size": (512, 384, 29)},
 }
-"""About 6,000 tokens each, as Wan has. The sizes are of LTX's latents, and of the others' pixels."""
+"""The sizes of LTX's latents, and of the others' pixels: about 6,000 tokens, as Wan has.
+
+H3 has 3,000, at which attention is the same share of its work as at 1344x768 on an RTX 4090.
+"""
 GPU_LATENT = (21, 60, 104) if IS_ON_GPU else (3, 6, 10)
 
 
@@ -106,26 +109,24 @@ def narrow_slot(
 ) -> None:
     """Sampling with the degree left open, on a link as slow for these models as an x4 slot is for the real.
 
-    It is held so that Ulysses' bytes take the same multiple of stock's time as on two RTX 4090s.
+    It is held so that the input exchange's bytes take the same multiple of stock's time as on two RTX 4090s.
     """
     with installed("families") as base:
         for name in families:
-            graph, slowness = partial(_sampled, name), ulysses_over_one_card(name, "x16,x4")
+            graph, slowness = partial(_sampled, name), link_over_one_card(name, "x16,x4")
             hold_link(links[0])
-            with mock.patch.dict(os.environ, WAN_SP_EXCHANGE="ulysses"), Server(base, *FLAGS) as server:
+            with mock.patch.dict(os.environ, WAN_SP_EXCHANGE="input"), Server(base, *FLAGS) as server:
                 seconds = min(prompted(partial(graph, Stock()), server)(turn).seconds for turn in range(3))
-                by_ulysses = prompted(partial(graph, Parallelized(2)), server)
-                by_ulysses(0)
+                ours = prompted(partial(graph, Parallelized(2)), server)
+                ours(0)
                 before = psutil.net_io_counters().bytes_sent
-                by_ulysses(1)
+                ours(1)
                 sent = psutil.net_io_counters().bytes_sent - before
             hold_link(megabits := round(8 * sent / (slowness * seconds) / 1e6))
             with Server(base, *FLAGS) as server:
                 routes = {STOCK: Stock(), "the degree left open": Parallelized(0, devices="cpu,cpu")}
                 variants = [Variant.of(x, prompted(partial(graph, y), server)) for x, y in routes.items()]
-                title = (
-                    f"{name}, {link_name(megabits)}, where Ulysses' bytes take {slowness:.2f} of stock's time"
-                )
+                title = f"{name}, {link_name(megabits)}, which is busy for {slowness:.2f} of stock's time"
                 report(title, take_turns(variants, repeats))
                 print([line for line in server.log.splitlines() if "wan-sp:" in line][-1])
 

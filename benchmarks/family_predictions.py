@@ -15,7 +15,8 @@ from wan_sp.tools.planner.simulator import Trace, play
 FORMS = {
     "ltxv": "LTXV from an image",
     "ltx23": "LTX-2.3 from an image",
-    "h3": "H3 at its template's size",
+    "h3": "H3 from text",
+    "h3 small": "H3 at its template's size",
     "hunyuan": "HunyuanVideo 1.5 from an image",
 }
 MACHINES = ("2x4090", "x16"), ("2x4090", "x16,x4"), ("4x4090", "x16")
@@ -25,7 +26,7 @@ MACHINES = ("2x4090", "x16"), ("2x4090", "x16,x4"), ("4x4090", "x16")
 def _case(family: str) -> Any:
     from testbed.comfyui.family_cost import RealCase
 
-    return RealCase(FORMS[family], is_int8=family == "h3")
+    return RealCase(FORMS[family], is_int8=family.startswith("h3"))
 
 
 def _trace(family: str, machine: Machine | None = None, exchange: str = "auto") -> Trace:
@@ -45,10 +46,10 @@ def _in_8_bits(machine: Machine) -> Rates:
     return gpu._replace(matmul=gpu.fp8_matmul, convolution=gpu.fp8_matmul, attention=gpu.sage)
 
 
-def ulysses_over_one_card(family: str, slots: str) -> float:
-    """Return the time for which Ulysses keeps the link of two RTX 4090s busy, over one card's forward."""
+def link_over_one_card(family: str, slots: str) -> float:
+    """Return the time for which the input exchange keeps two RTX 4090s' link busy, over one card's time."""
     machine = named_machine("2x4090", slots)
-    transfer = _trace(family, machine, "ulysses").sent / machine.link.rate
+    transfer = _trace(family, machine, "input").sent / machine.link.rate
     return transfer / _in_8_bits(machine).seconds(_trace(family).work)
 
 

@@ -41,15 +41,15 @@ def parts_of_block(planner: Planner, rates: Rates, link: Link, blocks: int) -> s
 def video_row(planner: Planner, title: str) -> list[str]:
     stock = planner.stock(MACHINES[0].gpus[0]).seconds
     pairs = (planner.candidates(machine)[1] for machine in MACHINES)
-    return [title, f"{stock:.0f} s", *(f"{stock / each.seconds:.2f}x, `{each.placement}`" for each in pairs)]
+    return [title, f"{stock:.0f} s", *(f"{stock / each.seconds:.2f}x, {each.division}" for each in pairs)]
 
 
 def desktop(comfyui: str = "", parts: bool = False) -> None:
     """Two RTX 4090s in a desktop against one in stock ComfyUI, by the speed of their link.
 
     The video is 2.2 14B at 832x480x81, unguided, with fp8 weights, fp8 matmul and SageAttention on both
-    sides. The first rows are one step with resident weights. The last are a whole video of four steps and its
-    decode, with a LoRA, on cards that cannot hold both experts. --comfyui names the folder of the ComfyUI to
+    sides. The first rows are one step with resident weights. The last are a whole prompt of four steps with a
+    new seed and a LoRA, on cards that cannot hold both experts. --comfyui names the folder of the ComfyUI to
     trace, and --parts also shows where a block's time goes.
     """
     if obstacle := start_comfyui(find_comfyui(Path(comfyui) if comfyui else None), CPU):
@@ -61,12 +61,11 @@ def desktop(comfyui: str = "", parts: bool = False) -> None:
         for in_comfyui, rank in ((True, 64), (False, 0), (False, 64))
     )
     rows = [
-        ["The goal for a step", "", "1.8x", "1.6x", "1.3x"],
         *step_rows(nodes, "ComfyUI, a step", parts),  # It merges a LoRA, so its step is the same without one.
         *step_rows(script, "A script, a step", parts),
         *step_rows(with_lora, "The same with a LoRA of rank 64", parts),
-        video_row(nodes, "ComfyUI, the video"),
-        video_row(with_lora, "A script, the video"),
+        video_row(nodes, "ComfyUI, the prompt"),
+        video_row(with_lora, "A script, the prompt"),
     ]
     links = (f"{each.link.rate / 1e9:.0f} GB/s: {x}" for each, x in zip(MACHINES, SLOTS, strict=True))
     print(markdown(["Predicted", "One card, stock", *links], rows))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from wan_sp.tools.planner.hardware import Machine
     from wan_sp.tools.planner.planner import Candidate, Stock
     from wan_sp.tools.planner.workload import ForwardWorkload
+    from wan_sp.weights.division import Division
 
 _SWITCHES = (FP8_MATMUL.name, FP8_EXCHANGE.name)
 
@@ -111,7 +112,7 @@ def main(args: argparse.Namespace) -> None:
         remedy = "" if has_comfyui else " To trace ComfyUI's own, run this in its folder, with its Python."
         say(f"The lean block of scripts stands in for ComfyUI's block.{remedy}")
     say("\n" + _table(candidates, stock))
-    say("\nLoading, the encoders and writing the file come on top.")
+    say("\nA prompt is one with a new seed, up to the saved file. The first also reads the files and a text.")
     best = choose(candidates)
     for line in advice(planner, machine, candidates, stock.seconds):
         say(line)
@@ -147,6 +148,9 @@ def _describe(machine: "Machine", forward: "ForwardWorkload") -> Iterator[str]:
 def _describe_stock(stock: "Stock") -> Iterator[str]:
     yield f"{_duration(stock.denoising.seconds)} to denoise"
     yield f"{_duration(stock.decode)} to decode"
+    yield f"{_duration(stock.save)} to save"
+    yield f"{_duration(stock.seconds)} for a prompt"
+    yield f"{_duration(stock.seconds + stock.loading)} for the first"
     if stock.denoising.streamed:
         yield f"{stock.denoising.streamed:.0%} of the weights streamed"
     if stock.denoising.is_cold:
@@ -154,16 +158,19 @@ def _describe_stock(stock: "Stock") -> Iterator[str]:
 
 
 def _table(candidates: Sequence["Candidate"], stock: "Stock") -> str:
-    times = ("Denoise", "Waiting", "Decode", "Speed-up", "Over stock")
+    times = ("Denoise", "Waiting", "Decode", "Prompt", "First", "Speed-up", "Over stock")
     header = ("GPUs", "CFG parallel", "Weights", *times, "GiB denoise", "GiB decode", "")
     rows = [
         (
             str(len(candidate.gpus)),
             "yes" if candidate.cfg_parallel else "no",
-            candidate.placement,
+            _in_short(candidate.division),
             _duration(candidate.denoising.seconds),
             f"{max(0, candidate.denoising.waiting) / candidate.denoising.seconds:.0%}",
-            _duration(candidate.decode.seconds),
+            *map(
+                _duration,
+                (candidate.decode.seconds, candidate.seconds, candidate.seconds + candidate.loading),
+            ),
             *(f"{alone.seconds / candidate.seconds:.2f}x" for alone in (candidates[0], stock)),
             *(f"{max(part.memory) / GIB:.1f}" for part in (candidate.denoising, candidate.decode)),
             "does not fit" if candidate.lacks else "cold experts" if candidate.is_cold else "",
@@ -171,6 +178,10 @@ def _table(candidates: Sequence["Candidate"], stock: "Stock") -> str:
         for candidate in candidates
     ]
     return format_table(header, rows)
+
+
+def _in_short(division: "Division") -> str:
+    return division.placement + f" {len(division.streamed)}/{division.blocks}" * bool(division.streamed)
 
 
 def _settings(best: "Candidate", forward: "ForwardWorkload") -> Iterator[str]:

@@ -75,14 +75,9 @@ class DeviceMemory:
         return self.free_bytes() + sum(evictable.resident_bytes for evictable in self.evictables)
 
     def spared_bytes(self, room: int, activations: int) -> int:
-        """Return how much of the room beside a transformer's activations its weights should leave to others.
-
-        That is for the small models, and for what their latest work has needed beyond those activations.
-        """
-        beyond = (size - activations for size in self._requests)
-        work = max((x for x in beyond if 0 < x <= _MOST_FOR_OTHER_WORK * room), default=0)
+        """Return how much of the room beside a transformer's activations its weights should leave here."""
         sizes = (x.resident_bytes for x in self.evictables if not isinstance(x, Divisible))
-        return work + sum(size for size in sizes if size <= _SMALL * (room + activations))
+        return spared_for(sizes, self._requests, room, activations)
 
     def evict_until(self, size: int, keep: Evictable | None = None) -> None:
         """Free `size` bytes for work between samplers, such as a decode. Later plans leave room for it."""
@@ -188,3 +183,13 @@ def evict_where_short(
             for evictable in [x for x in models.get(device, ()) if x.resident_bytes]:
                 evictable.evict()
                 torch.cuda.empty_cache()
+
+
+def spared_for(models: Iterable[int], requests: Iterable[int], room: int, activations: int) -> int:
+    """Return the bytes of `room` to leave to the small ones among other models, and to their work.
+
+    `requests` are the bytes which that work has needed. It can use a transformer's `activations` too.
+    """
+    beyond = (size - activations for size in requests)
+    work = max((x for x in beyond if 0 < x <= _MOST_FOR_OTHER_WORK * room), default=0)
+    return work + sum(size for size in models if size <= _SMALL * (room + activations))

@@ -50,7 +50,7 @@ def fits_cfg_parallel(
     available, placement = memory.reclaimable_bytes(), wanted
     if wanted == "auto":
         sizes, work = footprint.sizes(group.size), footprint.work(among_all.tokens)
-        is_slow = faster_streaming(work, group.size, _rates_for(footprint, group)) == "offload"
+        is_slow = faster_streaming(work, group.size, _if_cacheable(footprint, _rates_of(group))) == "offload"
         fitting = (each for each in PLACEMENTS if sizes[each] + among_all.activations <= available)
         placement = next((each for each in fitting if not (is_slow and each == "shard")), "offload")
     return wanted != "shard" and footprint.sizes(group.size // 2)[placement] + in_cfg_group <= available
@@ -60,9 +60,8 @@ def _rates_of(group: Group) -> GroupRates | None:
     return group.state.rates if group.device.type in _TIMED_DEVICES else None
 
 
-def _rates_for(footprint: Footprint, group: Group) -> GroupRates | None:
+def _if_cacheable(footprint: Footprint, rates: GroupRates | None) -> GroupRates | None:
     """Return the rates by which to weigh "offload", or None if the host could not keep the file for it."""
-    rates = _rates_of(group)
     return rates if rates and can_cache(footprint.source) else None
 
 
@@ -117,24 +116,31 @@ class PlacementChoice:
     def _best(
         self, footprint: Footprint, demand: Demand, group: Group, memory: DeviceMemory, run: Run, ranks: int
     ) -> Division:
-        """Give the model its share of the room that the activations and the small models leave.
-
-        It takes all the room instead if its run is long and streaming would cost time in every forward.
-        """
         now = memory.reclaimable_bytes()
         if not 0 <= now - self._available < max(footprint.blocks):  # Free memory wavers. A plan must not.
             self._available = now
-        (activations, tokens, share), rates = demand, _rates_for(footprint, group)
-        room = self._available - activations
-        fair = divide(footprint, room - memory.spared_bytes(room, activations), share, ranks, tokens, rates)
-        is_cheap = run.length <= SHORT_RUN or _is_hidden(fair, footprint, tokens, group)
-        if fair.placement == "replicate" or (is_cheap and run.may_stream()):
-            return fair
-        return divide(footprint, room, 1, ranks, tokens, rates)
+        room = self._available - demand.activations
+        spared, rates = memory.spared_bytes(room, demand.activations), _rates_of(group)
+        return best_division(footprint, demand, room, spared, ranks, rates, run)
 
 
-def _is_hidden(division: Division, footprint: Footprint, tokens: int, group: Group) -> bool:
-    """Whether the streamed blocks are gathered, and each in time."""
-    work, rates = footprint.work(tokens), _rates_of(group)
-    is_in_time = rates is None or work.gather_seconds(group.size, rates) <= work.cover_seconds(rates)
-    return division.placement == "shard" and is_in_time
+def best_division(
+    footprint: Footprint,
+    demand: Demand,
+    room: int,
+    spared: int,
+    ranks: int,
+    rates: GroupRates | None,
+    run: Run,
+) -> Division:
+    """Give a model its share of the room that the activations leave, less what is `spared` for small models.
+
+    It takes all the room instead if its run is long and streaming would cost time in every forward.
+    """
+    work, weighed_by = footprint.work(demand.tokens), _if_cacheable(footprint, rates)
+    fair = divide(footprint, room - spared, demand.share, ranks, demand.tokens, weighed_by)
+    is_in_time = rates is None or work.gather_seconds(ranks, rates) <= work.cover_seconds(rates)
+    is_cheap = run.length <= SHORT_RUN or (fair.placement == "shard" and is_in_time)
+    if fair.placement == "replicate" or (is_cheap and run.may_stream()):
+        return fair
+    return divide(footprint, room, 1, ranks, demand.tokens, weighed_by)

@@ -45,7 +45,8 @@ class RunReport:
     def name_kernels(self, by_rank: Sequence[Sequence[str]]) -> None:
         """Name the kernels that the ranks' trials have put in the place of ComfyUI's."""
         names = dict.fromkeys(name for own in by_rank for name in own or [self._attention])
-        self._in_use = self._status.in_use(self._division, " and ".join(names), *self._modes)
+        choices = self._division, " and ".join(names), *self._modes
+        self._in_use = self._status.in_use(*choices, ranks=len(self._devices))
 
     def add(self, outcome: Outcome, *notes: str) -> None:
         """Keep what a forward has shown, for the end."""

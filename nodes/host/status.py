@@ -27,7 +27,7 @@ class Status:
         is_listed = now is not None and now.node in now.prompt  # One that another node has made is not.
         self._signature = prompt_graph.signatures(now.prompt)(now.node) if now and is_listed else None
         self._file = prompt_graph.file_behind(now.prompt, now.node) if now else None
-        self._devices = summary_of(devices)
+        self._devices = devices
         self._notices = [why_alone(devices[0])] if len(devices) == 1 else []
         if self._notices:
             self.show()
@@ -53,9 +53,9 @@ class Status:
     def show_in_use(self, *choices: str) -> None:
         self.show(self.in_use(*choices))
 
-    def in_use(self, *choices: str) -> str:
-        """Return a line such as "2 x RTX 4090, replicate, sage"."""
-        return ", ".join([self._devices, *choices])
+    def in_use(self, *choices: str, ranks: int | None = None) -> str:
+        """Return a line such as "2 x RTX 4090, replicate, sage", of all the ranks or the first few."""
+        return ", ".join([summary_of(self._devices[:ranks]), *choices])
 
     def say(self, *lines: str) -> None:
         """Show these lines, and log them as one."""

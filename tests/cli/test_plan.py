@@ -16,8 +16,8 @@ def table(printed):
     }
 
 
-def test_named_gpus_get_a_table_and_settings_that_generate_takes(folder, capsys):
-    assert main(["plan", "--model", str(folder()), "--cards", "3090,4090", "--link", "50"]) == 0
+def test_named_gpus_get_a_table_and_settings_that_generate_takes(capsys):
+    assert main(["plan", "--model", "1.3B", "--cards", "3090,4090", "--link", "50"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("This is a prediction")
     assert "GPUs: assumed from their specifications" in printed

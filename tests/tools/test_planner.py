@@ -156,6 +156,17 @@ def test_weights_come_one_block_ahead_after_self_attention():
     assert seconds_of(*block * 3, blocks=[40] * 3) == (39, 0)
     assert seconds_of(*block * 3, blocks=[40] * 3, placement="shard") == (41, 2)
     assert seconds_of(*block * 3, blocks=[40] * 3, placement="offload") == (57, 8 + 5 + 5)
+    assert seconds_of(*block * 3, blocks=[0, 0, 75], placement="offload") == (39, 0)  # Behind a whole block.
+    assert seconds_of(*block * 3, blocks=[0, 0, 160], placement="shard") == (44, 5)
+
+
+def test_a_block_takes_no_less_than_the_host_needs_to_launch_it():
+    trace = Trace([Step(Work(), "block"), Step(Work(matmul=1), "end")] * 10, 0)
+    rates = Rates(1, 1, 1, 1, 1, launches=1 / 3)
+    assert [play([trace] * ranks, [rates] * ranks, INSTANT).seconds for ranks in (1, 2)] == [
+        9 * 3 + 1,
+        9 * 6 + 1,
+    ]
 
 
 @pytest.mark.parametrize("in_comfyui", [False, True])
@@ -225,8 +236,8 @@ def planner():
 
 def test_the_choice_follows_memory_and_the_link(planner):
     def options(gpus, **changes):
-        best = choose(planner.candidates(replace(named_machine(gpus), **changes))).options
-        return best["sp_degree"], best["cfg_parallel"], best["weight_placement"]
+        best = choose(planner.candidates(replace(named_machine(gpus), **changes)))
+        return best.options["sp_degree"], best.options["cfg_parallel"], best.division.placement
 
     assert options("2xH100")[::2] == (2, "replicate")
     assert options("2xH100", link=Link(1e8)) == (2, True, "replicate")
@@ -237,32 +248,55 @@ def test_the_choice_follows_memory_and_the_link(planner):
         options("2x165/4/1008")
 
 
-def test_experts_that_do_not_both_fit_come_back_for_each_video(planner, monkeypatch):
-    monkeypatch.setattr(planner, "video", replace(planner.video, experts=2, is_guided=False, steps=4))
-    monkeypatch.setattr("wan_sp.tools.planner.planner.PLACEMENTS", ["replicate"])
-    weights, (gpu,) = planner.predictor.tracer.weights("replicate", 1), named_machine("H100").gpus
-    step = planner.predictor.step([gpu.rates], INSTANT).seconds
+def test_experts_share_the_memory_in_a_short_run_and_evict_each_other_in_a_long_one(planner, monkeypatch):
+    (gpu,) = named_machine("H100").gpus
 
-    def steps(gib, loads_in):
-        rates = gpu.rates._replace(from_host=weights / (loads_in * step))
-        candidate = planner.best_placed([(1, gpu._replace(rates=rates, memory=gib * GIB))], INSTANT, False)
-        return candidate.denoising.seconds / step, candidate.is_cold
+    def candidate(gib, steps):
+        monkeypatch.setattr(planner, "video", replace(planner.video, experts=2, is_guided=False, steps=steps))
+        slow = gpu._replace(rates=gpu.rates._replace(from_host=1e9), memory=gib * GIB)
+        return planner.predict([(1, slow)], INSTANT, False)
 
-    assert steps(79, 3) == pytest.approx((4, False))
-    assert steps(40, 3) == pytest.approx((3 + 1 + 3 + 1, True))
+    roomy, short, long = candidate(79, 4), candidate(40, 4), candidate(40, 6)
+    assert [(x.division.placement, x.is_cold) for x in (roomy, short, long)] == [
+        ("replicate", False),
+        ("offload", False),
+        ("replicate", True),
+    ]
+    step, block = roomy.denoising.seconds / 4, planner.predictor.tracer.blocks[0]
+    assert short.denoising.seconds == pytest.approx(4 * len(short.division.streamed) * block / 1e9, rel=0.05)
+    evicted = 2 * planner.predictor.tracer.weights("replicate", 1) - 40 * GIB + HEADROOM_BYTES
+    evicted += planner.predictor.tracer.trace().peak
+    assert long.denoising.seconds == pytest.approx(4 * step + 2 * evicted / 1e9, rel=0.01)
+
+
+def test_the_plan_is_near_what_was_measured_on_an_h100():
+    """The figures are those of docs/performance.md. A half that works alone has 55% of the card's rates."""
+    how = {"weights": "fp8", "fp8_matmul": True, "lora_rank": 64, "in_comfyui": True}
+    planner = Planner(VideoWorkload.of("A14B", width=640, height=640, steps=4, guidance=1, **how))
+    (whole,) = named_machine("H100").gpus
+
+    def half(share):
+        rates = whole.rates.scaled(share)._replace(launches=whole.rates.launches, fill=whole.rates.fill)
+        return whole._replace(rates=rates, memory=23 * GIB)
+
+    ours = planner.predict([(1.0, half(0.5))] * 2, Link(12e9), False)
+    assert ours.division.placement == "shard"
+    plans = planner.stock(whole), planner.stock(half(0.55)), ours
+    assert [x.seconds for x in plans] == pytest.approx([18.1, 31.9, 13.8], rel=0.15)
+    assert [x.seconds + x.loading for x in plans] == pytest.approx([26.5, 40.6, 31.0], rel=0.2)
 
 
 def test_stock_comfyui_hides_the_weights_that_it_streams_until_the_slot_is_too_slow(planner):
     video = replace(planner.video, experts=2, is_guided=False, steps=4)
     baseline, (gpu,) = Baseline(video, planner.predictor.tracer), named_machine("H100").gpus
     weights, trace = baseline.tracer.weights("replicate", 1), baseline.tracer.trace()
-    work = gpu.rates.seconds(trace.work)
+    work, gpu = gpu.rates.seconds(trace.work), gpu._replace(stock_attention=1)
 
     def denoising(room, loads_in):
         """`room` is in experts, and `loads_in` the forwards' time in which a whole one arrives."""
         rates = gpu.rates._replace(from_host=weights / (loads_in * work))
         memory = round(room * weights) + trace.peak + HEADROOM_BYTES
-        seconds, *rest = baseline.denoising(gpu._replace(rates=rates, memory=memory))
+        seconds, *rest, _ = baseline.denoising(gpu._replace(rates=rates, memory=memory))
         return seconds / work, *rest
 
     assert denoising(2, 8) == pytest.approx((4, 0, False))

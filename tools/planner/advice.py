@@ -29,12 +29,12 @@ def _remedies(planner: Planner, machine: Machine, best: Candidate, alone: float)
     link, forward = machine.link_among(best.gpus), planner.video.forward
     ranks = list(zip(best.speeds, best.gpus, strict=True))
     for faster in map(link.scaled, _FASTER_LINKS):
-        if (seconds := planner.best_placed(ranks, faster, best.cfg_parallel).seconds) < alone:
+        if (seconds := planner.predict(ranks, faster, best.cfg_parallel).seconds) < alone:
             yield f"A wider slot. A link of {faster.rate / 1e9:.3g} GB/s would give {alone / seconds:.2f}x."
             if not forward.fp8_exchange:
                 yield "--fp8-exchange, which sends fewer bytes, and is approximate."
             break
-    if best.placement != "replicate" or best.is_cold:
+    if best.division.streamed or best.is_cold:
         yield "Smaller --weights, so that they stay on the GPUs."
     if forward.lora_rank and forward.fp8_matmul and not forward.in_comfyui:
         yield "A file with the LoRAs merged in. Beside an fp8 matmul they need products of their own."

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
-from wan_sp.tools.planner.hardware import Gpu
+from wan_sp.tools.planner.hardware import FIRST_READ, Gpu, Link
+from wan_sp.tools.planner.simulator import play
 from wan_sp.tools.planner.tracing import TransformerTracer
 from wan_sp.tools.planner.workload import VideoWorkload
 
@@ -19,6 +20,8 @@ class Denoising(NamedTuple):
     """The share of the weights that every forward brings from host memory."""
     is_cold: bool
     """Whether each expert's first forward brings more than that."""
+    first: float
+    """The seconds in the first prompt, which reads the files."""
 
 
 class Baseline:
@@ -33,14 +36,17 @@ class Baseline:
     def denoising(self, gpu: Gpu) -> Denoising:
         video, trace, weights = self._video, self.tracer.trace(), self.tracer.weights("replicate", 1)
         room = max(0, gpu.memory - HEADROOM_BYTES - trace.peak)
-        work, merging = gpu.rates.seconds(trace.work), gpu.rates.seconds(self.tracer.merging)
+        rates = gpu.rates._replace(attention=gpu.rates.attention * gpu.stock_attention)
+        work, merging = play([trace], [rates], Link(1.0)).seconds, rates.seconds(self.tracer.merging)
 
-        def forward(resident: int) -> float:
+        def forward(resident: int, rate: float = rates.from_host) -> float:
             absent = weights - resident
-            return max(work + merging * absent / weights, absent / gpu.rates.from_host)
+            return max(work + merging * absent / weights, absent / rate)
 
         warm = min(weights, room)
         cold = min(weights, max(0, room - weights * (video.experts - 1)))  # What the other expert has left.
         forwards = video.steps * (1 + video.is_guided)
         seconds = video.experts * forward(cold) + (forwards - video.experts) * forward(warm)
-        return Denoising(seconds * video.segments, 1 - warm / weights, cold < warm)
+        seconds *= video.segments
+        first = seconds + video.experts * (forward(0, min(rates.from_host, FIRST_READ)) - forward(cold))
+        return Denoising(seconds, 1 - warm / weights, cold < warm, first)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from wan_sp.ops import norm_silu
 from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor
 from wan_sp.sp_backend.torch_internals import (
@@ -101,6 +102,15 @@ class WorkCounter(PeakMemory):
             self.moved[name] += (size := _bytes_in(tensors))
             self.work["elementwise"] += size
 
+    def with_triton(self) -> AbstractContextManager[object]:
+        """Count what lies between the VAE's convolutions as the one kernel that it is on a GPU."""
+
+        def count(x: Tensor, bias: Any, residual: Any, gamma: Any, out: Tensor, keep_sum: bool) -> None:
+            has_sum = bias is not None or residual is not None
+            self.add_kernel("add_norm_silu", x, residual, out, x if keep_sum and has_sum else None)
+
+        return patch_attr(norm_silu, "kernel_for", lambda _: count)
+
     def _ran(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = func.overloadpacket.__name__
         if not self.is_on or "empty" in name or func.namespace == "c10d":
@@ -109,7 +119,9 @@ class WorkCounter(PeakMemory):
             kind = self._kind_of(name)
             self.work[kind] += formula(*args, **kwargs, out_val=result)
             self.moved[name] += _bytes_in((args, result))
-            if kind == "sage":
+            if func is aten.convolution.default and args[2] is not None:  # cuDNN leaves the bias to torch.
+                self.add_kernel("bias", result, result)
+            elif kind == "sage":
                 passes = zip(_SAGE_PASSES, args, strict=False)
                 self.work["elementwise"] += int(sum(count * x.nbytes for count, x in passes))
             elif name in ("mm", "linear") and result.numel() * _NARROW <= args[0].numel():

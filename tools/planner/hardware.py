@@ -1,5 +1,6 @@
 """The rates of GPUs and links, and every assumption that turns a vendor's figures into them."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from wan_sp.weights.division import FILL_RATE
 
 MAX_GPUS = 64
 
-# Assumptions, but for Hopper's attention. None is fitted to a video. docs/performance.md has the sources.
+# Hopper's kernels and the host's times are measured, and the rest is assumed. See docs/performance.md.
 
 
 class Kernels(NamedTuple):
@@ -24,6 +25,10 @@ class Kernels(NamedTuple):
     """SageAttention 2's kernel alone, by its authors' figures for 32,768 tokens and heads of 128."""
     has_fp8: bool
     """If so, its fp8 peak is twice that of bf16, and it reaches the same share."""
+    stock_attention: float = 1
+    """The rate of the kernel that stock ComfyUI takes, over that of the fastest exact one."""
+    convolution: float = 0.25
+    """In fp32, and twice that in 16 bits. It is half of the TF32 peak, which is half of bf16's."""
 
 
 RTX_30 = Kernels(0.95, 0.95, 134 / 71.2, has_fp8=False)
@@ -32,10 +37,8 @@ RTX_50 = Kernels(0.95, 0.95, 643 / 209.5, has_fp8=True)
 AMPERE = Kernels(0.75, 0.65, 170 / 154.8, has_fp8=False)
 ADA = Kernels(0.75, 0.65, 0.65 * 217 / 111, has_fp8=True)  # The L20's gain over FlashAttention.
 A100 = Kernels(0.75, 0.65, 278 / 312, has_fp8=False)
-HOPPER = Kernels(0.75, 0.36, 882 / 989, has_fp8=True)  # torch's own attention was not written for it.
+HOPPER = Kernels(0.75, 576 / 989, 882 / 989, has_fp8=True, stock_attention=361 / 576, convolution=0.2)
 
-CONVOLUTION = 0.25
-"""The VAE's convolutions in fp32 are taken to reach half of the TF32 peak, itself half of bf16's."""
 ELEMENTWISE = 0.8
 """The share of the memory's bandwidth that element-wise work reaches."""
 LINK_EFFICIENCY = 0.8
@@ -46,6 +49,18 @@ LATENCY = 30e-6
 """Seconds for each exchange, whatever its size."""
 CONTEXT = GIB
 """The GPU memory that the driver and CUDA's context take."""
+LAUNCH_SECONDS = 0.0035
+"""The host's time to launch a stock block."""
+SPLIT_LAUNCH = 2
+"""How many times as long it takes for a split one."""
+FIRST_READ = 2.4e9
+"""Bytes a second at which a file's weights reach a GPU when a process first reads them."""
+START_SECONDS = 4.0
+"""What a first prompt takes beside its files and its work: building the models, and loading kernels."""
+TEXT_ENCODER_BYTES = 6.7e9
+"""UMT5 in fp8. Encoding a text takes as long as reading it."""
+SAVE_RATE = 35e6
+"""Pixels a second that the host encodes as H.264."""
 
 _LANE = {3: 31.5 / 32, 4: 31.5 / 16, 5: 31.5 / 8}
 """GB/s each way for one lane of each PCIe generation."""
@@ -64,11 +79,15 @@ class Rates(NamedTuple):
     fp8_matmul: float = 0.0
     sage: float = 0.0
     """These two are 0 where the kernel does not run."""
+    launches: float = math.inf
+    """The stock blocks that its host launches."""
+    fill: float = FILL_RATE
+    """The bytes of a file that its host reads into pinned memory."""
 
     @property
     def from_file(self) -> float:
         """Bytes a second at which wan-sp brings weights, which pass through pinned memory."""
-        return min(self.from_host, FILL_RATE)
+        return min(self.from_host, self.fill)
 
     def seconds(self, work: Work) -> float:
         return sum(amount / getattr(self, kind) for kind, amount in work.items())
@@ -96,6 +115,8 @@ class Gpu(NamedTuple):
     device: str
     port: float = 1.0
     """How fast its own way to the others is, relative to theirs."""
+    stock_attention: float = 1.0
+    """See `Kernels`."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +188,14 @@ def named_machine(text: str, slots: str = "16", pcie: str = "5") -> Machine:
     ]
     ports, way = _ports(specs, is_uniform=len(set(named)) == 1)
     gpus = tuple(
-        Gpu(name, _rates(spec), int(spec.gib * GIB) - CONTEXT, f"cuda:{index}", port)
+        Gpu(
+            name,
+            _rates(spec),
+            int(spec.gib * GIB) - CONTEXT,
+            f"cuda:{index}",
+            port,
+            spec.kernels.stock_attention,
+        )
         for index, ((name, _), spec, port) in enumerate(zip(named, specs, ports, strict=True))
     )
     return Machine(gpus, Link(min(ports) * 1e9), "assumed from their specifications", f"assumed for {way}")
@@ -178,11 +206,12 @@ def _rates(spec: Specification) -> Rates:
     return Rates(
         matmul=peak * kernels.matmul,
         attention=peak * kernels.attention,
-        convolution=peak * CONVOLUTION,
+        convolution=peak * kernels.convolution,
         elementwise=spec.bandwidth * 1e9 * ELEMENTWISE,
         from_host=spec.slot * 1e9 * LINK_EFFICIENCY,
         fp8_matmul=2 * peak * kernels.matmul * kernels.has_fp8,
         sage=peak * kernels.sage,
+        launches=1 / LAUNCH_SECONDS,
     )
 
 

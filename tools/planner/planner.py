@@ -6,18 +6,29 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from wan_sp.sp_backend.errors import InputError
-from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.memory import HEADROOM_BYTES, spared_for
 from wan_sp.sp_backend.partition import Speeds
+from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.baseline import Baseline, Denoising
-from wan_sp.tools.planner.hardware import Gpu, Link, Machine
-from wan_sp.tools.planner.predictor import Prediction, Predictor, predict_decode
+from wan_sp.tools.planner.hardware import (
+    FIRST_READ,
+    SAVE_RATE,
+    START_SECONDS,
+    TEXT_ENCODER_BYTES,
+    Gpu,
+    Link,
+    Machine,
+)
+from wan_sp.tools.planner.predictor import Prediction, Predictor, decode_rates, group_rates, predict_decode
 from wan_sp.tools.planner.tracing import DecoderTracer
 from wan_sp.tools.planner.workload import ForwardWorkload, VideoWorkload
-from wan_sp.weights import PLACEMENTS
+from wan_sp.weights.division import Division, slot_bytes
+from wan_sp.weights.placement_choice import Demand, Run, best_division
 
 _AS_GOOD = 1.01
 """A simpler way is preferred while it takes no more than this times as long as the best."""
+_START = START_SECONDS + TEXT_ENCODER_BYTES / FIRST_READ
 
 _Rank = tuple[float, Gpu]
 """A GPU with its relative speed."""
@@ -31,15 +42,20 @@ class Candidate:
     """In the order of the ranks."""
     speeds: Speeds
     cfg_parallel: bool
-    placement: str
+    division: Division
+    """Of an expert's weights, as the placement "auto" makes it."""
     denoising: Prediction
     decode: Prediction
+    save: float
+    loading: float
+    """The seconds that the first prompt takes beyond a later one."""
     is_cold: bool = False
     """Whether the experts evict each other. `denoising` then includes bringing each back."""
 
     @property
     def seconds(self) -> float:
-        return self.denoising.seconds + self.decode.seconds
+        """Of a prompt with a new seed, up to the saved file."""
+        return self.denoising.seconds + self.decode.seconds + self.save
 
     @property
     def memory(self) -> tuple[int, ...]:
@@ -60,7 +76,7 @@ class Candidate:
         devices = [gpu.device for gpu in self.gpus]
         if devices != [f"cuda:{rank}" for rank in range(len(devices))]:
             options["devices"] = "cpu" if devices[0] == "cpu" else ",".join(devices)
-        options |= {"cfg_parallel": self.cfg_parallel, "weight_placement": self.placement}
+        options["cfg_parallel"] = self.cfg_parallel
         options["vae_split"] = "rows" if len(self.gpus) > 1 else "off"
         if len(set(self.speeds)) > 1:
             options["device_speeds"] = self.speeds
@@ -72,10 +88,15 @@ class Stock(NamedTuple):
 
     denoising: Denoising
     decode: float
+    save: float
 
     @property
     def seconds(self) -> float:
-        return self.denoising.seconds + self.decode
+        return self.denoising.seconds + self.decode + self.save
+
+    @property
+    def loading(self) -> float:
+        return _START + self.denoising.first - self.denoising.seconds
 
 
 class Planner:
@@ -83,15 +104,16 @@ class Planner:
         self.video = video
         self.predictor = Predictor(video.forward)
         self._decoder = DecoderTracer(video.vae, video.forward.latents)
+        self._save = video.width * video.height * video.frames / SAVE_RATE
 
     @cached_property
     def baseline(self) -> Baseline:
         return Baseline(self.video, self.predictor.tracer)
 
     def stock(self, gpu: Gpu) -> Stock:
-        """Predict stock ComfyUI. Its decode is taken to be as lean as ours."""
-        decode = self._decode([(1.0, gpu)], Link(1.0), in_comfyui=True)
-        return Stock(self.baseline.denoising(gpu), decode.seconds)
+        """Predict stock ComfyUI."""
+        decode = decode_rates(gpu.rates, self.video.forward.dtype.itemsize == 2).seconds(self._decoder.stock)
+        return Stock(self.baseline.denoising(gpu), decode * self.video.segments, self._save)
 
     def candidates(self, machine: Machine) -> list[Candidate]:
         """Predict each degree, with and without CFG parallel, whether or not it fits.
@@ -104,51 +126,65 @@ class Planner:
         candidates = []
         for ranks in (ranked[:degree] for degree in _degrees(ranked)):
             link = machine.link_among([gpu for _, gpu in ranks])
-            candidates.append(self.best_placed(ranks, link, cfg_parallel=False))
+            candidates.append(self.predict(ranks, link, cfg_parallel=False))
             if self.video.is_guided and len(ranks) % 2 == 0:
-                candidates.append(self.best_placed(_balanced(ranks), link, cfg_parallel=True))
+                candidates.append(self.predict(_balanced(ranks), link, cfg_parallel=True))
         return candidates
 
-    def best_placed(self, ranks: Sequence[_Rank], link: Link, cfg_parallel: bool) -> Candidate:
-        """Return the candidate with the fastest placement that fits, or with "offload" if none does."""
-        video, (speeds, gpus) = self.video, zip(*ranks, strict=True)
-        rates, candidates = [gpu.rates for gpu in gpus], []
-        decode, in_group = (
-            self._decode(ranks, link, video.forward.in_comfyui),
-            len(gpus) // (1 + cfg_parallel),
-        )
-        predict = partial(
+    def predict(self, ranks: Sequence[_Rank], link: Link, cfg_parallel: bool) -> Candidate:
+        """Predict the prompt on these ranks, with the weights where the placement "auto" would put them."""
+        video, (speeds, gpus), decode = self.video, zip(*ranks, strict=True), self._decode(ranks, link)
+        rates, in_group = [gpu.rates for gpu in gpus], len(gpus) // (1 + cfg_parallel)
+        step = partial(
             self.predictor.step,
-            rates,
-            link,
+            link=link,
             is_guided=video.is_guided,
             cfg_parallel=cfg_parallel,
             speeds=speeds,
         )
-        for placement in PLACEMENTS:
-            if placement != "shard" or in_group > 1:
-                first = step = predict(placement=placement)
-                if is_cold := self._is_cold(gpus, step, placement, in_group):
-                    first = predict(placement=placement, is_cold=True)
-                steps = [first] * video.experts + [step] * (video.steps - video.experts)
-                denoising = _total(steps * video.segments)
-                candidates.append(
-                    Candidate(gpus, speeds, cfg_parallel, placement, denoising, decode, is_cold)
-                )
-        return _first_of_the_fastest(candidates) or candidates[-1]
-
-    def _is_cold(self, gpus: Sequence[Gpu], step: Prediction, placement: str, in_group: int) -> bool:
-        """Whether some GPU cannot hold all the experts, which it is meant to keep."""
-        others = self.predictor.tracer.weights(placement, in_group) * (self.video.experts - 1)
-        lacks = (
-            need + others + HEADROOM_BYTES > gpu.memory for gpu, need in zip(gpus, step.memory, strict=True)
+        whole = self.predictor.tracer.weights("replicate", 1)
+        activations = [need - whole + HEADROOM_BYTES for need in step(rates).memory]
+        room, need = min((gpu.memory - need, need) for gpu, need in zip(gpus, activations, strict=True))
+        division = self._division(room, need, max(decode.memory), in_group, group_rates(rates, link))
+        absent, step = self._evicted(division, room, in_group), partial(step, placement=division)
+        warm, returning = step(rates), step(rates, absent=absent)
+        denoising = _total(
+            ([returning] * video.experts + [warm] * (video.steps - video.experts)) * video.segments
         )
-        return placement != "offload" and others > 0 and any(lacks)
+        unread = [x._replace(fill=FIRST_READ) for x in rates]
+        loading = _START + video.experts * (step(unread, absent=_kept(division)).seconds - returning.seconds)
+        return Candidate(
+            gpus, speeds, cfg_parallel, division, denoising, decode, self._save, loading, absent > 0
+        )
 
-    def _decode(self, ranks: Sequence[_Rank], link: Link, in_comfyui: bool) -> Prediction:
+    def _division(self, room: int, activations: int, decode: int, ranks: int, rates: GroupRates) -> Division:
+        video, tracer, vae = self.video, self.predictor.tracer, self._decoder.weights
+        demand = Demand(activations, tracer.tokens // ranks, 1 / video.experts)
+        spared = spared_for([vae], [decode - vae + HEADROOM_BYTES], room, activations)
+        run = Run(
+            video.steps * (1 + video.is_guided) // video.experts, is_whole=False, may_stream=lambda: True
+        )
+        return best_division(tracer.footprint, demand, room, spared, ranks, rates, run)
+
+    def _evicted(self, division: Division, room: int, ranks: int) -> float:
+        """Return the share of an expert's blocks that it gives up while the other runs."""
+        footprint = self.predictor.tracer.footprint
+        slots = slot_bytes(footprint.blocks) * bool(division.streamed)
+        held = division.held_bytes(footprint.blocks, ranks) - slots
+        excess = self.video.experts * (held + footprint.others) + slots - room
+        return (
+            _kept(division) * min(1, excess / held) if self.video.experts > 1 and min(held, excess) > 0 else 0
+        )
+
+    def _decode(self, ranks: Sequence[_Rank], link: Link) -> Prediction:
         speeds, rates = tuple(speed for speed, _ in ranks), [gpu.rates for _, gpu in ranks]
-        in_16_bits = in_comfyui and self.video.forward.dtype.itemsize == 2
+        in_16_bits = self.video.forward.in_comfyui and self.video.forward.dtype.itemsize == 2
         return _total([predict_decode(self._decoder, rates, link, speeds, in_16_bits)] * self.video.segments)
+
+
+def _kept(division: Division) -> float:
+    """Return the share of the blocks that stay on the GPUs, whole or in shards."""
+    return division.resident / division.blocks if division.placement == "offload" else 1
 
 
 def check_kernels(forward: ForwardWorkload, machine: Machine) -> None:

@@ -13,6 +13,7 @@ from wan_sp.tools.planner.simulator import play
 from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
 from wan_sp.tools.planner.workload import ForwardWorkload
 from wan_sp.weights import PLACEMENTS
+from wan_sp.weights.division import Division
 
 
 class Prediction(NamedTuple):
@@ -42,9 +43,9 @@ class Predictor:
         is_guided: bool = False,
         cfg_parallel: bool = False,
         speeds: Sequence[float] | None = None,
-        placement: str = "replicate",
+        placement: str | Division = "replicate",
         is_hidden: bool = True,
-        is_cold: bool = False,
+        absent: float = 0,
     ) -> Prediction:
         """Predict one forward, or the two of a guided step.
 
@@ -53,13 +54,15 @@ class Predictor:
             cfg_parallel: The two passes run at once, on the first and the second half of the ranks.
             speeds: What the shares of work follow. By default, `self.speeds(rates)`.
             is_hidden: False for plain Ulysses, which computes nothing while it exchanges.
-            is_cold: The weights have been evicted, and must come back for this step.
+            absent: The share of the blocks that must come from the file for this step, though they are kept.
         """
-        check_choice("placement", placement, PLACEMENTS)
+        if isinstance(placement, str):
+            check_choice("placement", placement, PLACEMENTS)
+            placement = Division.explicit(placement, len(self.tracer.blocks))
         shares = tuple(map(float, read_speeds(speeds or self.speeds(rates), len(rates))))
         if not cfg_parallel:
             forward = partial(self._forward, rates, link, shares, placement, is_hidden)
-            passes = [forward(is_cold), *([forward(False)] if is_guided else [])]
+            passes = [forward(absent), *([forward(0)] if is_guided else [])]
             return Prediction(
                 sum(x.seconds for x in passes), sum(x.waiting for x in passes), passes[0].memory
             )
@@ -67,7 +70,7 @@ class Predictor:
             raise InputError("CFG parallel needs guidance and an even number of ranks; predict without it.")
         link, middle = link._replace(rate=link.rate / (1 + link.is_shared)), len(rates) // 2
         first, second = (
-            self._forward(rates[cfg_group], link, shares[cfg_group], placement, is_hidden, is_cold)
+            self._forward(rates[cfg_group], link, shares[cfg_group], placement, is_hidden, absent)
             for cfg_group in (slice(middle), slice(middle, None))
         )
         return max(first, second)._replace(memory=first.memory + second.memory)
@@ -77,9 +80,9 @@ class Predictor:
         rates: Sequence[Rates],
         link: Link,
         speeds: Speeds,
-        placement: str,
+        division: Division,
         is_hidden: bool,
-        is_cold: bool,
+        absent: float,
     ) -> Prediction:
         """Predict one forward.
 
@@ -91,14 +94,16 @@ class Predictor:
             self.tracer.trace(speeds, speeds.index(speed), measured if is_hidden else None)
             for speed in speeds
         ]
-        seconds, waiting = play(traces, rates, link, placement, self.tracer.blocks, is_hidden)
-        weights, idle = self.tracer.weights(placement, len(rates)), 0.0
-        if is_cold and placement != "offload":
-            idle = weights / min(own.from_file for own in rates)
-            if placement == "replicate":  # They arrive while it runs, by the same slot as its exchanges.
-                idle = max(0.0, idle + max(trace.sent for trace in traces) / measured.link - seconds)
-        if is_cold or placement == "offload":
-            seconds += max(own.seconds(self.tracer.merging) for own in rates)
+        blocks, streamed = self.tracer.blocks, set(division.streamed)
+        sizes = [size * (index in streamed) for index, size in enumerate(blocks)]
+        seconds, waiting = play(traces, rates, link, division.placement, sizes, is_hidden)
+        uploaded, idle = absent + len(streamed) / len(blocks) * (division.placement == "offload"), 0.0
+        seconds += uploaded * max(own.seconds(self.tracer.merging) for own in rates)
+        if absent:  # They arrive while it runs, by the same slot as its exchanges.
+            from_slot = uploaded * sum(blocks) / min(own.from_host for own in rates)
+            from_file = uploaded * sum(blocks) / min(own.from_file for own in rates)
+            idle = max(0.0, max(from_file, from_slot + max(x.sent for x in traces) / measured.link) - seconds)
+        weights = self.tracer.footprint.others + division.held_bytes(blocks, len(rates))
         return Prediction(seconds + idle, waiting + idle, tuple(weights + trace.peak for trace in traces))
 
 
@@ -111,16 +116,19 @@ def group_rates(rates: Sequence[Rates], link: Link) -> GroupRates:
     )
 
 
+def decode_rates(rates: Rates, in_16_bits: bool) -> Rates:
+    """Return the rates for a decode that is traced in fp32. 16 bits halve its bytes and its convolutions."""
+    gain = 1 + in_16_bits
+    return rates._replace(convolution=rates.convolution * gain, elementwise=rates.elementwise * gain)
+
+
 def predict_decode(
     tracer: DecoderTracer, rates: Sequence[Rates], link: Link, speeds: Speeds, in_16_bits: bool = False
 ) -> Prediction:
-    """Predict a decode from one rank's trace. The others' bands are taken to follow their speeds.
-
-    The trace is in fp32. `in_16_bits`, as in ComfyUI, halves its bytes and doubles its convolutions' rate.
-    """
+    """Predict a decode from one rank's trace. The others' bands are taken to follow their speeds."""
     trace, parts, gain = tracer.trace(speeds), [speed / max(speeds) for speed in speeds], 1 + in_16_bits
     link = link.scaled(gain / (len(rates) if link.is_shared else 1))
-    rates = [x._replace(convolution=x.convolution * gain, elementwise=x.elementwise * gain) for x in rates]
+    rates = [decode_rates(x, in_16_bits) for x in rates]
     timing = max(
         play([trace], [own.scaled(1 / part)], link) for own, part in set(zip(rates, parts, strict=True))
     )

@@ -5,11 +5,12 @@ costs a rank only the time for which it then has to wait. So what is hidden foll
 of the traced code.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from wan_sp.tools.planner.counting import Work
-from wan_sp.tools.planner.hardware import Link, Rates
+from wan_sp.tools.planner.hardware import SPLIT_LAUNCH, Link, Rates
 
 TraceEvent = Literal["post", "wait", "block", "prefetch", "round", "end"]
 
@@ -55,16 +56,19 @@ def play(
     blocks: Sequence[int] = (),
     is_hidden: bool = True,
 ) -> Timing:
-    """Simulate one trace for each rank, all with the same events. `blocks` are the bytes of their weights.
+    """Simulate one trace for each rank, all with the same events.
 
-    Unless `is_hidden`, each exchange is awaited as soon as it is posted, as in plain Ulysses.
+    `blocks` are the bytes of each one's weights that are streamed, by `placement`. Unless `is_hidden`, each
+    exchange is awaited as soon as it is posted, as in plain Ulysses.
     """
     ranks = len(traces)
     clocks, busy = [0.0] * ranks, [0.0] * ranks
     arrivals: dict[int, float] = {}
     link_is_free = 0.0
-    sizes = iter(blocks if placement != "replicate" else ())
-    coming: list[float] | None = None  # When each rank will have the next block's weights.
+    streamed = deque(index for index, size in enumerate(blocks) if size and placement != "replicate")
+    coming: list[float] | None = None  # When each rank will have the next streamed block's weights.
+    block, launched = -1, 0.0  # The block that runs, and when the host can begin the next.
+    launch = (SPLIT_LAUNCH if ranks > 1 else 1) / min(own.launches for own in rates)
 
     def exchange(sent: Sequence[float], received: Sequence[float]) -> float:
         nonlocal link_is_free
@@ -72,8 +76,9 @@ def play(
             link_is_free = max(link_is_free, *clocks) + link.latency + size / link.rate
         return link_is_free
 
-    def fetch(size: int) -> list[float]:
-        if placement == "offload" or not size:
+    def fetch() -> list[float]:
+        size = blocks[streamed[0]]
+        if placement == "offload":
             return [clock + size / own.from_file for clock, own in zip(clocks, rates, strict=True)]
         others = [size * (ranks - 1) / ranks] * ranks
         return [exchange(others, others)] * ranks
@@ -88,11 +93,14 @@ def play(
             arrivals[number] = exchange([step.sent for step in steps], [step.received for step in steps])
         if event == "wait" or (event == "post" and not is_hidden):
             ready = [arrivals[number]] * ranks
-        elif event == "prefetch" and ranks > 1:
-            coming = fetch(next(sizes, 0))
         elif event == "block":
-            ready, coming = coming or fetch(next(sizes, 0)), None
+            block, clocks = block + 1, [max(clock, launched) for clock in clocks]
+            if streamed and streamed[0] == block:
+                ready, coming = coming or fetch(), None
+                streamed.popleft()
+            launched = max(*clocks, *ready) + launch
         clocks = list(map(max, clocks, ready))
-        if event == "block" and ranks == 1:  # There is no exchange to keep clear of.
-            coming = fetch(next(sizes, 0))
+        is_clear = event == ("prefetch" if ranks > 1 else "block")  # Of the block's exchange.
+        if is_clear and streamed and not coming and (placement == "offload" or streamed[0] == block + 1):
+            coming = fetch()
     return Timing(max(clocks), max(clocks) - max(busy))

@@ -3,11 +3,12 @@
 No process group is made: the rank's `Group` only takes notes.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ from wan_sp.tools.planner.counting import InferenceWorkCounter, Work, WorkCounte
 from wan_sp.tools.planner.simulator import Step, Trace
 from wan_sp.tools.planner.stub_group import Notes, StubGroup
 from wan_sp.tools.planner.workload import ForwardWorkload
-from wan_sp.weights.division import placement_bytes
+from wan_sp.weights.division import Footprint
 
 _IMAGE_TOKENS = 257
 _MERGE_BYTES = 12
@@ -63,7 +64,7 @@ class TransformerTracer:
         """The bytes of each one's weights."""
         self.merging = Work()
         """The work of merging the LoRAs into the weights as they reach a GPU, which is in no trace."""
-        self._outside_blocks = _bytes_of(self._model) - sum(self.blocks)
+        self._outside_blocks, self._merged_values = _bytes_of(self._model) - sum(self.blocks), 0
         for layer in (x for block in blocks_of(self._model) for x in block.modules()):
             if isinstance(layer, QuantizedLinear):
                 layer.low_bit_matmul = forward.fp8_matmul and layer.suits_low_bit_matmul
@@ -77,6 +78,7 @@ class TransformerTracer:
             moved = _MERGE_BYTES + (_REQUANTIZE_BYTES if forward.weights else 0)
             self.merging["matmul"] += 2 * rank * values
             self.merging["elementwise"] += moved * values
+            self._merged_values += values
             return
         with _faking(self._fake):
             shapes = (layer.out_features, rank), (rank, layer.in_features)
@@ -84,9 +86,21 @@ class TransformerTracer:
         vars(layer)[ATTRIBUTE] = LayerLoras(lambda: {"weight": CombinedDelta(up, down, None)})
         self._outside_blocks += up.nbytes + down.nbytes
 
+    @property
+    def footprint(self) -> Footprint:
+        config = self._model.config
+        widths = config.num_attention_heads * config.attention_head_dim, config.ffn_dim
+        return Footprint(
+            self.blocks, sum(self.blocks), self._outside_blocks, widths, merged_values=self._merged_values
+        )
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.forward.latents) // math.prod(self._model.config.patch_size)
+
     def weights(self, placement: str, ranks: int) -> int:
         """Return the bytes of weights that a rank holds."""
-        return self._outside_blocks + placement_bytes(self.blocks, ranks)[placement]
+        return self.footprint.sizes(ranks)[placement]
 
     def trace(self, speeds: Speeds = (1.0,), rank: int = 0, rates: GroupRates | None = None) -> Trace:
         """Return one rank's trace. The code chooses its exchange by `rates`, or without them, Ulysses."""
@@ -162,14 +176,26 @@ class _BlockRepeater:
 
 
 class DecoderTracer:
-    """Traces the VAE's decode in fp32, split by rows."""
+    """Traces the VAE's decode in fp32, split by rows, with Triton's kernel between the convolutions."""
 
     def __init__(self, config: Mapping[str, Any], latents: tuple[int, int, int]) -> None:
+        self._config, self._latents = config, latents
         self._vae = skeleton(AutoencoderKLWan, config)
         self._fake = _make_fake(self._vae)
-        self._latents = latents
         self._traces: dict[Speeds, Trace] = {}
         self.weights = _bytes_of(self._vae)
+
+    @cached_property
+    def stock(self) -> Work:
+        """The work of diffusers' own decode, which has the same steps as ComfyUI's."""
+        vae, (frames, *size), works = skeleton(AutoencoderKLWan, self._config), self._latents, []
+        with _faking(_make_fake(vae)):
+            for length in (2, 3):
+                with WorkCounter() as counter:
+                    vae.decode(torch.empty(1, vae.config.z_dim, length, *size))
+                works.append(counter.work)
+        short, long = works
+        return Work({kind: short[kind] + (long[kind] - short[kind]) * max(0, frames - 2) for kind in long})
 
     def trace(self, speeds: Speeds = (1.0,)) -> Trace:
         """Return the trace of the fastest rank, placed where its band has the most overlap."""
@@ -185,7 +211,7 @@ class DecoderTracer:
         with _faking(self._fake):
             parallelize_vae(self._vae, _mesh(speeds, min(1, len(speeds) - 1), notes), "rows")
             latents = torch.empty(1, self._vae.config.z_dim, min(frames, 2), *size)
-            with notes.counter:
+            with notes.counter, notes.counter.with_triton():
                 for _ in stream_decode(self._vae, latents):
                     notes.note("round")
         first = next(index for index, step in enumerate(notes.steps) if step.event == "round")

@@ -15,6 +15,7 @@ from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.split import whole_input
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.sharded.sharding import Sharding
 
 DTYPE = torch.bfloat16
@@ -87,7 +88,7 @@ class RealCase(Case):
         self.args, self.keywords = inputs()
 
     def split(self, *args, **kwargs):
-        with mock.patch.object(whole_input, "rounding_shows", lambda *_: False):  # Its trial needs values.
+        with patch_attr(whole_input, "rounding_shows", lambda *_: False):  # Its trial needs values.
             return super().split(*args, **kwargs)
 
 

@@ -74,8 +74,8 @@ REAL = {
     "h3": (_H3, {}),
     "hunyuan": hunyuan(16, 54, text=3584),
 }
-TIMED = {"ltxv": ltxv(12, 32), "ltx23": ltx2(12, 32), "h3": h3(4, 384, 1024), "hunyuan": hunyuan(4)}
-"""About as wide as the Wan model of the benchmarks."""
+TIMED = {"ltxv": ltxv(12, 32), "ltx23": ltx2(12, 32), "h3": h3(8, 768, 2048), "hunyuan": hunyuan(4)}
+"""About as wide as the Wan model of the benchmarks. H3 has twice that, to have heads for several groups."""
 
 
 def build(path, config, **layers):
