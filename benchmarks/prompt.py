@@ -30,6 +30,7 @@ from unittest import mock
 import aiohttp
 from driver import main
 from halves import leaving_free, memory_limit, on_halves
+from prompt_counts import counts
 from safetensors.torch import load_file
 
 from testbed.comfyui.graphs import Parallelized, Stock
@@ -159,4 +160,4 @@ def prompts(
 
 
 if __name__ == "__main__":
-    main(prompts)
+    main(prompts, counts)

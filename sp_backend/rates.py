@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+LAUNCH_SECONDS = 0.00035
+"""The host's time to launch a block on a GPU, for each of its linear layers."""
+SPLIT_LAUNCH_SECONDS = 0.0035
+"""What splitting adds to a block's."""
+
 
 class GroupRates(NamedTuple):
     """The slowest rank's rates, the same on every rank."""

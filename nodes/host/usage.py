@@ -30,8 +30,8 @@ def figures(devices: Sequence[torch.device], usages: Sequence[Usage]) -> Iterato
 
 def why_fewer(ranks: int, fewer: PayingRanks) -> str:
     return (
-        f"This model runs on {fewer.ranks} of the {ranks} GPUs: at their link's {fewer.link / 1e9:.2g} GB/s, "
-        "more would be no faster for this video. To use all, set sp_degree in Wan SP Settings."
+        f"This model runs on {fewer.ranks} of the {ranks} GPUs: for this video, and at their link's "
+        f"{fewer.link / 1e9:.2g} GB/s, more would be no faster. To use all, set sp_degree in Wan SP Settings."
     )
 
 

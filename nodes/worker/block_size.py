@@ -11,6 +11,7 @@ from wan_sp.sp_backend.attention.choice import AttentionSize, may_send_input, sp
 from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split
+from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 
 _USUAL_HEAD_SIZE = 128
 
@@ -23,6 +24,7 @@ class BlockSize:
         shapes = [(x.in_features, x.out_features) for x in linear_layers(block)]
         self.largest = max(a * b for a, b in shapes)
         """The values of its largest weight."""
+        self._layers = len(shapes)
         self._values = sum(a * b for a, b in shapes if self.width in (a, b))
         self._attention = SelfAttention.of(block, family_of(model).self_attention)
         self._has_8_bit_weights = bool(self._attention and self._attention.has_8_bit_weights)
@@ -32,13 +34,17 @@ class BlockSize:
         is_separate = self._attention is not None and not self._attention.is_fused
         return is_separate and may_send_input(self._size(load, group), group)
 
-    def gain(self, load: Load, options: SplitOptions, group: Group) -> float:
-        """Estimate how many times faster the group is than its first rank alone."""
+    def gain(self, load: Load, options: SplitOptions, group: Group, is_resident: bool) -> float:
+        """Estimate how many times faster the group is than its first rank alone.
+
+        Unless the model `is_resident` on that rank, its uploads would bound it sooner than the host.
+        """
         size = self._size(load, group)
         size = size._replace(itemsize=1) if options.fp8_exchange else size
         kernels = Kernels(attends_in_8_bits(options.attention), rounds_input=self._has_8_bit_weights)
         may_send = self._attention is not None and not (options.fp8_exchange or options.compile is not None)
-        return split_gain(size, self._values, group, kernels, may_send)
+        launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
+        return split_gain(size, self._values, group, kernels, may_send, launch)
 
     def _size(self, load: Load, group: Group) -> AttentionSize:
         shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention

@@ -111,9 +111,12 @@ class RankModel(nn.Module):
         mesh = self._worker.mesh
         if not mesh.sp.is_leader or (rates := mesh.sp.state.rates) is None:
             return None
-        best, best_gain = mesh.sp, self._block.gain(plan.load, plan.split, mesh.sp)
-        for group in filter(None, (mesh.cfg_group, Group(self._device))):
-            gain, demand = self._block.gain(plan.load, plan.split, group), self._demand(plan, group)
+        alone = Group(self._device)
+        is_resident = self.weights.fits(1, "replicate", self._demand(plan, alone))
+        gain_of = functools.partial(self._block.gain, plan.load, plan.split, is_resident=is_resident)
+        best, best_gain = mesh.sp, gain_of(mesh.sp)
+        for group in filter(None, (mesh.cfg_group, alone)):
+            gain, demand = gain_of(group), self._demand(plan, group)
             if gain * MIN_GAIN > best_gain and self.weights.fits(group.size, plan.placement, demand):
                 best, best_gain = group, gain
         return PayingRanks(best.size, rates.link) if best.size < mesh.sp.size else None

@@ -18,7 +18,7 @@ from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.errors import check_choice
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split
-from wan_sp.sp_backend.rates import GroupRates
+from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS, GroupRates
 
 logger = logging.getLogger(__name__)
 
@@ -88,20 +88,22 @@ def _input_may_pay(size: AttentionSize, rates: GroupRates) -> bool:
 
 
 def split_gain(
-    size: AttentionSize, block_values: int, group: Group, kernels: Kernels, may_send: bool
+    size: AttentionSize, block_values: int, group: Group, kernels: Kernels, may_send: bool, launch: float
 ) -> float:
     """Estimate how many times faster a group runs a block than its first rank would alone.
 
     Args:
         block_values: The values of the weights by which the block multiplies each token.
         may_send: Whether the model can take the input exchange.
+        launch: The host's seconds to launch the block alone, or 0 if they bound nothing.
     """
     if (rates := group.state.rates) is None:
         return 1
     times = _Times(size, rates, kernels, block_values / size.width**2)
     exchange = min(times.ulysses, times.input) if may_send and may_send_input(size, group) else times.ulysses
     work = times.alone * min(group.speeds)  # The rates are the slowest rank's.
-    return work / group.speeds[0] / (work / sum(group.speeds) + exchange)
+    alone, together = work / group.speeds[0], work / sum(group.speeds) + exchange
+    return max(alone, launch) / max(together, launch and launch + SPLIT_LAUNCH_SECONDS)
 
 
 class _Times:

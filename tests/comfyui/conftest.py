@@ -41,7 +41,6 @@ def _nccl_rules_hold(referee):
 @pytest.fixture(scope="session")
 def base(tmp_path_factory, traces):
     base = install(tmp_path_factory.mktemp("Comfy UI v0.30 é"))
-    shutil.copy(SUPPORT / "comfyui/probe_route.py", base / "custom_nodes")
     shutil.copytree(SUPPORT / "comfyui/patch_pack", base / "custom_nodes/Patch-Pack")
     return base
 

@@ -1,6 +1,5 @@
 """Which kernel a split forward runs, and what it costs the host. The oracle is the stock forward."""
 
-import sys
 from unittest import mock
 
 import pytest
@@ -126,7 +125,7 @@ def status_line(mesh):
     from wan_sp.nodes.host.run_report import RunReport
     from wan_sp.weights.division import Division
 
-    status = mock.Mock(in_use=lambda *choices: ", ".join(choices))
+    status = mock.Mock(in_use=lambda *choices, ranks: ", ".join(choices))
     report = RunReport(status, [])
     report.begin(Division.explicit("shard", 2), "pytorch", is_cfg_parallel=True)
     report.name_kernels([["cudnn"], [], ["cudnn"]])
@@ -141,24 +140,9 @@ def test_the_status_names_the_kernels_that_the_ranks_have_taken(workers):
 
 
 def calls_in_a_block(mesh):
-    """Count on one rank of two, with the 14B's 40 heads and no transport."""
-    from testbed.comfyui.split import Case
-    from wan_sp.sp_backend.attention import ulysses
-    from wan_sp.tools.planner.stub_group import StubGroup
+    from testbed.comfyui.split_cost import python_calls_in_a_block
 
-    def calls(layers):
-        case, events = Case(size={"dim": 480, "num_heads": 40, "num_layers": layers}), []
-        case.split(group)
-        sys.setprofile(lambda frame, event, _: events.append(event))
-        try:
-            case.split(group)
-        finally:
-            sys.setprofile(None)
-        return events.count("call")
-
-    group = StubGroup(mesh.device, (0, 1))
-    with mock.patch.object(ulysses, "PIECE_TOKENS", 5):  # So that it runs as at full size.
-        return calls(2) - calls(1) if mesh.sp.is_leader else None
+    return python_calls_in_a_block(2) if mesh.sp.is_leader else None
 
 
 def test_a_split_block_makes_at_most_2000_python_calls(workers):

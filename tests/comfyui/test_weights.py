@@ -23,7 +23,8 @@ import comfy_kitchen.tensor
 from support import uploads
 from support.comfyui.placed import placed
 from support.matrix import matrix
-from support.placement_suite import PlacementSuite, Subject, limit
+from support.placement_suite import PlacementSuite, Subject
+from testbed.room import limit
 from wan_sp.models.loading.key_mapping import transformer_name
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import server as comfy_server

@@ -88,6 +88,9 @@ def test_two_models_share_a_card_by_blocks_and_give_comfyui_only_what_it_asks_fo
             samples = sample(model, latent_image=samples, seed=seed, steps=2, cfg=1.0, denoise=0.8)
         return samples
 
+    def traffic():
+        return [[x["blocks"], x["merges"], x["resident"]] for x in server.ask_workers("count_traffic")]
+
     expected, kept = stock(graph), [0, 4]
     block = sum(x.nbytes for name, x in tensors.items() if "blocks.0." in name and x.ndim == 2)
     asked = 2 * 3 * block  # Of two ranks on one device: the slots and a block from each.
@@ -95,11 +98,11 @@ def test_two_models_share_a_card_by_blocks_and_give_comfyui_only_what_it_asks_fo
     server.ask_workers("limit_room", 0.7)
     try:
         server.run(graph(OURS, 2))
-        assert [uploaded for uploaded, *_ in server.ask_workers("count_traffic")] == [24, 24]
+        assert [uploaded for uploaded, *_ in traffic()] == [24, 24]
         assert_same(server.run(Node("ProbeAskForRoom", latent=graph(OURS), size=asked)), expected)
-        assert server.ask_workers("count_traffic") == [[0, 0, [kept, [0]]]] * 2
+        assert traffic() == [[0, 0, [kept, [0]]]] * 2
         server.run(graph(OURS, 3))
-        assert server.ask_workers("count_traffic") == [[1, 10, [kept, kept]]] * 2
+        assert traffic() == [[1, 10, [kept, kept]]] * 2
     finally:
         server.ask_workers("limit_room", 0)
 

@@ -9,8 +9,8 @@ import wan_sp
 from support import models, uploads
 from support.matrix import exhaustive
 from support.models import assert_same, request
-from support.placement_suite import limit
 from support.ranks import job
+from testbed.room import limit
 from wan_sp.models.loading import checkpoint as checkpoints
 from wan_sp.models.transformer import weight_placement as placing
 from wan_sp.models.transformer.weight_placement import placement_of

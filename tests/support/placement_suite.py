@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from support import uploads
+from testbed.room import limit
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.weights import PLACEMENTS, upload
@@ -46,13 +47,6 @@ def after_block(patch, index, action):
             action()
 
     patch.setattr(WeightPlacement, "after_block", left)
-
-
-def limit(patch, size):
-    """From now on each device has this many bytes."""
-    patch.setattr(
-        DeviceMemory, "free_bytes", lambda x: size - sum(each.resident_bytes for each in x.evictables)
-    )
 
 
 def last_matrix(block):

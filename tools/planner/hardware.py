@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wan_sp.sp_backend.errors import InputError, suggest
+from wan_sp.sp_backend.rates import LAUNCH_SECONDS, SPLIT_LAUNCH_SECONDS
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Work
 from wan_sp.weights.division import FILL_RATE
@@ -49,9 +50,9 @@ LATENCY = 30e-6
 """Seconds for each exchange, whatever its size."""
 CONTEXT = GIB
 """The GPU memory that the driver and CUDA's context take."""
-LAUNCH_SECONDS = 0.0035
-"""The host's time to launch a stock block."""
-SPLIT_LAUNCH = 2
+BLOCK_LAUNCH = 10 * LAUNCH_SECONDS
+"""The host's seconds for a stock block of Wan, which has ten linear layers."""
+SPLIT_LAUNCH = 1 + SPLIT_LAUNCH_SECONDS / BLOCK_LAUNCH
 """How many times as long it takes for a split one."""
 FIRST_READ = 2.4e9
 """Bytes a second at which a file's weights reach a GPU when a process first reads them."""
@@ -211,7 +212,7 @@ def _rates(spec: Specification) -> Rates:
         from_host=spec.slot * 1e9 * LINK_EFFICIENCY,
         fp8_matmul=2 * peak * kernels.matmul * kernels.has_fp8,
         sage=peak * kernels.sage,
-        launches=1 / LAUNCH_SECONDS,
+        launches=1 / BLOCK_LAUNCH,
     )
 
 

@@ -40,7 +40,7 @@ def install(base, *model_arguments, script="make_models.py"):
         if (ROOT / name).is_file():
             (base / "custom_nodes/wan-sp" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, base / "custom_nodes/wan-sp" / name)
-    for name in ("probe_nodes.py", "small_vaes.py", "sparse_nodes.py"):
+    for name in ("probe_nodes.py", "probe_route.py", "small_vaes.py", "sparse_nodes.py"):
         shutil.copy(HERE / name, base / "custom_nodes")
     for folder in ("input", "output", "scratch", "user/default"):
         (base / folder).mkdir(parents=True)
@@ -155,7 +155,7 @@ class Server:
         return [self.run(reseeded(offset)) for offset in (0, 1)]
 
     def ask_workers(self, job, argument=0):
-        """Return each rank's answer to a job. It needs the route that the tests install."""
+        """Return each rank's answer to a job: "module:function", or the name of one of the tests' jobs."""
         return self.post("/probe", [job, argument])
 
 

@@ -1,11 +1,15 @@
 """Count one rank's work in a split forward, on the meta device. Only workers may import this."""
 
+import sys
 from collections import Counter
 from typing import NamedTuple
 
 import torch
 
 from testbed.comfyui.split import Case
+from wan_sp.sp_backend.attention import ulysses
+from wan_sp.sp_backend.devices import CPU
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.tools.planner.counting import InferenceWorkCounter
 from wan_sp.tools.planner.simulator import Trace
 from wan_sp.tools.planner.stub_group import Notes, StubGroup
@@ -40,3 +44,22 @@ def work_of(case, rank=0, ranks=1, exchange="auto", rates=None, **transformer_op
             group.state.exchange, group.state.rates = exchange, rates
             gathers = case.split(group, **transformer_options)[1].gathers
     return Cost(notes.finish(), notes.counter.moved), gathers
+
+
+def python_calls_in_a_block(ranks):
+    """Count on the first rank, with the 14B's 40 heads and no transport. One rank alone is stock ComfyUI."""
+
+    def calls(layers):
+        case, events = Case(size={"dim": 480, "num_heads": 40, "num_layers": layers}), []
+        run = case.stock if ranks == 1 else lambda: case.split(group)
+        run()
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            run()
+        finally:
+            sys.setprofile(None)
+        return events.count("call")
+
+    group = StubGroup(CPU, tuple(range(ranks)))
+    with patch_attr(ulysses, "PIECE_TOKENS", 5):  # So that it runs as at full size.
+        return calls(2) - calls(1)

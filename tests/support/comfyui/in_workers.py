@@ -5,27 +5,18 @@ from unittest import mock
 
 import comfy.model_management
 import comfy.model_prefetch
-import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from support import uploads
-from support.placement_suite import limit
+from testbed.comfyui.weight_traffic import count_traffic, limit_room, models_of  # noqa: F401
 from testbed.faults import count_attentions, plant  # noqa: F401
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
-from wan_sp.nodes.common.weights.patches import WeightPatches
 from wan_sp.nodes.worker import runner
-from wan_sp.nodes.worker.activations import Activations
-from wan_sp.nodes.worker.runner import RankModel
 from wan_sp.sp_backend.rates import GroupRates
 
 
-def _models(worker):
-    return [held for held in worker.objects.values() if isinstance(held, RankModel)]
-
-
 def _tensors(worker):
-    for held in _models(worker):
+    for held in models_of(worker):
         if held.weights.current == "replicate":
             yield from (("weights", x) for x in held.model.blocks.parameters())
         yield from (("loras", x) for x in held.patch_tensors.values())
@@ -38,7 +29,7 @@ def survey(worker, _):
         counts[kind] += 1
         counts[f"new {kind}"] += not hasattr(x, "surveyed")
         x.surveyed = True
-    for held in _models(worker):
+    for held in models_of(worker):
         counts["new models"] += not hasattr(held, "surveyed")
         held.surveyed = True
     models = sum(x is not None for x in worker.objects.values())  # None only keeps the workers up.
@@ -69,7 +60,7 @@ def watch(worker, _):
             "placement": held.weights.current,
         }
 
-    held = _models(worker)[-1]
+    held = models_of(worker)[-1]
     held.model.blocks[0].self_attn.q.register_forward_pre_hook(note)
     return seen
 
@@ -83,14 +74,14 @@ def note_tokens(worker, _):
     def note(layer, args):
         worker.tokens.append(getattr(args[0], "share", args[0]).numel() // args[0].shape[-1])
 
-    worker.noting = [held.model.blocks[-1].register_forward_pre_hook(note) for held in _models(worker)]
+    worker.noting = [held.model.blocks[-1].register_forward_pre_hook(note) for held in models_of(worker)]
     return seen
 
 
 def count_loads(worker, _):
     """How often the weights have come to the device since the call before."""
     loads, worker.loads = vars(worker).get("loads"), 0
-    weights = _models(worker)[-1].weights
+    weights = models_of(worker)[-1].weights
 
     def set_up(*arguments):
         worker.loads += 1
@@ -98,26 +89,6 @@ def count_loads(worker, _):
 
     weights._set_up = set_up
     return loads
-
-
-def limit_room(worker, share):
-    """Leave room for this share of the models' blocks, or with 0 for all. Activations take none."""
-    vars(worker).setdefault("patch", pytest.MonkeyPatch()).undo()
-    if share:
-        patch, weights = worker.patch, [held.weights for held in _models(worker)[-2:]]
-        for held in _models(worker):
-            held.unload()
-        size = sum(share * sum(x.footprint().blocks) + x.footprint().others for x in weights)
-        limit(patch, size)
-        patch.setattr(Activations, "bytes_for", lambda *_: 0)
-        worker.gate, worker.merges, merge = uploads.Gate(patch), [], WeightPatches.merge
-        patch.setattr(WeightPatches, "merge", lambda *args: worker.merges.append(1) or merge(*args))
-
-
-def count_traffic(worker, _):
-    """The blocks uploaded and the weights merged since the call before, and the models' resident blocks."""
-    counts, worker.gate.passed, worker.merges = [worker.gate.passed, len(worker.merges)], 0, []
-    return [*counts, [sorted(held.weights._placed.resident.indices) for held in _models(worker)[-2:]]]
 
 
 def count_graphs(worker, _):
@@ -139,7 +110,7 @@ def mark_compiled(worker, _):
     def spoil(layer, args, output):
         return output * torch.nan if torch.compiler.is_compiling() else output
 
-    _models(worker)[-1].model.blocks[-1].ffn.register_forward_hook(spoil)
+    models_of(worker)[-1].model.blocks[-1].ffn.register_forward_hook(spoil)
 
 
 def set_free(worker, size):

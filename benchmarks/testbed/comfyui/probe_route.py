@@ -1,5 +1,6 @@
-"""A route by which the tests look into the server and its workers."""
+"""A route by which tests and benchmarks look into the server and its workers."""
 
+import pkgutil
 import sys
 
 import comfy.model_management
@@ -27,10 +28,5 @@ async def probe(request):
     (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
     if job == "replay_log":
         return web.json_response({key: len(each.log) for key, each in pool._objects.items()})
-    if job == "has_imported":  # The other jobs' module imports much itself.
-        from support.comfyui.imported import has_imported
-
-        return web.json_response(pool.submit(has_imported, argument, local=True).result())
-    from support.comfyui import in_workers
-
-    return web.json_response(pool.submit(getattr(in_workers, job), argument, local=True).result())
+    function = pkgutil.resolve_name(job if ":" in job else f"support.comfyui.in_workers:{job}")
+    return web.json_response(pool.submit(function, argument, local=True).result())
