@@ -91,9 +91,10 @@ def speed(links: Sequence[int] = (0, 450), repeats: int = 7) -> None:
             print(f"\nCancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
 
 
-def _sampled(name: str, loaders: Stock | Ours, seed: int) -> Node:
+def _sampled(file: str, loaders: Stock | Ours, seed: int) -> Node:
+    name = file.removesuffix(" int8")
     options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name]}
-    return GRAPHS[name](name, change=lambda model: lora(model, name), **options)(loaders)
+    return GRAPHS[name](file, change=lambda model: lora(model, name), **options)(loaders)
 
 
 def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> None:
@@ -105,7 +106,7 @@ def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> Non
 
 @relaunched()
 def narrow_slot(
-    families: Sequence[str] = ("h3", "ltx23"), links: Sequence[int] = (40_000,), repeats: int = 5
+    families: Sequence[str] = ("h3 int8", "h3", "ltx23"), links: Sequence[int] = (40_000,), repeats: int = 5
 ) -> None:
     """Sampling with the degree left open, on a link as slow for these models as an x4 slot is for the real.
 
@@ -113,7 +114,7 @@ def narrow_slot(
     """
     with installed("families") as base:
         for name in families:
-            graph, slowness = partial(_sampled, name), link_over_one_card(name, "x16,x4")
+            graph, slowness = partial(_sampled, name), link_over_one_card(name.split()[0], "x16,x4")
             hold_link(links[0])
             with mock.patch.dict(os.environ, WAN_SP_EXCHANGE="input"), Server(base, *FLAGS) as server:
                 seconds = min(prompted(partial(graph, Stock()), server)(turn).seconds for turn in range(3))

@@ -22,7 +22,6 @@ def _seconds_to_start(server: Server, loaders: Parallelized) -> float:
         return Node("ProbeWait", value=node, until=str(go)) if node.kind == "CLIPTextEncode" else node
 
     prompt = server.queue(wan(loaders, Inputs())[1].rewritten(hold).prompt())
-    assert eventually(lambda: len(server.workers) == 2, 60)
     assert eventually(lambda: all(server.ask_workers(HAS_IMPORTED, "comfy.sd")), 60)
     seconds = time.perf_counter() - started
     go.touch()
@@ -43,7 +42,8 @@ def counts() -> None:
             for way, share in enumerate((1.01, 0.7), 1):
                 server.ask_workers(f"{_TRAFFIC}:limit_room", share)
                 for turn in range(3):
-                    server.wait(server.queue(wan(loaders, Inputs(seed=10 * way + turn))[1].prompt()))
+                    # Up to the latent: a decode needs more memory than these miniatures.
+                    server.run(wan(loaders, Inputs(seed=10 * way + turn))[0])
                     last = server.ask_workers(f"{_TRAFFIC}:count_traffic")[0]
                 waits = not all(0 in blocks for blocks in last["resident"])
                 rows.append(

@@ -25,7 +25,9 @@ async def probe(request):
     if job == "swap torch version":
         before, torch.__version__ = torch.__version__, type(torch.__version__)(argument)
         return web.json_response(before)
-    (pool,) = (pool for pool in Pool._shared.values() if pool.pids)
+    if not (pools := [pool for pool in Pool._shared.values() if pool.pids]):
+        return web.json_response([None])  # The workers have yet to start.
+    (pool,) = pools
     if job == "replay_log":
         return web.json_response({key: len(each.log) for key, each in pool._objects.items()})
     function = pkgutil.resolve_name(job if ":" in job else f"support.comfyui.in_workers:{job}")
