@@ -3,7 +3,6 @@
 import testbed.comfyui.in_process  # noqa: F401 - it makes this checkout importable as `wan_sp`
 
 # isort: split
-import functools
 import json
 import os
 import subprocess
@@ -22,12 +21,10 @@ from driver import STOCK, halved, hold_link, link_name, main, relaunched, report
 from family_predictions import link_over_one_card, predict_families
 from in_servers import prompted
 from pss import growth_of
-from safetensors.torch import save_file
 
 from testbed.comfyui.families import GRAPHS
-from testbed.comfyui.graphs import Ours, Parallelized, Stock, decode, latent, lora, sample, t2v
-from testbed.comfyui.server import HERE, IS_ON_GPU, Node, Server, install
-from wan_sp.sp_backend.devices import CPU
+from testbed.comfyui.graphs import Ours, Parallelized, Stock, latent, lora, sample, t2v
+from testbed.comfyui.server import HERE, Node, Server, install
 from wan_sp.tools.measure.runner import Sample, Variant, take_turns
 from wan_sp.tools.measure.table import markdown
 
@@ -47,7 +44,6 @@ FAMILIES = {
 
 H3 has 3,000, at which attention is the same share of its work as at 1344x768 on an RTX 4090.
 """
-GPU_LATENT = (21, 60, 104) if IS_ON_GPU else (3, 6, 10)
 
 
 @contextmanager
@@ -175,68 +171,5 @@ def memory() -> None:
     print(markdown([f"Growth, over a file of {size / 1e6:.0f} MB", "Route", "Peak", "Once loaded"], rows))
 
 
-def write_whole_models(folder: Path) -> None:
-    """Write a 14B in scaled fp8, a LoRA and the VAE. All blocks have the same weights, which is quicker."""
-    from comfy.ldm.wan.vae import WanVAE
-
-    from wan_sp.nodes.comfy.stock import LORA_PREFIX, shapes_of
-    from wan_sp.tools.measure.files import ModelFiles, random_weights
-
-    width, hidden, layers, vae_width = (5120, 13824, 40, 96) if IS_ON_GPU else (256, 512, 3, 8)
-    config = {"dim": width, "ffn_dim": hidden, "num_heads": width // 128, "num_layers": 1}
-    one = ModelFiles(
-        folder, partial(random_weights, shapes_of("wan.model.WanModel", config), torch.float16), CPU
-    )
-    for tensors, kind in (
-        (one.in_fp8(has_notes=True), "diffusion_models"),
-        (one.lora(64, LORA_PREFIX), "loras"),
-    ):
-        every = {
-            name.replace("blocks.0.", f"blocks.{i}."): x for i in range(layers) for name, x in tensors.items()
-        }
-        save_file({name: x.clone() for name, x in every.items()}, folder / kind / "whole.safetensors")
-    vae = WanVAE(dim=vae_width, z_dim=16, temperal_downsample=[False, True, True])
-    shapes = {name: x.shape for name, x in vae.state_dict().items()}
-    (folder / "vae").mkdir()
-    save_file(random_weights(shapes, torch.float16), folder / "vae/wan_2.1_vae.safetensors")
-
-
-def gpu(repeats: int = 3) -> None:
-    """A whole 14B in scaled fp8 with a LoRA, and the VAE, on one GPU.
-
-    Run it with a Python that has ComfyUI's requirements, and with COMFYUI_DIR and COMFYUI_GPU=1 set. It needs
-    48 GB on the GPU, and 16 on disk. Ranks take turns on the GPU, so at best they take as long as stock.
-    Without COMFYUI_GPU it rehearses on a miniature.
-    """
-
-    def sampled(loaders: Stock | Ours, seed: int) -> Node:
-        model = lora(loaders.model("whole"), "whole")
-        return sample(model, latent_image=latent(*GPU_LATENT), steps=STEPS, cfg=1.0, seed=seed)
-
-    def decoded(loaders: Stock | Ours, seed: int) -> Node:
-        """The first frame, since saving all of them would take longer than the decode."""
-        samples = Node("LatentMultiply", samples=latent(*GPU_LATENT), multiplier=1 + seed / 100)
-        return Node("ImageFromBatch", image=decode(loaders.vae(), samples), batch_index=0, length=1)
-
-    def compare(title: str, graph: Graph, routes: dict[str, Ours]) -> None:
-        """The variants would evict each other, so each runs all its turns, beside stock's remembered ones."""
-        stock = Variant.of("Stock", functools.cache(prompted(partial(graph, Stock()), server)))
-        outcomes = take_turns([stock], repeats)
-        for name, loaders in routes.items():
-            ours = Variant.of(name, prompted(partial(graph, loaders), server), tolerance=0.04)
-            outcomes += take_turns([stock, ours], repeats)[1:]
-        report(title, outcomes, {"First prompt, s": lambda outcome: f"{outcome.warm_up_seconds:.1f}"})
-
-    with installed(96, 4, 1) as base:
-        write_whole_models(base / "models")
-        with Server(base, is_exact=False) as server:
-            ways = (1, "replicate"), (1, "offload"), (2, "replicate"), (2, "shard")
-            routes = {
-                f"{n} rank(s), {placement}": Ours(n, weight_placement=placement) for n, placement in ways
-            }
-            compare(f"Sampling, {STEPS} steps", sampled, routes)
-            compare("Decoding", decoded, {"2 ranks": Ours(2), "1 rank": Ours(1)})
-
-
 if __name__ == "__main__":
-    main(speed, memory, families, narrow_slot, tiles, predict_families, gpu)
+    main(speed, memory, families, narrow_slot, tiles, predict_families)
