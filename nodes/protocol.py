@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from wan_sp.nodes.common.surroundings import Surroundings
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Reply
 from wan_sp.nodes.mirror.state import RandomState
@@ -49,6 +50,7 @@ class Fresh(NamedTuple):
     code: baseline.Marks
     weights: Mapping[str, Hashable]
     own_modules: set[str]
+    other_code: baseline.Marks
 
 
 class Call(NamedTuple):
@@ -62,6 +64,8 @@ class Call(NamedTuple):
     layers: baseline.Deltas
     code: baseline.Deltas
     answers: list[Any]
+    other_code: baseline.Deltas
+    surroundings: Surroundings
 
 
 class Load(NamedTuple):
@@ -119,6 +123,8 @@ class Outcome(NamedTuple):
     reply: Reply | None = None
     refusals: Sequence[str] = ()
     """Why the outputs must not be used."""
+    has_spoiled_state: bool = False
+    """Whether a forward that was refused has written to a tensor that only the workers have."""
     should_repeat: bool = False
     """Whether the forward has left no trace, and would not be refused a second time."""
     gathers: Mapping[str, int] = {}
@@ -163,6 +169,9 @@ class Runner(Protocol):
 
     def lacks_memory(self, plan: Plan) -> bool:
         """Whether this rank needs ComfyUI's own models to leave its GPU."""
+
+    def reserved_bytes(self) -> int:
+        """Return what this rank has taken of its GPU's memory."""
 
     def fits_cfg_parallel(self, plan: Plan) -> bool:
         """Whether this rank has the memory to run a guidance pass with only half of the ranks."""

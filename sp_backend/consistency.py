@@ -1,7 +1,7 @@
 """Keep ranks in step that each run their own script, so that one's mistake is an error on all.
 
 A rank that fails and goes on would hand the others the next job's data, with no error anywhere.
-Workers of a pool need none of this: all get the same job, and the first failure ends them.
+Workers of a pool need little of this: all get the same job, and a failure that is not of them all ends them.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ def propagate_failure(group: Group, error: BaseException) -> None:
     assert group.cpu_group is not None
     if not group.state.failure:
         with contextlib.suppress(torch.distributed.DistError):  # The store may have gone with a rank.
-            if _have_all_failed_here(group):
+            if have_all_failed_here(group):
                 return
         group.state.failure = f"Rank {group.ranks[group.rank]} raised {type(error).__name__}: {error}"
         with contextlib.suppress(torch.distributed.DistError):
@@ -85,7 +85,7 @@ def _is_unsupervised(group: Group) -> bool:
     )
 
 
-def _have_all_failed_here(group: Group) -> bool:
+def have_all_failed_here(group: Group) -> bool:
     """Whether all ranks have failed, each having posted as many exchanges to a peer as that peer to it."""
     assert group.cpu_group is not None
     store, ranks = group.cpu_group.get_group_store(), range(group.size)

@@ -272,3 +272,9 @@ def parse_rendezvous_config(text: str) -> Mapping[str, str]:
     from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config  # Slow to import.
 
     return _parse_rendezvous_config(text)
+
+
+def has_global_interceptors() -> bool:
+    """Whether this thread has a function or dispatch mode, or torch a hook for all modules."""
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack() or any(hooks))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
+
 
 def output_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a model gives for the input `x`, known without running it."""
@@ -21,6 +23,9 @@ class TorchSettings(NamedTuple):
     conv_tf32: bool
     fp16_accumulation: bool
     conv_autotune: bool
+    attention_kernels: tuple[bool, ...]
+    """Which of `_ATTENTION_KERNELS` are enabled."""
+    default_dtype: torch.dtype
 
     @classmethod
     def capture(cls, device: torch.device) -> "TorchSettings":
@@ -31,6 +36,8 @@ class TorchSettings(NamedTuple):
             conv_tf32=backends.cudnn.conv.fp32_precision == "tf32",
             fp16_accumulation=backends.cuda.matmul.allow_fp16_accumulation,
             conv_autotune=backends.cudnn.benchmark,
+            attention_kernels=tuple(getattr(backends.cuda, f"{x}_sdp_enabled")() for x in _ATTENTION_KERNELS),
+            default_dtype=torch.get_default_dtype(),
         )
 
     @contextmanager
@@ -41,6 +48,9 @@ class TorchSettings(NamedTuple):
         torch.backends.cudnn.allow_tf32 = self.conv_tf32
         torch.backends.cuda.matmul.allow_fp16_accumulation = self.fp16_accumulation
         torch.backends.cudnn.benchmark = self.conv_autotune
+        for name, is_enabled in zip(_ATTENTION_KERNELS, self.attention_kernels, strict=True):
+            getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)
+        torch.set_default_dtype(self.default_dtype)
         autocast = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
         with torch.no_grad(), autocast:
             yield

@@ -2,8 +2,13 @@
 
 import importlib
 import pickle
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+
+_A_WORKERS_OWN = ("cpu", "gpu_only", "highvram")
+"""A worker has its own device, and we place the weights."""
 
 
 def pickled() -> bytes:
@@ -13,11 +18,24 @@ def pickled() -> bytes:
     return pickle.dumps(dict(vars(args)))
 
 
+def shared_flags() -> dict[str, Any]:
+    """Return the flags that a worker has as ComfyUI's process does. Nodes may change them."""
+    from comfy.cli_args import args
+
+    return {name: x for name, x in vars(args).items() if name not in _A_WORKERS_OWN}
+
+
+def set_flags(flags: Mapping[str, Any]) -> None:
+    from comfy.cli_args import args
+
+    vars(args).update(flags)
+
+
 def import_comfyui(flags: bytes | None, device: torch.device) -> None:
     """Import ComfyUI in a worker, to run on `device`. With no flags it takes its defaults."""
     from comfy.cli_args import args  # The other modules read it as they are imported.
 
-    own = {"cpu": device.type == "cpu", "gpu_only": False, "highvram": False}  # We place the weights.
+    own = dict.fromkeys(_A_WORKERS_OWN, False) | {"cpu": device.type == "cpu"}
     vars(args).update(pickle.loads(flags) if flags else {}, **own)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -19,6 +19,19 @@ LAYER_LIBRARIES = ("comfy.ldm.modules.attention", "comfy.ops", "comfy.rmsnorm")
 """The modules that models are built from."""
 CALLED_BY_MODELS = ("comfy.ops", "comfy.ldm.flux.math", "comfy.model_management", "comfy.ldm.modules")
 """The modules and packages that only do what a model's own code asks of them."""
+PACKAGE = "comfy."
+MERGING_CODE = ("comfy.lora", "comfy.weight_adapter", "comfy.float", "comfy.model_patcher")
+"""The modules and packages that merge patches into weights."""
+PROCESS_CODE = (
+    "comfy.model_management",
+    "comfy.memory_management",
+    "comfy.model_prefetch",
+    "comfy.cli_args",
+    "comfy.pinned_memory",
+    "comfy.options",
+    "comfy.utils",
+)
+"""The modules whose data describes the process that they are in."""
 WHOLE_FORWARD = "forward"
 """The method that goes to the workers if the nodes' wrappers must go with it."""
 
@@ -66,6 +79,20 @@ def ids_of_conditions(options: Options) -> Sequence[Hashable]:
 def has_block_patches(options: Options) -> bool:
     """Whether nodes' functions run in, between or in place of the blocks."""
     return bool(options.get("patches") or options.get("patches_replace"))
+
+
+def may_see_the_batch(model_options: Mapping[str, Any], our_key: str) -> bool:
+    """Whether these give a node's function the guidance passes as ComfyUI has batched them."""
+    from comfy.patcher_extension import WrappersMP
+
+    from wan_sp.nodes.comfy.attention import foreign_override
+
+    options = model_options.get("transformer_options", {})
+    wrappers = (
+        options.get("wrappers", {}).get(x, {}) for x in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+    )
+    is_wrapped = "model_function_wrapper" in model_options or any(x.keys() - {our_key} for x in wrappers)
+    return is_wrapped or has_block_patches(options) or bool(foreign_override(options))
 
 
 def calls_patches(block_keywords: Mapping[str, Any]) -> bool:

@@ -1,12 +1,15 @@
 """Load, unload and wrap a MODEL's patcher. It is imported at first use, once its names are checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import comfy.model_base
 import comfy.model_management as management
 import comfy.model_patcher
 import comfy.patcher_extension
 import comfy.sd
+import comfy.utils
 import torch
 from comfy import cli_args
 from torch import nn
@@ -22,7 +25,12 @@ else:
 
 APPLY_MODEL: str = comfy.patcher_extension.WrappersMP.APPLY_MODEL
 PREPARE_SAMPLING: str = comfy.patcher_extension.WrappersMP.PREPARE_SAMPLING
-STAYING = {ModelPatcher: ("model", "load_device", "offload_device"), comfy.sd.VAE: (), comfy.sd.CLIP: ()}
+STAYING = {
+    ModelPatcher: ("model", "load_device", "offload_device"),
+    comfy.model_base.BaseModel: ("diffusion_model",),
+    comfy.sd.VAE: (),
+    comfy.sd.CLIP: (),
+}
 """The objects that load models, and so stay in ComfyUI's process, and what patches read of them."""
 TRANSFORMER, COMPUTE_DTYPE = "diffusion_model", "manual_cast_dtype"
 """The names under which an object patch replaces them."""
@@ -80,7 +88,24 @@ def without_allocation_graph(apply_model: Callable[..., Any], *args: Any, **kwar
         return apply_model(*args, **kwargs)
 
 
-def needing_no_memory(prepare: Callable[..., Any], patcher: Patcher, *args: Any, **kwargs: Any) -> Any:
-    """A PREPARE_SAMPLING wrapper that evicts no model for activations, which only the workers will have."""
-    with patch_attr(patcher.model, "memory_required", lambda *_, **__: 0):
-        return prepare(patcher, *args, **kwargs)
+def needing_no_memory(patcher: Patcher) -> AbstractContextManager[object]:
+    """In the block, loading a patcher evicts no model for activations, which only the workers will have."""
+    return patch_attr(patcher.model, "memory_required", lambda *_, **__: 0)
+
+
+def load_on_gpu(patcher: Patcher) -> None:
+    management.load_models_gpu([patcher])
+
+
+@contextmanager
+def keeping_object_patches(patcher: Patcher) -> Iterator[None]:
+    """Afterwards give the patched attributes the values that they have now. Loading sets them anew."""
+    values = {name: comfy.utils.get_attr(patcher.model, name) for name in patcher.object_patches}
+    yield
+    for name, value in values.items():
+        comfy.utils.set_attr(patcher.model, name, value)
+
+
+def is_gguf_packs(kind: object) -> bool:
+    """Whether it is the class of ComfyUI-GGUF's patchers. The workers load its models by its own code."""
+    return getattr(kind, "__name__", None) == "GGUFModelPatcher"

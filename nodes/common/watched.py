@@ -1,5 +1,6 @@
 """Choose the layers and the code that are compared with a fresh worker's, to find what nodes patched."""
 
+import functools
 import inspect
 import sys
 import types
@@ -9,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
-from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, TOKEN_WISE_HELPERS, is_vae_module
+from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, PACKAGE, TOKEN_WISE_HELPERS, is_vae_module
 from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.nodes.mirror.baseline import Deltas, Namespaces
 from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
@@ -18,7 +19,6 @@ _LIBRARIES = (
     *(*LAYER_LIBRARIES, "torch", "torch.nn.functional"),
     *(f"torch.nn.modules.{name}" for name in ("linear", "normalization", "activation", "conv")),
 )
-"""Only their functions and classes count. Their other globals describe the process that they are in."""
 _NOT_IN_A_FORWARD = {"load", "save", "compile", "manual_seed", "__init__", "_load_from_state_dict"}
 """Plugins replace these of torch's and ComfyUI's for all, and no forward needs that."""
 
@@ -72,9 +72,9 @@ def _homes(module: nn.Module) -> set[str]:
 
 
 def code_of(modules: Iterable[str] | None = None) -> Namespaces:
-    """Return these modules and their classes, each by its path of names. The default is any model's."""
+    """Return these modules and their classes, each by its path of names. The default is all of ComfyUI's."""
     if modules is None:
-        modules = (*(name for name in sys.modules if name.startswith(MODEL_CODE)), *_LIBRARIES)
+        modules = (*(name for name in sys.modules if name.startswith(PACKAGE)), *_LIBRARIES)
     found: dict[Hashable, Any] = {}
     waiting: list[tuple[tuple[str, ...], Any]] = [
         ((name,), sys.modules[name]) for name in modules if name in sys.modules
@@ -89,9 +89,16 @@ def code_of(modules: Iterable[str] | None = None) -> Namespaces:
     return found
 
 
+def namespaces_at(paths: Iterable[Any]) -> Namespaces:
+    """Return the modules and classes that these keys of `code_of` name."""
+    return {path: functools.reduce(getattr, path[1:], sys.modules[path[0]]) for path in paths}
+
+
 def is_code_state(path: Any, name: str, value: object) -> bool:
     if (name.startswith("__") and name != "__call__") or name in _NOT_IN_A_FORWARD or name == "_abc_impl":
         return False
-    if path[0] not in _LIBRARIES:
+    if path[0].startswith(PACKAGE):
         return not isinstance(value, types.ModuleType)
-    return callable(value) or isinstance(value, (staticmethod, classmethod))
+    return callable(value) or isinstance(
+        value, (staticmethod, classmethod)
+    )  # torch's data is of the process.

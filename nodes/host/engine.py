@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,11 @@ from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy.forward import for_the_sampler, latents_among, options_among
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.surroundings import Surroundings
 from wan_sp.nodes.common.weights.loading import Loader, sample_weights
 from wan_sp.nodes.common.weights.patches import patches_of, version_of
 from wan_sp.nodes.host import compiling, next_model, next_vae, plugins, preflight, workers
+from wan_sp.nodes.host.other_code import OtherCode, for_merging
 from wan_sp.nodes.host.planning import plan_forward
 from wan_sp.nodes.host.remote_model import RemoteModel
 from wan_sp.nodes.host.run_report import RunReport
@@ -27,14 +29,15 @@ from wan_sp.nodes.host.settings import CFG_PARALLEL
 from wan_sp.nodes.mirror.baseline import Baseline, Deltas
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
+from wan_sp.nodes.mirror.stand_ins import suspects_in
 from wan_sp.nodes.mirror.state import RandomState, set_attributes
 from wan_sp.nodes.mirror.tensors import TensorRegistry
 from wan_sp.nodes.protocol import Call, Fresh, Outcome, PayingRanks, Plan, Runner
 from wan_sp.sp_backend.cfg_policy import CfgPolicy
-from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError, WorkerError
 from wan_sp.sp_backend.memory import evict_where_short
 from wan_sp.sp_backend.pool.pool import Session
-from wan_sp.sp_backend.torch_internals import tree_map, tree_map_only
+from wan_sp.sp_backend.torch_internals import has_global_interceptors, tree_map, tree_map_only
 from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.fingerprint import fingerprint_of, total_bytes
 from wan_sp.weights.read_ahead import ReadAhead
@@ -46,6 +49,9 @@ logger = logging.getLogger(__name__)
 
 MAX_FORWARD_ATTEMPTS = 24
 """How often one forward may start, each time because it needed something more from this process."""
+_SPOILED = (
+    "A patch had already changed its own state, so the run cannot go on on one GPU; bypass Use All GPUs."
+)
 
 
 @dataclass
@@ -56,13 +62,18 @@ class _WorkerBaseline:
     fresh: Fresh
     layers: Baseline
     code: Baseline
+    other_code: OtherCode
     patch_tensors: TensorRegistry = field(default_factory=TensorRegistry)
     patches: Hashable = None
     """The version of their weight patches."""
 
-    def restore(self, layers: Deltas, code: Deltas) -> None:
+    def restore(self, layers: Deltas, code: Deltas, other_code: Deltas) -> None:
         """Make here the changes that a forward has made to the workers' layers and code."""
-        for baseline, deltas in ((self.layers, layers), (self.code, code)):
+        for baseline, deltas in (
+            (self.layers, layers),
+            (self.code, code),
+            (self.other_code.baseline, other_code),
+        ):
             for key in deltas.keys() & baseline.namespaces.keys():
                 set_attributes(baseline.namespaces[key], deltas[key])
 
@@ -108,27 +119,52 @@ class Engine:
     def forward(
         self, patcher: "ParallelPatcher", method: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        """Call a method of the model in the workers, with the patches and settings of `patcher`."""
+        """Call a method of the model in the workers, with the patches and settings of `patcher`.
+
+        Raises:
+            UnsupportedError: It cannot be split. Nothing has changed here then.
+        """
+        if torch.is_grad_enabled() and latents_among(args).requires_grad:
+            raise UnsupportedError("The workers do not train.")
+        if has_global_interceptors():
+            raise UnsupportedError("A node has given all of torch a hook or a mode.")
         with workers.serving(self.pool):
             run = self._run or self._begin_run(patcher)
             with run.session.resumed():
-                self._send_patches(patcher, run)
+                other_code = run.baseline.other_code.deltas()
+                self._send_patches(patcher, run, other_code)
                 if run.has_run and not run.has_looked_ahead:  # This model's own file has been read.
                     run.has_looked_ahead = True
                     self._look_ahead(run)
-                result = self._call(patcher, run, method, args, kwargs)
+                result = self._call(patcher, run, method, args, kwargs, other_code)
                 if run.report.is_progress_due:  # The GPUs are idle between forwards, so none is held up.
                     run.report.show_progress(run.model.call(Runner.usage))
                 return result
 
-    def end_run(self) -> None:
+    def is_patched(self, patcher: "ParallelPatcher") -> bool:
+        """Whether a node has given the model's layers, or their modules, other code."""
+        with contextlib.suppress(UnsupportedError), workers.serving(self.pool):  # The forward will say why.
+            baseline = (self._run or self._begin_run(patcher)).baseline
+            deltas = baseline.layers.deltas(), baseline.code.deltas()
+            return any(watched.layers_with_patched_code(*deltas, baseline.fresh.own_modules))
+        return True
+
+    def bytes_on(self, device: torch.device) -> int:
+        """Return the memory that the workers have taken on a GPU."""
+        if device.type != "cuda" or self._run is None:
+            return 0
+        with self._run.session.resumed():
+            sizes = self._run.model.call(Runner.reserved_bytes)
+        return sum(size for size, own in zip(sizes, self.pool.devices, strict=True) if own == device)
+
+    def end_run(self, reports: bool = True) -> None:
         """Bring back what patches have left in the workers, and free it there."""
         if (run := self._run) is None:
             return
         try:
             with contextlib.suppress(WanSPError):  # The workers have failed, which has been reported.
                 run.tensors.bring_all_back()
-                if run.has_run and not comfy_server.is_cancelled():
+                if reports and run.has_run and not comfy_server.is_cancelled():
                     with run.session.resumed():
                         run.report.end(run.model.call(Runner.usage))
         finally:
@@ -155,8 +191,9 @@ class Engine:
         if model := self._model:
             model.free(Runner.empty_cache)
 
-    def close(self) -> None:
-        self.end_run()
+    def close(self, reports: bool = True) -> None:
+        self.end_run(reports)
+        self.is_loaded = False
         model, self._model, self._baseline = self._model, None, None
         if model:
             model.close()
@@ -198,6 +235,7 @@ class Engine:
                 fresh,
                 Baseline(self._layers, fresh.layers, watched.is_layer_state),
                 Baseline(code, fresh.code, watched.is_code_state),
+                OtherCode(fresh.other_code),
             )
         return self._baseline
 
@@ -206,8 +244,7 @@ class Engine:
         if edited := [name for name, sample in fresh.weights.items() if now.get(name, sample) != sample]:
             raise UnsupportedError(
                 f"The weight {edited[0]!r} is not the one in the model's file, which the workers read: "
-                "a node has edited it in place, or the file has changed; "
-                "bypass that node, and load the model again."
+                "a node has edited it in place, or the file has changed."
             )
 
     def _place(self, patcher: "ParallelPatcher", run: _Run, call: Call, plan: Plan) -> None:
@@ -241,19 +278,30 @@ class Engine:
 
     # Once for each forward.
 
-    def _send_patches(self, patcher: Patcher, run: _Run) -> None:
+    def _send_patches(self, patcher: Patcher, run: _Run, other_code: Deltas) -> None:
         """Send the weight patches if they have changed. A LoRA's tensors go once, at any strength."""
-        baseline, version = run.baseline, version_of(patcher)
+        code = for_merging(other_code)
+        code_id = tuple((path, name, id(x)) for path, delta in code.items() for name, x in delta.put.items())
+        baseline, version = run.baseline, (version_of(patcher), code_id)
         if baseline.patches != version:
             baseline.patches = None  # If the wait is cancelled, the workers make the change all the same.
             tensors = baseline.patch_tensors
-            patches = Outgoing(patches_of(patcher), plugins.policy(), tensors, None, self._layers)
-            run.model.send_tensors(Runner.receive_patches, patches)
-            run.model.call(Runner.set_patches, patches.body)
+            own = patches_of(patcher)
+            own = replace(own, code=code, patches_id=own.patches_id and (own.patches_id, code_id))
+            patches = Outgoing(own, plugins.policy(), tensors, None, self._layers)
+            with _blaming_patches(patches):
+                run.model.send_tensors(Runner.receive_patches, patches)
+                run.model.call(Runner.set_patches, patches.body)
             baseline.patches = version
 
     def _call(
-        self, patcher: "ParallelPatcher", run: _Run, method: str, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        patcher: "ParallelPatcher",
+        run: _Run,
+        method: str,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        other_code: Deltas,
     ) -> Any:
         """Run the forward, again each time that a patch ends it with a question, and apply its changes."""
         baseline, device, options = run.baseline, latents_among(args).device, options_among(args, kwargs)
@@ -261,32 +309,33 @@ class Engine:
         answers, suspects = list[Any](), "A patch"
         for _ in range(MAX_FORWARD_ATTEMPTS):
             patched = baseline.layers.deltas(), baseline.code.deltas()
-            call = Call(method, args, kwargs, options, *patched, answers)
+            call = Call(method, args, kwargs, options, *patched, answers, other_code, Surroundings.capture())
             plan = self._plan(patcher, run, call)
             torch_state = TorchSettings.capture(device), RandomState.capture(device)
             if not run.is_placed:
                 self._place(patcher, run, call, plan)
             outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
-            run.model.send_tensors(Runner.receive, outgoing)
-            outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)[: plan.ranks]
+            with _blaming_patches(outgoing):
+                run.model.send_tensors(Runner.receive, outgoing)
+                outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)[: plan.ranks]
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
-            with plugins.named_by_pack():
-                if refusals := [each for outcome in outcomes for each in outcome.refusals]:
-                    preflight.refuse_all(refusals)
-                reply = outcomes[0].reply
-                assert reply is not None
-                if not reply.is_question:
-                    run.report.name_kernels([outcome.kernels for outcome in outcomes])
-                    run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
-                    layers, code, random_state = outgoing.read(reply)
-                    baseline.restore(layers, code)
-                    random_state.apply(device)
-                    run.has_run = True
-                    return _joined([outcome.outputs for outcome in outcomes], device)
+            if refusals := [each for outcome in outcomes for each in outcome.refusals]:
+                if any(outcome.has_spoiled_state for outcome in outcomes):
+                    raise WanSPError(plugins.by_pack(f"{refusals[0]} {_SPOILED}"))
+                raise UnsupportedError("\n".join(dict.fromkeys(refusals)))
+            reply = outcomes[0].reply
+            assert reply is not None
+            if not reply.is_question:
+                run.report.name_kernels([outcome.kernels for outcome in outcomes])
+                run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
+                *changes, random_state = outgoing.read(reply)
+                baseline.restore(*changes)
+                random_state.apply(device)
+                run.has_run = True
+                return _joined([outcome.outputs for outcome in outcomes], device)
             answers, suspects = [*answers, *outgoing.answer(reply)], reply.suspects
-        message = f"{suspects} keeps calling on ComfyUI's process from inside the model; bypass its node."
-        raise UnsupportedError(plugins.by_pack(message))
+        raise UnsupportedError(f"{suspects} keeps calling on ComfyUI's process from inside the model.")
 
     def _plan(self, patcher: "ParallelPatcher", run: _Run, call: Call) -> Plan:
         """Plan a forward: with CFG parallel if the policy and the memory allow, or on the ranks that pay."""
@@ -310,6 +359,20 @@ class Engine:
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
 
 
+@contextlib.contextmanager
+def _blaming_patches(outgoing: Outgoing) -> Iterator[None]:
+    """If the workers fail on a call with a plugin's code, have it tried here."""
+    try:
+        yield
+    except WorkerError as error:
+        if not outgoing.plugin_files or error.is_caused_by(torch.OutOfMemoryError):
+            raise
+        logger.debug("%s", error)
+        raise UnsupportedError(
+            f"{suspects_in(outgoing.plugin_files)} has failed in the workers. {error.summary}"
+        ) from error
+
+
 def _fetch(model: RemoteModel, session: Session, key: int) -> Tensor:
     with session.resumed():
         values = model.call(Runner.fetch, key)[0]
@@ -323,11 +386,7 @@ def _check_unknown_model(patcher: "ParallelPatcher", outcome: Outcome, run: _Run
         return []
     name = type(patcher.model).__name__
     if outcome.stayed_whole and not run.has_run:
-        message = (
-            f"The blocks of this {name} model gather all the tokens on every GPU, at this size; "
-            "bypass Use All GPUs."
-        )
-        patcher.status.show(message)
+        message = f"The blocks of this {name} model gather all the tokens on every GPU, at this size."
         raise UnsupportedError(message)
     return [f"{name} is of no family that wan-sp knows, but its work is split"]
 

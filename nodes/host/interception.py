@@ -9,9 +9,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.comfy import forward as comfy_forward
@@ -51,12 +50,12 @@ class Interception:
         routes.enter_context(wrap_call(model, partial(self._in_workers, loaded)))
         for name, layer in self._layers.items():
             if layer in blocks:
-                routes.enter_context(wrap_call(layer, partial(_refuse_block, name)))
+                routes.enter_context(wrap_call(layer, partial(_block_here, loaded, name)))
 
     def _in_workers(
         self, loaded: "weakref.ref[ParallelPatcher]", call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Call the model here as far as its hooks and wrappers go, and the rest in the workers."""
+        """Call the model here as far as its hooks and wrappers go, and try the rest in the workers."""
         model, patcher = self._layers[""], loaded()
         assert patcher is not None
         method = comfy_forward.method_inside_wrappers(model)
@@ -67,7 +66,13 @@ class Interception:
             _check_inputs(model, args, kwargs)
             self._weights.release()
             with _as_it_was(model, method, own):
-                return patcher.engine.forward(patcher, method, args, kwargs)
+                if not patcher.last_resort.is_taken:
+                    try:
+                        return patcher.engine.forward(patcher, method, args, kwargs)
+                    except UnsupportedError as error:
+                        reason = str(error)
+                    patcher.last_resort.take(patcher, reason)
+                return getattr(model, method)(*args, **kwargs)
 
         with patch_attr(model, method, forward):
             return call(*args, **kwargs)
@@ -85,10 +90,8 @@ def _as_it_was(model: nn.Module, method: str, own: object) -> Iterator[None]:
 
 
 def _check_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Refuse the common mistakes here. An error in a worker costs a restart."""
-    x, context = comfy_forward.latents_among(args), comfy_forward.text_among(args, kwargs)
-    if torch.is_grad_enabled() and x.requires_grad:
-        raise UnsupportedError("Training does not work in wan-sp's workers; use the stock loader alone.")
+    """Refuse the common mistakes here, where their messages can name a remedy."""
+    context = comfy_forward.text_among(args, kwargs)
     family = family_of(model)
     if family.text_input and isinstance(context, Tensor):
         name, encoder = family.text_input
@@ -102,10 +105,16 @@ def _check_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
             )
 
 
-def _refuse_block(name: Hashable, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedError(
-        plugins.by_pack(
-            f"{plugins.calling_plugin()} runs the model's {name} in ComfyUI's own process, "
-            "where its weights are not loaded; bypass its node."
-        )
-    )
+def _block_here(
+    loaded: "weakref.ref[ParallelPatcher]",
+    name: Hashable,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run a block in ComfyUI's process, which then has to load the model."""
+    if (patcher := loaded()) and not patcher.last_resort.is_taken:
+        reason = f"{plugins.calling_plugin()} runs the model's {name} outside its forward."
+        patcher.last_resort.take(patcher, reason)
+    return call(*args, **kwargs)

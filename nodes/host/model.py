@@ -3,8 +3,9 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
@@ -13,13 +14,15 @@ from wan_sp.nodes import families
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.attention import check_attention, check_kernel
+from wan_sp.nodes.comfy.forward import may_see_the_batch
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
 from wan_sp.nodes.common.weights.patches import patches_of
-from wan_sp.nodes.host import model_needs, next_model, workers
+from wan_sp.nodes.host import last_resort, model_needs, next_model, workers
 from wan_sp.nodes.host.engine import Engine
 from wan_sp.nodes.host.interception import Interception
+from wan_sp.nodes.host.last_resort import LastResort
 from wan_sp.nodes.host.loaded_weights import for_saving
 from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.host.status import Status
@@ -30,7 +33,7 @@ from wan_sp.sp_backend.torch_internals import compile_options_of, unwrap_compile
 _STATE = "_wan_sp"
 
 
-def load_model(path: Path, weight_dtype: str, settings: Settings) -> "ParallelPatcher":
+def load_model(path: Path, weight_dtype: str, settings: Settings) -> Patcher:
     """Load a model for the workers, which load it at its first forward."""
     model_needs.check_code("load_model")
     devices = settings.pool_devices(comfy_memory.model_device())
@@ -44,30 +47,33 @@ def parallelize(patcher: Patcher, settings: Settings) -> Patcher:
     if devices == (comfy_memory.model_device(),):
         return patcher
     model_needs.check_code("parallelize")
+    check_attention(settings.attention_backend)
     model = getattr(patcher.model, comfy_patcher.TRANSFORMER, None)
     if model is None or not families.may_be_split(model):
-        raise UnsupportedError(
-            f"A {type(patcher.model).__name__} model cannot be split over GPUs, as it is not one of "
-            "ComfyUI's own transformers; bypass this node."
-        )
+        reason = f"A {type(patcher.model).__name__} model is not one of ComfyUI's own transformers."
+        last_resort.announce(status, reason)
+        return patcher
     return _adopt(patcher, settings, devices, status)
 
 
-def _adopt(
-    patcher: Patcher, settings: Settings, devices: Sequence[torch.device], status: Status
-) -> "ParallelPatcher":
+def _adopt(patcher: Patcher, settings: Settings, devices: Sequence[torch.device], status: Status) -> Patcher:
     check_attention(settings.attention_backend)
     check_kernel(settings.attention_backend)
     model_needs.check_model(patcher)
     if _STATE not in vars(patcher.model):
-        setattr(patcher.model, _STATE, _ModelState(patcher))
+        try:
+            setattr(patcher.model, _STATE, _ModelState(patcher))
+        except UnsupportedError as reason:
+            last_resort.announce(status, str(reason))
+            return patcher
     state: _ModelState = getattr(patcher.model, _STATE)
     ours = take_over(patcher, ParallelPatcher)
     ours.load_device = home_device(devices, comfy_memory.model_device())
     ours.settings, ours.status, ours.lease = settings, status, state.lease(devices)
+    ours.last_resort = LastResort()
     ours.stock = patcher.stock if isinstance(patcher, ParallelPatcher) else patcher
     ours.remove_wrappers_with_key(comfy_patcher.APPLY_MODEL, comfy_patcher.compile_keys()[0])
-    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, comfy_patcher.needing_no_memory)
+    ours.add_wrapper_with_key(comfy_patcher.PREPARE_SAMPLING, _STATE, _prepare_sampling)
     ours.add_wrapper_with_key(comfy_patcher.APPLY_MODEL, _STATE, comfy_patcher.without_allocation_graph)
     for name, replacement in patcher.object_patches.items():
         del ours.object_patches[name]
@@ -79,6 +85,17 @@ def _adopt(
         ours.force_cast_weights |= dtype == torch.float32  # A GPU's fp8 and fp4 matmuls give no fp32.
     next_model.register(ours)
     return ours
+
+
+def _prepare_sampling(
+    prepare: Callable[..., Any], patcher: Patcher, shape: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def load(which: Patcher) -> Any:
+        return prepare(which, shape, *args, **kwargs)
+
+    if not isinstance(patcher, ParallelPatcher):  # A node has given it a class that is not derived from ours.
+        return load(patcher)
+    return patcher.last_resort.prepare(patcher, load, tuple(shape))
 
 
 class _Lease:
@@ -139,7 +156,10 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     lease: _Lease
     stock: Patcher
     """The patcher that it was made from, which knows how to undo what a stock sampler has loaded."""
+    last_resort: LastResort
     _leaves_after_run = False
+    _options: Mapping[str, Any] = MappingProxyType({})
+    """The `model_options` of the sampler's current step."""
 
     @property
     def engine(self) -> Engine:
@@ -159,7 +179,22 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
         if clone.model is not self.model:
             raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
         comfy_patcher.copy_plugin_attributes(self, clone)
+        clone.last_resort = LastResort()
         return clone
+
+    def as_stock(self) -> Patcher:
+        """Return a clone of the class that the loader gave, with the methods of any that a node adds."""
+        self.eject_model()
+        kind = type(self)
+        self.__class__ = _stock_class(kind, type(self.stock))
+        try:
+            twin = type(self).clone(self)
+        finally:
+            self.__class__ = kind
+        twin.size, twin.parent, twin.current_hooks = self.stock.model_size(), self.stock, None
+        if self.load_device == home_device(self.pool.devices, comfy_memory.model_device()):
+            twin.load_device = self.stock.load_device
+        return twin
 
     # Compile nodes. The workers compile the blocks instead.
 
@@ -173,10 +208,6 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
             if inner is self.get_model_object(name):
                 return
             obj = inner
-        if name == comfy_patcher.TRANSFORMER:
-            raise UnsupportedError(
-                "A node replaces the whole model, which the workers load from its file; bypass that node."
-            )
         super().add_object_patch(name, obj)
 
     # Loading.
@@ -188,9 +219,26 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
         """ComfyUI unloads a model in part only if it needs less than this."""
         return self.engine.file_bytes if self.engine.is_loaded else 1
 
+    def prepare_state(self, *args: Any, **kwargs: Any) -> None:
+        self._options = next(
+            (x for x in (*args, *kwargs.values()) if isinstance(x, dict)), self.model_options
+        )
+        super().prepare_state(*args, **kwargs)
+
     def get_free_memory(self, device: torch.device) -> float:
-        """Have ComfyUI batch the guidance passes. The workers decide how many run at once."""
-        return float("inf")
+        """ComfyUI batches the guidance passes if they fit in this.
+
+        Where a patch could tell, it is what stock would have. Otherwise the workers decide.
+        """
+        if not (
+            self.last_resort.is_taken
+            or may_see_the_batch(self._options, _STATE)
+            or self.engine.is_patched(self)
+        ):
+            return float("inf")
+        stays_loaded = device.type != "cpu" and not self.stock.is_dynamic()
+        free = super().get_free_memory(device) + self.engine.bytes_on(device)
+        return free - self.stock.model_size() * stays_loaded
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
         self.patch_model(device_to)
@@ -199,12 +247,6 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def patch_model(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
         """Make this the loaded patcher. ComfyUI calls it before each use."""
         self._leaves_after_run = False
-        if self.load_device != home_device(self.pool.devices, comfy_memory.model_device()):
-            self.engine.unload()  # ComfyUI no longer lists the clone before, and will not list this one.
-            raise UnsupportedError(
-                f"A model in wan-sp's workers cannot be moved to {self.load_device}; "
-                "set devices in Wan SP Settings."
-            )
         getattr(self.model, _STATE).interception.patcher = None  # Its backups are not a stock sampler's.
         comfy_patcher.undo_loading(self.stock)
         self.unpatch_model()
@@ -259,15 +301,37 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     # A sampler's run.
 
     def pre_run(self) -> None:
+        if twin := self.last_resort.twin:
+            twin.pre_run()
+            return
         self.engine.end_run()  # A node may have called the model outside a sampler.
         model_needs.check_patches(bool(self.hook_patches), bool(self.patches and patches_of(self).paged))
         super().pre_run()
 
     def cleanup(self) -> None:
         try:
-            super().cleanup()
+            if twin := self.last_resort.twin:
+                self.current_hooks = None
+                twin.cleanup()
+            else:
+                super().cleanup()
         finally:
+            self._options = ParallelPatcher._options
+            self.last_resort.end_run()
             self.engine.end_run()
         if self._leaves_after_run:  # ComfyUI has taken it off its list, and would never ask again.
             self._leaves_after_run = False
             self.detach()
+
+
+def _stock_class(kind: type, stock: type) -> type:
+    """Return `stock`, with what `kind` adds to `ParallelPatcher`.
+
+    Those methods call `super()`, so the class between them and ours has ComfyUI's methods again.
+    """
+    if kind is ParallelPatcher:
+        return stock
+    base = comfy_patcher.ModelPatcher
+    restored = {name: x for name, x in vars(base).items() if name in vars(ParallelPatcher) and callable(x)}
+    between = type("AsStock", (ParallelPatcher,), restored)
+    return type(kind.__name__, (kind, *([] if stock is base else [stock]), between), {})

@@ -1,10 +1,8 @@
 """Tell plugins' code from what a worker can import, and name a plugin in a message."""
 
-import contextlib
 import os
 import sys
 import types
-from collections.abc import Iterator
 
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import patcher as comfy_patcher
@@ -12,7 +10,6 @@ from wan_sp.nodes.comfy.attributes import DYNAMIC_VRAM_ATTRIBUTES
 from wan_sp.nodes.host.packs import is_in_pack
 from wan_sp.nodes.mirror.pickling import Policy
 from wan_sp.nodes.mirror.stand_ins import culprit
-from wan_sp.sp_backend.errors import UnsupportedError
 
 
 def policy() -> Policy:
@@ -36,12 +33,14 @@ def by_pack(message: str) -> str:
     return message
 
 
-@contextlib.contextmanager
-def named_by_pack() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedError as error:
-        raise UnsupportedError(by_pack(str(error))) from None
+def is_plugins_code(x: object) -> bool:
+    """Whether it is a function, a method or a class of a plugin, or an object of such a class."""
+    while (inner := getattr(x, "__func__", getattr(x, "func", None))) is not None and callable(inner):
+        x = inner
+    name = (
+        x.__globals__.get("__name__") if isinstance(x, types.FunctionType) else getattr(x, "__module__", None)
+    )
+    return isinstance(name, str) and (name not in sys.modules or is_plugins(sys.modules[name]))
 
 
 def is_plugins(module: types.ModuleType) -> bool:

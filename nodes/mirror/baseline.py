@@ -3,16 +3,18 @@
 Each is a namespace: an object whose `vars` are compared, under a key that both processes know it by.
 """
 
+import itertools
+import logging
+import operator
 import types
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from wan_sp.nodes.mirror.state import ATOMS, Delta, delta_of, is_same, set_attributes
-from wan_sp.nodes.mirror.tensors import SMALL_BYTES
 from wan_sp.sp_backend.torch_internals import HOOK_DICTS, MEMBER_DICTS
 from wan_sp.weights.edits import bytes_of
 
@@ -22,7 +24,7 @@ Deltas = dict[Hashable, Delta]
 IsWatched = Callable[[Hashable, str, Any], bool]
 """Whether an attribute counts, given its namespace's key, its name and its value."""
 
-_DEPTH = 3
+_DEPTH = 4
 _ABSENT = object()
 
 
@@ -38,15 +40,32 @@ def mark(x: Any, depth: int = _DEPTH) -> Hashable:
     if isinstance(x, (type, types.BuiltinFunctionType, types.ModuleType)):
         return getattr(x, "__module__", None), x.__name__
     inside: Hashable = None
-    if kind is Tensor and x.nbytes <= SMALL_BYTES and not x.is_meta:
-        inside = zlib.crc32(bytes_of(x.cpu()).numpy().tobytes())
+    if kind is Tensor and not x.is_meta:
+        inside = zlib.crc32(bytes_of(x.cpu()).numpy().data)
     elif depth > 0 and isinstance(x, (list, tuple)):
         inside = tuple(mark(each, depth - 1) for each in x)
     elif depth > 0 and isinstance(x, dict):
         inside = tuple((str(key), mark(each, depth - 1)) for key, each in x.items())
-    elif depth == _DEPTH and not (isinstance(x, Tensor) or callable(x)) and hasattr(x, "__dict__"):
-        inside = mark(vars(x), 1)
+    elif depth > 0 and isinstance(x, (set, frozenset)):
+        inside = frozenset(mark(each, 0) for each in x)
+    elif depth > 0 and _is_plain_object(x):
+        inside = mark(vars(x), depth)
     return kind.__name__, inside
+
+
+def _is_plain_object(x: object) -> bool:
+    return not (isinstance(x, (Tensor, types.ModuleType, logging.Logger)) or callable(x)) and hasattr(
+        x, "__dict__"
+    )
+
+
+def is_settled(x: object, depth: int = 1) -> bool:
+    """Whether it keeps its mark for as long as it is the same object, or a container of the same ones."""
+    if isinstance(x, (tuple, frozenset)):
+        return all(is_settled(each, 0) for each in x)
+    if isinstance(x, (dict, list, set)):
+        return depth > 0 and all(is_settled(each, 0) for each in (x.values() if isinstance(x, dict) else x))
+    return not (type(x) is Tensor or _is_plain_object(x))
 
 
 def marks_of(namespaces: Namespaces, is_watched: IsWatched) -> Marks:
@@ -56,32 +75,68 @@ def marks_of(namespaces: Namespaces, is_watched: IsWatched) -> Marks:
     }
 
 
+class _Seen(NamedTuple):
+    """A namespace as it was last looked at. Marking is slow, so most of it is then known by identity."""
+
+    kind: type
+    values: list[Any]
+    empty: list[Any]
+    filled: list[tuple[Any, Any]]
+    """The containers that were as fresh: the empty ones, and the others with their copies."""
+    doubtful: dict[str, Any]
+    """What differs, or may come to differ inside."""
+    gone: list[str]
+
+    def is_of(self, space: object, now: Mapping[str, Any]) -> bool:
+        return (
+            type(space) is self.kind
+            and len(now) == len(self.values)
+            and all(map(operator.is_, now.values(), self.values))
+            and not any(self.empty)
+            and all(itertools.starmap(_is_unchanged, self.filled))
+        )
+
+
 class Baseline:
     """The caller's namespaces, and the marks that a worker took of its fresh ones."""
 
     def __init__(self, namespaces: Namespaces, fresh: Marks, is_watched: IsWatched) -> None:
         self.namespaces = {key: space for key, space in namespaces.items() if key in fresh}
         self._fresh, self._is_watched = fresh, is_watched
-        self._clean: dict[Hashable, dict[str, Any]] = {key: {} for key in self.namespaces}
-        """The values that were found to be as fresh. Marking is slow, so they are then known by identity."""
+        self._seen: dict[Hashable, _Seen] = {}
 
     def deltas(self) -> Deltas:
         """Return what a fresh namespace needs to become like each that differs."""
         deltas = {}
         for key, space in self.namespaces.items():
-            now, clean, fresh = _attributes(space), self._clean[key], self._fresh[key]
-            put = {}
-            for name, x in now.items():
-                if _is_unchanged(clean.get(name, _ABSENT), x) or not self._is_watched(key, name, x):
-                    continue
-                if self._is_fresh(key, name, x):
-                    clean[name] = x.copy() if isinstance(x, (dict, list, set)) else x
-                else:
-                    put[name] = x
-            gone = [name for name in fresh if name not in now]
-            if put or gone:
-                deltas[key] = Delta(put, gone)
+            seen, now = self._seen.get(key), vars(space)
+            if seen is None or not seen.is_of(space, now):
+                seen = self._seen[key] = self._look_at(key)
+            elif not (seen.doubtful or seen.gone):
+                continue
+            put = {name: x for name, x in seen.doubtful.items() if not self._is_fresh(key, name, x)}
+            if put or seen.gone:
+                deltas[key] = Delta(put, seen.gone)
         return deltas
+
+    def _look_at(self, key: Hashable) -> "_Seen":
+        space = self.namespaces[key]
+        now = _attributes(space)
+        counted = {name: x for name, x in now.items() if self._is_watched(key, name, x)}
+        doubtful = {
+            name: x for name, x in counted.items() if not (is_settled(x) and self._is_fresh(key, name, x))
+        }
+        containers = [
+            x for name, x in counted.items() if isinstance(x, (dict, list, set)) and name not in doubtful
+        ]
+        return _Seen(
+            type(space),
+            list(vars(space).values()),
+            [x for x in containers if not x],
+            [(x, x.copy()) for x in containers if x],
+            doubtful,
+            [name for name in self._fresh[key] if name not in now],
+        )
 
     def _is_fresh(self, key: Hashable, name: str, x: Any) -> bool:
         space = self.namespaces[key]

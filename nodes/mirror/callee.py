@@ -1,6 +1,7 @@
 """A worker's side of a call: unpack it, and afterwards find what it has changed."""
 
 import gc
+import pickle
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from wan_sp.nodes.mirror import triton_kernels
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
-from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent
+from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent, suspects_in
 from wan_sp.nodes.mirror.state import Snapshot
 from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -46,9 +47,28 @@ class Incoming:
     ) -> None:
         self._store, self.device, self._shared = store, device, shared or {}
         self._found: dict[Hashable, Any] = {}
+        body, self._callers_ids = pickle.loads(body)
         reader = Reader(body, self._find)
         self.value = reader.load()
         self._copies = reader.copies()
+        self._digests: dict[int, Tensor] = {}
+        self._own_digests: dict[int, Tensor] = {}
+
+    @property
+    def ids(self) -> dict[int, int]:
+        """For the `id` of each object here, that of its original, if a function that came may ask."""
+        kinds: dict[str, Mapping[Any, Any]] = {
+            OBJECT: self._copies,
+            SHARED: self._shared,
+            TENSOR: self._store,
+        }
+        known = self._callers_ids.items()
+        return {id(kinds[kind][key]): x for (kind, key), x in known if key in kinds[kind]}
+
+    @property
+    def libraries(self) -> set[str]:
+        """The names of the modules that came by name."""
+        return {x.__name__ for x in self._copies.values() if type(x) is types.ModuleType}
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -63,13 +83,12 @@ class Incoming:
     @property
     def suspects(self) -> str:
         """Whom to name when it is not known which function is at fault."""
-        files = sorted({str(vars(x).get("__file__")) for x in self.modules})
-        return f"A patch (from {', '.join(files[:3])})" if files else "A patch"
+        return suspects_in({str(vars(x).get("__file__")) for x in self.modules})
 
     def watch(self) -> None:
         """Note the state of all that came, so that `reply` can tell what has changed."""
         self._snapshot = Snapshot((n, x) for n, x in self._copies.items() if not _is_imported(x))
-        self._digests = self._digest_all()
+        self._digests, self._own_digests = self._digest_all(), self._digest_own()
 
     def snapshot_of(self, root: object, *others: object) -> Callable[[], Snapshot]:
         """Return what takes a snapshot of `others`, and of all that came and can be reached from `root`."""
@@ -89,7 +108,7 @@ class Incoming:
             if not change.can_be_applied:
                 raise UnsupportedError(
                     f"{self.suspects} changes a {type(x).__qualname__}, whose state cannot be sent back from "
-                    "the workers; bypass its node."
+                    "the workers."
                 )
             changes.append((number, change))
         written = {key: self._store[key] for key in sorted(differing(self._digests, self._digest_all()))}
@@ -98,15 +117,18 @@ class Incoming:
         return self._pack((changes, result), SMALL_BYTES)._replace(written=values)
 
     def can_be_repeated(self) -> bool:
-        """Whether it is sure that the call has written to no tensor that a second one would get."""
-        used = {key[1] for key in self._found if key[0] == TENSOR}  # type: ignore[index]
-        return used.isdisjoint(self._store.own) and not differing(self._digests, self._digest_all())
+        """Whether the call has written to no tensor that a second one would get."""
+        return not (self.has_written_own() or differing(self._digests, self._digest_all()))
+
+    def has_written_own(self) -> bool:
+        """Whether the call has written to a tensor whose earlier values the caller does not have."""
+        return bool(self._own_digests and differing(self._own_digests, self._digest_own()))
 
     def ask(self, question: Question) -> Reply:
-        if differing(self._digests, self._digest_all()):
+        if differing(self._digests, self._digest_all()) or self.has_written_own():
             raise UnsupportedError(
                 f"{self.suspects} writes to a tensor and then uses {question[1]!r}, which is not in the "
-                "workers; bypass its node."
+                "workers."
             )
         return self._pack(question, sys.maxsize)._replace(is_question=True)
 
@@ -125,6 +147,10 @@ class Incoming:
         """Digest the tensors that the caller has too. Weights are left out."""
         used = {key[1]: x for key, x in self._found.items() if key[0] == TENSOR}  # type: ignore[index]
         return {key: digest(x) for key, x in used.items() if type(x) is Tensor and key not in self._store.own}
+
+    def _digest_own(self) -> dict[int, Tensor]:
+        used = {key[1]: x for key, x in self._found.items() if key[0] == TENSOR}  # type: ignore[index]
+        return {key: digest(getattr(x, "share", x)) for key, x in used.items() if key in self._store.own}
 
     def _pack(self, value: object, most_bytes: int) -> Reply:
         known: dict[int, Hashable] = {

@@ -1,6 +1,7 @@
 """The caller's side of a call: pack what it needs, and apply what comes back."""
 
 import importlib
+import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,13 @@ from torch import Tensor
 
 from wan_sp.nodes.mirror.callee import DEVICE, KEPT, OBJECT, SHARED, TENSOR, UNSENT, VALUES, Reply
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
-from wan_sp.nodes.mirror.stand_ins import AttributeQuestion, ImportQuestion, Question
+from wan_sp.nodes.mirror.stand_ins import (
+    AttributeQuestion,
+    CacheQuestion,
+    ImportQuestion,
+    Question,
+    suspects_in,
+)
 from wan_sp.nodes.mirror.tensors import RemoteTensor, TensorPayload, TensorRegistry
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
@@ -41,8 +48,21 @@ class Outgoing:
         self._tensors: dict[int, Tensor] = {}
         self._left_out: dict[int, Any] = {}
         copier = Copier(policy, self._reference)
-        self.body = copier.pack(value)
-        self._originals = copier.copied()
+        try:
+            body = copier.pack(value)
+        except Exception as error:  # A plugin's objects may run any code as they are pickled.
+            raise UnsupportedError(
+                f"{suspects_in(copier.plugin_files)} holds what cannot be sent to the workers: {error!r}."
+            ) from error
+        self._originals, self._cached = copier.copied(), copier.cached_functions
+        self.plugin_files = copier.plugin_files
+        """Those of the plugins' modules of which something goes with it."""
+        self.body = pickle.dumps((body, self._ids() if copier.calls_id else {}))
+
+    def _ids(self) -> dict[Hashable, int]:
+        """Return the `id` of all that a worker will have, by its reference."""
+        kinds = (OBJECT, self._originals), (SHARED, self._shared), (TENSOR, self._tensors)
+        return {(kind, key): id(x) for kind, objects in kinds for key, x in objects.items()}
 
     def updates(self) -> Iterator[tuple[dict[int, TensorPayload], list[int]]]:
         """Yield the messages for `TensorStore.update_from` that must precede the body."""
@@ -67,6 +87,9 @@ class Outgoing:
         question: Question = self._reader(reply).load()
         if isinstance(question, AttributeQuestion):
             self._policy.asked_for[id(question.owner)].add(question.name)
+        elif isinstance(question, CacheQuestion):
+            self._cached[question.function](*question.args, **question.kwargs)
+            self._policy.cached_calls[question.function].append((question.args, question.kwargs))
         elif isinstance(question, ImportQuestion):
             try:
                 module = importlib.__import__(question.module, fromlist=question.names)
@@ -129,7 +152,7 @@ class Outgoing:
             if any(other != key and _overlap(here[key], x) for other, x in here.items()):
                 raise UnsupportedError(
                     f"{reply.suspects} writes to a tensor of which it also keeps a view, which the workers "
-                    "cannot follow; bypass its node."
+                    "cannot follow."
                 )
 
 

@@ -13,10 +13,11 @@ import io
 import marshal
 import pickle
 import sys
+import threading
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +26,23 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.mirror import triton_kernels
-from wan_sp.nodes.mirror.stand_ins import IMPORTS, CallersMethod, StandIn, Unsent, absolute_name
-from wan_sp.nodes.mirror.state import ATOMS
+from wan_sp.nodes.mirror.stand_ins import (
+    IMPORTS,
+    CachedFunction,
+    CallersMethod,
+    PluginsSys,
+    StandIn,
+    Unsent,
+    absolute_name,
+)
+from wan_sp.nodes.mirror.state import ATOMS, WEAK_CONTAINERS
 
 _PROTOCOL = 4  # Under 5 an array shares its memory with a buffer, which would count as a second object.
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__file__")
+_CACHED = type(functools.cache(len))
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_OF_THREADS = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures._base")
+"""A copy of one of these modules' objects would be cut off from the threads that it serves."""
 
 
 @dataclass
@@ -45,6 +58,8 @@ class Policy:
     asked_for: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The attributes that workers have asked for, by their owner's id."""
     import_errors: dict[str, ImportError] = field(default_factory=dict)
+    cached_calls: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    """The arguments with which workers have called a cached function, by its id."""
 
 
 class _Globals:
@@ -68,6 +83,10 @@ class Copier(cloudpickle.Pickler):
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
         self._policy, self._reference = policy, reference
+        self.plugin_files: set[str] = set()
+        self.cached_functions: dict[int, Any] = {}
+        self.calls_id = False
+        """Whether any function that was copied may call `id`."""
         self._scopes: dict[int, Any] = {id(vars(each)): each for each in stand_ins}
 
     def pack(self, value: object) -> bytes:
@@ -91,8 +110,23 @@ class Copier(cloudpickle.Pickler):
             return _new_cell, (), _contents(x), None, None, _fill_cell
         if kind is types.MethodType:
             return self._reduce_method(x)
-        if kind is weakref.ref and not x.__callback__ and (x() is None or self._reference(x())):
-            return _weak_reference, (x(),)  # A weak reference to anything else is no reason to copy that.
+        if kind is weakref.ref:  # Its callback would only tidy up in this process.
+            return _weak_reference, (x(),)
+        if kind in WEAK_CONTAINERS:
+            return kind, (), list(x.items() if hasattr(x, "items") else x), None, None, _update
+        if kind is types.BuiltinMethodType and isinstance(x.__self__, _LOCKS):
+            return Unsent, (f"a {type(x.__self__).__qualname__}",)
+        if kind is _CACHED and self._is_plugins(x.__wrapped__):
+            calls = self._policy.cached_calls.get(id(x), ())
+            self.cached_functions[id(x)] = x
+            return (
+                CachedFunction,
+                (id(x),),
+                [(*call, x(*call[0], **call[1])) for call in calls],
+                None,
+                None,
+                _fill_cache,
+            )
         if isinstance(x, (types.ModuleType, _Globals)):
             return self._reduce_module(x)
         if isinstance(x, type):
@@ -104,13 +138,18 @@ class Copier(cloudpickle.Pickler):
     def _reduce_instance(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             return _reduce_subclass(x)
+        if type(x).__module__ in _OF_THREADS:
+            return Unsent, (f"a {type(x).__qualname__}",)
         if triton_kernels.is_kernel(x):
             return triton_kernels.reduce_kernel(x)
         if isinstance(x, torch.Generator):
             return _generator, (x.device, x.get_state().numpy().tobytes())
         if (names := self._sent_names(x)) is not None:
             sent = {name: getattr(x, name) for name in sorted(names) if hasattr(x, name)}
-            return StandIn, (frozenset(dir(x)),), sent, None, None, _fill
+            kind = next(
+                kind for kind in type(x).__mro__ if not self._goes_by_value(sys.modules.get(kind.__module__))
+            )
+            return StandIn, (frozenset(dir(x)), None, kind), sent, None, None, _fill
         if isinstance(x, nn.Module) and not vars(x).keys().isdisjoint(self._policy.left_out):
             state = {
                 name: each for name, each in x.__getstate__().items() if name not in self._policy.left_out
@@ -138,9 +177,12 @@ class Copier(cloudpickle.Pickler):
         return _method, (function, owner)
 
     def _reduce_module(self, module: Any) -> Any:
+        if module is sys:
+            return PluginsSys, ()
         if isinstance(module, types.ModuleType) and not self._goes_by_value(module):
             return _module, (module.__name__,)
         names = vars(module)
+        self.plugin_files.add(str(names.get("__file__")))
         asked_for = {name: names[name] for name in sorted(self._policy.asked_for.get(id(module), ()))}
         about = {name: names[name] for name in _MODULE_ATTRIBUTES if name in names}
         return StandIn, (frozenset(names), about), asked_for, None, None, _fill
@@ -187,8 +229,27 @@ class Copier(cloudpickle.Pickler):
                 waiting += [x for x in used.values() if self._goes_by_value(x)]
         about = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
         attributes = {name: getattr(function, name) for name in about} | vars(function)
-        state = attributes, list(reached.values()), imports
+        self.calls_id |= "id" in names
+        roots = (
+            *(x for _, used in reached.values() for x in used.values()),
+            *(sys.modules.get(x.partition(".")[0]) for x, _ in imported),
+        )
+        state = (
+            attributes,
+            list(reached.values()),
+            imports,
+            self._libraries(roots, {*names, *(part for x, _ in imported for part in x.split("."))}),
+        )
         return _new_function, (function.__code__, scope, closure), state, None, None, _fill_function
+
+    def _libraries(self, roots: Iterable[Any], names: Collection[str]) -> list[types.ModuleType]:
+        """Return the modules that code with these names can reach from `roots`. A worker imports them."""
+        found, waiting = list[types.ModuleType](), list(roots)
+        while waiting:
+            if type(x := waiting.pop()) is types.ModuleType and x not in found and not self._goes_by_value(x):
+                found.append(x)
+                waiting += [sys.modules.get(f"{x.__name__}.{name}") for name in names if name in vars(x)]
+        return found
 
     def _imports(self, imported: Collection[tuple[str, int]], scope: Mapping[str, Any]) -> Iterator[Any]:
         """Yield the plugin modules that these import statements name, if loading them was tried."""
@@ -277,7 +338,7 @@ def _new_function(code: types.CodeType, scope: Any, closure: Any) -> types.Funct
 
 
 def _fill_function(function: types.FunctionType, state: Any) -> None:
-    attributes, reached, imports = state
+    attributes, reached, imports, _ = state
     for name, value in attributes.items():
         setattr(function, name, value)
     for module, names in reached:
@@ -288,6 +349,14 @@ def _fill_function(function: types.FunctionType, state: Any) -> None:
 
 def _fill(target: Any, attributes: Mapping[str, Any]) -> None:
     vars(target).update(attributes)
+
+
+def _update(container: Any, items: list[Any]) -> None:
+    container.update(items)
+
+
+def _fill_cache(function: CachedFunction, results: list[Any]) -> None:
+    function.results = results
 
 
 def _method(function: Any, owner: Any) -> types.MethodType:

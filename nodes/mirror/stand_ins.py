@@ -7,16 +7,21 @@ and the caller makes the call again with the answer.
 import builtins
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+from torch import Tensor
+
 from wan_sp.sp_backend.errors import UnsupportedError
 
 NAMES, IMPORTS, SELF = "__stand_in_names__", "__stand_in_imports__", "__stand_in__"
 """A stand-in's own attributes: the original's names, and for a module its imports and the stand-in itself."""
+_KIND = "__stand_in_kind__"
 
 
 class AttributeQuestion(NamedTuple):
@@ -42,7 +47,16 @@ class CallQuestion(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-Question = AttributeQuestion | ImportQuestion | CallQuestion
+class CacheQuestion(NamedTuple):
+    """Asks for a cached function's result for these arguments to be sent from now on."""
+
+    function: int
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+Question = AttributeQuestion | ImportQuestion | CallQuestion | CacheQuestion
 
 
 class Interrupted(BaseException):
@@ -56,6 +70,8 @@ class RetryState:
     answers: list[Any]
     question: Question | None = None
     refusals: list[str] = field(default_factory=list)
+    ids: Mapping[int, int] = field(default_factory=dict)
+    """For the `id` of each object that came with the call, that of its original."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -71,7 +87,7 @@ _retry: ContextVar[RetryState] = ContextVar("retry")
 
 def _ask(question: Question) -> NoReturn:
     if (retry := _retry.get(None)) is None:
-        raise UnsupportedError(f"{culprit()} needs {question[1]!r}, which was not sent; bypass its node.")
+        raise UnsupportedError(f"{culprit()} needs {question[1]!r}, which was not sent.")
     retry.question = retry.question or question
     raise Interrupted
 
@@ -98,11 +114,25 @@ class StandIn:
     That of a module is also the globals of its functions.
     """
 
-    def __init__(self, names: frozenset[str], module_attributes: Mapping[str, Any] | None = None) -> None:
-        vars(self)[NAMES] = names
+    def __init__(
+        self,
+        names: frozenset[str],
+        module_attributes: Mapping[str, Any] | None = None,
+        kind: type | None = None,
+    ) -> None:
+        """It passes for an instance of `kind`."""
+        vars(self).update({NAMES: names, _KIND: kind})
         if module_attributes is not None:
-            own = {"__builtins__": vars(builtins) | {"__import__": _import}, IMPORTS: {}, SELF: self}
+            own = {
+                "__builtins__": vars(builtins) | {"__import__": _import, "id": _id},
+                IMPORTS: {},
+                SELF: self,
+            }
             vars(self).update(module_attributes, **own)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return vars(self)[_KIND] or StandIn
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name not in vars(self)[NAMES]:
@@ -122,6 +152,46 @@ class CallersMethod(NamedTuple):
         _ask(CallQuestion(self.owner, self.name, args, kwargs))
 
 
+class CachedFunction:
+    """Stands for a plugin's function under `functools.lru_cache`. Its results are the caller's."""
+
+    def __init__(self, identity: int) -> None:
+        self._identity = identity
+        self.results: list[tuple[Any, Any, Any]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        key = _key_of(args, kwargs)
+        for *call, result in self.results:
+            if _key_of(*call) == key:
+                return result
+        _ask(CacheQuestion(self._identity, "a cached function", args, kwargs))
+
+    def __get__(self, owner: object, _: object = None) -> Any:
+        return self if owner is None else types.MethodType(self, owner)
+
+
+def _key_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    return [id(x) if isinstance(x, Tensor) else x for x in (*args, *kwargs, *kwargs.values())]
+
+
+class PluginsSys:
+    """The module `sys` as a plugin's function gets it. A worker has not imported what the caller has."""
+
+    def __getattr__(self, name: str) -> Any:
+        return Unsent("sys.modules") if name == "modules" else getattr(sys, name)
+
+
+def _id(x: object) -> int:
+    """Return `id(x)` as the caller has it, since a plugin may keep a table by that."""
+    retry = _retry.get(None)
+    return retry.ids.get(id(x), id(x)) if retry else id(x)
+
+
+def suspects_in(files: Iterable[str]) -> str:
+    """Say whom to blame, when it is not known which of these plugins' files is at fault."""
+    return f"A patch (from {', '.join(first)})" if (first := sorted(files)[:3]) else "A patch"
+
+
 class Unsent:
     """Stands for an object that could not be sent. That matters only if it is used."""
 
@@ -131,7 +201,7 @@ class Unsent:
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         message = (
             f"{culprit()} uses {vars(self)['__what__']} inside the model, which cannot be sent to the "
-            "workers; bypass its node."
+            "workers."
         )
         if retry := _retry.get(None):
             retry.refusals.append(message)
@@ -149,7 +219,7 @@ class Unsent:
         return True
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return next((x for x in args if isinstance(x, cls)), cls("an object"))._refuse()
 
 
@@ -164,6 +234,8 @@ def _import(
     """Run an import statement in a function that came by value. A plugin's modules come from the caller."""
     imports = (scope or {}).get(IMPORTS, {})
     absolute = absolute_name(name, level, scope or {})
+    if absolute == "sys":
+        return PluginsSys()
     if absolute not in imports and not level:
         return builtins.__import__(name, scope, None, names, level)
     if isinstance(module := imports.get(absolute), ImportError):

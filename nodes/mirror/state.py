@@ -5,6 +5,7 @@ import enum
 import pickle
 import random
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,9 +18,11 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range, tor
 _IMMUTABLE: tuple[Any, ...] = (
     *(*ATOMS, tuple, frozenset, slice, enum.Enum, torch.device, np.generic, np.dtype),
     *(types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType),
-    *(property, staticmethod, classmethod, types.ModuleType, torch.Tensor),
+    *(property, staticmethod, classmethod, types.ModuleType, torch.Tensor, weakref.ref),
 )
-_SEQUENCES = (list, set, collections.deque, bytearray)
+WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_SEQUENCES = (list, set, collections.deque, bytearray, weakref.WeakSet)
 _NUMPY_GENERATORS: tuple[Any, ...] = (np.random.Generator, np.random.BitGenerator)
 
 
@@ -45,9 +48,11 @@ def set_attributes(owner: Any, delta: Delta) -> None:
     for name, value in delta.put.items():
         if isinstance(owner, type) or name == "__class__":
             setattr(owner, name, value)
+        elif not hasattr(owner, "__dict__"):  # Its class has lost its slots on the way to the worker.
+            object.__setattr__(owner, name, value)
         else:
             vars(owner)[name] = value
-    for name in vars(owner).keys() & delta.gone:
+    for name in getattr(owner, "__dict__", {}).keys() & delta.gone:
         if isinstance(owner, type):
             delattr(owner, name)
         else:
@@ -66,6 +71,11 @@ class Change(NamedTuple):
     def can_be_applied(self) -> bool:
         return self.part != "opaque"
 
+    def is_like(self, other: "Change") -> bool:
+        """Whether both set the same values: equal atoms, and otherwise the very same objects."""
+        ours, theirs = (_flat(x.value) for x in (self, other))
+        return self.part == other.part and len(ours) == len(theirs) and all(map(is_same, ours, theirs))
+
     def apply(self, target: Any) -> None:
         value = self.value
         if self.part == "attributes":
@@ -77,11 +87,19 @@ class Change(NamedTuple):
                 object.__delattr__(target, name)
         elif self.part == "items":
             target.clear()
-            (target.update if isinstance(target, (dict, set)) else target.extend)(value)
+            (target.update if isinstance(target, (*_MAPPINGS, set, weakref.WeakSet)) else target.extend)(
+                value
+            )
         elif self.part == "array":
             target[...] = np.frombuffer(value[0], target.dtype).reshape(target.shape)
         elif self.part == "generator":
             _set_generator(target, value[0])
+
+
+def _flat(value: Any) -> list[Any]:
+    if isinstance(value, Delta):
+        return [*value.put, *value.put.values(), *value.gone]
+    return [each for item in value for each in (item if type(item) is tuple else [item])]
 
 
 class Snapshot:
@@ -101,7 +119,7 @@ class Snapshot:
                     if delta := delta_of(old, now):
                         yield key, x, Change(part, delta)
                 elif len(now) != len(old) or not all(map(is_same, old, now)):
-                    is_dict = part == "items" and isinstance(x, dict)
+                    is_dict = part == "items" and isinstance(x, _MAPPINGS)
                     yield key, x, Change(part, list(x.items()) if is_dict else now)
 
     def undo(self) -> bool:
@@ -112,7 +130,7 @@ class Snapshot:
             old = before[id(x)].get(part, {})
             if isinstance(old, dict):
                 old = delta_of(_parts_of(x)[part], old)
-            elif part == "items" and isinstance(x, dict):
+            elif part == "items" and isinstance(x, _MAPPINGS):
                 old = zip(old[::2], old[1::2], strict=True)
             Change(part, old).apply(x)
         return bool(changed)
@@ -129,10 +147,12 @@ def _parts_of(x: Any) -> dict[str, Any]:
     if isinstance(x, (torch.Generator, random.Random, np.random.RandomState, *_NUMPY_GENERATORS)):
         return {"generator": [_generator_state(x)]}
     parts: dict[str, Any] = {}
-    if isinstance(x, dict):
+    if isinstance(x, _MAPPINGS):
         parts["items"] = [each for item in x.items() for each in item]
     elif isinstance(x, _SEQUENCES):
         parts["items"] = list(x)
+    if isinstance(x, WEAK_CONTAINERS):
+        return parts
     if hasattr(type(x), "__dictoffset__") and type(x).__dictoffset__:
         parts["attributes"] = {name: each for name, each in vars(x).items() if not name.startswith("__")}
     members = (item for kind in type(x).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())

@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from wan_sp.nodes.comfy.forward import latents_among
 from wan_sp.nodes.common import watched
+from wan_sp.nodes.common.surroundings import Surroundings
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
-from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState, describe
-from wan_sp.nodes.mirror.state import RandomState
+from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
+from wan_sp.nodes.mirror.state import ATOMS, RandomState
 from wan_sp.nodes.protocol import Call, Outcome, Plan
 from wan_sp.nodes.worker.meter import Meter
+from wan_sp.nodes.worker.split import attention_state
 from wan_sp.nodes.worker.split.direct_kernels import PluginCode
 from wan_sp.nodes.worker.split.splitter import Splitter
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.torch_internals import HOOK_DICTS, tree_map_only
+from wan_sp.sp_backend.torch_internals import HOOK_DICTS, MEMBER_DICTS, buffer_dict, tree_map_only
 
 Function = Callable[..., Any]
 
@@ -32,6 +34,8 @@ class MirroredModel(NamedTuple):
     """By name. The model itself has the empty name."""
     code: baseline.Namespaces
     own_modules: Collection[str]
+    other_modules: set[Hashable]
+    """The keys of ComfyUI's modules and classes that are not in `code`."""
     blocks: list[nn.Module]
     splitter: Splitter
 
@@ -58,6 +62,14 @@ def run_forward(
             baseline.applied(model.layers, call.layers, watched.is_layer_state)
         )
         code_changes = patches.enter_context(baseline.applied(model.code, call.code, watched.is_code_state))
+        others = watched.namespaces_at(
+            {*call.other_code, *model.other_modules.intersection((x,) for x in incoming.libraries)}
+        )
+        other_changes = patches.enter_context(
+            baseline.applied(others, call.other_code, watched.is_code_state)
+        )
+        call.surroundings.apply()
+        insides = _insides(model, call) if incoming.modules else None
         incoming.watch()
         random_state.apply(mesh.device)
         guard = functools.partial(_guarded, options=call.options, incoming=incoming, retry=retry)
@@ -74,10 +86,14 @@ def run_forward(
             return Outcome(refusals=refusals, should_repeat=may_repeat and incoming.can_be_repeated())
         changes = layer_changes()
         if any(name in delta.put for delta in changes.values() for name in HOOK_DICTS):
+            raise UnsupportedError(f"{incoming.suspects} leaves a hook on a layer from inside the model.")
+        if call.surroundings != Surroundings.capture():
+            raise UnsupportedError(f"{incoming.suspects} changes the environment or a flag inside the model.")
+        if insides and any(baseline.mark(x) != mark for x, mark in insides):
             raise UnsupportedError(
-                f"{incoming.suspects} leaves a hook on a layer from inside the model; bypass its node."
+                f"{incoming.suspects} changes a buffer or an object of the model's inside the model."
             )
-        reply = incoming.reply((changes, code_changes(), RandomState.capture(mesh.device)))
+        reply = incoming.reply((changes, code_changes(), other_changes(), RandomState.capture(mesh.device)))
     outputs, (report, *_) = zip(*results, strict=True)
     return Outcome(
         outputs if group.is_leader else (),
@@ -87,6 +103,21 @@ def run_forward(
         stayed_whole=report.stayed_whole,
         kernels=report.kernels,
     )
+
+
+def _insides(model: MirroredModel, call: Call) -> list[tuple[Any, Hashable]]:
+    """Return the layers' own objects that can change inside, each with its mark. No reply would show that."""
+    sent = {id(x) for delta in call.layers.values() for x in delta.put.values()}
+    held = (
+        x
+        for key, layer in model.layers.items()
+        for name, x in (*vars(layer).items(), *buffer_dict(layer).items())
+        if name not in MEMBER_DICTS
+        and name not in HOOK_DICTS
+        and type(x) not in ATOMS
+        and watched.is_layer_state(key, name, x)
+    )
+    return [(x, baseline.mark(x)) for x in held if id(x) not in sent and not baseline.is_settled(x, 0)]
 
 
 def _patched_blocks(model: MirroredModel, call: Call) -> list[nn.Module]:
@@ -119,21 +150,8 @@ def _one_video(call: Call, row: int) -> tuple[Any, Any]:
 
 
 def _guarded(attention: Function, options: dict[str, Any], incoming: Incoming, retry: RetryState) -> Function:
-    """Wrap a node's attention, to note a refusal if it keeps state: it is called for each group of heads."""
     snapshot = incoming.snapshot_of(attention, options)
-
-    @functools.wraps(attention, updated=())
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        before, random_state = snapshot(), RandomState.capture(incoming.device)
-        result = attention(*args, **kwargs)
-        if any(before.changes()) or random_state != RandomState.capture(incoming.device):
-            retry.refusals.append(
-                f"The attention function {describe(attention)} keeps state or draws random numbers, but each "
-                "GPU calls it for other heads; bypass its node."
-            )
-        return result
-
-    return guarded
+    return attention_state.guarded(attention, snapshot, incoming.device, retry.refusals.append)
 
 
 def _on_trial(function: Function, incoming: Incoming) -> Function:

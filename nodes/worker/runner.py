@@ -24,9 +24,10 @@ from wan_sp.nodes.worker.meter import Meter
 from wan_sp.nodes.worker.split import bindings
 from wan_sp.nodes.worker.split.splitter import Splitter
 from wan_sp.nodes.worker.weights.placement import PlacedWeights
-from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.consistency import have_all_failed_here
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.group import Group
-from wan_sp.sp_backend.pool.worker import Worker
+from wan_sp.sp_backend.pool.worker import Cancelled, Worker
 from wan_sp.sp_backend.sharded.tensor import gathered
 from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.division import Division
@@ -66,11 +67,17 @@ class RankModel(nn.Module):
             {path: code_marks[path] for path in code},
             sample_weights(watched.layers_in_forward(layers)),
             watched.own_modules_of(model),
+            {path: marks for path, marks in code_marks.items() if path not in code},
         )
         self._activations, self._block = Activations(model), BlockSize(model)
         self.weights = PlacedWeights(patcher, worker.memory)
         self._mirrored = MirroredModel(
-            layers, code, self._fresh.own_modules, blocks_of(model), Splitter(model)
+            layers,
+            code,
+            self._fresh.own_modules,
+            set(self._fresh.other_code),
+            blocks_of(model),
+            Splitter(model),
         )
         install_block_hooks(model, worker.check_cancelled, self.weights)
 
@@ -156,7 +163,7 @@ class RankModel(nn.Module):
         if not self._works(plan):
             return Outcome()
         incoming = Incoming(body, self._tensors, self._device, self._mirrored.layers)
-        retry = RetryState(list(incoming.value.answers))
+        retry = RetryState(list(incoming.value.answers), ids=incoming.ids)
         try:
             with retry.active():
                 meter = self._meter  # It resets torch's peak, from which the weights' plan measures.
@@ -166,15 +173,30 @@ class RankModel(nn.Module):
                     outcome = run_forward(self._mirrored, incoming, plan, random_state, retry, mesh, meter)
         except UnsupportedError as error:  # All ranks run one program, so they raise it at one point.
             outcome = Outcome(refusals=[str(error)])
+        except Exception as error:
+            if not (incoming.modules and self._has_failed_on_all(error, plan)):
+                raise
+            outcome = Outcome(refusals=[f"{incoming.suspects} raises {error!r} in the workers."])
         finally:
             was_written = self.weights.finish()
         if was_written:
             retry.refusals.append(
-                f"{incoming.suspects} writes to a weight inside the model, which the workers cannot keep; "
-                "bypass its node."
+                f"{incoming.suspects} writes to a weight inside the model, which the workers cannot keep."
             )
         reply = outcome.reply if self._worker.mesh.sp.is_leader else None
-        return outcome._replace(reply=reply, refusals=[*retry.refusals, *outcome.refusals])
+        refusals = [*retry.refusals, *outcome.refusals]
+        is_spoiled = bool(refusals) and incoming.has_written_own()
+        return outcome._replace(reply=reply, refusals=refusals, has_spoiled_state=is_spoiled)
+
+    def _has_failed_on_all(self, error: Exception, plan: Plan) -> bool:
+        """Whether all the ranks have met a patch's error at one point, so that their groups are sound."""
+        if isinstance(error, (Cancelled, WanSPError, torch.OutOfMemoryError)):
+            return False
+        mesh = self._worker.mesh
+        return all(x.size == 1 or have_all_failed_here(x) for x in (mesh.sp, group_for(plan, mesh)))
+
+    def reserved_bytes(self) -> int:
+        return torch.cuda.memory_reserved()
 
     def usage(self) -> Usage:
         return self._meter.read()

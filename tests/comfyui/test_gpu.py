@@ -118,7 +118,7 @@ def test_the_sparse_kernel_picks_the_blocks_that_it_does_in_stock(users_server, 
 
 def test_a_patch_may_launch_a_triton_kernel_of_its_own(users_server):
     pytest.importorskip("triton")
-    graph = one_forward("t2v", lambda model: pack(model, "triton_kernel"))
+    graph = one_forward("t2v", lambda model: pack(model, "reaches_triton"))
     expected = settled(users_server, graph(Stock()))
     effect = error(settled(users_server, one_forward("t2v")(Stock())), expected)
     assert error(users_server.run(graph(WAYS["replicate"])), expected) < effect / 10

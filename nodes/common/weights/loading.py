@@ -85,8 +85,8 @@ def loader_of(patcher: Patcher) -> Loader:
         files = _find_ggufs(patcher.model.diffusion_model)
         return Loader(partial(_from_gguf_pack, files, pack), list(files), dtypes)
     raise UnsupportedError(
-        "This model's loader does not say which file it read, so the workers cannot load it; use Load "
-        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) or Load Wan Model (multi-GPU)."
+        "This model's loader does not say which file it read, so the workers cannot load it. Load "
+        "Diffusion Model, Load Checkpoint, Unet Loader (GGUF) and Load Wan Model (multi-GPU) do."
     )
 
 
@@ -230,7 +230,7 @@ def _find_ggufs(model: nn.Module) -> dict[Path, list[str]]:
     if not files or not left.isdisjoint(raw):
         raise UnsupportedError(
             "No GGUF file in models/diffusion_models holds this model's weights, so the workers cannot load "
-            "it; use Load Wan Model (multi-GPU)."
+            "it. Load Wan Model (multi-GPU) would tell them its file."
         )
     return files
 

@@ -1,6 +1,7 @@
 """What a patcher changes in its model's weights, and merging that as stock ComfyUI does."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.comfy.weights import merging as comfy_merging
+from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.loading import paged_layers
 from wan_sp.nodes.common.weights.merged_weight import source_refs
+from wan_sp.nodes.mirror import baseline
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.weights.parts import ParamRef
 
@@ -36,6 +39,8 @@ class WeightPatches:
     force_cast: bool = False
     paged: Collection[str] = ()
     """The layers whose patches are merged as dynamic VRAM merges them."""
+    code: baseline.Deltas = field(default_factory=dict)
+    """What plugins have replaced of ComfyUI's code for merging, if this is not their own process."""
 
     def changed_keys(self, old: "WeightPatches") -> set[str]:
         """Return the keys whose merged weights may differ from those of `old`."""
@@ -77,13 +82,17 @@ class WeightPatches:
         patches, hooks, before = self.patches.get(ref.key), self.hooks.get(ref.key), ref.bound
         if hooks and comfy_layers.is_from_gguf_pack(weight):
             raise UnsupportedError(
-                "Hook LoRAs do not work on a model from ComfyUI-GGUF's loader; "
-                "use Load Wan Model (multi-GPU)."
+                "The workers merge no hook LoRAs into a model from ComfyUI-GGUF's loader, but they do into "
+                "one from Load Wan Model (multi-GPU)."
             )
         if weight.is_cuda and not comfy_layers.is_from_gguf_pack(weight):  # That one would keep the copies.
             move = partial(_start_copy, weight.device)
             patches, hooks = (comfy_merging.map_adapters(x or (), move) for x in (patches, hooks))
+        replacing = ExitStack()
         try:
+            replacing.enter_context(
+                baseline.applied(watched.namespaces_at(self.code), self.code, watched.is_code_state)
+            )
             ref.bind(weight)
             is_paged = ref.layer_name in self.paged
             if patches and is_paged and self.shape_of(ref) == weight.shape:  # A resized one is not paged.
@@ -94,6 +103,7 @@ class WeightPatches:
             merged = comfy_merging.with_hooks(patcher, ref.key, hooks, weight) if hooks else ref.bound
         finally:
             ref.bind(before)
+            replacing.close()
         if self.quantized_dtype and comfy_layers.is_quantized(merged):
             return merged.to(self.quantized_dtype)
         return merged
@@ -163,6 +173,5 @@ def _check_layers(patcher: Patcher) -> None:
                 by_keys = (patcher.patches, patcher.weight_wrapper_patches, *patcher.hook_patches.values())
                 if any(ref.key in each for each in by_keys):
                     raise UnsupportedError(
-                        f"A node replaces the layer of {ref.key!r}, which a LoRA or a merge also changes; "
-                        "bypass one of the two."
+                        f"A node replaces the layer of {ref.key!r}, which a LoRA or a merge also changes."
                     )

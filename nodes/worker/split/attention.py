@@ -10,9 +10,9 @@ from torch import Tensor
 from wan_sp.nodes.comfy.attention import AttentionCall, function_for, is_nested
 from wan_sp.nodes.comfy.sparse_attention import SparseOverride
 from wan_sp.nodes.mirror.stand_ins import Interrupted, describe
+from wan_sp.nodes.worker.split.attention_state import as_one_call
 from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
-from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded import attention as sharded
 from wan_sp.sp_backend.sharded.few_queries import attend_to_own_keys, has_few_queries
 from wan_sp.sp_backend.sharded.heads import attend_to_own_heads, is_split_by_head
@@ -38,9 +38,12 @@ def split_aware(stock: Function, is_default: bool = False, is_foreign: bool = Fa
             return stock(*args, **kwargs)
         function = function_for(context.attention) if is_default else stock
         context.attentions_run += 1
-        if context.is_in_kernel or context.group.size == 1:
+        if context.is_in_kernel:
             return function(*args, **kwargs)
-        return _run(context, AttentionCall(function, args, kwargs), is_foreign)
+        with as_one_call():
+            if context.group.size == 1:
+                return function(*args, **kwargs)
+            return _run(context, AttentionCall(function, args, kwargs), is_foreign)
 
     wrapper = torch.compiler.disable(attention)
     # Nodes call ComfyUI's `__wrapped__` to go round the override.
@@ -149,7 +152,7 @@ def _ending_together(attend: Function, kernel: sharded.Kernel, q: Tensor, k: Ten
             try:
                 endings.append(None)
                 return kernel(q, k, v, mask)
-            except (Interrupted, UnsupportedError) as ending:
+            except (Interrupted, Exception) as ending:  # noqa: BLE001 - it is raised below
                 endings.append(ending)
         return q
 

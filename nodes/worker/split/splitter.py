@@ -116,8 +116,7 @@ class Splitter:
                 "patched them, or they do not treat each token alone"
             )
         refusals = [
-            f"The attention of {name} began to depend on the other tokens or heads after the first "
-            "step; run the workflow again, and it will be given them."
+            f"The attention of {name} began to depend on the other tokens or heads after the first step."
             for name in context.prober.wrongly_assumed()
         ]
         return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole, fastest().take_used())
@@ -133,5 +132,5 @@ def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwar
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         raise UnsupportedError(
             f"{culprit_among(reversed(frames))} gives tokens that are split over the GPUs to a kernel "
-            "outside torch; bypass its node."
+            "outside torch."
         ) from error

@@ -31,10 +31,10 @@ from wan_sp.weights.sources import MergeSchedule
 
 MAX_RESIDENT_ADAPTER_BYTES = 2 * 2**30
 """A GGUF file's LoRAs are merged in each forward. Larger ones than this come from host memory each time."""
-_UNUSED = "A patch uses the weight {!r} in a forward, where it is not on the GPU; bypass it."
+_UNUSED = "A patch uses the weight {!r} in a forward, where it is not on the GPU."
 _OUTSIDE_ITS_BLOCK = (
-    "A patch uses the weight {!r} outside its block's forward, where it is not on the GPU; "
-    "bypass its node, or use weight_placement 'replicate' and a file that is not GGUF."
+    "A patch uses the weight {!r} outside its block's forward, where it is not on the GPU. "
+    "It would be with weight_placement 'replicate' and a file that is not GGUF."
 )
 
 

@@ -4,7 +4,7 @@ It is installed under a folder name that cannot be imported, as theirs are. Each
 so does any state that it keeps.
 """
 
-from . import caching, chance, direct, layers, overrides, state, unsupported  # noqa: F401 - they register their patches
+from . import caching, carried, chance, direct, layers, overrides, state, unsupported  # noqa: F401 - they register
 from .registry import PATCHES
 
 

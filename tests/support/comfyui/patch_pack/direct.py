@@ -3,7 +3,7 @@
 import comfy.ldm.flux.math
 import torch
 
-from .registry import inside_blocks, patch, replace_forward
+from .registry import patch, replace_forward
 
 CALLS = []
 
@@ -81,10 +81,3 @@ def direct_kernel_in_h3(model, _):
         return layer.out_proj(heads_first_kernel(*inputs, is_causal=False)[0].transpose(0, 1).flatten(1))
 
     replace_forward(model, "attn", attention)
-
-
-@patch
-def triton_kernel(model, _):
-    from .in_triton import clamped
-
-    inside_blocks(model, clamped)

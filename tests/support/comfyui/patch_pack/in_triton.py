@@ -14,3 +14,11 @@ def clamped(x):
     x = x.contiguous().clone()
     _clamp[(triton.cdiv(x.numel(), 1024),)](x, x.numel(), BLOCK=1024)
     return x
+
+
+_tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (256, 1024)], key=["size"])(_clamp)
+
+
+def tuned(x):
+    _tuned[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel())
+    return x

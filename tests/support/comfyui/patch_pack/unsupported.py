@@ -1,14 +1,28 @@
-"""Patches that work in one process, and that wan-sp may refuse."""
+"""Patches that work in one process, and that may need it."""
 
+import copy
+import itertools
 import socket
+import sys
 import threading
+import uuid
 
 import comfy.ldm.wan.model as wan
+import comfy.model_management
 import torch
 
+from .carried import for_the_run
 from .kernels import copy_by_pointer
 from .layers import during_forward
-from .registry import after_forward, inside_blocks, network, override_attention, patch, replace_forward
+from .registry import (
+    after_forward,
+    around_forward,
+    inside_blocks,
+    network,
+    override_attention,
+    patch,
+    replace_forward,
+)
 
 
 @patch
@@ -102,3 +116,100 @@ def block_run_by_a_wrapper(model, _):
 def forget_the_file(model, _):
     """As a loader that builds its model from a state dict does."""
     model.cached_patcher_init = None
+
+
+@patch
+def lock_from_the_third_step(model, _):
+    """Until then it leaves large tensors in the workers, and its wrapper swaps a layer's method."""
+    lock, last, steps = threading.Lock(), {}, itertools.count()
+
+    def blend(x):
+        if last["step"] >= 2:
+            with lock:
+                x = 0.9 * x
+        previous, last["x"] = last.get("x", x.repeat(1, 1, 40)), x.repeat(1, 1, 40)
+        return x + previous[..., : x.shape[-1]] / 4
+
+    def step(forward, _):
+        last["step"], ffn = next(steps) % 3, network(model).blocks[0].ffn
+        patched, ffn.forward = ffn.forward, lambda x: 2 * patched(x)
+        try:
+            return forward()
+        finally:
+            ffn.forward = patched
+
+    replace_forward(model, "ffn", lambda self, x: type(self).forward(self, x) / 3)
+    inside_blocks(model, blend)
+    around_forward(model, step)
+
+
+@patch
+def looks_in_sys_modules(model, _):
+    inside_blocks(model, lambda x: x / 2 if __name__ in sys.modules else x)
+
+
+@patch
+def fails_in_a_worker(model, _):
+    def ask_the_server(x):
+        import server
+
+        return x / 2 if server.PromptServer.instance else x
+
+    inside_blocks(model, ask_the_server)
+
+
+@patch
+def replaces_a_helper(model, _):
+    management = comfy.model_management
+    stock = management.cast_to
+
+    def halved(*args, **kwargs):
+        return stock(*args, **kwargs) / 2
+
+    for_the_run(
+        model, lambda: setattr(management, "cast_to", halved), lambda: setattr(management, "cast_to", stock)
+    )
+
+
+@patch
+def hook_on_all_modules(model, _):
+    handles, ffn = [], network(model).blocks[1].ffn
+    register = torch.nn.modules.module.register_module_forward_hook
+
+    def halve(layer, _, output):
+        return output / 2 if layer is ffn else None
+
+    for_the_run(model, lambda: handles.append(register(halve)), lambda: handles.pop().remove())
+
+
+@patch
+def changes_an_object_in_the_forward(model, _):
+    axes = network(model).rope_embedder.axes_dim
+    before = list(axes)
+
+    def swap(x):
+        axes[:] = before[0] + 2, before[1] - 2, before[2]
+        return x
+
+    for_the_run(model, lambda: None, lambda: axes.__setitem__(slice(None), before))
+    inside_blocks(model, swap)
+
+
+@patch
+def subclass_of_the_patcher(model, _):
+    class Halving(type(model)):
+        def patch_weight_to_device(self, key, *args, **kwargs):
+            if key.endswith("blocks.1.ffn.0.weight"):
+                self.patches[key] = [
+                    (1.0, ("diff", (torch.full(self.model_state_dict()[key].shape, 0.02),)), 1.0, None, None)
+                ]
+            return super().patch_weight_to_device(key, *args, **kwargs)
+
+    model.__class__, model.patches_uuid = Halving, uuid.uuid4()
+
+
+@patch
+def replaces_the_model(model, _):
+    other = copy.copy(network(model))
+    other._modules = other._modules | {"blocks": other.blocks[:-1]}
+    model.add_object_patch("diffusion_model", other)

@@ -1,0 +1,118 @@
+"""Go on with a run that cannot be split in ComfyUI's own process, as stock would run it.
+
+The model is loaded there through a *twin* of our patcher: a stock one with the same patches. A forward that
+the workers have refused has changed nothing here, so that is possible in the middle of a run.
+"""
+
+import re
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from wan_sp.nodes.comfy import memory as comfy_memory
+from wan_sp.nodes.comfy import patcher as comfy_patcher
+from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.comfy.objects import Patcher
+from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
+from wan_sp.nodes.common.weights.merged_weight import source_refs
+from wan_sp.nodes.host import compiling, plugins, preflight
+from wan_sp.nodes.host.settings import home_device
+from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.mirror.stand_ins import describe
+
+if TYPE_CHECKING:
+    from wan_sp.nodes.host.model import ParallelPatcher
+
+_OF_LOADING = re.compile(r"^__|clone|load|size|memory|pin|detach|unpatch_model|is_dynamic")
+"""The names of a patcher's methods that only decide where its weights are."""
+
+
+class LastResort:
+    """Whether one patcher's run is on one GPU.
+
+    After a run that was, the workers are not tried again until the prompt has other nodes, or the video
+    another size. Trying costs two loads of the model.
+    """
+
+    def __init__(self) -> None:
+        self.is_taken = False
+        self.twin: Patcher | None = None
+        """It is kept after its run, since ComfyUI unloads a patcher that is gone."""
+        self._load: Callable[[Patcher], object] = comfy_patcher.load_on_gpu
+        self._occasion: Hashable = None
+        self._known: tuple[Hashable, str] | None = None
+
+    def prepare(self, patcher: "ParallelPatcher", load: Callable[[Patcher], Any], shape: Hashable) -> Any:
+        """Begin a sampler's run. `load` is ComfyUI's loading of a patcher for it."""
+        now = comfy_server.running()
+        self._occasion = shape, frozenset(node["class_type"] for node in (now.prompt.values() if now else ()))
+        self.is_taken, self._load = False, load
+        known = self._known[1] if self._known and self._known[0] == self._occasion else None
+        if reason := known or next(_obstacles(patcher), None):
+            self._leave_workers(patcher, reason)
+            self.twin = _twin_of(patcher)
+        else:
+            self.twin = None
+        if self.twin:
+            return load(self.twin)
+        with comfy_patcher.needing_no_memory(patcher):
+            return load(patcher)
+
+    def take(self, patcher: "ParallelPatcher", reason: str) -> None:
+        """Leave the workers from within a forward, whose wrappers may have changed the layers meanwhile."""
+        self._leave_workers(patcher, reason)
+        hooks, self.twin = patcher.current_hooks, _twin_of(patcher)
+        if self.twin:
+            with comfy_patcher.keeping_object_patches(patcher):
+                self._load(self.twin)
+            self.twin.model.current_patcher = patcher.model.current_patcher and self.twin
+            self.twin.apply_hooks(hooks)
+
+    def end_run(self) -> None:
+        self.is_taken, self._load = False, comfy_patcher.load_on_gpu
+
+    def _leave_workers(self, patcher: "ParallelPatcher", reason: str) -> None:
+        preflight.refuse_all(compiling.refusals(patcher.compile_request))  # Mistakes are still errors.
+        patcher.engine.close(reports=False)
+        self.is_taken, self._known = True, (self._occasion, reason)
+        announce(patcher.status, reason)
+
+
+def announce(status: Status, reason: str) -> None:
+    status.say("On one GPU, as in stock ComfyUI.", *plugins.by_pack(reason).splitlines())
+
+
+def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
+    """Yield why the workers cannot run this patcher, as far as that shows without a forward."""
+    if comfy_patcher.TRANSFORMER in patcher.object_patches:
+        yield "A node replaces the whole model, which the workers load from its file."
+    if patcher.load_device != home_device(patcher.pool.devices, comfy_memory.model_device()):
+        yield f"A node has moved the model to {patcher.load_device}."
+    for owner in (patcher, *type(patcher).__mro__, patcher.stock, *type(patcher.stock).__mro__):
+        for name, method in vars(owner).items():
+            is_override = (
+                hasattr(comfy_patcher.ModelPatcher, name) and owner is not comfy_patcher.ModelPatcher
+            )
+            if is_override and plugins.is_plugins_code(method) and not _is_followed(owner, name):
+                yield f"{describe(method)} replaces the patcher's {name}."
+
+
+def _is_followed(owner: object, name: str) -> bool:
+    """Whether the split model does all that this method of a plugin's would do to the result."""
+    return bool(_OF_LOADING.search(name)) or comfy_patcher.is_gguf_packs(owner)
+
+
+def _twin_of(patcher: "ParallelPatcher") -> Patcher | None:
+    """Return a stock patcher with the same patches.
+
+    Return None if it could not load them. Each weight is then merged whenever it is read.
+    """
+    if patcher.stock.is_dynamic() and patcher.hook_patches:
+        return None
+    if any(isinstance(ref.source, LazyWeight) for ref in source_refs(patcher.model.named_modules())):
+        return None
+    twin = patcher.as_stock()
+    for name, x in (vars(patcher.stock) | vars(patcher)).items():
+        if isinstance(x, types.MethodType) and isinstance(x.__self__, comfy_patcher.ModelPatcher):
+            setattr(twin, name, types.MethodType(x.__func__, twin))
+    return twin

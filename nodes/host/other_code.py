@@ -1,0 +1,73 @@
+"""Find what plugins have changed in ComfyUI's modules, beyond those that a model's forward runs through.
+
+Packs replace many of those functions as they are imported, and no forward calls most of them. So a worker
+gets in the place of each an object that ends the forward if it is used. What merges weights goes as it is,
+and so does data.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from wan_sp.nodes.comfy.forward import MERGING_CODE, PROCESS_CODE
+from wan_sp.nodes.common import watched
+from wan_sp.nodes.host import plugins
+from wan_sp.nodes.mirror.baseline import Baseline, Deltas, Marks
+from wan_sp.nodes.mirror.stand_ins import Unsent, describe
+from wan_sp.nodes.mirror.state import Delta
+
+_OF_THE_HOST = re.compile(r"device$|memory|load|cache$|stream|pin_|interrupt|vram|progress", re.IGNORECASE)
+"""The names of what manages devices and memory, which a worker does in its own way."""
+_MERGE_TO_DEVICE = "patch_weight_to_device"
+
+
+class OtherCode:
+    def __init__(self, fresh: Marks) -> None:
+        """`fresh` are a worker's marks of that code."""
+        self._fresh = fresh
+        code = watched.code_of({path[0] for path in fresh})  # type: ignore[index]
+        self.baseline = Baseline(code, fresh, self._counts)
+
+    def deltas(self) -> Deltas:
+        """Return what a worker's namespaces need, to behave as these do or else refuse."""
+        found: Deltas = {}
+        for path, delta in self.baseline.deltas().items():
+            if put := {name: _for_workers(path, name, x) for name, x in delta.put.items()}:
+                found[path] = Delta(put, [])
+        return found
+
+    def _counts(self, path: Any, name: str, value: object) -> bool:
+        if not watched.is_code_state(path, name, value):
+            return False
+        if name not in self._fresh[path]:
+            return True
+        if _OF_THE_HOST.search(name) and name != _MERGE_TO_DEVICE:
+            return False
+        return plugins.is_plugins_code(value) if _is_code(value) else not path[0].startswith(PROCESS_CODE)
+
+
+def for_merging(deltas: Deltas) -> Deltas:
+    """Return those of the code that merges patches into weights."""
+    return {path: delta for path, delta in deltas.items() if _merges(path)}
+
+
+def _merges(path: Any) -> bool:
+    return bool(path[0].startswith(MERGING_CODE))
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, (staticmethod, classmethod, property))
+
+
+def _for_workers(path: Any, name: str, value: object) -> object:
+    if _merges(path) or not (_is_code(value) and plugins.is_plugins_code(value)):
+        return value
+    return _NotSent(f"{'.'.join(path)}.{name}, which is now {describe(value)},")
+
+
+class _NotSent(NamedTuple):
+    """Arrives in a worker as an `Unsent`."""
+
+    what: str
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return Unsent, (self.what,)
