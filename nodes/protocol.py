@@ -51,6 +51,7 @@ class Fresh(NamedTuple):
     weights: Mapping[str, Hashable]
     own_modules: set[str]
     other_code: baseline.Marks
+    parts: Sequence[tuple[Hashable, str]]
 
 
 class Call(NamedTuple):

@@ -12,8 +12,11 @@ from torch import nn
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES
 from wan_sp.nodes.comfy.forward import LAYER_LIBRARIES, MODEL_CODE, PACKAGE, TOKEN_WISE_HELPERS, is_vae_module
 from wan_sp.nodes.families import blocks_of, family_of
-from wan_sp.nodes.mirror.baseline import Deltas, Namespaces
-from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS
+from wan_sp.nodes.mirror.baseline import Deltas, Namespaces, is_settled
+from wan_sp.sp_backend.torch_internals import CALL_SLOT, HOOK_DICTS, MEMBER_DICTS, buffer_dict
+
+Part = tuple[Hashable, str]
+"""The name of a layer, and of one of its attributes."""
 
 _LIBRARIES = (
     *(*LAYER_LIBRARIES, "torch", "torch.nn.functional"),
@@ -36,6 +39,31 @@ def layers_in_forward(layers: Mapping[Hashable, nn.Module]) -> dict[Hashable, nn
 def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
     is_around_the_call = name == CALL_SLOT or (layer == "" and name in HOOK_DICTS)  # That runs in ComfyUI.
     return not (is_around_the_call or name in MANAGED_ATTRIBUTES)
+
+
+def parts_of(layers: Mapping[Hashable, nn.Module]) -> list[Part]:
+    """Name the layers' buffers, and their other objects that can change inside."""
+    return [
+        (key, name)
+        for key, layer in layers.items()
+        for name, x in (vars(layer) | buffer_dict(layer)).items()
+        if name not in (*MEMBER_DICTS, *HOOK_DICTS) and is_layer_state(key, name, x) and not is_settled(x, 0)
+    ]
+
+
+def parts_at(
+    layers: Mapping[Hashable, nn.Module], parts: Iterable[Part], sent: Deltas
+) -> dict[Hashable, Any]:
+    """Return these parts, but for those that are `sent`. A patch that holds one has the worker's own."""
+    found: dict[Hashable, Any] = {}
+    for key, name in parts:
+        put, _ = sent.get(key, ({}, []))
+        is_buffer = name in buffer_dict(layers[key])
+        if ("_buffers" if is_buffer else name) not in put and not is_settled(
+            x := getattr(layers[key], name, None), 0
+        ):
+            found[key, name] = x
+    return found
 
 
 def layers_with_patched_code(

@@ -314,7 +314,8 @@ class Engine:
             torch_state = TorchSettings.capture(device), RandomState.capture(device)
             if not run.is_placed:
                 self._place(patcher, run, call, plan)
-            outgoing = Outgoing(call, run.policy, run.tensors, device, self._layers, unsent)
+            shared = {**self._layers, **watched.parts_at(self._layers, baseline.fresh.parts, call.layers)}
+            outgoing = Outgoing(call, run.policy, run.tensors, device, shared, unsent)
             with _blaming_patches(outgoing):
                 run.model.send_tensors(Runner.receive, outgoing)
                 outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)[: plan.ranks]

@@ -86,7 +86,7 @@ def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
     """Yield why the workers cannot run this patcher, as far as that shows without a forward."""
     if comfy_patcher.TRANSFORMER in patcher.object_patches:
         yield "A node replaces the whole model, which the workers load from its file."
-    if patcher.load_device != home_device(patcher.pool.devices, comfy_memory.model_device()):
+    if _is_moved(patcher):
         yield f"A node has moved the model to {patcher.load_device}."
     for owner in (patcher, *type(patcher).__mro__, patcher.stock, *type(patcher.stock).__mro__):
         for name, method in vars(owner).items():
@@ -95,6 +95,10 @@ def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
             )
             if is_override and plugins.is_plugins_code(method) and not _is_followed(owner, name):
                 yield f"{describe(method)} replaces the patcher's {name}."
+
+
+def _is_moved(patcher: "ParallelPatcher") -> bool:
+    return patcher.load_device != home_device(patcher.pool.devices, comfy_memory.model_device())
 
 
 def _is_followed(owner: object, name: str) -> bool:
@@ -111,8 +115,32 @@ def _twin_of(patcher: "ParallelPatcher") -> Patcher | None:
         return None
     if any(isinstance(ref.source, LazyWeight) for ref in source_refs(patcher.model.named_modules())):
         return None
-    twin = patcher.as_stock()
+    patcher.eject_model()
+    kind = type(patcher)
+    patcher.__class__ = _stock_class(kind, type(patcher.stock))
+    try:
+        twin = patcher.clone()
+    finally:
+        patcher.__class__ = kind
+    twin.size, twin.parent, twin.current_hooks = patcher.stock.model_size(), patcher.stock, None
+    if not _is_moved(patcher):
+        twin.load_device = patcher.stock.load_device
     for name, x in (vars(patcher.stock) | vars(patcher)).items():
         if isinstance(x, types.MethodType) and isinstance(x.__self__, comfy_patcher.ModelPatcher):
             setattr(twin, name, types.MethodType(x.__func__, twin))
     return twin
+
+
+def _stock_class(kind: type, stock: type) -> type:
+    """Return the loader's class `stock`, with the methods that a node's class `kind` adds to ours.
+
+    Those call `super()`, so a class between them and ours has ComfyUI's methods again.
+    """
+    base = comfy_patcher.ModelPatcher
+    ours = kind.__mro__[kind.__mro__.index(base) - 1]
+    if kind is ours:
+        return stock
+    between = type(
+        "AsStock", (ours,), {name: x for name, x in vars(base).items() if name in vars(ours) and callable(x)}
+    )
+    return type(kind.__name__, (kind, *([] if stock is base else [stock]), between), {})

@@ -182,20 +182,6 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
         clone.last_resort = LastResort()
         return clone
 
-    def as_stock(self) -> Patcher:
-        """Return a clone of the class that the loader gave, with the methods of any that a node adds."""
-        self.eject_model()
-        kind = type(self)
-        self.__class__ = _stock_class(kind, type(self.stock))
-        try:
-            twin = type(self).clone(self)
-        finally:
-            self.__class__ = kind
-        twin.size, twin.parent, twin.current_hooks = self.stock.model_size(), self.stock, None
-        if self.load_device == home_device(self.pool.devices, comfy_memory.model_device()):
-            twin.load_device = self.stock.load_device
-        return twin
-
     # Compile nodes. The workers compile the blocks instead.
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: object) -> None:
@@ -322,16 +308,3 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
         if self._leaves_after_run:  # ComfyUI has taken it off its list, and would never ask again.
             self._leaves_after_run = False
             self.detach()
-
-
-def _stock_class(kind: type, stock: type) -> type:
-    """Return `stock`, with what `kind` adds to `ParallelPatcher`.
-
-    Those methods call `super()`, so the class between them and ours has ComfyUI's methods again.
-    """
-    if kind is ParallelPatcher:
-        return stock
-    base = comfy_patcher.ModelPatcher
-    restored = {name: x for name, x in vars(base).items() if name in vars(ParallelPatcher) and callable(x)}
-    between = type("AsStock", (ParallelPatcher,), restored)
-    return type(kind.__name__, (kind, *([] if stock is base else [stock]), between), {})

@@ -73,7 +73,7 @@ class Incoming:
     @property
     def layers(self) -> list[nn.Module]:
         """The layers that came by value."""
-        return [x for x in self._copies.values() if isinstance(x, nn.Module)]
+        return [x for x in self._copies.values() if issubclass(type(x), nn.Module)]  # No stand-in.
 
     @property
     def modules(self) -> list[StandIn]:

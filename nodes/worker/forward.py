@@ -1,7 +1,7 @@
 """Run one forward on a rank: apply the nodes' patches, run the model, and collect what has changed."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from wan_sp.nodes.common.surroundings import Surroundings
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
-from wan_sp.nodes.mirror.state import ATOMS, RandomState
+from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.protocol import Call, Outcome, Plan
 from wan_sp.nodes.worker.meter import Meter
 from wan_sp.nodes.worker.split import attention_state
@@ -22,7 +22,7 @@ from wan_sp.nodes.worker.split.splitter import Splitter
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.mesh import Mesh
-from wan_sp.sp_backend.torch_internals import HOOK_DICTS, MEMBER_DICTS, buffer_dict, tree_map_only
+from wan_sp.sp_backend.torch_internals import HOOK_DICTS, tree_map_only
 
 Function = Callable[..., Any]
 
@@ -34,6 +34,7 @@ class MirroredModel(NamedTuple):
     """By name. The model itself has the empty name."""
     code: baseline.Namespaces
     own_modules: Collection[str]
+    parts: Sequence[watched.Part]
     other_modules: set[Hashable]
     """The keys of ComfyUI's modules and classes that are not in `code`."""
     blocks: list[nn.Module]
@@ -69,7 +70,8 @@ def run_forward(
             baseline.applied(others, call.other_code, watched.is_code_state)
         )
         call.surroundings.apply()
-        insides = _insides(model, call) if incoming.modules else None
+        insides = watched.parts_at(model.layers, model.parts if incoming.modules else (), call.layers)
+        marks = list(map(baseline.mark, insides.values()))
         incoming.watch()
         random_state.apply(mesh.device)
         guard = functools.partial(_guarded, options=call.options, incoming=incoming, retry=retry)
@@ -89,7 +91,7 @@ def run_forward(
             raise UnsupportedError(f"{incoming.suspects} leaves a hook on a layer from inside the model.")
         if call.surroundings != Surroundings.capture():
             raise UnsupportedError(f"{incoming.suspects} changes the environment or a flag inside the model.")
-        if insides and any(baseline.mark(x) != mark for x, mark in insides):
+        if marks != list(map(baseline.mark, insides.values())):  # No reply would show that.
             raise UnsupportedError(
                 f"{incoming.suspects} changes a buffer or an object of the model's inside the model."
             )
@@ -103,21 +105,6 @@ def run_forward(
         stayed_whole=report.stayed_whole,
         kernels=report.kernels,
     )
-
-
-def _insides(model: MirroredModel, call: Call) -> list[tuple[Any, Hashable]]:
-    """Return the layers' own objects that can change inside, each with its mark. No reply would show that."""
-    sent = {id(x) for delta in call.layers.values() for x in delta.put.values()}
-    held = (
-        x
-        for key, layer in model.layers.items()
-        for name, x in (*vars(layer).items(), *buffer_dict(layer).items())
-        if name not in MEMBER_DICTS
-        and name not in HOOK_DICTS
-        and type(x) not in ATOMS
-        and watched.is_layer_state(key, name, x)
-    )
-    return [(x, baseline.mark(x)) for x in held if id(x) not in sent and not baseline.is_settled(x, 0)]
 
 
 def _patched_blocks(model: MirroredModel, call: Call) -> list[nn.Module]:

@@ -68,6 +68,7 @@ class RankModel(nn.Module):
             sample_weights(watched.layers_in_forward(layers)),
             watched.own_modules_of(model),
             {path: marks for path, marks in code_marks.items() if path not in code},
+            watched.parts_of(layers),
         )
         self._activations, self._block = Activations(model), BlockSize(model)
         self.weights = PlacedWeights(patcher, worker.memory)
@@ -75,6 +76,7 @@ class RankModel(nn.Module):
             layers,
             code,
             self._fresh.own_modules,
+            self._fresh.parts,
             set(self._fresh.other_code),
             blocks_of(model),
             Splitter(model),
@@ -162,7 +164,9 @@ class RankModel(nn.Module):
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         if not self._works(plan):
             return Outcome()
-        incoming = Incoming(body, self._tensors, self._device, self._mirrored.layers)
+        layers = self._mirrored.layers
+        shared = layers | watched.parts_at(layers, self._fresh.parts, {})
+        incoming = Incoming(body, self._tensors, self._device, shared)
         retry = RetryState(list(incoming.value.answers), ids=incoming.ids)
         try:
             with retry.active():

@@ -92,7 +92,8 @@ def test_loras_come_and_go_and_later_prompts_compile_and_add_nothing_to_the_repl
     assert graphs(server) == [0, 0]
     now = server.ask_workers("replay_log")  # An earlier test's model may have been closed meanwhile.
     assert now
-    assert now.items() <= replay_log.items()
+    # A prompt that has just ended may still hold the workers, by an object whose log is its creation.
+    assert all(length == replay_log.get(key, 1) for key, length in now.items())
 
 
 def test_all_blocks_share_their_code_even_with_a_lora(server):

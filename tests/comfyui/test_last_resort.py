@@ -122,7 +122,7 @@ def late(model):
 IN_MID_RUN = {
     "a LoRA on fp8": lambda loaders: sample(late(lora(loaders.model("t2v fp8")))),
     "GGUF with a LoRA": lambda loaders: sample(
-        late(lora(loaders.model("q8.gguf", dequantized=True), "distilled"))
+        late(lora(loaders.model("q8.gguf", dequantized=True), "distilled q8"))
     ),
     "a hook LoRA": lambda loaders: with_model(hooked()(loaders), late),
     "a bypass LoRA": lambda loaders: with_model(FORMATS["a bypass LoRA"][0](loaders), late),

@@ -138,7 +138,6 @@ def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, nam
         ("t2v", "", "weight_wrapper_patches", "patcher.weight_wrapper_patches"),
         ("t2v", "model", "current_patcher", "patcher.model.current_patcher"),
         ("t2v", "model.diffusion_model", "blocks", "WanModel.blocks"),
-        ("t2v", "model.diffusion_model", "num_heads", "WanModel.num_heads"),
         (
             "t2v fp8",
             "model.diffusion_model.blocks.1.ffn.0",

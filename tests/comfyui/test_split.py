@@ -216,7 +216,7 @@ def give_tokens_to_raw_kernels(mesh):
         return torch.from_dlpack(torch.utils.dlpack.to_dlpack(inputs["x"]))
 
     case = Case()
-    with pytest.raises(UnsupportedError, match=r"in_cpp \(.*test_split.py\).*bypass its node"):
+    with pytest.raises(UnsupportedError, match=r"in_cpp \(.*test_split.py\).*a kernel outside torch"):
         case.split(mesh.sp, patches={"attn2_patch": [in_cpp]})
     return assert_right(case, mesh.sp, patches={"attn2_patch": [in_python]}).gathers
 
