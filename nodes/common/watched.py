@@ -43,11 +43,12 @@ def is_layer_state(layer: Hashable, name: str, value: object) -> bool:
 
 def parts_of(layers: Mapping[Hashable, nn.Module]) -> list[Part]:
     """Name the layers' buffers, and their other objects that can change inside."""
+    of_torch = vars(nn.Module())
     return [
         (key, name)
         for key, layer in layers.items()
         for name, x in (vars(layer) | buffer_dict(layer)).items()
-        if name not in (*MEMBER_DICTS, *HOOK_DICTS) and is_layer_state(key, name, x) and not is_settled(x, 0)
+        if name not in of_torch and is_layer_state(key, name, x) and not is_settled(x, 0)
     ]
 
 

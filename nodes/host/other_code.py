@@ -2,7 +2,7 @@
 
 Packs replace many of those functions as they are imported, and no forward calls most of them. So a worker
 gets in the place of each an object that ends the forward if it is used. What merges weights goes as it is,
-and so does data.
+and so does data that holds no code of theirs.
 """
 
 import re
@@ -13,7 +13,8 @@ from wan_sp.nodes.common import watched
 from wan_sp.nodes.host import plugins
 from wan_sp.nodes.mirror.baseline import Baseline, Deltas, Marks
 from wan_sp.nodes.mirror.stand_ins import Unsent, describe
-from wan_sp.nodes.mirror.state import Delta
+from wan_sp.nodes.mirror.state import ATOMS, Delta
+from wan_sp.sp_backend.torch_internals import tree_leaves
 
 _OF_THE_HOST = re.compile(r"device$|memory|load|cache$|stream|pin_|interrupt|vram|progress", re.IGNORECASE)
 """The names of what manages devices and memory, which a worker does in its own way."""
@@ -59,9 +60,11 @@ def _is_code(value: object) -> bool:
 
 
 def _for_workers(path: Any, name: str, value: object) -> object:
-    if _merges(path) or not (_is_code(value) and plugins.is_plugins_code(value)):
+    leaves = [value] if _is_code(value) else tree_leaves(value)
+    if _merges(path) or not any(plugins.is_plugins_code(x) for x in leaves if type(x) not in ATOMS):
         return value
-    return _NotSent(f"{'.'.join(path)}.{name}, which is now {describe(value)},")
+    which = f"is now {describe(value)}" if _is_code(value) else "holds a plugin's code"
+    return _NotSent(f"{'.'.join(path)}.{name}, which {which},")
 
 
 class _NotSent(NamedTuple):

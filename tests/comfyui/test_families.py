@@ -1,4 +1,4 @@
-"""LTX, MiniMax H3 and HunyuanVideo give the stock video and sound. Any other model is split, or refused."""
+"""LTX, MiniMax H3 and HunyuanVideo give the stock video and sound. Any other model is split if it can be."""
 
 import re
 
@@ -203,15 +203,18 @@ def test_another_model_whose_work_divides_is_split_and_says_so(server, assert_pa
     assert re.search(r"Flux is of no family that wan-sp knows, but its work is split", server.log[start:])
 
 
+def test_another_model_whose_work_does_not_divide_runs_on_one_gpu_and_says_so(server, assert_parity):
+    def graph(loaders):
+        texts = dict.fromkeys(("positive", "negative"), prompt(1, 768))
+        picture = Node("ProbeFlatLatent", batch=1, channels=4, height=8, width=8)
+        return sample(loaders.model("unet"), **texts, latent_image=picture)
+
+    start = len(server.log)
+    assert_parity(graph, "node first")
+    assert re.search(r"On one GPU.*The blocks of this \w+ model gather all the tokens", server.log[start:])
+
+
 REFUSALS = {
-    "a model whose work does not divide": (
-        lambda x: sample(
-            x.model("unet"),
-            **dict.fromkeys(("positive", "negative"), prompt(1, 768)),
-            latent_image=Node("ProbeFlatLatent", batch=1, channels=4, height=8, width=8),
-        ),
-        r"The blocks of this \w+ model gather all the tokens.*bypass",
-    ),
     "another text encoder for LTXV": (ltx("ltxv", text_width=48), "48 wide, and LTX's is 32; use the T5"),
     "another text encoder for HunyuanVideo": (
         lambda x: hunyuan("hunyuan", cfg=1.0)(x, prompt(1, 48)),

@@ -186,11 +186,11 @@ def test_a_model_that_is_asked_to_leave_while_sampling_does_so_afterwards(server
     assert survey(server)["weights"] == 0
 
 
-def test_a_refusal_leaves_no_weights_that_comfyui_has_forgotten(server):
+def test_a_model_that_a_node_moves_leaves_the_workers(server, stock):
+    graph = patched("ProbeMeddle", how="move")
+    expected = stock(graph)
     server.run(t2v(OURS, seed=2))
-    with pytest.raises(NodeError):
-        server.run(patched("ProbeMeddle", how="move")(OURS))
-    assert "WAN21" not in server.ask_workers("loaded in comfyui")
+    assert_same(server.run(graph(OURS)), expected)
     assert survey(server)["weights"] == 0
 
 

@@ -10,6 +10,7 @@ import xml.dom.minidom
 import comfy.cli_args
 import comfy.ldm.modules.attention as attention
 import comfy.model_management
+import comfy.samplers
 import comfy.weight_adapter.lora
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -190,7 +191,13 @@ def override_that_counts(model, _):
     override_attention(model, count)
 
 
-if os.environ.get("PACK_REPLACES_ON_IMPORT"):  # As a pack for DoRA does, and one that only manages memory.
+class _Unpicklable:
+    def __reduce__(self):
+        raise OSError("No worker needs a scheduler.")
+
+
+if os.environ.get("PACK_REPLACES_ON_IMPORT"):  # As packs for DoRA, for memory and for samplers do.
     _decompose, _free = comfy.weight_adapter.lora.weight_decompose, comfy.model_management.get_free_memory
     comfy.weight_adapter.lora.weight_decompose = lambda *args: 0.9 * _decompose(*args)
     comfy.model_management.get_free_memory = lambda *args, **kwargs: _free(*args, **kwargs)
+    comfy.samplers.SCHEDULER_HANDLERS["pack"] = comfy.samplers.SchedulerHandler(_Unpicklable())
