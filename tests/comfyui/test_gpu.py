@@ -124,6 +124,18 @@ def test_a_patch_may_launch_a_triton_kernel_of_its_own(users_server):
     assert error(users_server.run(graph(WAYS["replicate"])), expected) < effect / 10
 
 
+def test_a_run_goes_on_under_dynamic_vram_and_the_next_is_split_again(users_server):
+    def graph(loaders):
+        return sample(pack(lora(loaders.model("t2v fp8")), "lock_from_the_third_step"))
+
+    plain = one_forward("t2v fp8", lora)
+    expected, start = [settled(users_server, x(Stock())) for x in (graph, plain)], len(users_server.log)
+    effect = error(settled(users_server, sample(lora(Stock().model("t2v fp8")))), expected[0])
+    for each, result in zip((graph, plain), expected, strict=True):
+        assert error(users_server.run(each(Parallelized(2))), result) < effect / 10
+        assert users_server.log[start:].count("On one GPU, as in stock") == 1
+
+
 def test_models_that_come_and_go_leave_stock_and_us_the_same_results(users_server):
     """Under dynamic VRAM, host memory that was freed while pinned gave later copies its old bytes."""
     results = defaultdict(list)
