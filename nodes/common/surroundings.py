@@ -6,7 +6,18 @@ from typing import Any, NamedTuple
 
 from wan_sp.nodes.comfy import flags as comfy_flags
 
-_A_WORKERS_OWN = ("CUDA_", "HIP_", "NCCL_", "GLOO_", "OMP_", "MKL_", "PYTORCH_", "PYTHON", "WAN_SP_")
+_A_WORKERS_OWN = (
+    "CUDA_",
+    "HIP_",
+    "NCCL_",
+    "GLOO_",
+    "OMP_",
+    "MKL_",
+    "PYTORCH_",
+    "TORCH_NCCL_",
+    "PYTHON",
+    "WAN_SP_",
+)
 """The pool sets some of these for each worker. Libraries read them only as they start."""
 
 

@@ -67,13 +67,9 @@ class _WorkerBaseline:
     patches: Hashable = None
     """The version of their weight patches."""
 
-    def restore(self, layers: Deltas, code: Deltas, other_code: Deltas) -> None:
+    def restore(self, layers: Deltas, code: Deltas) -> None:
         """Make here the changes that a forward has made to the workers' layers and code."""
-        for baseline, deltas in (
-            (self.layers, layers),
-            (self.code, code),
-            (self.other_code.baseline, other_code),
-        ):
+        for baseline, deltas in ((self.layers, layers), (self.code, code)):
             for key in deltas.keys() & baseline.namespaces.keys():
                 set_attributes(baseline.namespaces[key], deltas[key])
 
@@ -330,8 +326,11 @@ class Engine:
             if not reply.is_question:
                 run.report.name_kernels([outcome.kernels for outcome in outcomes])
                 run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
-                *changes, random_state = outgoing.read(reply)
-                baseline.restore(*changes)
+                layers, code, other_changes, surroundings, random_state = outgoing.read(reply)
+                baseline.restore(layers, code)
+                baseline.other_code.restore(other_changes)
+                if surroundings:
+                    surroundings.apply()
                 random_state.apply(device)
                 run.has_run = True
                 return _joined([outcome.outputs for outcome in outcomes], device)

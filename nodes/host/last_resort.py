@@ -36,11 +36,15 @@ class LastResort:
 
     def __init__(self) -> None:
         self.is_taken = False
-        self.twin: Patcher | None = None
+        self._twin: Patcher | None = None
         """It is kept after its run, since ComfyUI unloads a patcher that is gone."""
         self._load: Callable[[Patcher], object] = comfy_patcher.load_on_gpu
         self._occasion: Hashable = None
         self._known: tuple[Hashable, str] | None = None
+
+    @property
+    def running_twin(self) -> Patcher | None:
+        return self._twin if self.is_taken else None
 
     def prepare(self, patcher: "ParallelPatcher", load: Callable[[Patcher], Any], shape: Hashable) -> Any:
         """Begin a sampler's run. `load` is ComfyUI's loading of a patcher for it."""
@@ -50,23 +54,23 @@ class LastResort:
         known = self._known[1] if self._known and self._known[0] == self._occasion else None
         if reason := known or next(_obstacles(patcher), None):
             self._leave_workers(patcher, reason)
-            self.twin = _twin_of(patcher)
+            self._twin = _twin_of(patcher)
         else:
-            self.twin = None
-        if self.twin:
-            return load(self.twin)
+            self._twin = None
+        if self._twin:
+            return load(self._twin)
         with comfy_patcher.needing_no_memory(patcher):
             return load(patcher)
 
     def take(self, patcher: "ParallelPatcher", reason: str) -> None:
         """Leave the workers from within a forward, whose wrappers may have changed the layers meanwhile."""
         self._leave_workers(patcher, reason)
-        hooks, self.twin = patcher.current_hooks, _twin_of(patcher)
-        if self.twin:
+        hooks, self._twin = patcher.current_hooks, _twin_of(patcher)
+        if self._twin:
             with comfy_patcher.keeping_object_patches(patcher):
-                self._load(self.twin)
-            self.twin.model.current_patcher = patcher.model.current_patcher and self.twin
-            self.twin.apply_hooks(hooks)
+                self._load(self._twin)
+            self._twin.model.current_patcher = patcher.model.current_patcher and self._twin
+            self._twin.apply_hooks(hooks)
 
     def end_run(self) -> None:
         self.is_taken, self._load = False, comfy_patcher.load_on_gpu

@@ -287,7 +287,7 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     # A sampler's run.
 
     def pre_run(self) -> None:
-        if twin := self.last_resort.twin:
+        if twin := self.last_resort.running_twin:
             twin.pre_run()
             return
         self.engine.end_run()  # A node may have called the model outside a sampler.
@@ -296,7 +296,7 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
 
     def cleanup(self) -> None:
         try:
-            if twin := self.last_resort.twin:
+            if twin := self.last_resort.running_twin:
                 self.current_hooks = None
                 twin.cleanup()
             else:

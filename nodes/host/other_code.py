@@ -13,7 +13,7 @@ from wan_sp.nodes.common import watched
 from wan_sp.nodes.host import plugins
 from wan_sp.nodes.mirror.baseline import Baseline, Deltas, Marks
 from wan_sp.nodes.mirror.stand_ins import Unsent, describe
-from wan_sp.nodes.mirror.state import ATOMS, Delta
+from wan_sp.nodes.mirror.state import ATOMS, Delta, set_attributes
 from wan_sp.sp_backend.torch_internals import tree_leaves
 
 _OF_THE_HOST = re.compile(r"device$|memory|load|cache$|stream|pin_|interrupt|vram|progress", re.IGNORECASE)
@@ -26,15 +26,21 @@ class OtherCode:
         """`fresh` are a worker's marks of that code."""
         self._fresh = fresh
         code = watched.code_of({path[0] for path in fresh})  # type: ignore[index]
-        self.baseline = Baseline(code, fresh, self._counts)
+        self._baseline = Baseline(code, fresh, self._counts)
 
     def deltas(self) -> Deltas:
         """Return what a worker's namespaces need, to behave as these do or else refuse."""
         found: Deltas = {}
-        for path, delta in self.baseline.deltas().items():
+        for path, delta in self._baseline.deltas().items():
             if put := {name: _for_workers(path, name, x) for name, x in delta.put.items()}:
                 found[path] = Delta(put, [])
         return found
+
+    def restore(self, deltas: Deltas) -> None:
+        """Make here the changes that a forward has made, but for those to a worker's own bookkeeping."""
+        for path in deltas.keys() & self._baseline.namespaces.keys():
+            put = {name: x for name, x in deltas[path].put.items() if self._counts(path, name, x)}
+            set_attributes(self._baseline.namespaces[path], Delta(put, deltas[path].gone))
 
     def _counts(self, path: Any, name: str, value: object) -> bool:
         if not watched.is_code_state(path, name, value):

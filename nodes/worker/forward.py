@@ -89,13 +89,14 @@ def run_forward(
         changes = layer_changes()
         if any(name in delta.put for delta in changes.values() for name in HOOK_DICTS):
             raise UnsupportedError(f"{incoming.suspects} leaves a hook on a layer from inside the model.")
-        if call.surroundings != Surroundings.capture():
-            raise UnsupportedError(f"{incoming.suspects} changes the environment or a flag inside the model.")
         if marks != list(map(baseline.mark, insides.values())):  # No reply would show that.
             raise UnsupportedError(
                 f"{incoming.suspects} changes a buffer or an object of the model's inside the model."
             )
-        reply = incoming.reply((changes, code_changes(), other_changes(), RandomState.capture(mesh.device)))
+        surroundings = None if (now := Surroundings.capture()) == call.surroundings else now
+        reply = incoming.reply(
+            (changes, code_changes(), other_changes(), surroundings, RandomState.capture(mesh.device))
+        )
     outputs, (report, *_) = zip(*results, strict=True)
     return Outcome(
         outputs if group.is_leader else (),

@@ -9,6 +9,7 @@ import pytest
 
 from support.comfyui.changes import FORMATS, hooked, with_patch
 from support.matrix import exhaustive, matrix
+from testbed.comfyui.families import GRAPHS
 from testbed.comfyui.graphs import (
     Ours,
     Parallelized,
@@ -113,6 +114,23 @@ def test_a_patch_that_cannot_be_split_runs_on_one_gpu_and_is_named(server, how, 
 @pytest.mark.parametrize("how", EITHER)
 def test_a_patch_is_right_either_way(server, how):
     log_between_plain_prompts(server, how, "node first")
+
+
+@pytest.mark.parametrize(("name", "how"), [("ltxv", "inside_ltxs_patchifier"), ("h3", "h3s_buffer_in_place")])
+def test_a_change_inside_what_an_earlier_prompt_saw_unchanged_is_carried_over(server, stock, name, how):
+    """One prompt has both, so that they share the loader's model."""
+
+    def graph(loaders, how=how):
+        plain = GRAPHS[name](name)(loaders)
+        patched = GRAPHS[name](name, change=lambda model: pack(model, how) if how else model)(loaders)
+        patched.inputs |= {"latent_image": plain, "denoise": 0.7}
+        return patched
+
+    expected, start = stock(graph), len(server.log)
+    assert_same(server.run(graph(Parallelized(3))), expected)
+    assert server.log[start:].count(SPLIT) == 2
+    unpatched = stock(lambda loaders: graph(loaders, None))
+    assert_differ(*(x[0] if isinstance(x, list) else x for x in (expected, unpatched)))
 
 
 def late(model):

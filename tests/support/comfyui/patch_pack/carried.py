@@ -52,6 +52,18 @@ def inside_an_object(model, _):
 
 
 @patch
+def inside_ltxs_patchifier(model, _):
+    stock = network(model).patchifier.get_latent_coords
+    model.add_object_patch("diffusion_model.patchifier.get_latent_coords", lambda *args: 3 * stock(*args))
+
+
+@patch
+def h3s_buffer_in_place(model, _):
+    frequencies = network(model).rope.inv_freq
+    for_the_run(model, lambda: frequencies.mul_(4), lambda: frequencies.div_(4))
+
+
+@patch
 def table_by_id(model, _):
     gains = {id(block.ffn): 0.5 + index for index, block in enumerate(network(model).blocks)}
     replace_forward(model, "ffn", lambda self, x: gains.get(id(self), 1) * type(self).forward(self, x))
