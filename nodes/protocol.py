@@ -64,9 +64,19 @@ class Call(NamedTuple):
     """The `transformer_options` among the arguments."""
     layers: baseline.Deltas
     code: baseline.Deltas
-    answers: list[Any]
     other_code: baseline.Deltas
     surroundings: Surroundings
+    answers: list[Any]
+
+
+class Changes(NamedTuple):
+    """What a forward has changed of what its `Call` described."""
+
+    layers: baseline.Deltas
+    code: baseline.Deltas
+    other_code: baseline.Deltas
+    surroundings: Surroundings | None
+    random_state: RandomState
 
 
 class Load(NamedTuple):

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,26 +15,20 @@ from wan_sp.nodes import families
 from wan_sp.nodes.comfy import attention as comfy_attention
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy.forward import for_the_sampler, latents_among, options_among
-from wan_sp.nodes.comfy.objects import Patcher
-from wan_sp.nodes.common import watched
-from wan_sp.nodes.common.surroundings import Surroundings
-from wan_sp.nodes.common.weights.loading import Loader, sample_weights
-from wan_sp.nodes.common.weights.patches import patches_of, version_of
+from wan_sp.nodes.common.weights.loading import Loader
 from wan_sp.nodes.host import compiling, next_model, next_vae, plugins, preflight, workers
-from wan_sp.nodes.host.other_code import OtherCode, for_merging
 from wan_sp.nodes.host.planning import plan_forward
 from wan_sp.nodes.host.remote_model import RemoteModel
 from wan_sp.nodes.host.run_report import RunReport
 from wan_sp.nodes.host.settings import CFG_PARALLEL
-from wan_sp.nodes.mirror.baseline import Baseline, Deltas
+from wan_sp.nodes.host.worker_baseline import WorkerBaseline
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
-from wan_sp.nodes.mirror.stand_ins import suspects_in
-from wan_sp.nodes.mirror.state import RandomState, set_attributes
+from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.mirror.tensors import TensorRegistry
-from wan_sp.nodes.protocol import Call, Fresh, Outcome, PayingRanks, Plan, Runner
+from wan_sp.nodes.protocol import Call, Outcome, PayingRanks, Plan, Runner
 from wan_sp.sp_backend.cfg_policy import CfgPolicy
-from wan_sp.sp_backend.errors import UnsupportedError, WanSPError, WorkerError
+from wan_sp.sp_backend.errors import UnsupportedError, WanSPError
 from wan_sp.sp_backend.memory import evict_where_short
 from wan_sp.sp_backend.pool.pool import Session
 from wan_sp.sp_backend.torch_internals import has_global_interceptors, tree_map, tree_map_only
@@ -55,31 +49,11 @@ _SPOILED = (
 
 
 @dataclass
-class _WorkerBaseline:
-    """The model as one set of workers has it. A forward sends only what differs from that."""
-
-    workers: object
-    fresh: Fresh
-    layers: Baseline
-    code: Baseline
-    other_code: OtherCode
-    patch_tensors: TensorRegistry = field(default_factory=TensorRegistry)
-    patches: Hashable = None
-    """The version of their weight patches."""
-
-    def restore(self, layers: Deltas, code: Deltas) -> None:
-        """Make here the changes that a forward has made to the workers' layers and code."""
-        for baseline, deltas in ((self.layers, layers), (self.code, code)):
-            for key in deltas.keys() & baseline.namespaces.keys():
-                set_attributes(baseline.namespaces[key], deltas[key])
-
-
-@dataclass
 class _Run:
     """One run of a sampler. What patches leave in the workers lasts as long."""
 
     model: RemoteModel
-    baseline: _WorkerBaseline
+    baseline: WorkerBaseline
     session: Session
     tensors: TensorRegistry
     policy: Policy
@@ -106,7 +80,7 @@ class Engine:
         self.pool = workers.pool_on(devices)
         self._layers, self._loader, self._fingerprint = layers, loader, fingerprint_of(loader.files)
         self._model: RemoteModel | None = None
-        self._baseline: _WorkerBaseline | None = None
+        self._baseline: WorkerBaseline | None = None
         self._run: _Run | None = None
         self.file_bytes = total_bytes(loader.files)
         self.is_loaded = False
@@ -127,12 +101,10 @@ class Engine:
         with workers.serving(self.pool):
             run = self._run or self._begin_run(patcher)
             with run.session.resumed():
-                other_code = run.baseline.other_code.deltas()
-                self._send_patches(patcher, run, other_code)
                 if run.has_run and not run.has_looked_ahead:  # This model's own file has been read.
                     run.has_looked_ahead = True
                     self._look_ahead(run)
-                result = self._call(patcher, run, method, args, kwargs, other_code)
+                result = self._call(patcher, run, method, args, kwargs)
                 if run.report.is_progress_due:  # The GPUs are idle between forwards, so none is held up.
                     run.report.show_progress(run.model.call(Runner.usage))
                 return result
@@ -140,9 +112,7 @@ class Engine:
     def is_patched(self, patcher: "ParallelPatcher") -> bool:
         """Whether a node has given the model's layers, or their modules, other code."""
         with contextlib.suppress(UnsupportedError), workers.serving(self.pool):  # The forward will say why.
-            baseline = (self._run or self._begin_run(patcher)).baseline
-            deltas = baseline.layers.deltas(), baseline.code.deltas()
-            return any(watched.layers_with_patched_code(*deltas, baseline.fresh.own_modules))
+            return (self._run or self._begin_run(patcher)).baseline.has_patched_code()
         return True
 
     def bytes_on(self, device: torch.device) -> int:
@@ -206,8 +176,9 @@ class Engine:
         session = self.pool.session()
         with contextlib.ExitStack() as on_failure, session.resumed():
             on_failure.callback(session.close)
-            baseline = self._baseline_in(model, session)
-            self._check_weights(baseline.fresh)
+            if (baseline := self._baseline) is None or baseline.workers is not session.workers:
+                baseline = self._baseline = WorkerBaseline(model, session.workers, self._layers)
+            baseline.check_weights()
             cfg_policy = CfgPolicy(CFG_PARALLEL[settings.cfg_parallel], self.pool.speeds(settings.speeds))
             on_failure.pop_all()
         tensors = TensorRegistry(partial(_fetch, model, session))
@@ -220,28 +191,6 @@ class Engine:
         if self._model is None or not self._model.is_open:
             self._model, self._baseline = RemoteModel(self.pool, self._loader, self._fingerprint), None
         return self._model
-
-    def _baseline_in(self, model: RemoteModel, session: Session) -> _WorkerBaseline:
-        if self._baseline is None or self._baseline.workers is not session.workers:
-            fresh = model.call(Runner.fresh)[0]
-            assert fresh is not None
-            code = watched.code_of({path[0] for path in fresh.code})  # type: ignore[index]
-            self._baseline = _WorkerBaseline(
-                session.workers,
-                fresh,
-                Baseline(self._layers, fresh.layers, watched.is_layer_state),
-                Baseline(code, fresh.code, watched.is_code_state),
-                OtherCode(fresh.other_code),
-            )
-        return self._baseline
-
-    def _check_weights(self, fresh: Fresh) -> None:
-        now = sample_weights(watched.layers_in_forward(self._layers))
-        if edited := [name for name, sample in fresh.weights.items() if now.get(name, sample) != sample]:
-            raise UnsupportedError(
-                f"The weight {edited[0]!r} is not the one in the model's file, which the workers read: "
-                "a node has edited it in place, or the file has changed."
-            )
 
     def _place(self, patcher: "ParallelPatcher", run: _Run, call: Call, plan: Plan) -> None:
         """Place the weights before the first forward, and say what is in use."""
@@ -274,47 +223,24 @@ class Engine:
 
     # Once for each forward.
 
-    def _send_patches(self, patcher: Patcher, run: _Run, other_code: Deltas) -> None:
-        """Send the weight patches if they have changed. A LoRA's tensors go once, at any strength."""
-        code = for_merging(other_code)
-        code_id = tuple((path, name, id(x)) for path, delta in code.items() for name, x in delta.put.items())
-        baseline, version = run.baseline, (version_of(patcher), code_id)
-        if baseline.patches != version:
-            baseline.patches = None  # If the wait is cancelled, the workers make the change all the same.
-            tensors = baseline.patch_tensors
-            own = patches_of(patcher)
-            own = replace(own, code=code, patches_id=own.patches_id and (own.patches_id, code_id))
-            patches = Outgoing(own, plugins.policy(), tensors, None, self._layers)
-            with _blaming_patches(patches):
-                run.model.send_tensors(Runner.receive_patches, patches)
-                run.model.call(Runner.set_patches, patches.body)
-            baseline.patches = version
-
     def _call(
-        self,
-        patcher: "ParallelPatcher",
-        run: _Run,
-        method: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        other_code: Deltas,
+        self, patcher: "ParallelPatcher", run: _Run, method: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Run the forward, again each time that a patch ends it with a question, and apply its changes."""
         baseline, device, options = run.baseline, latents_among(args).device, options_among(args, kwargs)
         unsent = {id(x): "ComfyUI's wrappers or callbacks" for x in for_the_sampler(options, method)}
         answers, suspects = list[Any](), "A patch"
         for _ in range(MAX_FORWARD_ATTEMPTS):
-            patched = baseline.layers.deltas(), baseline.code.deltas()
-            call = Call(method, args, kwargs, options, *patched, answers, other_code, Surroundings.capture())
+            call = baseline.call_of(method, args, kwargs, answers)
+            baseline.send_patches(patcher, call.other_code)
             plan = self._plan(patcher, run, call)
             torch_state = TorchSettings.capture(device), RandomState.capture(device)
             if not run.is_placed:
                 self._place(patcher, run, call, plan)
-            shared = {**self._layers, **watched.parts_at(self._layers, baseline.fresh.parts, call.layers)}
-            outgoing = Outgoing(call, run.policy, run.tensors, device, shared, unsent)
-            with _blaming_patches(outgoing):
-                run.model.send_tensors(Runner.receive, outgoing)
-                outcomes = run.model.call(Runner.run, outgoing.body, plan, *torch_state)[: plan.ranks]
+            outgoing = Outgoing(call, run.policy, run.tensors, device, baseline.shared_with(call), unsent)
+            outcomes = run.model.call_with(outgoing, Runner.receive, Runner.run, plan, *torch_state)[
+                : plan.ranks
+            ]
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
             if refusals := [each for outcome in outcomes for each in outcome.refusals]:
@@ -326,12 +252,8 @@ class Engine:
             if not reply.is_question:
                 run.report.name_kernels([outcome.kernels for outcome in outcomes])
                 run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
-                layers, code, other_changes, surroundings, random_state = outgoing.read(reply)
-                baseline.restore(layers, code)
-                baseline.other_code.restore(other_changes)
-                if surroundings:
-                    surroundings.apply()
-                random_state.apply(device)
+                baseline.restore(changes := outgoing.read(reply))
+                changes.random_state.apply(device)
                 run.has_run = True
                 return _joined([outcome.outputs for outcome in outcomes], device)
             answers, suspects = [*answers, *outgoing.answer(reply)], reply.suspects
@@ -339,7 +261,7 @@ class Engine:
 
     def _plan(self, patcher: "ParallelPatcher", run: _Run, call: Call) -> Plan:
         """Plan a forward: with CFG parallel if the policy and the memory allow, or on the ranks that pay."""
-        settings, own_modules = patcher.settings, run.baseline.fresh.own_modules
+        settings, own_modules = patcher.settings, run.baseline.own_modules
         speeds = self.pool.speeds(settings.speeds)
         plan = plan_forward(self._layers[""], own_modules, call, settings, patcher.compile_request, speeds)
         plan = plan._replace(share=run.share)
@@ -357,20 +279,6 @@ class Engine:
         if run.fewer_ranks and not is_cfg_parallel:
             return plan._replace(ranks=run.fewer_ranks.ranks)
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
-
-
-@contextlib.contextmanager
-def _blaming_patches(outgoing: Outgoing) -> Iterator[None]:
-    """If the workers fail on a call with a plugin's code, have it tried here."""
-    try:
-        yield
-    except WorkerError as error:
-        if not outgoing.plugin_files or error.is_caused_by(torch.OutOfMemoryError):
-            raise
-        logger.debug("%s", error)
-        raise UnsupportedError(
-            f"{suspects_in(outgoing.plugin_files)} has failed in the workers. {error.summary}"
-        ) from error
 
 
 def _fetch(model: RemoteModel, session: Session, key: int) -> Tensor:

@@ -3,19 +3,24 @@
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import torch
+
 from wan_sp.nodes.comfy import flags as comfy_flags
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.common.weights.loading import Loader
 from wan_sp.nodes.host import plugins, workers
 from wan_sp.nodes.mirror.caller import Outgoing
+from wan_sp.nodes.mirror.stand_ins import suspects_in
 from wan_sp.nodes.mirror.tensors import TensorRegistry
 from wan_sp.nodes.protocol import COLLECTIVE, Payloads, Recipe, Runner, call_by_name, load_model
+from wan_sp.sp_backend.errors import UnsupportedError, WorkerError
 from wan_sp.sp_backend.pool.future import CallFuture
 from wan_sp.sp_backend.pool.pool import Pool, RemoteHandle
 from wan_sp.weights.fingerprint import Fingerprint
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Receive = Callable[[Runner, Payloads, list[int]], None]
 
 
 class RemoteModel(RemoteHandle):
@@ -32,7 +37,24 @@ class RemoteModel(RemoteHandle):
         """Call a method of `Runner`, and return each rank's result."""
         return self._start(method, *args, **kwargs).result()
 
-    def send_tensors(self, method: Callable[[Runner, Payloads, list[int]], None], outgoing: Outgoing) -> None:
+    def call_with(
+        self, outgoing: Outgoing, receive: _Receive, method: Callable[..., R], *args: object
+    ) -> list[R]:
+        """Give `receive` a value's tensors, and then call a method with its body and `args`.
+
+        Raises:
+            UnsupportedError: The workers have failed, and the value has a plugin's code, which may be why.
+        """
+        try:
+            self._send_tensors(receive, outgoing)
+            return self._start(method, outgoing.body, *args).result()
+        except WorkerError as error:
+            if not outgoing.plugin_files or error.is_caused_by(torch.OutOfMemoryError):
+                raise
+            suspects = suspects_in(outgoing.plugin_files)
+            raise UnsupportedError(f"{suspects} has failed in the workers. {error.summary}") from error
+
+    def _send_tensors(self, method: _Receive, outgoing: Outgoing) -> None:
         """Send the tensors that the workers lack, with at most two messages' copies in memory."""
         earlier = None
         for update in outgoing.updates():

@@ -14,7 +14,7 @@ from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
 from wan_sp.nodes.mirror.state import RandomState
-from wan_sp.nodes.protocol import Call, Outcome, Plan
+from wan_sp.nodes.protocol import Call, Changes, Outcome, Plan
 from wan_sp.nodes.worker.meter import Meter
 from wan_sp.nodes.worker.split import attention_state
 from wan_sp.nodes.worker.split.direct_kernels import PluginCode
@@ -94,9 +94,8 @@ def run_forward(
                 f"{incoming.suspects} changes a buffer or an object of the model's inside the model."
             )
         surroundings = None if (now := Surroundings.capture()) == call.surroundings else now
-        reply = incoming.reply(
-            (changes, code_changes(), other_changes(), surroundings, RandomState.capture(mesh.device))
-        )
+        random_state = RandomState.capture(mesh.device)
+        reply = incoming.reply(Changes(changes, code_changes(), other_changes(), surroundings, random_state))
     outputs, (report, *_) = zip(*results, strict=True)
     return Outcome(
         outputs if group.is_leader else (),
