@@ -132,7 +132,7 @@ class Copier(cloudpickle.Pickler):
         if isinstance(x, type):
             if (module := sys.modules.get(x.__module__)) and self._policy.is_plugins(module):
                 cloudpickle.register_pickle_by_value(module)
-            return super().reducer_override(x)
+            return _with_slots(x, super().reducer_override(x))
         return NotImplemented if kind in self.dispatch_table else self._reduce_instance(x)
 
     def _reduce_instance(self, x: Any) -> Any:
@@ -280,6 +280,15 @@ class Reader(pickle.Unpickler):
 def is_plain_tensor(x: object) -> bool:
     """Whether it is a tensor that is all of its bytes. A subclass is copied as the tensors inside it."""
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided  # type: ignore[attr-defined]
+
+
+def _with_slots(kind: type, reduced: Any) -> Any:
+    """Give a class that goes by value its slots as it is made. cloudpickle's copy would have a `__dict__`."""
+    if "__slots__" not in vars(kind) or reduced is NotImplemented:
+        return reduced
+    make, arguments, *rest = reduced
+    slots = {"__slots__": vars(kind)["__slots__"]}
+    return make, tuple(x | slots if type(x) is dict else x for x in arguments), *rest
 
 
 def _reduce_subclass(x: Any) -> Any:

@@ -48,11 +48,9 @@ def set_attributes(owner: Any, delta: Delta) -> None:
     for name, value in delta.put.items():
         if isinstance(owner, type) or name == "__class__":
             setattr(owner, name, value)
-        elif not hasattr(owner, "__dict__"):  # Its class has lost its slots on the way to the worker.
-            object.__setattr__(owner, name, value)
         else:
             vars(owner)[name] = value
-    for name in getattr(owner, "__dict__", {}).keys() & delta.gone:
+    for name in vars(owner).keys() & delta.gone:
         if isinstance(owner, type):
             delattr(owner, name)
         else:

@@ -42,6 +42,7 @@ CARRIED = [
     "reads_the_base_model",
     "cached_function",
     "slots",
+    "slots_made_in_the_forward",
     "weak_reference",
     "submodule",
     "override_that_counts",

@@ -177,6 +177,17 @@ def slots(model, _):
 
 
 @patch
+def slots_made_in_the_forward(model, _):
+    history = [_Counts()]
+
+    def divide(x):
+        history.append(_Counts(history[-1].calls + 1))
+        return x / history[-1].calls ** 0.1
+
+    inside_blocks(model, divide)
+
+
+@patch
 def weak_reference(model, _):
     gain = torch.tensor(0.5)
     weak = weakref.ref(gain, lambda _: None)
