@@ -134,8 +134,8 @@ class Outcome(NamedTuple):
     reply: Reply | None = None
     refusals: Sequence[str] = ()
     """Why the outputs must not be used."""
-    has_spoiled_state: bool = False
-    """Whether a forward that was refused has written to a tensor that only the workers have."""
+    has_written_own: bool = False
+    """Whether it has written to a tensor that only the workers have."""
     should_repeat: bool = False
     """Whether the forward has left no trace, and would not be refused a second time."""
     gathers: Mapping[str, int] = {}

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,9 +43,6 @@ logger = logging.getLogger(__name__)
 
 MAX_FORWARD_ATTEMPTS = 24
 """How often one forward may start, each time because it needed something more from this process."""
-_SPOILED = (
-    "A patch had already changed its own state, so the run cannot go on on one GPU; bypass Use All GPUs."
-)
 
 
 @dataclass
@@ -243,19 +240,18 @@ class Engine:
             ]
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
-            if refusals := [each for outcome in outcomes for each in outcome.refusals]:
-                if any(outcome.has_spoiled_state for outcome in outcomes):
-                    raise WanSPError(plugins.by_pack(f"{refusals[0]} {_SPOILED}"))
-                raise UnsupportedError("\n".join(dict.fromkeys(refusals)))
-            reply = outcomes[0].reply
-            assert reply is not None
-            if not reply.is_question:
-                run.report.name_kernels([outcome.kernels for outcome in outcomes])
-                run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
-                baseline.restore(changes := outgoing.read(reply))
-                changes.random_state.apply(device)
-                run.has_run = True
-                return _joined([outcome.outputs for outcome in outcomes], device)
+            with _unless_spoiled(outcomes):
+                if refusals := [each for outcome in outcomes for each in outcome.refusals]:
+                    raise UnsupportedError("\n".join(dict.fromkeys(refusals)))
+                reply = outcomes[0].reply
+                assert reply is not None
+                if not reply.is_question:
+                    run.report.name_kernels([outcome.kernels for outcome in outcomes])
+                    run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
+                    baseline.restore(changes := outgoing.read(reply))
+                    changes.random_state.apply(device)
+                    run.has_run = True
+                    return _joined([outcome.outputs for outcome in outcomes], device)
             answers, suspects = [*answers, *outgoing.answer(reply)], reply.suspects
         raise UnsupportedError(f"{suspects} keeps calling on ComfyUI's process from inside the model.")
 
@@ -279,6 +275,18 @@ class Engine:
         if run.fewer_ranks and not is_cfg_parallel:
             return plan._replace(ranks=run.fewer_ranks.ranks)
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
+
+
+@contextlib.contextmanager
+def _unless_spoiled(outcomes: Sequence[Outcome]) -> Iterator[None]:
+    """Make a refusal an error if its forward has left a trace, and so cannot be made again on one GPU."""
+    try:
+        yield
+    except UnsupportedError as refusal:
+        if not any(outcome.has_written_own for outcome in outcomes):
+            raise
+        message = f"{refusal} A patch had already changed its own state by then; bypass Use All GPUs."
+        raise WanSPError(plugins.by_pack(message)) from None
 
 
 def _fetch(model: RemoteModel, session: Session, key: int) -> Tensor:

@@ -71,7 +71,7 @@ class Outgoing:
     def read(self, reply: Reply) -> Any:
         """Apply a call's changes to the originals, and return its result."""
         self._check_unaliased(reply)
-        changes, result = self._reader(reply).load()
+        changes, result = self._load(reply)
         for number, change in changes:
             change.apply(self._originals[number])
         for key, values in reply.written.items():
@@ -84,7 +84,7 @@ class Outgoing:
 
     def answer(self, reply: Reply) -> list[Any]:
         """Deal with the question that ended a call. Return any answers to make it again with."""
-        question: Question = self._reader(reply).load()
+        question: Question = self._load(reply)
         if isinstance(question, AttributeQuestion):
             self._policy.asked_for[id(question.owner)].add(question.name)
         elif isinstance(question, CacheQuestion):
@@ -121,7 +121,7 @@ class Outgoing:
             return UNSENT, id(x), what
         return None
 
-    def _reader(self, reply: Reply) -> Reader:
+    def _load(self, reply: Reply) -> Any:
         device = self._device or CPU
 
         def kept(key: int, shape: torch.Size, dtype: torch.dtype, is_on_device: bool) -> Tensor:
@@ -143,7 +143,10 @@ class Outgoing:
                 found[key] = finders[key[0]](*key[1:])
             return found[key]
 
-        return Reader(reply.body, find)
+        try:
+            return Reader(reply.body, find).load()
+        except Exception as error:  # As when they are pickled.
+            raise UnsupportedError(f"{reply.suspects} makes what cannot be sent back: {error!r}.") from error
 
     def _check_unaliased(self, reply: Reply) -> None:
         """Refuse a write that another of the call's tensors should have shown. Their copies share nothing."""

@@ -189,8 +189,7 @@ class RankModel(nn.Module):
             )
         reply = outcome.reply if self._worker.mesh.sp.is_leader else None
         refusals = [*retry.refusals, *outcome.refusals]
-        is_spoiled = bool(refusals) and incoming.has_written_own()
-        return outcome._replace(reply=reply, refusals=refusals, has_spoiled_state=is_spoiled)
+        return outcome._replace(reply=reply, refusals=refusals, has_written_own=incoming.has_written_own())
 
     def _has_failed_on_all(self, error: Exception, plan: Plan) -> bool:
         """Whether all the ranks have met a patch's error at one point, so that their groups are sound."""

@@ -22,7 +22,7 @@ from testbed.comfyui.graphs import (
     sample,
     t2v,
 )
-from testbed.comfyui.server import Server
+from testbed.comfyui.server import NodeError, Server
 
 ALONE, SPLIT, GATHERS = "On one GPU, as in stock ComfyUI", "wan-sp: 3 x CPU", "gathers all the tokens"
 PACK = "Patch-Pack"
@@ -58,6 +58,7 @@ NOT_CARRIED = {
     "block_run_by_a_wrapper": "run_a_block",
     "looks_in_sys_modules": "sys.modules",
     "fails_in_a_worker": "AttributeError",
+    "makes_what_cannot_return": "cannot be sent back",
     "replaces_a_helper": "comfy.model_management.cast_to",
     "hook_on_all_modules": "a hook",
     "changes_an_object_in_the_forward": PACK,
@@ -132,6 +133,11 @@ def test_a_change_inside_what_an_earlier_prompt_saw_unchanged_is_carried_over(se
     assert server.log[start:].count(SPLIT) == 2
     unpatched = stock(lambda loaders: graph(loaders, None))
     assert_differ(*(x[0] if isinstance(x, list) else x for x in (expected, unpatched)))
+
+
+def test_a_run_does_not_go_on_from_state_that_the_refused_forward_has_changed(server):
+    with pytest.raises(NodeError, match="already changed its own state"):
+        server.run(with_patch("writes_to_its_state_and_then_locks")(Parallelized(3)))
 
 
 def late(model):

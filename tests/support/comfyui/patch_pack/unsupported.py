@@ -1,5 +1,6 @@
 """Patches that work in one process, and that may need it."""
 
+import contextlib
 import copy
 import itertools
 import socket
@@ -213,3 +214,29 @@ def replaces_the_model(model, _):
     other = copy.copy(network(model))
     other._modules = other._modules | {"blocks": other.blocks[:-1]}
     model.add_object_patch("diffusion_model", other)
+
+
+class _OfOneProcess:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@patch
+def makes_what_cannot_return(model, _):
+    made = []
+    inside_blocks(model, lambda x: made.append(_OfOneProcess()) or x / len(made) ** 0.1)
+
+
+@patch
+def writes_to_its_state_and_then_locks(model, _):
+    lock, state = threading.Lock(), {}
+
+    def add_up(x):
+        if "sum" not in state:
+            state.update(sum=x.new_ones(2**17), calls=0)
+        state["sum"].add_(1)
+        state["calls"] += 1
+        with lock if state["calls"] > 5 else contextlib.nullcontext():
+            return x / state["sum"][0]
+
+    inside_blocks(model, add_up)
