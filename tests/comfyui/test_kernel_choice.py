@@ -47,7 +47,7 @@ def with_a_selected_kernel(mesh, name):
         output, report = case.split(mesh.sp, **options)
         assert distance(output, case.stock(**options)) < 1e-5
     assert report.gathers == {}
-    call = Call("_forward", case.args, {}, options, {}, {}, [])
+    call = Call("_forward", case.args, {}, options, {}, {}, {}, None, [])
     return name_in_use("auto", options), probe.called, _keeps_videos_apart(family_of(case.model), call, 2)
 
 
