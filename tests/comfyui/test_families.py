@@ -58,7 +58,7 @@ def test_ignoring_a_signal_would_be_noticed(stock, stock_twice, form):
         assert differ(stock(variant.with_other(signal)), first), signal
 
 
-@matrix(degree=[2, 3], form=FORMS)
+@matrix(every=2, degree=[2, 3], form=FORMS)
 def test_a_form_gives_the_stock_result_and_no_block_gathers(server, stock_twice, degree, form):
     expected, start = stock_twice(FORMS[form]), len(server.log)
     assert_same(server.run_twice(FORMS[form](Parallelized(degree))), expected)

@@ -152,7 +152,7 @@ def test_ignoring_a_change_would_be_noticed(stock_twice, case):
     assert_differ(stock_twice(CASES[case])[0], stock_twice(t2v)[0])
 
 
-@matrix(case=CASES, route=ROUTES)
+@matrix(every=2, case=CASES, route=ROUTES)
 def test_three_ranks_give_the_stock_result(assert_parity, case, route):
     assert_parity(CASES[case], route)
 

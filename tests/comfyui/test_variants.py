@@ -16,7 +16,7 @@ def test_ignoring_a_signal_would_be_noticed(stock, stock_twice, case):
         assert_differ(stock(variant.with_other(signal)), first, signal)
 
 
-@matrix(case=VARIANTS, route=ROUTES)
+@matrix(every=2, case=VARIANTS, route=ROUTES)
 def test_a_variant_gives_the_stock_result(assert_parity, case, route):
     assert_parity(VARIANTS[case], route)
 

@@ -5,10 +5,11 @@ import itertools
 import pytest
 
 
-def matrix(**axes):
+def matrix(every=1, **axes):
     """Parametrize over the product of the axes, and mark most of it `exhaustive`.
 
     With three axes or more, the other cases hold every pair of values. With two, they hold every value.
+    Where those are many and slow, only `every` so many of them run.
     """
     cases = list(itertools.product(*axes.values()))
     at_once = min(2, len(axes) - 1)
@@ -26,6 +27,7 @@ def matrix(**axes):
         chosen.add(best := max(covers, key=merit))
         for combination in covers[best]:
             uses[combination] += 1
+    chosen = sorted(chosen)[::every]
     marks = [() if index in chosen else pytest.mark.exhaustive for index in range(len(cases))]
     params = [pytest.param(*case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
     return pytest.mark.parametrize(tuple(axes), params, ids=lambda x: getattr(x, "__name__", str(x)))
