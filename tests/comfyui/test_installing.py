@@ -1,6 +1,7 @@
 """A clone in custom_nodes, and requirements.txt."""
 
 import json
+import re
 import shutil
 import sys
 from importlib.metadata import version
@@ -142,9 +143,9 @@ def test_a_broken_library_that_we_do_not_need_is_named_in_place_of_our_requireme
 
 
 @pytest.mark.exhaustive
-def test_without_torch_distributed_one_rank_works_and_two_are_refused(base, monkeypatch):
+def test_without_torch_distributed_one_rank_works_and_two_say_why_they_are_one(base, monkeypatch):
     monkeypatch.setenv("SIMULATE", "windows no-distributed")
     with Server(base) as server:
         assert_same(run_with_decode(server, Ours(1)), run_with_decode(server, Stock()))
-        with pytest.raises(NodeError, match=r"needs torch\.distributed.*set sp_degree to 1"):
-            server.run(t2v(Ours(2)))
+        assert_same(server.run(t2v(Ours(2))), server.run(t2v(Stock())))
+        assert re.search(r"On one GPU.*needs torch\.distributed", server.log)

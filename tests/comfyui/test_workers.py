@@ -254,16 +254,19 @@ def test_a_fault_fails_its_prompt_alone(server, stock, tmp_path, graph, fault, p
 
 
 @pytest.mark.exhaustive
-def test_a_death_at_the_start_fails_its_prompt_alone(server, stock):
+def test_a_death_before_the_workers_are_needed_costs_no_prompt(server, stock, tmp_path):
     expected = stock(with_lora)
     server.run(with_lora(Ours(1), 1))
     before = server.workers
-    prompt = server.queue(Node("ProbeSave", value=with_lora(OURS), name=uuid.uuid4().hex).prompt())
+    graph, name = with_lora(OURS), uuid.uuid4().hex
+    graph.inputs["positive"] = Node("ProbeWait", value=graph.inputs["positive"], until=str(tmp_path / "go"))
+    prompt = server.queue(Node("ProbeSave", value=graph, name=name).prompt())
     assert eventually(lambda: len(server.workers - before) == 2)
     psutil.Process(max(server.workers - before)).kill()
-    with pytest.raises(NodeError, match="was killed by SIGKILL"):
-        server.wait(prompt)
-    assert_same(server.run(with_lora(OURS)), expected)
+    assert eventually(lambda: not server.workers - before)
+    (tmp_path / "go").touch()
+    server.wait(prompt)
+    assert_same(load_file(server.base / "output" / name)["value"], expected)
 
 
 def test_the_doctor_runs_from_the_clone(base):
