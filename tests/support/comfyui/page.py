@@ -138,6 +138,8 @@ class Page:
         """Run one of our commands, and return the text of its message."""
         self.dismiss_messages()
         self.command(f"WanSP.{name}")
+        # The page counts any edit in the 50 ms after a step as a part of it. This timer ends after its own.
+        self.evaluate("new Promise(resolve => setTimeout(resolve, 100))")
         return self.message()
 
     def message(self):
