@@ -59,10 +59,9 @@ def parts_at(
     found: dict[Hashable, Any] = {}
     for key, name in parts:
         put, _ = sent.get(key, ({}, []))
-        is_buffer = name in buffer_dict(layers[key])
-        if ("_buffers" if is_buffer else name) not in put and not is_settled(
-            x := getattr(layers[key], name, None), 0
-        ):
+        holder = "_buffers" if name in buffer_dict(layers[key]) else name
+        x = getattr(layers[key], name, None)
+        if holder not in put and not is_settled(x, 0):
             found[key, name] = x
     return found
 
@@ -128,6 +127,5 @@ def is_code_state(path: Any, name: str, value: object) -> bool:
         return False
     if path[0].startswith(PACKAGE):
         return not isinstance(value, types.ModuleType)
-    return callable(value) or isinstance(
-        value, (staticmethod, classmethod)
-    )  # torch's data is of the process.
+    # torch's data describes the process that it is in.
+    return callable(value) or isinstance(value, (staticmethod, classmethod))

@@ -235,9 +235,8 @@ class Engine:
             if not run.is_placed:
                 self._place(patcher, run, call, plan)
             outgoing = Outgoing(call, run.policy, run.tensors, device, baseline.shared_with(call), unsent)
-            outcomes = run.model.call_with(outgoing, Runner.receive, Runner.run, plan, *torch_state)[
-                : plan.ranks
-            ]
+            by_rank = run.model.call_with(outgoing, Runner.receive, Runner.run, plan, *torch_state)
+            outcomes = by_rank[: plan.ranks]  # The others have rested.
             if all(outcome.should_repeat for outcome in outcomes):
                 continue
             with _unless_spoiled(outcomes):

@@ -97,7 +97,7 @@ def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
             is_override = (
                 hasattr(comfy_patcher.ModelPatcher, name) and owner is not comfy_patcher.ModelPatcher
             )
-            if is_override and plugins.is_plugins_code(method) and not _is_followed(owner, name):
+            if is_override and plugins.is_plugins_code(method) and not _is_harmless(owner, name):
                 yield f"{describe(method)} replaces the patcher's {name}."
 
 
@@ -105,8 +105,8 @@ def _is_moved(patcher: "ParallelPatcher") -> bool:
     return patcher.load_device != home_device(patcher.pool.devices, comfy_memory.model_device())
 
 
-def _is_followed(owner: object, name: str) -> bool:
-    """Whether the split model does all that this method of a plugin's would do to the result."""
+def _is_harmless(owner: object, name: str) -> bool:
+    """Whether the result stays stock's although the workers do not run this method of a plugin's."""
     return bool(_OF_LOADING.search(name)) or comfy_patcher.is_gguf_packs(owner)
 
 

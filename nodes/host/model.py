@@ -36,6 +36,7 @@ _STATE = "_wan_sp"
 def load_model(path: Path, weight_dtype: str, settings: Settings) -> Patcher:
     """Load a model for the workers, which load it at its first forward."""
     model_needs.check_code("load_model")
+    check_attention(settings.attention_backend)
     devices = settings.pool_devices(comfy_memory.model_device())
     return _adopt(load_file(path, weight_dtype), settings, devices, Status(devices))
 
@@ -57,7 +58,6 @@ def parallelize(patcher: Patcher, settings: Settings) -> Patcher:
 
 
 def _adopt(patcher: Patcher, settings: Settings, devices: Sequence[torch.device], status: Status) -> Patcher:
-    check_attention(settings.attention_backend)
     check_kernel(settings.attention_backend)
     model_needs.check_model(patcher)
     if _STATE not in vars(patcher.model):

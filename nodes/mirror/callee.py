@@ -143,13 +143,17 @@ class Incoming:
             self._found[key] = finders[key[0]](*key[1:])
         return self._found[key]
 
+    def _tensors(self) -> dict[int, Tensor]:
+        """Return the tensors that the call has used, by their handles."""
+        return {key[1]: x for key, x in self._found.items() if key[0] == TENSOR}  # type: ignore[index]
+
     def _digest_all(self) -> dict[int, Tensor]:
         """Digest the tensors that the caller has too. Weights are left out."""
-        used = {key[1]: x for key, x in self._found.items() if key[0] == TENSOR}  # type: ignore[index]
+        used = self._tensors()
         return {key: digest(x) for key, x in used.items() if type(x) is Tensor and key not in self._store.own}
 
     def _digest_own(self) -> dict[int, Tensor]:
-        used = {key[1]: x for key, x in self._found.items() if key[0] == TENSOR}  # type: ignore[index]
+        used = self._tensors()
         return {key: digest(getattr(x, "share", x)) for key, x in used.items() if key in self._store.own}
 
     def _pack(self, value: object, most_bytes: int) -> Reply:

@@ -88,11 +88,10 @@ class WeightPatches:
         if weight.is_cuda and not comfy_layers.is_from_gguf_pack(weight):  # That one would keep the copies.
             move = partial(_start_copy, weight.device)
             patches, hooks = (comfy_merging.map_adapters(x or (), move) for x in (patches, hooks))
-        replacing = ExitStack()
-        try:
-            replacing.enter_context(
-                baseline.applied(watched.namespaces_at(self.code), self.code, watched.is_code_state)
-            )
+        with ExitStack() as stack:
+            replaced = watched.namespaces_at(self.code)
+            stack.enter_context(baseline.applied(replaced, self.code, watched.is_code_state))
+            stack.callback(ref.bind, before)
             ref.bind(weight)
             is_paged = ref.layer_name in self.paged
             if patches and is_paged and self.shape_of(ref) == weight.shape:  # A resized one is not paged.
@@ -101,9 +100,6 @@ class WeightPatches:
             elif patches and comfy_layers.is_loaded_by_itself(ref.layer):
                 comfy_merging.merge(patcher, ref.key, patches, weight.device)
             merged = comfy_merging.with_hooks(patcher, ref.key, hooks, weight) if hooks else ref.bound
-        finally:
-            ref.bind(before)
-            replacing.close()
         if self.quantized_dtype and comfy_layers.is_quantized(merged):
             return merged.to(self.quantized_dtype)
         return merged
