@@ -12,7 +12,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from diffusers import DiffusionPipeline
@@ -91,32 +91,18 @@ def describe_lora(source: str | os.PathLike[str]) -> Description:
     return {"name": Path(source).name, "digest": digest}
 
 
-def describe_model(
-    model: str, files: Mapping[str, Path], components: Collection[str] | None = None
-) -> dict[str, Description]:
-    """Describe a pipeline's folder or hub id under "model", and each of `files` under its component's name.
+def describe_model(model: str, files: Mapping[str, Path]) -> dict[str, Description]:
+    """Describe a pipeline's folder under "model", and each of `files` under its component's name.
 
-    A hub id is fetched at its current revision, and named `id@revision`. Its digest is that of its files, as
-    for a folder, so a revision that changes only the model card changes nothing.
-
-    Args:
-        files: The single files or folders that replace components. The config of what they replace still
-            counts, since it gives what their shapes cannot tell.
-        components: The components that matter, if not all do. Others are neither fetched nor read.
+    `files` are the single files or folders that replace components. The config of what they replace still
+    counts, since it gives what their shapes cannot tell.
     """
-    present = components_in(read_index(model, files))
-    wanted = present if components is None else present.intersection(components)
-    files = {name: path for name, path in files.items() if components is None or name in components}
-    if (folder := Path(model)).is_dir():
-        title = folder.resolve().name
-    else:
-        folder = Path(DiffusionPipeline.download(model, **dict.fromkeys(present - wanted | files.keys())))
-        title = f"{model}@{folder.name}"
+    folder = Path(model)
     loaded = [folder / DiffusionPipeline.config_name]
-    for name in wanted:
+    for name in components_in(read_index(model, files)):
         loaded += (folder / name).glob("config.json") if name in files else _loaded_files(folder / name)
     return {
-        "model": {"name": title, "digest": _folder_digest(folder, loaded)},
+        "model": {"name": folder.resolve().name, "digest": _folder_digest(folder, loaded)},
         **{name: describe_weights(path) for name, path in files.items()},
     }
 

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from support.hub import publish
 from wan_sp.models.loading import digests
 from wan_sp.models.loading.digests import describe_lora, describe_model, describe_weights, remembered_digest
 from wan_sp.sp_backend.errors import InputError
@@ -99,21 +98,10 @@ def test_every_file_of_a_model_counts(folder, tmp_path):
 
 def test_of_a_replaced_component_only_the_config_counts(folder, tmp_path, large):
     model = shutil.copytree(folder(), tmp_path / "model")
-    arguments = str(model), {"transformer": large}, ["transformer", "vae"]
+    arguments = str(model), {"transformer": large}
     before = describe_model(*arguments)
     assert before["transformer"] == {"name": "m.pt", "digest": sha256(large)}
     append(model / "transformer/diffusion_pytorch_model.safetensors")
-    append(model / "text_encoder/config.json")
     assert describe_model(*arguments) == before
     append(model / "transformer/config.json")
     assert describe_model(*arguments) != before
-
-
-def test_a_hub_id_is_the_files_of_its_current_revision(folder, tmp_path, monkeypatch):
-    local = describe_model(str(folder()), {})["model"]["digest"]
-    publish(monkeypatch, tmp_path, "some/wan", "a" * 40, folder())
-    assert describe_model("some/wan", {})["model"] == {"name": f"some/wan@{'a' * 40}", "digest": local}
-    snapshot = publish(monkeypatch, tmp_path, "some/wan", "b" * 40, folder())
-    assert describe_model("some/wan", {})["model"] == {"name": f"some/wan@{'b' * 40}", "digest": local}
-    append(snapshot / "transformer/diffusion_pytorch_model.safetensors")
-    assert describe_model("some/wan", {})["model"]["digest"] != local
