@@ -3,7 +3,7 @@
 Frames and latents cross through shared memory.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,15 +77,6 @@ class _PoolCodec(Codec):
         """`layers` is read only for its structure."""
         super().__init__(vae, SplitOptions())
         self._layers = layers
-
-    def encode(self, x: Tensor) -> Tensor:
-        return self._encode(self._network(encodes=True), x)
-
-    def decode(self, z: Tensor, return_dict: bool = True) -> Any:
-        return self._decode(self._network(encodes=False), z, return_dict)
-
-    def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-        return self._stream(self._network(encodes), clip)
 
     def open(self, network: Network) -> Ranks:
         return _PoolRanks(self.vae, network, self.options)

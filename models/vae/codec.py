@@ -5,17 +5,19 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from diffusers.models.autoencoders.vae import DecoderOutput
 from diffusers.utils.logging import is_progress_bar_enabled
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from wan_sp.models.limits import check_video
+from wan_sp.models.patching import upstream_decode, upstream_encode
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.partition import Speeds
@@ -56,27 +58,25 @@ class Codec(ABC):
         self.memory: DeviceMemory | None = None  # To evict other models from, if the VAE is local.
 
     @abstractmethod
-    def encode(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]: ...
-
-    @abstractmethod
-    def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-        """Yield the output's frames in order, as they become ready."""
-
-    @abstractmethod
     def open(self, network: Network) -> Ranks:
         """Get the ranks ready for a new clip."""
 
-    def _encode(self, network: Network, x: Tensor) -> Tensor:
+    @abstractmethod
+    def _network(self, encodes: bool) -> Network | None:
+        """Return the network of the encoder or the decoder, or None to run the stock layers."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        if (network := self._network(encodes=True)) is None:
+            return upstream_encode(self.vae, x)
         self._check(network, x)
         if self._is_tiled(network, x):
             with closing(_Tiles(self, network.without_patches())) as tiles:
                 return AutoencoderKLWan.tiled_encode(tiles, patchify(x, self.vae.config.patch_size or 1))
         return self._at_once(network, x)
 
-    def _decode(self, network: Network, z: Tensor, return_dict: bool) -> DecoderOutput | tuple[Tensor]:
+    def decode(self, z: Tensor, return_dict: bool = True) -> DecoderOutput | tuple[Tensor]:
+        if (network := self._network(encodes=False)) is None:
+            return upstream_decode(self.vae, z, return_dict)
         self._check(network, z)
         if self._is_tiled(network, z):
             with closing(_Tiles(self, network.without_patches())) as tiles:
@@ -84,7 +84,11 @@ class Codec(ABC):
         video = self._at_once(network, z)
         return DecoderOutput(sample=video) if return_dict else (video,)
 
-    def _stream(self, network: Network, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield the output's frames in order, as they become ready."""
+        if (network := self._network(encodes)) is None:
+            yield from _stock_stream(self.vae, encodes, clip)
+            return
         early: dict[int, Frames] = {}
         position = 0
         for part in self._frames(network, clip):
@@ -158,6 +162,22 @@ def clamped(network: Network, output: Tensor) -> Tensor:
     return output if network.encodes else output.clamp_(-1.0, 1.0)
 
 
+@torch.no_grad()
+def _stock_stream(vae: AutoencoderKLWan, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
+    """Stream a clip through the stock layers, one latent frame at a time."""
+    chunks, patch = [clip] if isinstance(clip, Tensor) else clip, vae.config.patch_size or 1
+    frames = (frame for chunk in chunks for frame in chunk.unbind(2))
+    cache, count, is_first = [None] * sum(isinstance(x, nn.Conv3d) for x in vae.modules()), 1, True
+    while len(taken := list(islice(frames, count))) == count:
+        x = torch.stack(taken, dim=2)
+        if encodes:
+            yield vae.quant_conv(vae.encoder(patchify(x, patch), feat_cache=cache, feat_idx=[0]))
+        else:
+            x = vae.decoder(vae.post_quant_conv(x), feat_cache=cache, feat_idx=[0], first_chunk=is_first)
+            yield unpatchify(x, patch).clamp(-1.0, 1.0)
+        count, is_first = 2 ** sum(vae.config.temperal_downsample) if encodes else 1, False
+
+
 def _run_rounds(rounds: Iterable[Sequence[Task]], ranks: Ranks) -> Iterator[Frames]:
     running: deque[tuple[Sequence[Task], Outputs]] = deque()
     for tasks in rounds:
@@ -184,7 +204,7 @@ class _Tiles:
         self._open = ExitStack()
         self._tile: tuple[Stream, Ranks] | None = None
         self.encoder = self.decoder = self._run
-        self.quant_conv = self.post_quant_conv = torch.nn.Identity()  # The ranks apply them.
+        self.quant_conv = self.post_quant_conv = nn.Identity()  # The ranks apply them.
         self._enc_feat_map = self._feat_map = None
 
     def __getattr__(self, name: str) -> Any:

@@ -3,14 +3,12 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from diffusers.utils.accelerate_utils import apply_forward_hook
-from torch import Tensor, nn
+from torch import Tensor
 
 from wan_sp.models.patching import override_vae_methods, restore_vae_methods, upstream_decode, upstream_encode
 from wan_sp.models.state import state_of, update_state
@@ -111,25 +109,18 @@ class _MeshCodec(Codec):
         if torch.is_grad_enabled() and x.requires_grad:
             return upstream_encode(self.vae, x)
         with self._abort_on_error(), torch.no_grad():
-            network = self._network(encodes=True)
-            return self._encode(network, x) if network else upstream_encode(self.vae, x)
+            return super().encode(x)
 
     @uncompiled(VAE_WARNING)
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         if torch.is_grad_enabled() and z.requires_grad:
             return upstream_decode(self.vae, z, return_dict)
         with self._abort_on_error(), torch.no_grad():
-            network = self._network(encodes=False)
-            return (
-                self._decode(network, z, return_dict)
-                if network
-                else upstream_decode(self.vae, z, return_dict)
-            )
+            return super().decode(z, return_dict)
 
     def stream(self, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
         with self._abort_on_error():
-            network = self._network(encodes)
-            yield from self._stream(network, clip) if network else _stock_stream(self.vae, encodes, clip)
+            yield from super().stream(encodes, clip)
             check_same("the end of the VAE's stream", {}, self._mesh.sp)
 
     def _network(self, encodes: bool) -> Network | None:
@@ -186,19 +177,3 @@ class _MeshRanks:
         with recorder.working(VAE_ROUND) if recorder else nullcontext():
             output = self._runner.run(task)
         return all_to_all([output] * len(tasks), [task.shape for task in tasks], self._group)
-
-
-@torch.no_grad()
-def _stock_stream(vae: AutoencoderKLWan, encodes: bool, clip: Tensor | Iterable[Tensor]) -> Iterator[Tensor]:
-    """Stream a clip through the stock layers, one latent frame at a time."""
-    chunks, patch = [clip] if isinstance(clip, Tensor) else clip, vae.config.patch_size or 1
-    frames = (frame for chunk in chunks for frame in chunk.unbind(2))
-    cache, count, is_first = [None] * sum(isinstance(x, nn.Conv3d) for x in vae.modules()), 1, True
-    while len(taken := list(islice(frames, count))) == count:
-        x = torch.stack(taken, dim=2)
-        if encodes:
-            yield vae.quant_conv(vae.encoder(patchify(x, patch), feat_cache=cache, feat_idx=[0]))
-        else:
-            x = vae.decoder(vae.post_quant_conv(x), feat_cache=cache, feat_idx=[0], first_chunk=is_first)
-            yield unpatchify(x, patch).clamp(-1.0, 1.0)
-        count, is_first = 2 ** sum(vae.config.temperal_downsample) if encodes else 1, False
