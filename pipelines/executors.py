@@ -34,6 +34,7 @@ from wan_sp.sp_backend.devices import Device
 from wan_sp.sp_backend.errors import InputError, UnsupportedError
 from wan_sp.sp_backend.memory import DeviceMemory
 from wan_sp.sp_backend.mesh import Mesh, join_mesh
+from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import unwrap_compiled
 
@@ -173,15 +174,13 @@ class SpmdExecutor(Executor):
             cfg_parallel.routing(experts_of(pipe).values()),
             ExitStack() as undo,
         ):
-            for experts in _expert_pairs(pipe):
-                first, second = (placement_of(unwrap_compiled(x)) for x in experts)
-                if first:
-                    first.expect(second)
-                    undo.callback(first.expect, None)
-            for placement in filter(
-                None, (placement_of(unwrap_compiled(x)) for x in experts_of(pipe).values())
-            ):
-                undo.callback(placement.end_forward)  # Ctrl-C passes a forward's hooks by.
+            for first, second in _expert_pairs(pipe):
+                if placement := placement_of(unwrap_compiled(first)):
+                    placement.expect(placement_of(unwrap_compiled(second)))
+                    undo.callback(placement.expect, None)
+            for expert in experts_of(pipe).values():
+                if placement := placement_of(unwrap_compiled(expert)):
+                    undo.callback(placement.end_forward)  # Ctrl-C passes a forward's hooks by.
             yield agreed
 
     def prepare_generation(self, pipe: DiffusionPipeline, settings: Arguments) -> None:
@@ -282,18 +281,13 @@ class PoolExecutor(Executor):
         self.prepare_generation(pipe, arguments)
         with self._pool.session(), ExitStack() as undo:
             for first, second in _expert_pairs(pipe):
-                first.other_expert_key = second.handle.key
-                undo.callback(setattr, first, "other_expert_key", None)
+                undo.enter_context(patch_attr(first, "other_expert_key", second.handle.key))
             policy = CfgPolicy(self.options.cfg_parallel, self._pool.speeds(self.options.device_speeds))
-            cfg_scheduler = CfgScheduler(pipe, policy)
-            experts = list(experts_of(pipe).values()) if policy.is_possible else []
-            try:
-                for expert in experts:
-                    expert.cfg_scheduler = cfg_scheduler
-                yield arguments
-            finally:
-                for expert in experts:
-                    expert.cfg_scheduler = None
+            if policy.is_possible:
+                cfg_scheduler = CfgScheduler(pipe, policy)
+                for expert in experts_of(pipe).values():
+                    undo.enter_context(patch_attr(expert, "cfg_scheduler", cfg_scheduler))
+            yield arguments
 
     def close(self, models: Iterable[tuple[str, nn.Module]]) -> None:
         super().close(models)

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -92,11 +92,9 @@ def set_mesh(transformer: WanTransformer3DModel, mesh: Mesh, fp8_exchange: bool)
     hooks.mesh, hooks.fp8_exchange = mesh, fp8_exchange
 
 
-@contextmanager
-def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> Iterator[None]:
+def moved_to(transformer: WanTransformer3DModel, mesh: Mesh) -> AbstractContextManager[None]:
     """Run a parallelized model on another mesh for the length of a `with` block."""
-    with patch_attr(_hooks_of(transformer), "mesh", mesh):
-        yield
+    return patch_attr(_hooks_of(transformer), "mesh", mesh)
 
 
 def own_hooks(model: nn.Module) -> set[int]:
