@@ -5,9 +5,9 @@ changes       detects changes in the caller that could never reach the workers
 loras         a transformer proxy's LoRAs
 transformer   the transformer's proxy, whose forward returns at once
 async_tensor  the tensor that such a forward returns
+call_settings the caller's global settings, which go with each call
 step_cache    a step cache whose context and callbacks are in the caller
 vae           the VAE's proxy
 export        sends a model that the caller holds to the workers
 model_runner  the workers' side
-mirror        call by copy and restore, for a model that the caller holds too
 """

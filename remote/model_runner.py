@@ -90,20 +90,15 @@ def receive(worker: Worker, model_cls: type[ModelMixin], config: dict[str, Any],
 
 def _prepared(model: ModelMixin, worker: Worker) -> ModelMixin:
     """Set a new model up, once. A proxy cannot replace its attention processors, so that lasts."""
-    if model_class_of(model):
-        parallelize_transformer(model, worker.mesh)
-    return _cancellable(model, worker)
-
-
-def _cancellable(model: ModelMixin, worker: Worker) -> ModelMixin:
-    """Let a forward be cancelled before any block."""
 
     @torch.compiler.disable
     def check_cancelled(*_: object) -> None:
         worker.check_cancelled()
 
-    for block in blocks_of(model)[1:]:
-        block.register_forward_pre_hook(check_cancelled, prepend=True)
+    if model_class_of(model):
+        parallelize_transformer(model, worker.mesh)
+        for block in blocks_of(model)[1:]:
+            block.register_forward_pre_hook(check_cancelled, prepend=True)
     return model
 
 
@@ -133,10 +128,6 @@ def call(worker: Worker, model: ModelMixin, method: str, args: Any, kwargs: dict
 
 def set_up(worker: Worker, model: WanTransformer3DModel, options: WeightOptions) -> None:
     set_up_weights(model, options, worker.mesh.sp, worker.memory)
-
-
-def reserve(worker: Worker, model: ModelMixin, size: int) -> None:
-    worker.memory.reserved = size
 
 
 def lacks_memory(worker: Worker, model: ModelMixin, activations: int) -> bool:

@@ -284,7 +284,7 @@ class ModelProxy(ModelMixin):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.local_attributes:
             self._check_is_callers(name, "Setting")
-            if isinstance(value, (nn.Module, nn.Parameter)) and name != "forward":
+            if isinstance(value, (nn.Module, nn.Parameter)):
                 raise self.refusal(f"Setting {name!r} cannot add a layer to")
         object.__setattr__(self, name, value)
 
