@@ -74,7 +74,6 @@ class Variant(NamedTuple):
 class Outcome:
     variant: Variant
     failure: Exception | None = None
-    warm_up_seconds: float = 0.0
     samples: list[Sample] = field(default_factory=list)
     """The timed runs, without their outputs."""
     stock: "Outcome | Reference | None" = field(default=None, repr=False, compare=False)
@@ -150,8 +149,6 @@ def _noting_failure(outcome: Outcome, keeps_going: bool) -> Iterator[None]:
 def _record(outcome: Outcome, turn: int, sample: Sample, expected: Tensor | None) -> None:
     if turn:
         outcome.samples.append(sample._replace(output=None))
-    else:
-        outcome.warm_up_seconds = sample.seconds
     if isinstance(outcome.stock, Reference):
         expected = outcome.stock.output
     if sample.output is not None and expected is not None:

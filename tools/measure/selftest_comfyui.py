@@ -38,11 +38,9 @@ def checks(selftest: Selftest) -> Iterator[Variant]:
         yield _Model(selftest, specimen).check(f"ComfyUI, {specimen.name}, shard", weight_placement="shard")
 
 
-def files_of(
-    specimen: Specimen, folder: Path, device: torch.device, dtype: torch.dtype = torch.bfloat16
-) -> ModelFiles:
+def _files_of(specimen: Specimen, folder: Path, device: torch.device) -> ModelFiles:
     def weights() -> Tensors:
-        return random_weights(stock.shapes_of(specimen.network, specimen.config), dtype)
+        return random_weights(stock.shapes_of(specimen.network, specimen.config))
 
     header = {"config": json.dumps({"transformer": specimen.config})} if specimen.has_header else None
     return ModelFiles(folder / specimen.name, weights, device, header)
@@ -53,7 +51,7 @@ class _Model:
 
     def __init__(self, selftest: Selftest, specimen: Specimen) -> None:
         self._selftest, self._specimen = selftest, specimen
-        self._files = files_of(specimen, selftest.folder, selftest.device)
+        self._files = _files_of(specimen, selftest.folder, selftest.device)
         self._references: dict[tuple[bool, float], Reference] = {}
 
     def check(self, name: str, is_fp8: bool = False, guidance: float = 1.0, **settings: Any) -> Variant:
