@@ -13,7 +13,7 @@ from wan_sp.sp_backend.mesh import Mesh
 SHARDINGS = ("full", "hybrid", "none")
 
 
-def sharding_mesh(mesh: Mesh, sharding: str, per_host: int | None = None) -> DeviceMesh | None:
+def sharding_mesh(mesh: Mesh, sharding: str) -> DeviceMesh | None:
     """Return FSDP's mesh: all ranks for "full", and each host's for "hybrid". Every rank must call this.
 
     The groups are new ones: FSDP runs beside attention on streams of its own, and the world is gloo.
@@ -25,9 +25,8 @@ def sharding_mesh(mesh: Mesh, sharding: str, per_host: int | None = None) -> Dev
         raise UnsupportedError(
             f"sharding={sharding!r} needs NCCL and a GPU for each rank; set sharding to 'none'."
         )
-    if sharding == "full":
-        per_host = mesh.size
-    sizes = set(mesh.all_gather_object(per_host or int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))))
+    per_host = mesh.size if sharding == "full" else int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))
+    sizes = set(mesh.all_gather_object(per_host))
     if len(sizes) > 1:
         raise InputError("sharding='hybrid' needs as many ranks on each host; use 'full'.")
     grid, backend = (

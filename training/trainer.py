@@ -53,12 +53,7 @@ class Trainer:
     """
 
     def __init__(
-        self,
-        base: Checkpoint,
-        config: TrainingConfig,
-        mesh: Mesh,
-        per_host: int | None = None,
-        initial_lora: InitialLora | None = None,
+        self, base: Checkpoint, config: TrainingConfig, mesh: Mesh, initial_lora: InitialLora | None = None
     ) -> None:
         self.config, self.mesh = config, mesh
         self.dtype = compute_dtype(config, mesh.device)
@@ -78,7 +73,7 @@ class Trainer:
             self.model.enable_gradient_checkpointing()
 
         # A block at a time, so that no rank ever holds the whole model.
-        shards = sharding_mesh(mesh, config.sharding, per_host)
+        shards = sharding_mesh(mesh, config.sharding)
         if shards is not None:
             self.model.register_forward_hook(_copy_output)  # Before FSDP adds its own.
         # Casting the inputs would round the timesteps and the rotary table.

@@ -77,7 +77,9 @@ def test_a_gradient_that_a_rank_lacks_is_zero_and_one_that_all_lack_stays_none(r
 def trainer_of(mesh, folder, **settings):
     config = TrainingConfig("", Path(), Path(), **{"method": "full", "sharding": "none", **settings})
     hint = models.transformer().config  # A single file does not say how many heads it has.
-    return Trainer(read_model(WanTransformer3DModel, folder, hint), config, mesh, per_host=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_WORLD_SIZE", "2")  # The ranks on each host, for hybrid sharding.
+        return Trainer(read_model(WanTransformer3DModel, folder, hint), config, mesh)
 
 
 def one_backward(mesh, folder, objective, by_replica, settings):
