@@ -78,6 +78,12 @@ def decode(file: Path) -> Iterator[Shown]:
         raise unreadable(file) from error
 
 
+def first_shown(file: Path) -> Shown:
+    if (first := next(decode(file), None)) is None:
+        raise unreadable(file)
+    return first
+
+
 def is_image_or_video(file: Path) -> bool:
     """Whether its suffix or its content says that a file is one. `decode` then reads it, or says why not."""
     if file.suffix.lower() in _VIDEO_SUFFIXES or is_image(file):

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from wan_sp.media.images import flatten
-from wan_sp.media.video_decode import decode, unreadable
+from wan_sp.media.video_decode import decode, first_shown
 from wan_sp.sp_backend.errors import InputError
 
 _ROUNDING = 0.002  # Containers round their times, most of them to a millisecond.
@@ -16,8 +16,7 @@ _ROUNDING = 0.002  # Containers round their times, most of them to a millisecond
 
 def video_shape(file: Path) -> tuple[float, float]:
     """Return the width and height at which the video is shown."""
-    if (first := next(decode(file), None)) is None:
-        raise unreadable(file)
+    first = first_shown(file)
     if math.isinf(first.duration):
         raise InputError(f"{str(file)!r} is a still image; give a video in its place.")
     width, height = first.image().size

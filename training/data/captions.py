@@ -46,11 +46,11 @@ def _in_folder(data: Path, ours: set[Path], problems: list[str]) -> list[Clip]:
     listings = _named(data, _METADATA) + (
         _named(data, lists.OF_CLIPS) if _named(data, lists.OF_CAPTIONS) else []
     )
-    if listings and found.has_caption_files and found.problems:
+    if listings and found.used_texts and found.problems:
         problems.append(
             f"Some clips have caption files; to use {str(listings[0])!r} instead, give it as data."
         )
-    if not listings or found.has_caption_files:
+    if not listings or found.used_texts:
         for text in found.spare_texts:
             warnings.warn(f"{str(text)!r} is not used, as no video or image has its name.", stacklevel=1)
         for table in () if found.problems else _named(data, _METADATA):
@@ -104,10 +104,6 @@ class _Walk(NamedTuple):
     problems: list[str]
     spare_texts: list[Path]
     used_texts: list[Path]
-
-    @property
-    def has_caption_files(self) -> bool:
-        return bool(self.used_texts)
 
 
 def _walk(data: Path, ours: set[Path]) -> _Walk:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from wan_sp.media.images import flatten
-from wan_sp.media.video_decode import Shown, decode, unreadable
+from wan_sp.media.video_decode import first_shown, unreadable
 from wan_sp.media.video_read import read_frames
 from wan_sp.models.video_size import video_frames, whole_latent_frames
 from wan_sp.sp_backend.errors import InputError
@@ -38,7 +38,7 @@ def read_clip(file: Path, clip_spec: ClipSpec) -> list[Image.Image]:
 
 def inspect_clip(file: Path, clip_spec: ClipSpec) -> ClipInfo:
     """Measure a clip. Every frame that will be used is decoded, so damage raises `InputError`."""
-    first, frames = _first(file), 0
+    first, frames = first_shown(file), 0
     try:
         for _ in _frames(file, clip_spec._replace(height=2, width=2, frames=clip_spec.frames + 1)):
             frames += 1
@@ -52,14 +52,8 @@ def inspect_clip(file: Path, clip_spec: ClipSpec) -> ClipInfo:
     return ClipInfo(image.width * first.pixel_aspect / image.height, frames)
 
 
-def _first(file: Path) -> Shown:
-    if (first := next(decode(file), None)) is None:
-        raise unreadable(file)
-    return first
-
-
 def _frames(file: Path, clip_spec: ClipSpec) -> Iterator[Image.Image]:
-    first = _first(file)
+    first = first_shown(file)
     aspect = clip_spec.width / clip_spec.height / first.pixel_aspect
 
     def cropped(image: Image.Image) -> Image.Image:
