@@ -68,8 +68,8 @@ class ModelFiles:
         return path
 
 
-def random_weights(shapes: Mapping[str, torch.Size], dtype: torch.dtype = torch.bfloat16) -> Tensors:
-    """Return seeded weights of these shapes, with which a layer keeps its input's variance."""
+def random_weights(shapes: Mapping[str, torch.Size]) -> Tensors:
+    """Return seeded bf16 weights of these shapes, with which a layer keeps its input's variance."""
     generator = torch.Generator().manual_seed(0)
 
     def random(name: str, shape: torch.Size) -> Tensor:
@@ -78,7 +78,7 @@ def random_weights(shapes: Mapping[str, torch.Size], dtype: torch.dtype = torch.
             return x / x[0].numel() ** 0.5
         return x / 10 + name.endswith(("weight", "gamma"))
 
-    return {name: random(name, shape).to(dtype) for name, shape in shapes.items()}
+    return {name: random(name, shape).bfloat16() for name, shape in shapes.items()}
 
 
 def quantized(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
