@@ -134,8 +134,6 @@ class Outcome(NamedTuple):
     reply: Reply | None = None
     refusals: Sequence[str] = ()
     """Why the outputs must not be used."""
-    has_written_own: bool = False
-    """Whether it has written to a tensor that only the workers have."""
     should_repeat: bool = False
     """Whether the forward has left no trace, and would not be refused a second time."""
     gathers: Mapping[str, int] = {}
@@ -174,6 +172,9 @@ class Runner(Protocol):
 
     def fetch(self, key: int) -> Tensor | None:
         """Return, on rank 0, a tensor that a patch has left in the workers."""
+
+    def roll_back(self) -> None:
+        """Undo the last forward's writes to those tensors."""
 
     def paying_ranks(self, plan: Plan) -> PayingRanks | None:
         """Return, on rank 0, fewer ranks than all if those would be as fast, by the measured link."""

@@ -152,6 +152,11 @@ def is_storage_shared(x: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage_id(x)) > 2  # One more is the Python object of the storage.
 
 
+def lazy_clone(x: Tensor) -> Tensor:
+    """A clone whose memory is copied only when it or `x` is written to, if torch has allocated that."""
+    return x._lazy_clone() if x.untyped_storage().resizable() else x.clone()
+
+
 def make_wrapper_tensor(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has this metadata and no storage."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)

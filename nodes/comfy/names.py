@@ -16,6 +16,10 @@ _OF_THE_SERVER = "comfy_execution.graph"
 """It imports every node, so it is left alone in a script."""
 
 
+class MissingNameError(UnsupportedError):
+    """This ComfyUI lacks a private name that wan-sp uses."""
+
+
 def find(name: str, default: Any = None) -> Any:
     """Return what a dotted name in one of ComfyUI's modules refers to, or `default` if it is gone."""
     value, gone = _follow(name, {})
@@ -37,7 +41,7 @@ def missing(names: Iterable[str], **objects: Any) -> list[str]:
 def require(gone: Iterable[str], purpose: str, otherwise: str) -> None:
     """Raise if any names are `gone`. They are needed for `purpose`, and `otherwise` is a second remedy."""
     if names := ", ".join(gone):
-        raise UnsupportedError(
+        raise MissingNameError(
             f"ComfyUI {_version()} has no {names}, which wan-sp needs for {purpose}; "
             f"update wan-sp and ComfyUI, or {otherwise}."
         )

@@ -1,5 +1,6 @@
 """Load, unload and wrap a MODEL's patcher. It is imported at first use, once its names are checked."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from comfy import cli_args
 from torch import nn
 
 from wan_sp.nodes.comfy import names as comfy_names
+from wan_sp.nodes.comfy.attributes import PREFIX
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.sp_backend.patching import patch_attr
 
@@ -32,7 +34,7 @@ STAYING = {
     comfy.sd.CLIP: (),
 }
 """The objects that load models, and so stay in ComfyUI's process, and what patches read of them."""
-TRANSFORMER, COMPUTE_DTYPE = "diffusion_model", "manual_cast_dtype"
+TRANSFORMER, COMPUTE_DTYPE = PREFIX, "manual_cast_dtype"
 """The names under which an object patch replaces them."""
 COMPILE_KEYS = {
     "comfy_api.torch_helpers.torch_compile.COMPILE_KEY": "torch.compile",
@@ -63,6 +65,18 @@ def unloaded(patcher: Patcher) -> nn.Module:
 def copy_plugin_attributes(patcher: Patcher, clone: Patcher) -> None:
     """Give a clone the attributes that a subclass has added, such as ours and ComfyUI-GGUF's."""
     vars(clone).update({name: x for name, x in vars(patcher).items() if name not in vars(clone)})
+
+
+def makes_a_copy(patcher: Patcher, *args: Any, **kwargs: Any) -> bool:
+    """Whether `clone` with these arguments gives a patcher of another model."""
+    given = inspect.signature(ModelPatcher.clone).bind_partial(patcher, *args, **kwargs).arguments
+    model, *_ = given.get("model_override") or [None if given.get("force_deepcopy") else patcher.model]
+    return model is not patcher.model
+
+
+def has_copies_on_other_gpus(patcher: Patcher) -> bool:
+    """Whether ComfyUI's own node for several GPUs has prepared it."""
+    return bool(patcher.additional_models.get("multigpu"))
 
 
 def compile_keys() -> tuple[str, str]:

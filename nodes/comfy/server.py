@@ -89,9 +89,13 @@ def send_progress_text(node: str, text: str) -> None:
     server.send_progress_text(text, node, server.client_id)
 
 
+def node_class(kind: str) -> Any:
+    return sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind]
+
+
 def is_lazy(kind: str, name: str) -> bool:
     """Whether this kind of node may leave this input unevaluated, as a switch does."""
     from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.
 
-    options = get_input_info(sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind], name)[2]
+    options = get_input_info(node_class(kind), name)[2]
     return options is None or bool(options.get("lazy"))  # A dynamic input is not listed, and may be lazy.

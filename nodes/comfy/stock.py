@@ -9,8 +9,6 @@ import comfy.model_management as management
 import torch
 from torch import Tensor, nn
 
-LORA_PREFIX = "diffusion_model."
-
 _CLIP_WIDTH = 1280
 
 

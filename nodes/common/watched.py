@@ -117,6 +117,11 @@ def code_of(modules: Iterable[str] | None = None) -> Namespaces:
     return found
 
 
+def is_imported(path: Any) -> bool:
+    """Whether this process has the module or the class that a key of `code_of` names."""
+    return path[0] in sys.modules and all(name in vars(sys.modules[path[0]]) for name in path[1:2])
+
+
 def namespaces_at(paths: Iterable[Any]) -> Namespaces:
     """Return the modules and classes that these keys of `code_of` name."""
     return {path: functools.reduce(getattr, path[1:], sys.modules[path[0]]) for path in paths}

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from wan_sp.nodes.host.planning import plan_forward
 from wan_sp.nodes.host.remote_model import RemoteModel
 from wan_sp.nodes.host.run_report import RunReport
 from wan_sp.nodes.host.settings import CFG_PARALLEL
+from wan_sp.nodes.host.whole_weights import WholeWeights
 from wan_sp.nodes.host.worker_baseline import WorkerBaseline
 from wan_sp.nodes.mirror.caller import Outgoing
 from wan_sp.nodes.mirror.pickling import Policy
@@ -79,6 +80,7 @@ class Engine:
         self._model: RemoteModel | None = None
         self._baseline: WorkerBaseline | None = None
         self._run: _Run | None = None
+        self._whole_weights = WholeWeights(layers, loader)
         self.file_bytes = total_bytes(loader.files)
         self.is_loaded = False
         """Whether the workers may have weights of it on their devices."""
@@ -173,6 +175,7 @@ class Engine:
         session = self.pool.session()
         with contextlib.ExitStack() as on_failure, session.resumed():
             on_failure.callback(session.close)
+            self._whole_weights.begin(patcher)  # Beside the workers' loading.
             if (baseline := self._baseline) is None or baseline.workers is not session.workers:
                 baseline = self._baseline = WorkerBaseline(model, session.workers, self._layers)
             baseline.check_weights()
@@ -227,6 +230,8 @@ class Engine:
         baseline, device, options = run.baseline, latents_among(args).device, options_among(args, kwargs)
         unsent = {id(x): "ComfyUI's wrappers or callbacks" for x in for_the_sampler(options, method)}
         answers, suspects = list[Any](), "A patch"
+        if not run.has_run:
+            baseline.search_libraries()
         for _ in range(MAX_FORWARD_ATTEMPTS):
             call = baseline.call_of(method, args, kwargs, answers)
             baseline.send_patches(patcher, call.other_code)
@@ -237,9 +242,12 @@ class Engine:
             outgoing = Outgoing(call, run.policy, run.tensors, device, baseline.shared_with(call), unsent)
             by_rank = run.model.call_with(outgoing, Runner.receive, Runner.run, plan, *torch_state)
             outcomes = by_rank[: plan.ranks]  # The others have rested.
-            if all(outcome.should_repeat for outcome in outcomes):
-                continue
-            with _unless_spoiled(outcomes):
+            with contextlib.ExitStack() as unless_taken:
+                unless_taken.callback(run.model.call, Runner.roll_back)
+                if all(outcome.should_repeat for outcome in outcomes):
+                    continue
+                if not run.has_run:
+                    self._whole_weights.check()
                 if refusals := [each for outcome in outcomes for each in outcome.refusals]:
                     raise UnsupportedError("\n".join(dict.fromkeys(refusals)))
                 reply = outcomes[0].reply
@@ -248,6 +256,7 @@ class Engine:
                     run.report.name_kernels([outcome.kernels for outcome in outcomes])
                     run.report.add(outcomes[0], *_check_unknown_model(patcher, outcomes[0], run))
                     baseline.restore(changes := outgoing.read(reply))
+                    unless_taken.pop_all()
                     changes.random_state.apply(device)
                     run.has_run = True
                     return _joined([outcome.outputs for outcome in outcomes], device)
@@ -274,18 +283,6 @@ class Engine:
         if run.fewer_ranks and not is_cfg_parallel:
             return plan._replace(ranks=run.fewer_ranks.ranks)
         return plan._replace(is_cfg_parallel=is_cfg_parallel)
-
-
-@contextlib.contextmanager
-def _unless_spoiled(outcomes: Sequence[Outcome]) -> Iterator[None]:
-    """Make a refusal an error if its forward has left a trace, and so cannot be made again on one GPU."""
-    try:
-        yield
-    except UnsupportedError as refusal:
-        if not any(outcome.has_written_own for outcome in outcomes):
-            raise
-        message = f"{refusal} A patch had already changed its own state by then; bypass Use All GPUs."
-        raise WanSPError(plugins.by_pack(message)) from None
 
 
 def _fetch(model: RemoteModel, session: Session, key: int) -> Tensor:

@@ -12,6 +12,7 @@ from wan_sp.models.options import OPTIONS, VAE_HALO_LATENTS, VAE_SPLIT, Option
 from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import server as comfy_server
+from wan_sp.nodes.comfy.names import MissingNameError
 from wan_sp.nodes.host import first_use, prompt_graph
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.sp_backend.errors import InputError, UnsupportedError, WanSPError
@@ -97,13 +98,15 @@ class WanSPParallelize(io.ComfyNode):
     @classmethod
     def check_lazy_status(cls, model: Any = None, **_: Any) -> list[str]:
         """Check the prompt before the loader runs, whose own error for a wrong file would name no remedy."""
-        first_use.module("preflight").refuse_all()
+        with suppress(MissingNameError):
+            first_use.module("preflight").refuse_all()
         return ["model"] if model is None else []
 
     @classmethod
     def execute(cls, model: Any, settings: Settings | None = None) -> Any:
-        with _refusing_together():
-            return io.NodeOutput(first_use.module("model").parallelize(model, settings or Settings()))
+        with _refusing_together(), _unless_a_name_is_missing():
+            model = first_use.module("model").parallelize(model, settings or Settings())
+        return io.NodeOutput(model)
 
 
 class WanSPModelLoader(io.ComfyNode):
@@ -171,7 +174,9 @@ class WanSPParallelizeVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **options: Any) -> Any:
-        return _parallel_vae(lambda module: module.parallelize(vae, *_vae_options(**options)))
+        with _unless_a_name_is_missing():
+            vae = _parallel_vae(lambda module: module.parallelize(vae, *_vae_options(**options)))
+        return io.NodeOutput(vae)
 
 
 class WanSPVAELoader(io.ComfyNode):
@@ -206,7 +211,7 @@ class WanSPVAELoader(io.ComfyNode):
         def load(module: Any) -> Any:
             return module.load_vae(comfy_folders.file_path("vae", vae_name), *_vae_options(**options))
 
-        return _parallel_vae(load)
+        return io.NodeOutput(_parallel_vae(load))
 
 
 def _vae_options(
@@ -224,7 +229,7 @@ def _vae_options(
 def _parallel_vae(make: Callable[[ModuleType], Any]) -> Any:
     first_use.module("preflight").refuse_all()  # Before a wrong file is read, or a picture is encoded.
     with _refusing_together():
-        return io.NodeOutput(make(first_use.module("vae")))
+        return make(first_use.module("vae"))
 
 
 class Extension(ComfyExtension):
@@ -254,6 +259,16 @@ def _version_of(kind: str, name: str | None) -> object:
         return None
     state = comfy_folders.file_path(kind, name).stat()
     return f"{state.st_mtime_ns} {state.st_size}"
+
+
+@contextmanager
+def _unless_a_name_is_missing() -> Iterator[None]:
+    """Leave the block, and say why, if this ComfyUI is too new for it. The node then passes its input on."""
+    try:
+        yield
+    except MissingNameError as reason:
+        status = first_use.module("status")
+        status.Status(()).say(status.ON_ONE_GPU, str(reason))
 
 
 @contextmanager

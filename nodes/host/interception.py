@@ -31,7 +31,7 @@ class Interception:
 
     def __init__(self, layers: dict[Hashable, nn.Module]) -> None:
         self._layers = layers
-        self._weights = MergeOnRead(layers)
+        self.weights = MergeOnRead(layers)
         self._routes = ExitStack()
 
     @property
@@ -46,7 +46,7 @@ class Interception:
         model, routes = self._layers[""], ExitStack()
         loaded = weakref.ref(patcher, lambda _: routes.close())  # ComfyUI watches for the patcher's end.
         self._routes, blocks = routes, set(blocks_of(model))
-        routes.enter_context(self._weights.loaded(patcher))
+        routes.enter_context(self.weights.loaded(patcher))
         routes.enter_context(wrap_call(model, partial(self._in_workers, loaded)))
         for name, layer in self._layers.items():
             if layer in blocks:
@@ -64,10 +64,10 @@ class Interception:
         def forward(*args: Any, **kwargs: Any) -> Any:
             args = comfy_forward.with_latents_first(args, kwargs)
             _check_inputs(model, args, kwargs)
-            self._weights.release()
             with _as_it_was(model, method, own):
                 if not patcher.last_resort.is_taken:
                     try:
+                        self.weights.release(patcher)
                         return patcher.engine.forward(patcher, method, args, kwargs)
                     except UnsupportedError as error:
                         reason = str(error)

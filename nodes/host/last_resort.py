@@ -1,24 +1,24 @@
 """Go on with a run that cannot be split in ComfyUI's own process, as stock would run it.
 
-The model is loaded there through a *twin* of our patcher: a stock one with the same patches. A forward that
-the workers have refused has changed nothing here, so that is possible in the middle of a run.
+The model is loaded there through our patcher's twin. A forward that the workers have refused has changed
+nothing here, so that is possible in the middle of a run.
 """
 
 import re
-import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from wan_sp.nodes.comfy import memory as comfy_memory
 from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy import server as comfy_server
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common.weights.lazy_weight import LazyWeight
 from wan_sp.nodes.common.weights.merged_weight import source_refs
-from wan_sp.nodes.host import compiling, plugins, preflight
-from wan_sp.nodes.host.settings import home_device
-from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.common.weights.patches import patches_of
+from wan_sp.nodes.host import compiling, model_needs, plugins, preflight
+from wan_sp.nodes.host.status import ON_ONE_GPU, Status
+from wan_sp.nodes.host.twin import is_moved, twin_of
 from wan_sp.nodes.mirror.stand_ins import describe
+from wan_sp.sp_backend.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from wan_sp.nodes.host.model import ParallelPatcher
@@ -54,7 +54,7 @@ class LastResort:
         known = self._known[1] if self._known and self._known[0] == self._occasion else None
         if reason := known or next(_obstacles(patcher), None):
             self._leave_workers(patcher, reason)
-            self._twin = _twin_of(patcher)
+            self._twin = _loadable_twin(patcher)
         else:
             self._twin = None
         if self._twin:
@@ -65,7 +65,7 @@ class LastResort:
     def take(self, patcher: "ParallelPatcher", reason: str) -> None:
         """Leave the workers from within a forward, whose wrappers may have changed the layers meanwhile."""
         self._leave_workers(patcher, reason)
-        hooks, self._twin = patcher.current_hooks, _twin_of(patcher)
+        hooks, self._twin = patcher.current_hooks, _loadable_twin(patcher)
         if self._twin:
             with comfy_patcher.keeping_object_patches(patcher):
                 self._load(self._twin)
@@ -83,15 +83,24 @@ class LastResort:
 
 
 def announce(status: Status, reason: str) -> None:
-    status.say("On one GPU, as in stock ComfyUI.", *plugins.by_pack(reason).splitlines())
+    status.say(ON_ONE_GPU, *plugins.by_pack(reason).splitlines())
 
 
 def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
     """Yield why the workers cannot run this patcher, as far as that shows without a forward."""
     if comfy_patcher.TRANSFORMER in patcher.object_patches:
         yield "A node replaces the whole model, which the workers load from its file."
-    if _is_moved(patcher):
+    if comfy_patcher.has_copies_on_other_gpus(patcher):
+        yield "A node has copied the model to other GPUs."
+    if is_moved(patcher):
         yield f"A node has moved the model to {patcher.load_device}."
+    try:
+        patcher.interception.weights.release(patcher)
+        model_needs.check_patches(
+            bool(patcher.hook_patches), bool(patcher.patches and patches_of(patcher).paged)
+        )
+    except UnsupportedError as reason:
+        yield str(reason)
     for owner in (patcher, *type(patcher).__mro__, patcher.stock, *type(patcher.stock).__mro__):
         for name, method in vars(owner).items():
             is_override = (
@@ -101,50 +110,17 @@ def _obstacles(patcher: "ParallelPatcher") -> Iterator[str]:
                 yield f"{describe(method)} replaces the patcher's {name}."
 
 
-def _is_moved(patcher: "ParallelPatcher") -> bool:
-    return patcher.load_device != home_device(patcher.pool.devices, comfy_memory.model_device())
-
-
 def _is_harmless(owner: object, name: str) -> bool:
     """Whether the result stays stock's although the workers do not run this method of a plugin's."""
     return bool(_OF_LOADING.search(name)) or comfy_patcher.is_gguf_packs(owner)
 
 
-def _twin_of(patcher: "ParallelPatcher") -> Patcher | None:
-    """Return a stock patcher with the same patches.
-
-    Return None if it could not load them. Each weight is then merged whenever it is read.
-    """
-    if patcher.stock.is_dynamic() and patcher.hook_patches:
+def _loadable_twin(patcher: "ParallelPatcher") -> Patcher | None:
+    """Return the twin, or None if that could not load these weights. Each is then merged when it is read."""
+    if (patcher.stock.is_dynamic() and patcher.hook_patches) or patcher.interception.weights.are_pinned(
+        patcher
+    ):
         return None
     if any(isinstance(ref.source, LazyWeight) for ref in source_refs(patcher.model.named_modules())):
         return None
-    patcher.eject_model()
-    kind = type(patcher)
-    patcher.__class__ = _stock_class(kind, type(patcher.stock))
-    try:
-        twin = patcher.clone()
-    finally:
-        patcher.__class__ = kind
-    twin.size, twin.parent, twin.current_hooks = patcher.stock.model_size(), patcher.stock, None
-    if not _is_moved(patcher):
-        twin.load_device = patcher.stock.load_device
-    for name, x in (vars(patcher.stock) | vars(patcher)).items():
-        if isinstance(x, types.MethodType) and isinstance(x.__self__, comfy_patcher.ModelPatcher):
-            setattr(twin, name, types.MethodType(x.__func__, twin))
-    return twin
-
-
-def _stock_class(kind: type, stock: type) -> type:
-    """Return the loader's class `stock`, with the methods that a node's class `kind` adds to ours.
-
-    Those call `super()`, so a class between them and ours has ComfyUI's methods again.
-    """
-    base = comfy_patcher.ModelPatcher
-    ours = kind.__mro__[kind.__mro__.index(base) - 1]
-    if kind is ours:
-        return stock
-    between = type(
-        "AsStock", (ours,), {name: x for name, x in vars(base).items() if name in vars(ours) and callable(x)}
-    )
-    return type(kind.__name__, (kind, *([] if stock is base else [stock]), between), {})
+    return twin_of(patcher)

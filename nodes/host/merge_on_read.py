@@ -3,6 +3,9 @@
 ComfyUI runs some layers in its own process, and it and its plugins also read weights without calling their
 layers. So each parameter is replaced with a `MergedWeight`, and no route leads to the file's values but the
 patcher's `backup`, where stock keeps them too.
+
+A write goes to the merged weight, and lasts as in stock: for good, or if that has patches, until they change.
+The workers lack it, so the model then runs on one GPU.
 """
 
 import weakref
@@ -15,15 +18,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES, PREFIX
+from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.comfy.weights import merging as comfy_merging
-from wan_sp.nodes.common.weights.lazy_weight import edited_in_place
 from wan_sp.nodes.common.weights.merged_weight import MergedWeight, source_refs
 from wan_sp.nodes.common.weights.patches import WeightPatches, patches_of, version_of
 from wan_sp.nodes.host.loaded_weights import loaded_dtype, loaded_weight
-from wan_sp.sp_backend.torch_internals import override_conversion, parameter_dict
-from wan_sp.weights.edits import WriteProbe
-from wan_sp.weights.parts import ParamRef
+from wan_sp.sp_backend.errors import UnsupportedError
+from wan_sp.sp_backend.torch_internals import is_storage_shared, override_conversion, parameter_dict
+from wan_sp.weights.edits import differing, digest
+from wan_sp.weights.parts import ParamRef, parts_of
 
 if TYPE_CHECKING:
     from wan_sp.nodes.host.model import ParallelPatcher
@@ -43,23 +47,43 @@ class MergeOnRead:
         self._layers: dict[nn.Module, str] = {}
         for name, layer in layers.items():  # A layer that is shared goes by its first name, as in a patcher.
             self._layers.setdefault(layer, f"{PREFIX}.{name}".rstrip("."))
-        self._kept: dict[Hashable, tuple[ParamRef, WriteProbe]] = {}  # The least recently read comes first.
-        self._edited: str | None = None
+        self._kept: dict[Hashable, _Kept] = {}  # The least recently read comes first.
+        self._edited: dict[Hashable, _Kept] = {}
+        self._edited_sources: list[str] = []
 
     @contextmanager
     def loaded(self, patcher: "ParallelPatcher") -> Iterator[None]:
         """Give the layers the weights of a `ParallelPatcher`, which it does not keep alive."""
         with ExitStack() as stack:
-            stack.callback(self._drop, 0)
             self._bind_all(patcher, stack)
+            stack.callback(self._unload)
             del patcher
             yield
 
-    def release(self) -> None:
-        """Free the merged weights. Refuse to go on if one was ever written to, as the workers lack that."""
+    def release(self, patcher: Patcher) -> None:
+        """Free the merged weights.
+
+        Raises:
+            UnsupportedError: A node has written to one of this patcher's.
+        """
         self._drop(0)
-        if self._edited:
-            raise edited_in_place(self._edited)
+        self._edited = {key: x for key, x in self._edited.items() if x.lasts_under(patcher)}
+        if keys := [*self._edited_sources, *(x.ref.key for x in self._edited.values())]:
+            raise UnsupportedError(f"A node has edited the weight {keys[0]!r} in place.")
+
+    def are_pinned(self, patcher: Patcher) -> bool:
+        """Whether a node has written to a weight with patches, which loading it anew would undo."""
+        self._drop(0)
+        return any(x.is_patched and x.lasts_under(patcher) for x in self._edited.values())
+
+    def _unload(self) -> None:
+        """Make each edit to a weight without patches its source."""
+        self._drop(0)
+        self._kept.clear()
+        for kept in [x for x in self._edited.values() if not x.is_patched]:
+            self._edited_sources.append(self._edited.pop(kept.ref.key).ref.key)
+            if type(weight := kept.ref.bound) is MergedWeight:
+                weight.source = kept.as_source()
 
     def _bind_all(self, patcher: "ParallelPatcher", stack: ExitStack) -> None:
         patches, weak = patches_of(patcher), weakref.ref(patcher)
@@ -78,21 +102,50 @@ class MergeOnRead:
                     stack.callback(comfy_merging.back_up(patcher, f"{paths[layer]}.{ref.leaf}", ref.source))
 
     def _merged(self, patcher: "ParallelPatcher", ref: ParamRef) -> Tensor:
-        key = ref.key, id(patcher), version_of(patcher)
+        version = version_of(patcher)
+        is_patched = any(ref.key in x for x in (patcher.patches, *patcher.hook_patches.values()))
+        key = (ref.key, version) if is_patched else ref.key
+        if key in self._edited:
+            return self._edited[key].weight
         if key not in self._kept:
             self._drop(MAX_KEPT_WEIGHTS - 1)
-            kept = ParamRef(ref.key, nn.Module(), ref.leaf, ref.source)
-            kept.bind(loaded_weight(patcher, ref))
-            self._kept[key] = kept, WriteProbe([kept])
+            self._kept[key] = _Kept(ref, loaded_weight(patcher, ref), version, is_patched)
             comfy_layers.move_wrappers(ref.layer, patcher.load_device)
         self._kept[key] = self._kept.pop(key)
-        return self._kept[key][0].bound
+        return self._kept[key].weight
 
     def _drop(self, count_left: int) -> None:
-        while len(self._kept) > count_left:
-            ref, probe = self._kept.pop(next(iter(self._kept)))
-            if probe.check():  # Through a view, which a `MergedWeight` cannot refuse.
-                self._edited = ref.key
+        """Free all but the latest few, and those of which a node has a view that it may yet write to."""
+        for key in list(self._kept)[: max(0, len(self._kept) - count_left)]:
+            if self._kept[key].was_written():
+                self._edited[key] = self._kept.pop(key)
+            elif not self._kept[key].has_views():
+                del self._kept[key]
+
+
+class _Kept:
+    """One merged weight."""
+
+    def __init__(self, ref: ParamRef, weight: Tensor, version: Hashable, is_patched: bool) -> None:
+        self.ref, self.version, self.is_patched = ref, version, is_patched
+        self.weight = nn.Parameter(weight, requires_grad=False) if type(weight) is Tensor else weight
+        self._digests = self._digest()
+
+    def _digest(self) -> dict[int, Tensor]:
+        return {n: digest(x.source) for n, x in enumerate(parts_of(self.weight).tensors)}
+
+    def was_written(self) -> bool:
+        return bool(differing(self._digests, self._digest()))
+
+    def lasts_under(self, patcher: Patcher) -> bool:
+        """Whether stock would still have a write to it."""
+        return not self.is_patched or self.version == version_of(patcher)
+
+    def has_views(self) -> bool:
+        return type(self.weight) is nn.Parameter and is_storage_shared(self.weight)
+
+    def as_source(self) -> Tensor:
+        return nn.Parameter(parts_of(self.weight).copy_to(self.ref.source.device), requires_grad=False)
 
 
 class _Read:

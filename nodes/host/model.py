@@ -18,14 +18,14 @@ from wan_sp.nodes.comfy.forward import may_see_the_batch
 from wan_sp.nodes.comfy.objects import Patcher
 from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.weights.loading import Loader, keep_mapped, load_file, loader_of, take_over
-from wan_sp.nodes.common.weights.patches import patches_of
-from wan_sp.nodes.host import last_resort, model_needs, next_model, workers
+from wan_sp.nodes.host import last_resort, model_needs, next_model, plugins, workers
 from wan_sp.nodes.host.engine import Engine
 from wan_sp.nodes.host.interception import Interception
 from wan_sp.nodes.host.last_resort import LastResort
 from wan_sp.nodes.host.loaded_weights import for_saving
 from wan_sp.nodes.host.settings import COMPUTE_DTYPES, Settings, home_device
 from wan_sp.nodes.host.status import Status
+from wan_sp.nodes.host.twin import twin_of
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.pool.pool import Pool
 from wan_sp.sp_backend.torch_internals import compile_options_of, unwrap_compiled
@@ -47,25 +47,24 @@ def parallelize(patcher: Patcher, settings: Settings) -> Patcher:
     status = Status(devices)
     if devices == (comfy_memory.model_device(),):
         return patcher
-    model_needs.check_code("parallelize")
     check_attention(settings.attention_backend)
-    model = getattr(patcher.model, comfy_patcher.TRANSFORMER, None)
-    if model is None or not families.may_be_split(model):
-        reason = f"A {type(patcher.model).__name__} model is not one of ComfyUI's own transformers."
-        last_resort.announce(status, reason)
+    try:
+        model_needs.check_code("parallelize")
+        model = getattr(patcher.model, comfy_patcher.TRANSFORMER, None)
+        if model is None or not families.may_be_split(model):
+            kind = type(patcher.model).__name__
+            raise UnsupportedError(f"A {kind} model is not one of ComfyUI's own transformers.")
+        return _adopt(patcher, settings, devices, status)
+    except UnsupportedError as reason:
+        last_resort.announce(status, str(reason))
         return patcher
-    return _adopt(patcher, settings, devices, status)
 
 
 def _adopt(patcher: Patcher, settings: Settings, devices: Sequence[torch.device], status: Status) -> Patcher:
     check_kernel(settings.attention_backend)
     model_needs.check_model(patcher)
     if _STATE not in vars(patcher.model):
-        try:
-            setattr(patcher.model, _STATE, _ModelState(patcher))
-        except UnsupportedError as reason:
-            last_resort.announce(status, str(reason))
-            return patcher
+        setattr(patcher.model, _STATE, _ModelState(patcher))
     state: _ModelState = getattr(patcher.model, _STATE)
     ours = take_over(patcher, ParallelPatcher)
     ours.load_device = home_device(devices, comfy_memory.model_device())
@@ -132,6 +131,7 @@ class _ModelState:
             action(self._engines[key])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        """Stock's models cannot be copied so either. If one could, its copy would get its LoRAs twice."""
         raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
 
 
@@ -170,17 +170,30 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
         return self.engine.pool
 
     @property
+    def interception(self) -> Interception:
+        return getattr(self.model, _STATE).interception
+
+    @property
     def compile_request(self) -> dict[str, Any] | None:
         """The arguments that a node has given `torch.compile`."""
         return self.model_options.get(comfy_patcher.compile_keys()[1])
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
+        if comfy_patcher.makes_a_copy(self, *args, **kwargs):
+            return self._to_copy().clone(*args, **kwargs)
         clone = super().clone(*args, **kwargs)
-        if clone.model is not self.model:
-            raise UnsupportedError("A model that runs in wan-sp's workers cannot be copied; load it again.")
         comfy_patcher.copy_plugin_attributes(self, clone)
         clone.last_resort = LastResort()
         return clone
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> Patcher:
+        return self._to_copy().deepclone_multigpu(*args, **kwargs)
+
+    def _to_copy(self) -> Patcher:
+        last_resort.announce(
+            self.status, f"{plugins.calling_plugin()} copies the model. Put Use All GPUs after it."
+        )
+        return twin_of(self)
 
     # Compile nodes. The workers compile the blocks instead.
 
@@ -233,11 +246,11 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def patch_model(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> Any:
         """Make this the loaded patcher. ComfyUI calls it before each use."""
         self._leaves_after_run = False
-        getattr(self.model, _STATE).interception.patcher = None  # Its backups are not a stock sampler's.
+        self.interception.patcher = None  # Its backups are not a stock sampler's.
         comfy_patcher.undo_loading(self.stock)
         self.unpatch_model()
         super().patch_model(load_weights=False)
-        getattr(self.model, _STATE).interception.patcher = self
+        self.interception.patcher = self
         self.object_patches_backup[f"{_STATE}.interception.patcher"] = None
         comfy_patcher.announce_loading(self, device_to or self.load_device)
         self.apply_hooks(self.forced_hooks, force_apply=True)
@@ -281,9 +294,6 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
         return for_saving(self, super().model_state_dict_for_saving(model, prefix), prefix)
 
-    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("The model already runs on several GPUs; bypass the node that copies it.")
-
     # A sampler's run.
 
     def pre_run(self) -> None:
@@ -291,7 +301,6 @@ class ParallelPatcher(comfy_patcher.ModelPatcher):
             twin.pre_run()
             return
         self.engine.end_run()  # A node may have called the model outside a sampler.
-        model_needs.check_patches(bool(self.hook_patches), bool(self.patches and patches_of(self).paged))
         super().pre_run()
 
     def cleanup(self) -> None:

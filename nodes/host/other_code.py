@@ -1,4 +1,4 @@
-"""Find what plugins have changed in ComfyUI's modules, beyond those that a model's forward runs through.
+"""Find what plugins have changed in ComfyUI and in libraries, beyond the modules that a model is built from.
 
 Packs replace many of those functions as they are imported, and no forward calls most of them. So a worker
 gets in the place of each an object that ends the forward if it is used. What merges weights goes as it is,
@@ -6,11 +6,12 @@ and so does data that holds no code of theirs.
 """
 
 import re
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from wan_sp.nodes.comfy.forward import MERGING_CODE, PROCESS_CODE
 from wan_sp.nodes.common import watched
-from wan_sp.nodes.host import plugins
+from wan_sp.nodes.host import other_libraries, plugins
 from wan_sp.nodes.mirror.baseline import Baseline, Deltas, Marks
 from wan_sp.nodes.mirror.stand_ins import Unsent, describe
 from wan_sp.nodes.mirror.state import ATOMS, Delta, set_attributes
@@ -22,15 +23,22 @@ _MERGE_TO_DEVICE = "patch_weight_to_device"
 
 
 class OtherCode:
-    def __init__(self, fresh: Marks) -> None:
-        """`fresh` are a worker's marks of that code."""
-        self._fresh = fresh
+    def __init__(self, fresh: Marks, models_code: Collection[Hashable]) -> None:
+        """`fresh` are a worker's marks of ComfyUI's other code."""
+        self._fresh, self._watched = fresh, {*fresh, *models_code}
+        self._in_libraries: Deltas = {}
         code = watched.code_of({path[0] for path in fresh})  # type: ignore[index]
         self._baseline = Baseline(code, fresh, self._counts)
 
+    def search_libraries(self) -> None:
+        self._in_libraries = {}
+        for path, name, x in other_libraries.replaced_functions(self._watched):
+            if watched.is_code_state(path, name, x) and not _OF_THE_HOST.search(name):
+                self._in_libraries.setdefault(path, Delta({}, [])).put[name] = _tripwire(path, name, x)
+
     def deltas(self) -> Deltas:
         """Return what a worker's namespaces need, to behave as these do or else refuse."""
-        found: Deltas = {}
+        found = dict(self._in_libraries)
         for path, delta in self._baseline.deltas().items():
             if put := {name: _for_workers(path, name, x) for name, x in delta.put.items()}:
                 found[path] = Delta(put, [])
@@ -69,6 +77,10 @@ def _for_workers(path: Any, name: str, value: object) -> object:
     leaves = [value] if _is_code(value) else tree_leaves(value)
     if _merges(path) or not any(plugins.is_plugins_code(x) for x in leaves if type(x) not in ATOMS):
         return value
+    return _tripwire(path, name, value)
+
+
+def _tripwire(path: Any, name: str, value: object) -> "_NotSent":
     which = f"is now {describe(value)}" if _is_code(value) else "holds a plugin's code"
     return _NotSent(f"{'.'.join(path)}.{name}, which {which},")
 

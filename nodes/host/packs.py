@@ -8,11 +8,12 @@ from wan_sp.nodes.comfy import folders as comfy_folders
 
 @functools.cache
 def is_in_pack(file: str) -> bool:
-    return any(Path(file).resolve().is_relative_to(pack) for pack in _packs())
+    path = Path(file).resolve()
+    return not _packs().isdisjoint((path, *path.parents))
 
 
 @functools.cache
-def _packs() -> list[Path]:
+def _packs() -> set[Path]:
     """Return each pack's real path. People link them in from elsewhere."""
     folders = (Path(folder) for folder in comfy_folders.plugin_folders())
-    return [pack.resolve() for folder in folders if folder.is_dir() for pack in folder.iterdir()]
+    return {pack.resolve() for folder in folders if folder.is_dir() for pack in folder.iterdir()}

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 _EVENT = "wan-sp.status"
 """What `web/runs.js` listens for."""
+ON_ONE_GPU = "On one GPU, as in stock ComfyUI."
 
 
 class Status:

@@ -33,7 +33,7 @@ class WorkerBaseline:
         code = watched.code_of({path[0] for path in fresh.code})  # type: ignore[index]
         self._layers = Baseline(layers, fresh.layers, watched.is_layer_state)
         self._code = Baseline(code, fresh.code, watched.is_code_state)
-        self._other_code = OtherCode(fresh.other_code)
+        self._other_code = OtherCode(fresh.other_code, fresh.code)
         self._patch_tensors = TensorRegistry()
         self._patches: Hashable = None  # The version of the workers' weight patches.
 
@@ -44,6 +44,10 @@ class WorkerBaseline:
                 f"The weight {edited[0]!r} is not the one in the model's file, which the workers read: "
                 "a node has edited it in place, or the file has changed."
             )
+
+    def search_libraries(self) -> None:
+        """Look for monkeypatches of other libraries than ComfyUI, which the next calls will bring along."""
+        self._other_code.search_libraries()
 
     def has_patched_code(self) -> bool:
         """Whether a node has given the model's layers, or their modules, other code."""

@@ -52,7 +52,6 @@ class Incoming:
         self.value = reader.load()
         self._copies = reader.copies()
         self._digests: dict[int, Tensor] = {}
-        self._own_digests: dict[int, Tensor] = {}
 
     @property
     def ids(self) -> dict[int, int]:
@@ -88,7 +87,8 @@ class Incoming:
     def watch(self) -> None:
         """Note the state of all that came, so that `reply` can tell what has changed."""
         self._snapshot = Snapshot((n, x) for n, x in self._copies.items() if not _is_imported(x))
-        self._digests, self._own_digests = self._digest_all(), self._digest_own()
+        self._digests = self._digest_all()
+        self._store.back_up(self._tensors())
 
     def snapshot_of(self, root: object, *others: object) -> Callable[[], Snapshot]:
         """Return what takes a snapshot of `others`, and of all that came and can be reached from `root`."""
@@ -117,15 +117,11 @@ class Incoming:
         return self._pack((changes, result), SMALL_BYTES)._replace(written=values)
 
     def can_be_repeated(self) -> bool:
-        """Whether the call has written to no tensor that a second one would get."""
-        return not (self.has_written_own() or differing(self._digests, self._digest_all()))
-
-    def has_written_own(self) -> bool:
-        """Whether the call has written to a tensor whose earlier values the caller does not have."""
-        return bool(self._own_digests and differing(self._own_digests, self._digest_own()))
+        """Whether the call has written to no tensor of the caller's, which a second one would get."""
+        return not differing(self._digests, self._digest_all())
 
     def ask(self, question: Question) -> Reply:
-        if differing(self._digests, self._digest_all()) or self.has_written_own():
+        if not self.can_be_repeated():
             raise UnsupportedError(
                 f"{self.suspects} writes to a tensor and then uses {question[1]!r}, which is not in the "
                 "workers."
@@ -151,10 +147,6 @@ class Incoming:
         """Digest the tensors that the caller has too. Weights are left out."""
         used = self._tensors()
         return {key: digest(x) for key, x in used.items() if type(x) is Tensor and key not in self._store.own}
-
-    def _digest_own(self) -> dict[int, Tensor]:
-        used = self._tensors()
-        return {key: digest(getattr(x, "share", x)) for key, x in used.items() if key in self._store.own}
 
     def _pack(self, value: object, most_bytes: int) -> Reply:
         known: dict[int, Hashable] = {

@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.sp_backend.errors import WorkerError
-from wan_sp.sp_backend.torch_internals import call_as_plain_tensors, is_storage_shared, tree_leaves
-from wan_sp.weights.edits import differing, digest
+from wan_sp.sp_backend.sharded.tensor import ShardedTensor
+from wan_sp.sp_backend.torch_internals import (
+    call_as_plain_tensors,
+    is_storage_shared,
+    lazy_clone,
+    tree_leaves,
+)
+from wan_sp.weights.edits import bytes_of, differing, digest
 
 SMALL_BYTES = 2**18
 """Up to this size a tensor returns with the reply, since fetching it later would cost more."""
@@ -166,6 +173,7 @@ class TensorStore(dict[int, Tensor]):
         self.own: set[int] = set()
         """The keys of those whose values only the workers have."""
         self._own_keys = itertools.count(-1, -1)  # Every rank keeps the same ones in the same order.
+        self._undoing = ExitStack()
 
     def update_from(
         self, payloads: Mapping[int, TensorPayload], dropped: Sequence[int], device: torch.device
@@ -180,3 +188,26 @@ class TensorStore(dict[int, Tensor]):
         self[key] = x
         self.own.add(key)
         return key
+
+    def back_up(self, keys: Iterable[int]) -> None:
+        """Keep for `roll_back` the values of those of these tensors that only the workers have.
+
+        A backup takes memory only once its tensor is written to, and until the next call.
+        """
+        for x in (self[key] for key in keys if key in self.own):
+            if type(x) is ShardedTensor:  # A write may gather it for good.
+                self._undoing.callback(vars(x.memory).update, dict(vars(x.memory)))
+            values = x.memory.values if type(x) is ShardedTensor else x
+            self._undoing.callback(_restore, values, lazy_clone(values))
+
+    def roll_back(self) -> None:
+        """Undo the last call's writes to them, since the caller has not taken its result."""
+        self._undoing.close()
+
+    def commit(self) -> None:
+        self._undoing = ExitStack()
+
+
+def _restore(x: Tensor, before: Tensor) -> None:
+    if not torch.equal(bytes_of(x), bytes_of(before)):  # One that is expanded cannot be written to.
+        x.copy_(before)

@@ -63,9 +63,9 @@ def run_forward(
             baseline.applied(model.layers, call.layers, watched.is_layer_state)
         )
         code_changes = patches.enter_context(baseline.applied(model.code, call.code, watched.is_code_state))
-        others = watched.namespaces_at(
-            {*call.other_code, *model.other_modules.intersection((x,) for x in incoming.libraries)}
-        )
+        unimported = {path for path in call.other_code if not watched.is_imported(path)}
+        reached = model.other_modules.intersection((x,) for x in incoming.libraries)
+        others = watched.namespaces_at({*call.other_code, *reached} - unimported)
         other_changes = patches.enter_context(
             baseline.applied(others, call.other_code, watched.is_code_state)
         )
@@ -81,6 +81,10 @@ def run_forward(
         with suppress(Interrupted), meter.measuring(mesh):
             results = [run(group, plan.split, method, args, kwargs) for args, kwargs in inputs]
 
+        if late := [
+            x for path in filter(watched.is_imported, unimported) for x in call.other_code[path].put.values()
+        ]:
+            late[0]()  # The forward may have called the library's own function in its place. This refuses it.
         if retry.question:
             return Outcome(reply=incoming.ask(retry.question))
         if refusals := [each for _, report in results for each in report.refusals]:

@@ -115,6 +115,10 @@ class RankModel(nn.Module):
         gathered(self._tensors.get(key))  # A rank that has rested lacks it.
         return None
 
+    @torch.inference_mode()
+    def roll_back(self) -> None:
+        self._tensors.roll_back()
+
     def paying_ranks(self, plan: Plan) -> PayingRanks | None:
         self._worker.set_speeds(plan.speeds)
         mesh = self._worker.mesh
@@ -164,6 +168,7 @@ class RankModel(nn.Module):
     def run(self, body: bytes, plan: Plan, settings: TorchSettings, random_state: RandomState) -> Outcome:
         if not self._works(plan):
             return Outcome()
+        self._tensors.commit()
         layers = self._mirrored.layers
         shared = layers | watched.parts_at(layers, self._fresh.parts, {})
         incoming = Incoming(body, self._tensors, self._device, shared)
@@ -189,7 +194,7 @@ class RankModel(nn.Module):
             )
         reply = outcome.reply if self._worker.mesh.sp.is_leader else None
         refusals = [*retry.refusals, *outcome.refusals]
-        return outcome._replace(reply=reply, refusals=refusals, has_written_own=incoming.has_written_own())
+        return outcome._replace(reply=reply, refusals=refusals)
 
     def _has_failed_on_all(self, error: Exception, plan: Plan) -> bool:
         """Whether all the ranks have met a patch's error at one point, so that their groups are sound."""

@@ -124,9 +124,10 @@ def test_a_patch_may_launch_a_triton_kernel_of_its_own(users_server):
     assert error(users_server.run(graph(WAYS["replicate"])), expected) < effect / 10
 
 
-def test_a_run_goes_on_under_dynamic_vram_and_the_next_is_split_again(users_server):
+@pytest.mark.parametrize("how", ["lock_from_the_third_step", "writes_to_its_state_and_then_locks"])
+def test_a_run_goes_on_under_dynamic_vram_and_the_next_is_split_again(users_server, how):
     def graph(loaders):
-        return sample(pack(lora(loaders.model("t2v fp8")), "lock_from_the_third_step"))
+        return sample(pack(lora(loaders.model("t2v fp8")), how))
 
     plain = one_forward("t2v fp8", lora)
     expected, start = [settled(users_server, x(Stock())) for x in (graph, plain)], len(users_server.log)

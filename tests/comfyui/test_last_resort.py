@@ -11,6 +11,7 @@ from support.comfyui.changes import FORMATS, hooked, with_patch
 from support.matrix import exhaustive, matrix
 from testbed.comfyui.families import GRAPHS
 from testbed.comfyui.graphs import (
+    Node,
     Ours,
     Parallelized,
     Stock,
@@ -22,7 +23,7 @@ from testbed.comfyui.graphs import (
     sample,
     t2v,
 )
-from testbed.comfyui.server import NodeError, Server
+from testbed.comfyui.server import Server
 
 ALONE, SPLIT, GATHERS = "On one GPU, as in stock ComfyUI", "wan-sp: 3 x CPU", "gathers all the tokens"
 PACK = "Patch-Pack"
@@ -45,6 +46,7 @@ CARRIED = [
     "slots_made_in_the_forward",
     "weak_reference",
     "submodule",
+    "replaces_what_no_forward_calls",
     "override_that_counts",
     "replaced_attention_that_keeps_state",
 ]
@@ -54,7 +56,13 @@ NOT_CARRIED = {
     "socket_in_the_model": "ask_socket",
     "lock_from_the_third_step": PACK,
     "weight_edited_by_the_node": "blocks.1.ffn.0.weight",
+    "one_value_edited_by_the_node": "blocks.1.ffn.0.weight",
     "weight_written_in_the_forward": PACK,
+    "writes_to_its_state_and_then_locks": "add_up",
+    "replaces_a_function_of_a_library": "einops.reduce",
+    "replaces_a_method_of_a_library": "Flatten.forward",
+    "self_attention_fails_on_one_rank": "FloatingPointError",
+    "cross_attention_fails_on_one_rank": "FloatingPointError",
     "block_run_by_a_wrapper": "run_a_block",
     "looks_in_sys_modules": "sys.modules",
     "fails_in_a_worker": "AttributeError",
@@ -67,21 +75,21 @@ NOT_CARRIED = {
 }
 """Each with words of its reason."""
 EITHER = ["override_that_mixes_heads", "raw_kernel_in_the_feed_forward"]
-SPOILERS = {"weight_edited_by_the_node", "weight_written_in_the_forward"}
+SPOILERS = {"weight_edited_by_the_node", "one_value_edited_by_the_node", "weight_written_in_the_forward"}
 SEEDS = itertools.count(200)
 """A new seed makes ComfyUI run the sampler again."""
+
+
+def new_file(server):
+    original = server.base / "models/diffusion_models/t2v.safetensors"
+    shutil.copy(original, original.with_stem(name := uuid.uuid4().hex))
+    return name
 
 
 def graph_of(server, how):
     """A patch that spoils the weights which ComfyUI has loaded gets a new file each time."""
 
-    def graph(loaders):
-        original, name = server.base / "models/diffusion_models/t2v.safetensors", "t2v"
-        if how in SPOILERS:
-            shutil.copy(original, original.with_stem(name := uuid.uuid4().hex))
-        return with_patch(how, name)(loaders)
-
-    return graph
+    return lambda loaders: with_patch(how, new_file(server) if how in SPOILERS else "t2v")(loaders)
 
 
 def log_between_plain_prompts(server, how, route):
@@ -135,9 +143,33 @@ def test_a_change_inside_what_an_earlier_prompt_saw_unchanged_is_carried_over(se
     assert_differ(*(x[0] if isinstance(x, list) else x for x in (expected, unpatched)))
 
 
-def test_a_run_does_not_go_on_from_state_that_the_refused_forward_has_changed(server):
-    with pytest.raises(NodeError, match="already changed its own state"):
-        server.run(with_patch("writes_to_its_state_and_then_locks")(Parallelized(3)))
+@matrix(how=["one_value_edited_by_the_node", "weight_replaced_by_the_node"], loras=[0, 1])
+def test_a_node_may_edit_a_weight_that_the_workers_have_loaded(server, how, loras):
+    """One prompt has all three samplers, so that they share the model. The last has one more LoRA."""
+
+    def graph(loaders, how=how):
+        model = loaders.model(new_file(server))
+        model = lora(model) if loras else model
+        first = sample(model)
+        edited = pack(Node("ProbeAfter", value=model, after=first), how) if how else model
+        second = sample(edited, latent_image=first, denoise=0.7)
+        return sample(lora(edited, "style"), latent_image=second, denoise=0.5)
+
+    expected, start = server.run(graph(Stock())), len(server.log)
+    assert_differ(expected, server.run(graph(Stock(), None)))
+    assert_same(server.run(graph(Parallelized(3))), expected)
+    assert (server.log[start:].count(SPLIT), server.log[start:].count(ALONE)) == (1 + loras, 2 - loras)
+
+
+@matrix(how=["ends_one_ranks_process", "raises_on_one_rank"])
+def test_a_patch_that_stops_one_rank_costs_only_the_workers_start(server, stock, how):
+    graph, seed = with_patch(how), next(SEEDS)
+    expected, plain, start = stock(graph), server.run(t2v(Stock(), seed=seed)), len(server.log)
+    assert_same(server.run(graph(Parallelized(3))), expected)
+    assert [line for line in server.log[start:].splitlines() if ALONE in line and PACK in line]
+    start = len(server.log)
+    assert_same(server.run(t2v(Parallelized(3), seed=seed)), plain)
+    assert SPLIT in server.log[start:]
 
 
 def late(model):

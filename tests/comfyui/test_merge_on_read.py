@@ -220,18 +220,61 @@ def test_afterwards_the_layers_are_as_they_were(load, lora, how):
     )
 
 
-@pytest.mark.parametrize(
-    "write",
-    [lambda x: x.data.mul_(2), lambda x: x.__setitem__(0, 1.0), lambda x: x.view(-1).mul_(2)],
-    ids=["in place", "by index", "through a view"],
-)
-def test_a_write_to_a_weight_is_refused_before_any_forward(load, write):
-    model = loaded(patcher := ours(load("t2v")))
+def through_a_view_that_is_kept(model):
+    row = model.get_submodule(LAYER).weight[3]
+    assert len([x + 0 for x in model.parameters()]) > merge_on_read.MAX_KEPT_WEIGHTS
+    row[5] += 1
 
-    def edit_and_sample():
-        write(model.get_submodule(LAYER).weight)
-        model(torch.zeros(1, 16, 1, 2, 2), torch.ones(1), torch.zeros(1, 8, 4096))
 
-    with pytest.raises(UnsupportedError, match=r"edits .*weight.* in place"):
-        edit_and_sample()
-    del patcher
+WRITES = {
+    "in place": lambda model: model.get_submodule(LAYER).weight.data.mul_(2),
+    "by index": lambda model: model.get_submodule(LAYER).weight.__setitem__((3, 5), 1.0),
+    "through a view": lambda model: model.get_submodule(LAYER).weight.view(-1)[1000:1001].mul_(2),
+    "through a view that is kept": through_a_view_that_is_kept,
+    "its data": lambda model: setattr(model.get_submodule(LAYER).weight, "data", torch.ones(96, 384)),
+}
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("how", WRITES)
+def test_a_write_to_a_weight_lasts_as_in_stock_and_keeps_the_workers_out(load, lora, how, has_lora):
+    """A LoRA is then added. Stock merges all the weights again that had patches."""
+    outputs = []
+    for make in (lambda x: x, ours):
+        patcher = make(lora(load("t2v")) if has_lora else load("t2v"))
+        layer = (model := loaded(patcher)).get_submodule(LAYER)
+        outputs.append([layer(INPUT)])
+        WRITES[how](model)
+        outputs[-1].append(layer(INPUT))
+        if make is ours:
+            with pytest.raises(UnsupportedError, match=f"edited the weight '{KEY}' in place"):
+                patcher.interception.weights.release(patcher)
+        patcher.unpatch_model()
+        loaded(patcher := lora(patcher, "style"))
+        outputs[-1].append(layer(INPUT))
+    assert not torch.equal(*outputs[0][:2])
+    assert torch.equal(*map(torch.stack, outputs))
+
+
+COPIES = {
+    "for training": lambda patcher: patcher.clone(force_deepcopy=True),
+    "for another GPU": lambda patcher: patcher.deepclone_multigpu(CPU),
+}
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_of_the_model_is_stocks(load, lora, how, is_loaded):
+    def output(patcher):
+        return loaded(patcher).get_submodule(LAYER)(INPUT)
+
+    stock, patcher = lora(lora(load("t2v")), "style"), lora(ours(lora(load("t2v"))), "style")
+    expected = output(COPIES[how](stock))
+    if is_loaded:
+        loaded(patcher)
+    copied = COPIES[how](patcher)
+    assert (type(copied), copied.model is patcher.model) == (type(stock), False)
+    assert torch.equal(output(copied), expected)
+    assert torch.equal(output(again := ours(copied)), expected)
+    assert type(again) is type(patcher)
+    assert torch.equal(output(patcher), output(stock))

@@ -24,8 +24,8 @@ from wan_sp.nodes.comfy import names as comfy_names
 from wan_sp.nodes.comfy.attention import check_kernel
 from wan_sp.nodes.comfy.attributes import AS_STRINGS, OF_FP8_LAYERS
 from wan_sp.nodes.host import first_use, model_needs
+from wan_sp.nodes.host.extension import WanSPParallelize
 from wan_sp.nodes.host.settings import Settings
-from wan_sp.sp_backend.errors import UnsupportedError
 
 RENAMED = {
     "CompressedTimestep": "TimestepByFrame",
@@ -61,27 +61,39 @@ def renamed(base, tmp_path_factory):
 @pytest.mark.parametrize(
     ("graph", "node", "words"),
     [
-        (
-            GRAPHS["ltx23"]("ltx23")(Parallelized(2)),
-            "WanSPParallelize",
-            "comfy.ldm.lightricks.av_model.CompressedTimestep, which wan-sp needs for LTX-2 models",
-        ),
         (decode(Ours(2).vae(), latent()), "WanSPVAELoader", "vae.memory_used_decode, which wan-sp needs"),
-        (hooked()(Ours(2)), "KSampler", "comfy.model_patcher.get_key_weight, which wan-sp needs for hook"),
         (
             sample(Ours(2, attention_backend="native").model("t2v")),
             "WanSPModelLoader",
             "comfy.ldm.modules.attention.attention_pytorch, which wan-sp needs for attention_backend",
         ),
     ],
-    ids=["a family", "the VAE", "a kind of patch", "a setting"],
+    ids=["the VAE", "a setting"],
 )
-def test_what_needs_a_lost_name_is_refused_on_its_node(renamed, graph, node, words):
+def test_our_loaders_are_refused_if_they_need_a_lost_name(renamed, graph, node, words):
     with pytest.raises(NodeError) as raised:
         renamed.run(graph)
     assert raised.value.node == node
     assert raised.value.message.startswith(f"ComfyUI {version} has no {words}")
     assert "; update wan-sp and ComfyUI, or " in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("graph", "words"),
+    [
+        (
+            GRAPHS["ltx23"]("ltx23"),
+            "comfy.ldm.lightricks.av_model.CompressedTimestep, which wan-sp needs for LTX-2",
+        ),
+        (lambda loaders: decode(loaders.vae(), latent()), "vae.memory_used_decode, which wan-sp needs"),
+        (hooked(), "comfy.model_patcher.get_key_weight, which wan-sp needs for hook"),
+    ],
+    ids=["a family", "the VAE", "a kind of patch"],
+)
+def test_what_needs_a_lost_name_runs_on_one_gpu(renamed, graph, words):
+    expected, start = renamed.run(graph(Stock())), len(renamed.log)
+    assert_same(renamed.run(graph(Parallelized(2))), expected)
+    assert f"On one GPU, as in stock ComfyUI. | ComfyUI {version} has no {words}" in renamed.log[start:]
 
 
 def test_the_other_families_give_the_stock_result(renamed):
@@ -100,15 +112,21 @@ def load(base, name):
 
 
 def parallelize(patcher):
-    return first_use.module("model").parallelize(patcher, Settings(sp_degree=2))
+    return WanSPParallelize.execute(patcher, Settings(sp_degree=2))[0]
 
 
 def load_vae(base):
     return comfy.sd.VAE(comfy.utils.load_torch_file(str(base / "models/vae/wan_2.1_vae.safetensors")))
 
 
-def refused(name):
-    return pytest.raises(UnsupportedError, match=re.escape(f"ComfyUI {version} has no {name}, which"))
+@pytest.fixture
+def assert_stays_for_lack_of(caplog):
+    def check(patcher, name):
+        with caplog.at_level(logging.INFO):
+            assert parallelize(patcher) is patcher
+        assert f"ComfyUI {version} has no {name}, which" in caplog.text
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -122,12 +140,11 @@ def refused(name):
         "comfy.model_management.unet_manual_cast",
     ],
 )
-def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, name):
+def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, assert_stays_for_lack_of, name):
     patcher, vae = load(base, "t2v"), load_vae(base)
     owner, _, leaf = name.rpartition(".")
     monkeypatch.delattr(comfy_names.find(owner), leaf)
-    with refused(name):
-        parallelize(patcher)
+    assert_stays_for_lack_of(patcher, name)
     if leaf != "QuantizedTensor":  # A VAE's weights may be quantized too.
         assert first_use.module("vae").parallelize(vae, "auto", None, Settings(sp_degree=2)) is not vae
 
@@ -146,29 +163,29 @@ def test_a_name_that_all_models_need_leaves_the_vae_alone(base, monkeypatch, nam
         ),
     ],
 )
-def test_an_attribute_of_a_patcher_or_a_layer_is_named(base, file, owner, leaf, name):
+def test_an_attribute_of_a_patcher_or_a_layer_is_named(
+    base, assert_stays_for_lack_of, file, owner, leaf, name
+):
     patcher = load(base, file)
     holder = comfy.utils.get_attr(patcher, owner) if owner else patcher
     value = getattr(holder, leaf)
     delattr(holder, leaf)
-    with refused(name):
-        parallelize(patcher)
+    assert_stays_for_lack_of(patcher, name)
     setattr(holder, leaf, value)
     assert parallelize(patcher) is not patcher
 
 
-def test_a_name_that_one_format_needs_stops_only_its_files(base, monkeypatch):
+def test_a_name_that_one_format_needs_stops_only_its_files(base, monkeypatch, assert_stays_for_lack_of):
     in_nvfp4, in_fp8 = load(base, "nvfp4"), load(base, "t2v fp8")
     monkeypatch.delattr(comfy.quant_ops, "TensorCoreNVFP4Layout")
-    with refused("comfy.quant_ops.TensorCoreNVFP4Layout"):
-        parallelize(in_nvfp4)
+    assert_stays_for_lack_of(in_nvfp4, "comfy.quant_ops.TensorCoreNVFP4Layout")
     assert parallelize(in_fp8) is not in_fp8
 
 
 def test_no_name_is_missing_from_a_comfyui_that_we_support(base, caplog):
     comfy_names._warn_once.cache_clear()
     for name in ("t2v", "int8 convrot", "ltxv", "ltx2", "ltx23", "h3", "hunyuan", "hunyuan 1.0", "flux"):
-        parallelize(load(base, name))
+        assert parallelize(patcher := load(base, name)) is not patcher
     model_needs.check_patches(has_hooks=True, has_paged_loras=True)
     for backend in ("native", "sage", "flash", "xformers", "_flash_3", "cudnn", "int8"):
         check_kernel(backend)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from wan_sp.nodes.comfy import stock
+from wan_sp.nodes.comfy.attributes import PREFIX
 from wan_sp.nodes.host.model import parallelize
 from wan_sp.nodes.host.settings import Settings
 from wan_sp.tools.measure import specimens
@@ -84,7 +85,7 @@ class _Model:
     def _load(self, is_fp8: bool) -> Any:
         """Load it with the stock loaders: the bf16 file, or the fp8 file with a LoRA."""
         if is_fp8:
-            return stock.load_stock(self._files.comfyui_fp8, self._files.lora(_LORA_RANK, stock.LORA_PREFIX))
+            return stock.load_stock(self._files.comfyui_fp8, self._files.lora(_LORA_RANK, f"{PREFIX}."))
         return stock.load_stock(self._files.plain, {})
 
     def _step(self, model: Any, guidance: float) -> Tensor:

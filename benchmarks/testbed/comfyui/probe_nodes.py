@@ -68,6 +68,12 @@ def probe_wait(value, until):
     return (value,)
 
 
+@node("MODEL", value=("MODEL",), after=("LATENT",))
+def probe_after(value, after):
+    """Pass a model on once a sampler has run."""
+    return (value,)
+
+
 @node("CLIP")
 def probe_no_clip():
     return (None,)

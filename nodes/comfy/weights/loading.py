@@ -122,6 +122,11 @@ def leave_dynamic_vram(patcher: Patcher) -> None:
     getattr(patcher.model, "dynamic_patchers", set()).discard(id(patcher))
 
 
+def is_read_only(x: Tensor) -> bool:
+    """Whether it lies in dynamic VRAM's mapping of a file, which cannot be written to."""
+    return hasattr(x.untyped_storage(), "_comfy_tensor_mmap_refs")
+
+
 class Attachment(Generic[T]):
     """A value of ours that a patcher carries under `key`, and passes on to its clones."""
 

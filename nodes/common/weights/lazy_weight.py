@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,18 +21,12 @@ from wan_sp.weights.parts import Parts, flattened, parts_of
 _aten = torch.ops.aten
 
 
-def edited_in_place(key: str | None = None) -> UnsupportedError:
-    weight = f"the weight {key!r}" if key else "a weight"
-    return UnsupportedError(
-        f"A node edits {weight} in place, but the workers read it from the file; bypass that node, and load "
-        "the model again."
-    )
-
-
 class DeferredTensor(Tensor):
-    """A read-only tensor with no memory of its own. Each operator is given `dense()` in its place."""
+    """A tensor with no memory of its own. Each operator is given `dense()` in its place."""
 
     __torch_function__ = NO_TORCH_FUNCTION
+    IS_WRITABLE: ClassVar[bool] = False
+    """Whether a write to what `dense` returns lasts."""
 
     def dense(self) -> Tensor:
         """Return its values."""
@@ -53,8 +47,11 @@ class DeferredTensor(Tensor):
             return type(args[0]) is type(args[1])
         if func in (_aten.detach.default, _aten.alias.default):
             return args[0].alias()
-        if is_mutating(func) and isinstance(options.get("out", args[0]), cls):
-            raise edited_in_place()
+        if not cls.IS_WRITABLE and is_mutating(func) and isinstance(options.get("out", args[0]), cls):
+            raise UnsupportedError(
+                "A node edits a weight in place, which Load Wan Model (multi-GPU) has left in its file; use "
+                "the stock loader and Use All GPUs."
+            )
         args, options = tree_map_only(cls, cls.dense, (args, options))
         return func(*args, **options)
 

@@ -25,6 +25,7 @@ from wan_sp.sp_backend.memory import release_host_memory
 from wan_sp.sp_backend.torch_internals import buffer_dict
 from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.files import MappedStateDict, open_weights
+from wan_sp.weights.layout import Weight
 from wan_sp.weights.parts import ParamRef, parts_of
 
 Opener = Callable[[Path], MappedStateDict]
@@ -137,12 +138,14 @@ def sample_weights(layers: Mapping[Hashable, nn.Module]) -> dict[str, Hashable]:
 
 
 def _sample(ref: ParamRef) -> bytes:
-    samples = []
-    for source, dtype in ref.parts.tensors:
-        if type(ref.source) is nn.Parameter:  # Under dynamic VRAM it has the file's dtype.
-            dtype = comfy_layers.model_dtype(ref.layer, ref.leaf) or dtype
-        samples.append(_ends(source).to(dtype).float().numpy().tobytes())
-    return b"".join(samples)
+    return b"".join(_ends(x.source).to(x.dtype).float().numpy().tobytes() for x in loaded_parts(ref))
+
+
+def loaded_parts(ref: ParamRef) -> list[Weight]:
+    """Return a weight's plain tensors, each with the dtype that it has however the model was loaded."""
+    is_plain = type(ref.source) is nn.Parameter  # Under dynamic VRAM it has the file's dtype.
+    dtype = comfy_layers.model_dtype(ref.layer, ref.leaf) if is_plain else None
+    return [Weight(x.source, dtype or x.dtype) for x in ref.parts.tensors]
 
 
 def _ends(x: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """A parameter that has the values of a loaded model's, but is copied and merged only when they are read."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from wan_sp.nodes.common.weights.lazy_weight import DeferredTensor, edited_in_place
+from wan_sp.nodes.common.weights.lazy_weight import DeferredTensor
 from wan_sp.sp_backend.torch_internals import make_wrapper_tensor
 from wan_sp.weights.parts import ParamRef, refs_of
 
@@ -29,6 +29,7 @@ class MergedWeight(DeferredTensor):
         read: Returns the merged weight, which has this `shape` and `dtype` and is on `device`.
     """
 
+    IS_WRITABLE = True
     source: Tensor
     read: Callable[[], Tensor]
 
@@ -65,8 +66,16 @@ class MergedWeight(DeferredTensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.numel() * self.itemsize if self.__class__ is MergedWeight else self.source.nbytes
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise edited_in_place()
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.read()[index] = value
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        self.read().data = other.read() if type(other) is MergedWeight else other
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"MergedWeight({tuple(self.shape)}, {self.dtype})"

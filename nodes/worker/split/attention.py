@@ -13,6 +13,7 @@ from wan_sp.nodes.mirror.stand_ins import Interrupted, describe
 from wan_sp.nodes.worker.split.attention_state import as_one_call
 from wan_sp.nodes.worker.split.context import ForwardContext, current_context
 from wan_sp.nodes.worker.split.probes import Site
+from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded import attention as sharded
 from wan_sp.sp_backend.sharded.few_queries import attend_to_own_keys, has_few_queries
 from wan_sp.sp_backend.sharded.heads import attend_to_own_heads, is_split_by_head
@@ -125,34 +126,55 @@ def attend_foreign(
     queries, keys = sharded.token_sharding(q), sharded.token_sharding(k) or sharded.token_sharding(v)
     is_by_query = bool(queries and not keys and context.prober.treats_queries_alone(site, q, k, queries))
     context.whole_inputs.note_probe(is_by_query)
+    kernel = _refusing_on_error(context, site)
     if is_by_query:
-        return sharded.attend_by_query(site.kernel, q, k, v, mask)
+        return sharded.attend_by_query(kernel, q, k, v, mask)
     if (
         (queries or keys)
         and sharded.can_split_heads(q, k, v)
         and context.prober.treats_heads_alone(site, q, k)
     ):
         attend = functools.partial(sharded.attend_by_head, mask=mask, in_fp8=context.fp8_exchange)
-        return _ending_together(attend, site.kernel, q, k, v)
+        return _ending_together(attend, kernel, q, k, v)
     if mask is None and is_split_by_head(q, k, v) and context.prober.treats_heads_alone(site, q, k):
-        return _ending_together(attend_to_own_heads, site.kernel, q, k, v)
+        return _ending_together(attend_to_own_heads, kernel, q, k, v)
     with context.having(blamed=site.name):
         return sharded.attend_whole(site.kernel, q, k, v, mask)
+
+
+def _refusing_on_error(context: ForwardContext, site: Site) -> sharded.Kernel:
+    """Wrap a node's kernel, so that its error refuses the forward once that has ended.
+
+    Each rank gives it other values, so the others may meet no error, and wait for this one's results.
+    """
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        try:
+            return site.kernel(q, k, v, mask)
+        except torch.OutOfMemoryError:
+            raise
+        except UnsupportedError as refusal:
+            context.refusals.append(str(refusal))
+        except Exception as error:  # noqa: BLE001 - if it is stock's too, ComfyUI's process raises it
+            context.refusals.append(f"{site.name} raises {error!r} in the workers.")
+        return q.new_zeros(*q.shape[:3], v.shape[3])
+
+    return kernel
 
 
 def _ending_together(attend: Function, kernel: sharded.Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attend by head with a node's kernel.
 
-    If that ends the forward, all ranks must end it together, with no exchange in flight.
+    If that ends the forward with a question, all ranks must end it together, with no exchange in flight.
     """
-    endings: list[BaseException | None] = []
+    endings: list[Interrupted | None] = []
 
     def until_ended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if not any(endings):
             try:
                 endings.append(None)
                 return kernel(q, k, v, mask)
-            except (Interrupted, Exception) as ending:  # noqa: BLE001 - it is raised below
+            except Interrupted as ending:
                 endings.append(ending)
         return q
 

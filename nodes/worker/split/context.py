@@ -62,6 +62,8 @@ class ForwardContext(Observer):
     attentions_run: int = 0
     has_split: bool = False
     """Whether any block has returned split tokens."""
+    refusals: list[str] = field(default_factory=list)
+    """Why this forward's outputs must not be used, although it has gone on."""
     gathers: Counter[str] = field(default_factory=Counter)
     _recent_gathers: Counter[str] = field(default_factory=Counter)
 

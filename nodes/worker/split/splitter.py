@@ -115,11 +115,12 @@ class Splitter:
                 f"{len(uncompiled)} of {len(self._blocks)} blocks run uncompiled, since a node has "
                 "patched them, or they do not treat each token alone"
             )
-        refusals = [
+        wrongly_assumed = [
             f"The attention of {name} began to depend on the other tokens or heads after the first step."
             for name in context.prober.wrongly_assumed()
         ]
-        return SplitReport(gathers, refusals, notes, bool(refusals), stayed_whole, fastest().take_used())
+        refusals, may_repeat = [*context.refusals, *wrongly_assumed], not context.refusals
+        return SplitReport(gathers, refusals, notes, may_repeat, stayed_whole, fastest().take_used())
 
 
 def _refusing_raw_kernels(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import comfy.ldm.modules.attention as attention
 import comfy.model_management
 import comfy.samplers
 import comfy.weight_adapter.lora
+import einops
 import torch
 from comfy.patcher_extension import CallbacksMP
 
@@ -224,3 +225,10 @@ if os.environ.get("PACK_REPLACES_ON_IMPORT"):  # As packs for DoRA, for memory a
     comfy.weight_adapter.lora.weight_decompose = lambda *args: 0.9 * _decompose(*args)
     comfy.model_management.get_free_memory = lambda *args, **kwargs: _free(*args, **kwargs)
     comfy.samplers.SCHEDULER_HANDLERS["pack"] = comfy.samplers.SchedulerHandler(_Unpicklable())
+
+
+@patch
+def replaces_what_no_forward_calls(model, _):
+    stock = einops.pack
+    for_the_run(model, lambda: setattr(einops, "pack", lambda: None), lambda: setattr(einops, "pack", stock))
+    inside_blocks(model, lambda x: x / 2)

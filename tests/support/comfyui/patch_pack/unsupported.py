@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import os
 import socket
 import sys
 import threading
@@ -10,6 +11,7 @@ import uuid
 
 import comfy.ldm.wan.model as wan
 import comfy.model_management
+import einops
 import torch
 
 from .carried import for_the_run
@@ -233,10 +235,82 @@ def writes_to_its_state_and_then_locks(model, _):
 
     def add_up(x):
         if "sum" not in state:
-            state.update(sum=x.new_ones(2**17), calls=0)
+            state.update(sum=x.new_ones(2**17), tokens=x.clone(), rows=x.clone(), calls=0)
         state["sum"].add_(1)
+        state["tokens"].mul_(0.5).add_(x)
+        state["rows"][:, 1:3].add_(1)  # On the ranks that gathers it.
         state["calls"] += 1
         with lock if state["calls"] > 5 else contextlib.nullcontext():
-            return x / state["sum"][0]
+            return (x + state["tokens"] + state["rows"]) / state["sum"][0]
 
     inside_blocks(model, add_up)
+
+
+@patch
+def one_value_edited_by_the_node(model, _):
+    network(model).blocks[1].ffn[0].weight.data[100, 50] += 30
+
+
+@patch
+def weight_replaced_by_the_node(model, _):
+    weight = network(model).blocks[1].ffn[0].weight
+    weight.data = weight.data.flip(0)
+
+
+@patch
+def replaces_a_function_of_a_library(model, _):
+    """The function is called by way of the library, as comfy-kitchen's and SageAttention's are."""
+    stock = einops.reduce
+
+    def negated(*args):
+        return -stock(*args)
+
+    for_the_run(model, lambda: setattr(einops, "reduce", negated), lambda: setattr(einops, "reduce", stock))
+    inside_blocks(model, lambda x: x + einops.reduce(x, "b l c -> b 1 c", "max"))
+
+
+@patch
+def replaces_a_method_of_a_library(model, _):
+    kind = torch.nn.Flatten
+    stock = kind.forward
+
+    def halved(self, x):
+        return stock(self, x) / 2
+
+    for_the_run(model, lambda: setattr(kind, "forward", halved), lambda: setattr(kind, "forward", stock))
+    inside_blocks(model, kind(2))
+
+
+def is_second_rank():
+    return torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+
+
+def override_that_fails_on_one_rank(model, is_self_attention):
+    """As one does that meets bad values in only some heads or tokens. The probes give it only 1 and -1."""
+
+    def check_values(attention, q, k, *rest, **options):
+        if is_second_rank() and (k.shape[1] == q.shape[1]) == is_self_attention and not q.abs().eq(1).all():
+            raise FloatingPointError
+        return attention(q, k, *rest, **options) / 2
+
+    override_attention(model, check_values)
+
+
+@patch
+def self_attention_fails_on_one_rank(model, _):
+    override_that_fails_on_one_rank(model, is_self_attention=True)
+
+
+@patch
+def cross_attention_fails_on_one_rank(model, _):
+    override_that_fails_on_one_rank(model, is_self_attention=False)
+
+
+@patch
+def ends_one_ranks_process(model, _):
+    inside_blocks(model, lambda x: os._exit(3) if is_second_rank() else x / 2)
+
+
+@patch
+def raises_on_one_rank(model, _):
+    inside_blocks(model, lambda x: x / int("none" if is_second_rank() else "2"))
