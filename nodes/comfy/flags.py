@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 
+from wan_sp.sp_backend.deferred_imports import deferring
+
 _A_WORKERS_OWN = ("cpu", "gpu_only", "highvram")
 """A worker has its own device, and we place the weights."""
+_NOT_FOR_A_FORWARD = ("transformers", "scipy")
+"""The libraries of tokenizers, samplers and other models, which would take a fifth of a worker's start."""
 
 
 def pickled() -> bytes:
@@ -39,7 +43,8 @@ def import_comfyui(flags: bytes | None, device: torch.device) -> None:
     vars(args).update(pickle.loads(flags) if flags else {}, **own)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    importlib.import_module("comfy.sd")  # It imports every model.
+    with deferring(_NOT_FOR_A_FORWARD, "comfy."):
+        importlib.import_module("comfy.sd")  # It imports every model.
 
 
 def device_flag() -> str | None:

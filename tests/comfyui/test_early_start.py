@@ -23,5 +23,6 @@ def test_workers_are_ready_before_a_slow_text_encoder_ends_and_no_process_import
         server.wait(prompt)
         for loaders in (Parallelized(2), Ours(2)):
             assert_same(server.run(graph(loaders)), stock(graph))
-        assert server.ask_workers(HAS_IMPORTED, "diffusers") == [False, False]
+        for library in ("diffusers", "transformers", "scipy"):
+            assert server.ask_workers(HAS_IMPORTED, library) == [False, False]
         assert not server.ask_workers("imported in comfyui", "diffusers")
