@@ -30,6 +30,15 @@ from wan_sp.weights.sources import Arrived, MergeSchedule, Sources
 from wan_sp.weights.streaming import BlockStream
 
 
+def stays_mapped(device: torch.device, size: int) -> bool:
+    """Whether a rank keeps the pages of a file that it has read, which are the system's cache of it.
+
+    A new LoRA reads them again, and so does a block that has had to leave. Mapping them anew is slower than
+    the GPU's work on them. A CPU rank's copy is in host memory already.
+    """
+    return device.type != "cpu" and can_cache(size)
+
+
 class _Placed:
     """What a model has while it is placed."""
 
@@ -60,7 +69,7 @@ class WeightPlacement(ABC):
 
     def __init__(self, files: Sequence[MappedStateDict], memory: DeviceMemory) -> None:
         self.memory, self.last_forward = memory, 0
-        self._files = files
+        self._files, self._stays_mapped = files, False
         self._placed: _Placed | None = None
         self._stale: set[str] | None = None  # The keys to merge again, if the merges have changed.
         self._choice, self._peaks = PlacementChoice(), ActivationPeaks()
@@ -289,6 +298,7 @@ class WeightPlacement(ABC):
         placed, stale = self._placed, self._stale
         if placed is None or stale is not None:
             self._check_files()
+            self._stays_mapped = stays_mapped(device, self.footprint().source)
             if placed is None:
                 stale = None
                 placed = self._placed = _Placed(Sources(self._blocks(), self._merge), device, division)
@@ -368,8 +378,9 @@ class WeightPlacement(ABC):
             stored.check_unchanged()
 
     def _drop_pages(self) -> None:
-        for stored in self._files:
-            stored.drop_pages()
+        if not self._stays_mapped:
+            for stored in self._files:
+                stored.drop_pages()
 
     @contextmanager
     def _tensor_mode(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ from wan_sp.weights.division import faster_streaming
 from wan_sp.weights.edits import bytes_of
 from wan_sp.weights.files import open_weights
 from wan_sp.weights.parts import parts_of
+from wan_sp.weights.placement import stays_mapped
 from wan_sp.weights.placement_choice import Demand
 from wan_sp.weights.streaming import BlockStream
 
@@ -514,3 +515,18 @@ def test_large_loras_of_a_gguf_file_take_no_memory(path, lora, monkeypatch):
         large.run(), in_stock(lora(stock_loader(path("q8 dequantized")), "distilled q8"))
     )
     assert small.weights.resident_bytes - large.weights.resident_bytes == size > 0
+
+
+@pytest.mark.parametrize(("device", "has_ram"), [("cuda", True), ("cuda", False), ("cpu", True)])
+def test_a_gpus_worker_keeps_the_file_mapped_for_the_next_lora(
+    path, lora, monkeypatch, tmp_path, device, has_ram
+):
+    file = shutil.copy(path("t2v fp8"), tmp_path)
+    rank = Rank(lora(stock_loader(file)))
+    monkeypatch.setattr("wan_sp.weights.placement.can_cache", lambda _: has_ram)
+    monkeypatch.setattr(
+        "wan_sp.weights.placement.stays_mapped", lambda _, x: stays_mapped(torch.device(device), x)
+    )
+    rank.run()
+    mapped = sum(x.rss for x in psutil.Process().memory_maps() if x.path == file)
+    assert (mapped >= rank.weights.footprint().source) == (device == "cuda" and has_ram)
