@@ -17,7 +17,9 @@ from wan_sp.nodes.mirror.stand_ins import Unsent, describe
 from wan_sp.nodes.mirror.state import ATOMS, Delta, set_attributes
 from wan_sp.sp_backend.torch_internals import tree_leaves
 
-_OF_THE_HOST = re.compile(r"device$|memory|load|cache$|stream|pin_|interrupt|vram|progress", re.IGNORECASE)
+_OF_THE_HOST = re.compile(
+    r"device$|memory|load|cache$|stream|pin_|interrupt|vram|progress|dlpack", re.IGNORECASE
+)
 """The names of what manages devices and memory, which a worker does in its own way."""
 _MERGE_TO_DEVICE = "patch_weight_to_device"
 

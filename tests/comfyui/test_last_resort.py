@@ -49,6 +49,7 @@ CARRIED = [
     "replaces_what_no_forward_calls",
     "override_that_counts",
     "replaced_attention_that_keeps_state",
+    "guards_the_device_of_kernels",
 ]
 NOT_CARRIED = {
     "override_that_keeps_state": "blend_with_last",

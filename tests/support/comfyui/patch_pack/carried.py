@@ -12,6 +12,7 @@ import comfy.ldm.modules.attention as attention
 import comfy.model_management
 import comfy.samplers
 import comfy.weight_adapter.lora
+import comfy_kitchen.backends.cuda as kitchen_cuda
 import einops
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -225,6 +226,24 @@ if os.environ.get("PACK_REPLACES_ON_IMPORT"):  # As packs for DoRA, for memory a
     comfy.weight_adapter.lora.weight_decompose = lambda *args: 0.9 * _decompose(*args)
     comfy.model_management.get_free_memory = lambda *args, **kwargs: _free(*args, **kwargs)
     comfy.samplers.SCHEDULER_HANDLERS["pack"] = comfy.samplers.SchedulerHandler(_Unpicklable())
+
+
+@patch
+def guards_the_device_of_kernels(model, _):
+    """ComfyUI-MultiGPU does so on import. Each of comfy-kitchen's CUDA kernels calls that function."""
+    name, stock = "_wrap_for_dlpack", kitchen_cuda._wrap_for_dlpack
+
+    def guarded(x):
+        return stock(x)
+
+    def by_a_kernel(x):
+        kitchen_cuda._wrap_for_dlpack(torch.ones(1, device=x.device))
+        return x / 2
+
+    for_the_run(
+        model, lambda: setattr(kitchen_cuda, name, guarded), lambda: setattr(kitchen_cuda, name, stock)
+    )
+    inside_blocks(model, by_a_kernel)
 
 
 @patch
