@@ -93,6 +93,11 @@ def node_class(kind: str) -> Any:
     return sys.modules["nodes"].NODE_CLASS_MAPPINGS[kind]
 
 
+def is_built_in(kind: str) -> bool:
+    """Whether it is one of ComfyUI's extra nodes, which it loads from their paths as it does a pack's."""
+    return getattr(node_class(kind), "RELATIVE_PYTHON_MODULE", "").startswith("comfy_extras.")
+
+
 def is_lazy(kind: str, name: str) -> bool:
     """Whether this kind of node may leave this input unevaluated, as a switch does."""
     from comfy_execution.graph import get_input_info  # It imports every node, which only a server has done.

@@ -67,13 +67,16 @@ def _other_packs_nodes() -> set[str]:
     if not (now := comfy_server.running()):
         return set()
 
-    def is_one(node: Mapping[str, Any]) -> bool:
+    def is_one(key: str, node: Mapping[str, Any]) -> bool:
         kind = comfy_server.node_class(node["class_type"])
+        is_packs = plugins.is_plugins_code(kind) and not comfy_server.is_built_in(node["class_type"])
         is_loader = not any(map(prompt_graph.source_of, node["inputs"].values()))
-        return plugins.is_plugins_code(kind) and "MODEL" in kind.RETURN_TYPES and not is_loader
+        return is_packs and not is_loader and (key in givers or "MODEL" in kind.RETURN_TYPES)
 
+    # A node may say that its output is of any type.
+    givers = {prompt_graph.source_of(node["inputs"].get("model")) for node in now.prompt.values()}
     signature = prompt_graph.signatures(now.prompt)
-    return {signature(key) for key, node in now.prompt.items() if is_one(node)}
+    return {signature(key) for key, node in now.prompt.items() if is_one(key, node)}
 
 
 @torch.inference_mode()
