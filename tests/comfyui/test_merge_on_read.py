@@ -278,3 +278,10 @@ def test_a_copy_of_the_model_is_stocks(load, lora, how, is_loaded):
     assert torch.equal(output(again := ours(copied)), expected)
     assert type(again) is type(patcher)
     assert torch.equal(output(patcher), output(stock))
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_of_our_loaders_model_is_the_stock_loaders(base, load, lora, how):
+    patcher = ours(load_file(base / "models/diffusion_models/t2v.safetensors", "fp8_e4m3fn"))
+    copies = [COPIES[how](lora(x)) for x in (patcher, load("t2v", dtype=torch.float8_e4m3fn))]
+    assert torch.equal(*(loaded(x).get_submodule(LAYER)(INPUT) for x in copies))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -52,6 +53,12 @@ class Dtypes(NamedTuple):
 def load_state_dict(tensors: dict[str, Tensor], options: Mapping[str, Any], metadata: Any = None) -> Any:
     """Return a patcher as the stock loader would, or None if ComfyUI does not know the model."""
     return comfy.sd.load_diffusion_model_state_dict(tensors, dict(options), metadata=metadata)
+
+
+def copy_by_stock_loader(patcher: Patcher, path: Path, options: Mapping[str, Any]) -> None:
+    """Have a node that copies this patcher's model, as for training, get it from the stock loader."""
+    load = partial(comfy.sd.load_diffusion_model, disable_dynamic=True)  # As the patcher is not dynamic.
+    patcher.cached_patcher_init = load, (str(path), dict(options))
 
 
 @contextmanager

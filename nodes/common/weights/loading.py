@@ -198,6 +198,8 @@ def _from_file(path: Path, weight_dtype: str, is_dynamic: bool, open_file: Opene
     wanted = {*dict(model.named_parameters()), *(f"{name}.weight" for name in linear)}
     state_dicts.check_fit(stored, sorted(wanted - keys), keys - model.state_dict().keys())
     _fit_dtypes(patcher, is_dynamic)
+    if path.suffix.lower() != ".gguf":
+        comfy_loading.copy_by_stock_loader(patcher, path, options)
     return patcher
 
 
