@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.mirror import triton_kernels
+from wan_sp.nodes.mirror.aliases import has_a_view, place_of
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent, suspects_in
 from wan_sp.nodes.mirror.state import Snapshot
 from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, gathered
+from wan_sp.sp_backend.torch_internals import tree_leaves
 from wan_sp.weights.edits import differing, digest
 
 # The first entry of a reference says what kind of thing it names.
@@ -101,8 +103,11 @@ class Incoming:
                 waiting += _referents(x)
         return lambda: Snapshot(enumerate([*reached.values(), *others]))
 
-    def reply(self, result: object) -> Reply:
-        """Pack a call's result with its changes. All ranks must do so, to keep the same tensors."""
+    def reply(self, result: object, inputs: object = ()) -> Reply:
+        """Pack a call's result with its changes. All ranks must do so, to keep the same tensors.
+
+        `inputs` hold the tensors that only this call uses, of which a patch may keep any view.
+        """
         changes = []
         for number, x, change in self._snapshot.changes():
             if not change.can_be_applied:
@@ -114,7 +119,14 @@ class Incoming:
         written = {key: self._store[key] for key in sorted(differing(self._digests, self._digest_all()))}
         values = {key: x if x.nbytes <= SMALL_BYTES else None for key, x in written.items()}
         self._store.own.update(key for key, x in values.items() if x is None)
-        return self._pack((changes, result), SMALL_BYTES)._replace(written=values)
+        fleeting = set(map(id, tree_leaves(inputs)))
+        lasting = {place_of(x): x for x in self._tensors().values() if id(x) not in fleeting}
+        reply = self._pack((changes, result), SMALL_BYTES, lasting)
+        if self.modules and has_a_view(lasting.values()):
+            raise UnsupportedError(
+                f"{self.suspects} keeps both a tensor and a view of it, which the workers cannot follow."
+            )
+        return reply._replace(written=values)
 
     def can_be_repeated(self) -> bool:
         """Whether the call has written to no tensor of the caller's, which a second one would get."""
@@ -126,7 +138,7 @@ class Incoming:
                 f"{self.suspects} writes to a tensor and then uses {question[1]!r}, which is not in the "
                 "workers."
             )
-        return self._pack(question, sys.maxsize)._replace(is_question=True)
+        return self._pack(question, sys.maxsize, {})._replace(is_question=True)
 
     def _find(self, key: tuple[Any, ...]) -> Any:
         if key not in self._found:
@@ -148,18 +160,18 @@ class Incoming:
         used = self._tensors()
         return {key: digest(x) for key, x in used.items() if type(x) is Tensor and key not in self._store.own}
 
-    def _pack(self, value: object, most_bytes: int) -> Reply:
+    def _pack(self, value: object, most_bytes: int, lasting: dict[Hashable, Tensor]) -> Reply:
+        """It adds the new tensors to `lasting`, by their places. Of two in one place, the first is taken."""
         known: dict[int, Hashable] = {
             id(x): (OBJECT, n) for n, x in self._copies.items() if not _is_imported(x)
         }
         known |= {id(x): (SHARED, name) for name, x in self._shared.items()}
         known |= {id(x): key for key, x in self._found.items()}
         payloads: list[TensorPayload] = []
-        held = []  # So that no id in `known` is used again.
 
         def reference(x: Any) -> Hashable | None:
-            if id(x) not in known and (is_plain_tensor(x) or type(x) is ShardedTensor):
-                held.append(x)
+            is_new = id(x) not in known and (is_plain_tensor(x) or type(x) is ShardedTensor)
+            if is_new and id(x := lasting.setdefault(place_of(x), x)) not in known:
                 is_on_device = x.device == self.device
                 is_split = type(x) is ShardedTensor and most_bytes == SMALL_BYTES
                 if is_split or x.numel() * x.itemsize > most_bytes:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wan_sp.nodes.mirror.aliases import may_overlap
 from wan_sp.nodes.mirror.callee import DEVICE, KEPT, OBJECT, SHARED, TENSOR, UNSENT, VALUES, Reply
 from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
 from wan_sp.nodes.mirror.stand_ins import (
@@ -20,7 +21,6 @@ from wan_sp.nodes.mirror.stand_ins import (
 from wan_sp.nodes.mirror.tensors import RemoteTensor, TensorPayload, TensorRegistry
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.errors import UnsupportedError
-from wan_sp.sp_backend.torch_internals import storage_id
 
 
 class Outgoing:
@@ -152,20 +152,8 @@ class Outgoing:
         """Refuse a write that another of the call's tensors should have shown. Their copies share nothing."""
         here = {key: x for key, x in self._tensors.items() if type(x) is not RemoteTensor and x.numel()}
         for key in reply.written.keys() & here.keys():
-            if any(other != key and _overlap(here[key], x) for other, x in here.items()):
+            if any(other != key and may_overlap(here[key], x) for other, x in here.items()):
                 raise UnsupportedError(
                     f"{reply.suspects} writes to a tensor of which it also keeps a view, which the workers "
                     "cannot follow."
                 )
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    if storage_id(a) != storage_id(b):
-        return False
-    (a_start, a_stop), (b_start, b_stop) = _span(a), _span(b)
-    return a_start < b_stop and b_start < a_stop
-
-
-def _span(x: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize

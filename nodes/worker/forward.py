@@ -99,7 +99,8 @@ def run_forward(
             )
         surroundings = None if (now := Surroundings.capture()) == call.surroundings else now
         random_state = RandomState.capture(mesh.device)
-        reply = incoming.reply(Changes(changes, code_changes(), other_changes(), surroundings, random_state))
+        result = Changes(changes, code_changes(), other_changes(), surroundings, random_state)
+        reply = incoming.reply(result, (call.args, call.kwargs))
     outputs, (report, *_) = zip(*results, strict=True)
     return Outcome(
         outputs if group.is_leader else (),

@@ -314,3 +314,48 @@ def ends_one_ranks_process(model, _):
 @patch
 def raises_on_one_rank(model, _):
     inside_blocks(model, lambda x: x / int("none" if is_second_rank() else "2"))
+
+
+def keep_a_view(model, make, view):
+    """It writes to a tensor, and reads that through a view which the first forward has made."""
+    state = {}
+
+    def decay(x):
+        if "view" not in state:
+            state.update(base=(base := make(x)), view=view(base))
+        state["base"].mul_(0.9)
+        return x * state["view"].mean().abs().clamp(0.1, 1)
+
+    inside_blocks(model, decay)
+
+
+@patch
+def view_of_its_state(model, _):
+    keep_a_view(model, lambda x: x.new_ones(8, 8), lambda base: base[:, 1:])
+
+
+@patch
+def view_of_its_nodes_tensor(model, _):
+    base = torch.ones(2**17)
+    keep_a_view(model, lambda _: base, lambda base: base[1:])
+
+
+@patch
+def view_of_its_tokens(model, _):
+    keep_a_view(model, torch.ones_like, lambda base: base[..., 1:])
+
+
+@patch
+def alias_of_its_state(model, _):
+    keep_a_view(model, lambda x: x.new_ones(8, 8), torch.detach)
+
+
+@patch
+def chunks_as_its_state(model, _):
+    chunks = []
+
+    def decay(x):
+        chunks[:] = chunks or x.new_ones(8, 8).chunk(2, dim=1)
+        return x * chunks[0].mul_(0.9).mean() * chunks[1].mean()
+
+    inside_blocks(model, decay)
