@@ -101,7 +101,7 @@ STEPS = [
     lambda held: held.array.__iadd__(1),
     lambda held: held.bytes.append(len(held.log)),
     lambda held: held.small.data.add_(1),
-    lambda held: held.large[len(held.log)].add_(held.small.sum() + 1),
+    lambda held: held.large[len(held.log)].add_(held.small.sum() + 1).item(),
     lambda held: held.large.copy_(held.large.roll(1)),
     lambda held: setattr(held, "large", held.large * 2 + 1),
     lambda held: setattr(held, "small", held.large[:2].clone()),
