@@ -27,6 +27,7 @@ from wan_sp.sp_backend.patching import patch_attr
 from wan_sp.tools.measure.runner import Variant, Work, take_turns, timed
 from wan_sp.tools.measure.table import markdown
 from wan_sp.tools.planner.predictor import Predictor
+from wan_sp.tools.planner.tracing import TransformerTracer
 
 STEPS = 2
 FILLING = 4
@@ -103,7 +104,7 @@ def generation(links: Sequence[int] = (0, 450), repeats: int = 7) -> None:
         summary, link = str(profile), held_link(megabits) if megabits else pool.submit(jobs.link).result()[0]
 
     rates = [median_rates(each) for each in zip(*samples, strict=True)]
-    step = partial(Predictor(PIPELINES_FORWARD).step, link=link, is_guided=True)
+    step = partial(Predictor(TransformerTracer(PIPELINES_FORWARD)).step, link=link, is_guided=True)
     steps = step(rates[:1]), step(rates, speeds=(1, 1)), step(rates, speeds=(1, 1), cfg_parallel=True)
     seconds = {name: STEPS * each.seconds for name, each in zip(pipes, steps, strict=True)}
     report(f"A guided generation of {STEPS} steps, {link_name(megabits)}", outcomes, planned(seconds))

@@ -21,7 +21,7 @@ MACHINES = [named_machine("2x4090", slots) for slots in SLOTS]
 
 
 def step_rows(planner: Planner, title: str, in_parts: bool) -> Iterator[list[str]]:
-    rates, blocks = MACHINES[0].gpus[0].rates, len(planner.predictor.tracer.blocks)
+    rates, blocks = MACHINES[0].gpus[0].rates, len(planner.tracer.blocks)
     stock = rates.seconds(planner.baseline.tracer.trace().work)
     steps = [planner.predictor.step([rates] * 2, machine.link) for machine in MACHINES]
     yield [title, f"{stock:.1f} s", *(f"{stock / step.seconds:.2f}x" for step in steps)]
@@ -31,7 +31,7 @@ def step_rows(planner: Planner, title: str, in_parts: bool) -> Iterator[list[str
 
 
 def parts_of_block(planner: Planner, rates: Rates, link: Link, blocks: int) -> str:
-    trace = planner.predictor.tracer.trace((1.0, 1.0), 0, group_rates([rates] * 2, link))
+    trace = planner.tracer.trace((1.0, 1.0), 0, group_rates([rates] * 2, link))
     seconds = {kind: amount / getattr(rates, kind) for kind, amount in trace.work.items()}
     seconds["waiting"] = planner.predictor.step([rates] * 2, link).waiting
     times = (f"{kind} {x / blocks * 1e3:.1f}" for kind, x in seconds.items() if x / blocks > 1e-4)

@@ -33,6 +33,7 @@ from wan_sp.tools.measure.table import markdown
 from wan_sp.tools.planner.hardware import Rates
 from wan_sp.tools.planner.measuring import measure_link, measure_rates
 from wan_sp.tools.planner.predictor import Predictor
+from wan_sp.tools.planner.tracing import TransformerTracer
 from wan_sp.training.config import TrainingConfig
 from wan_sp.training.loss import Example
 from wan_sp.training.trainer import Trainer
@@ -98,7 +99,7 @@ def forward(links: Sequence[int] = (0, 450, 225), repeats: int = 11, save: bool 
     outcomes, rates = race(mesh, [*variants, variant(mesh, BOTH_CORES, stock)], repeats)
     link, summary = held_link(megabits) if megabits else measure_link(mesh.sp), profiled(mesh, ours, 5)
     if mesh.is_leader:
-        step = Predictor(FORWARD).step
+        step = Predictor(TransformerTracer(FORWARD)).step
         alone, split = step(rates[:1], link).seconds, step(rates, link, speeds=(1, 1)).seconds
         report(
             f"Transformer, {link_name(megabits)}",
@@ -144,7 +145,7 @@ def unequal(repeats: int = 11) -> None:
         variants += [variant(equal, name, our_forward(mesh)) for name, mesh in meshes.items()]
         (outcomes, rates), link = race(equal, variants, repeats), measure_link(equal.sp)
     if equal.is_leader:
-        step = Predictor(FORWARD).step
+        step = Predictor(TransformerTracer(FORWARD)).step
         seconds = {name: step(rates, link, speeds=mesh.sp.speeds).seconds for name, mesh in meshes.items()}
         report("One rank at half speed", outcomes, planned(seconds | {STOCK: step(rates[:1], link).seconds}))
 

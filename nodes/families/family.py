@@ -98,3 +98,7 @@ class Family(NamedTuple):
     whole_widths: int = 0
     """The most values that a block holds beside its feed-forward's, in multiples of the model's width: for
     each of the rank's own tokens, and for each of all the tokens."""
+
+    def layer_after_exchange(self, block: nn.Module) -> nn.Module:
+        """Return the first of `after_exchange` that this block has, or else the block itself."""
+        return next((getattr(block, x) for x in self.after_exchange if hasattr(block, x)), block)

@@ -27,7 +27,7 @@ def install_block_hooks(
             block.register_forward_pre_hook(torch.compiler.disable(lambda *_: check_cancelled()))
         if weights:
             block.register_forward_pre_hook(partial(weights.before_block, index))
-            late = next((getattr(block, x) for x in family.after_exchange if hasattr(block, x)), block)
+            late = family.layer_after_exchange(block)
             late.register_forward_pre_hook(partial(weights.after_exchange, index))
             block.register_forward_hook(partial(weights.after_block, index), always_call=True)
         block.register_forward_pre_hook(partial(split_block_input, family.joined_text), with_kwargs=True)

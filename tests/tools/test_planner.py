@@ -15,6 +15,7 @@ from wan_sp.models.source import assemble
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
+from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.advice import advice
 from wan_sp.tools.planner.baseline import Baseline
@@ -42,7 +43,7 @@ def flops(trace):
 
 @pytest.fixture(scope="module")
 def small():
-    return Predictor(SMALL)
+    return Predictor(TransformerTracer(SMALL))
 
 
 @pytest.mark.parametrize(
@@ -163,15 +164,15 @@ def test_weights_come_one_block_ahead_after_self_attention():
 def test_a_block_takes_no_less_than_the_host_needs_to_launch_it():
     trace = Trace([Step(Work(), "block"), Step(Work(matmul=1), "end")] * 10, 0)
     rates = Rates(1, 1, 1, 1, 1, launches=1 / 3)
-    assert [play([trace] * ranks, [rates] * ranks, INSTANT).seconds for ranks in (1, 2)] == [
-        9 * 3 + 1,
-        9 * 6 + 1,
-    ]
+    seconds = [play([trace] * ranks, [rates] * ranks, INSTANT).seconds for ranks in (1, 2)]
+    assert seconds == pytest.approx([9 * 3 + 1, 9 * (3 + SPLIT_LAUNCH_SECONDS) + 1])
 
 
 @pytest.mark.parametrize("in_comfyui", [False, True])
 def test_a_trace_takes_the_exchange_that_the_planned_link_calls_for(in_comfyui):
-    predictor = Predictor(replace(FP8_BLOCK, fp8_matmul=True, is_sage=True, in_comfyui=in_comfyui))
+    predictor = Predictor(
+        TransformerTracer(replace(FP8_BLOCK, fp8_matmul=True, is_sage=True, in_comfyui=in_comfyui))
+    )
     rates = [CORE._replace(fp8_matmul=1e11, sage=1e11)] * 2
     output, values = 16 * 4 * 32 * 32, 4 * 16 * 16 * 512  # A rank's half, in bf16; one whole activation.
     assert predictor.tracer.trace((1, 1), 0, group_rates(rates, INSTANT)).sent == 2 * values + output
@@ -180,7 +181,7 @@ def test_a_trace_takes_the_exchange_that_the_planned_link_calls_for(in_comfyui):
 
 def test_a_step_is_bound_by_work_on_a_fast_link_and_by_bytes_on_a_slow_one(monkeypatch):
     monkeypatch.setenv("WAN_SP_EXCHANGE", "ulysses")
-    small = Predictor(SMALL)
+    small = Predictor(TransformerTracer(SMALL))
     alone = small.step([CORE], INSTANT).seconds
     assert 1.9 < alone / small.step([CORE] * 2, INSTANT).seconds < 2
     exchanged = 2 * 4 * 6144 * 384 * 4 / 4 + 16 * 8 * 48 * 64 * 4 / 2  # Attention's four tensors, the output.
@@ -262,10 +263,10 @@ def test_experts_share_the_memory_in_a_short_run_and_evict_each_other_in_a_long_
         ("offload", False),
         ("replicate", True),
     ]
-    step, block = roomy.denoising.seconds / 4, planner.predictor.tracer.blocks[0]
+    step, block = roomy.denoising.seconds / 4, planner.tracer.blocks[0]
     assert short.denoising.seconds == pytest.approx(4 * len(short.division.streamed) * block / 1e9, rel=0.05)
-    evicted = 2 * planner.predictor.tracer.weights("replicate", 1) - 40 * GIB + HEADROOM_BYTES
-    evicted += planner.predictor.tracer.trace().peak
+    evicted = 2 * planner.tracer.weights("replicate", 1) - 40 * GIB + HEADROOM_BYTES
+    evicted += planner.tracer.trace().peak
     assert long.denoising.seconds == pytest.approx(4 * step + 2 * evicted / 1e9, rel=0.01)
 
 
@@ -288,7 +289,7 @@ def test_the_plan_is_near_what_was_measured_on_an_h100():
 
 def test_stock_comfyui_hides_the_weights_that_it_streams_until_the_slot_is_too_slow(planner):
     video = replace(planner.video, experts=2, is_guided=False, steps=4)
-    baseline, (gpu,) = Baseline(video, planner.predictor.tracer), named_machine("H100").gpus
+    baseline, (gpu,) = Baseline(video, planner.tracer), named_machine("H100").gpus
     weights, trace = baseline.tracer.weights("replicate", 1), baseline.tracer.trace()
     work, gpu = gpu.rates.seconds(trace.work), gpu._replace(stock_attention=1)
 

@@ -128,12 +128,14 @@ class WorkCounter(PeakMemory):
                 self.work["elementwise"] += args[0].nbytes
         elif name == "index_select":  # It reads only the rows that it takes.
             self.add_kernel(name, result, args[-1], result)
+        elif name == "index_copy_":  # It writes only the rows that it is given.
+            self.add_kernel(name, args[2:], args[-1])
         else:
             is_first_unread = name == "copy_" or name.startswith("new_") or name.endswith("_like")
             self.add_kernel(name, args[is_first_unread:], result)
 
     def _kind_of(self, name: str) -> Kind:
-        if "attention" in name:
+        if "attention" in name or "attn" in name:
             return "sage" if self._is_sage else "attention"
         return "convolution" if "conv" in name else "fp8_matmul" if "scaled_mm" in name else "matmul"
 

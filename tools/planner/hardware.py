@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wan_sp.sp_backend.errors import InputError, suggest
-from wan_sp.sp_backend.rates import LAUNCH_SECONDS, SPLIT_LAUNCH_SECONDS
+from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.counting import Work
 from wan_sp.weights.division import FILL_RATE
@@ -52,8 +52,6 @@ CONTEXT = GIB
 """The GPU memory that the driver and CUDA's context take."""
 BLOCK_LAUNCH = 10 * LAUNCH_SECONDS
 """The host's seconds for a stock block of Wan, which has ten linear layers."""
-SPLIT_LAUNCH = 1 + SPLIT_LAUNCH_SECONDS / BLOCK_LAUNCH
-"""How many times as long it takes for a split one."""
 FIRST_READ = 2.4e9
 """Bytes a second at which a file's weights reach a GPU when a process first reads them."""
 START_SECONDS = 4.0

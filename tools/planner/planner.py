@@ -21,7 +21,7 @@ from wan_sp.tools.planner.hardware import (
     Machine,
 )
 from wan_sp.tools.planner.predictor import Prediction, Predictor, decode_rates, group_rates, predict_decode
-from wan_sp.tools.planner.tracing import DecoderTracer
+from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
 from wan_sp.tools.planner.workload import ForwardWorkload, VideoWorkload
 from wan_sp.weights.division import Division, slot_bytes
 from wan_sp.weights.placement_choice import Demand, Run, best_division
@@ -102,13 +102,14 @@ class Stock(NamedTuple):
 class Planner:
     def __init__(self, video: VideoWorkload) -> None:
         self.video = video
-        self.predictor = Predictor(video.forward)
+        self.tracer = TransformerTracer(video.forward)
+        self.predictor = Predictor(self.tracer)
         self._decoder = DecoderTracer(video.vae, video.forward.latents)
         self._save = video.width * video.height * video.frames / SAVE_RATE
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self.video, self.predictor.tracer)
+        return Baseline(self.video, self.tracer)
 
     def stock(self, gpu: Gpu) -> Stock:
         """Predict stock ComfyUI."""
@@ -142,7 +143,7 @@ class Planner:
             cfg_parallel=cfg_parallel,
             speeds=speeds,
         )
-        whole = self.predictor.tracer.weights("replicate", 1)
+        whole = self.tracer.weights("replicate", 1)
         activations = [need - whole + HEADROOM_BYTES for need in step(rates).memory]
         room, need = min((gpu.memory - need, need) for gpu, need in zip(gpus, activations, strict=True))
         division = self._division(room, need, max(decode.memory), in_group, group_rates(rates, link))
@@ -158,7 +159,7 @@ class Planner:
         )
 
     def _division(self, room: int, activations: int, decode: int, ranks: int, rates: GroupRates) -> Division:
-        video, tracer, vae = self.video, self.predictor.tracer, self._decoder.weights
+        video, tracer, vae = self.video, self.tracer, self._decoder.weights
         demand = Demand(activations, tracer.tokens // ranks, 1 / video.experts)
         spared = spared_for([vae], [decode - vae + HEADROOM_BYTES], room, activations)
         run = Run(
@@ -168,7 +169,7 @@ class Planner:
 
     def _evicted(self, division: Division, room: int, ranks: int) -> float:
         """Return the share of an expert's blocks that it gives up while the other runs."""
-        footprint = self.predictor.tracer.footprint
+        footprint = self.tracer.footprint
         slots = slot_bytes(footprint.blocks) * bool(division.streamed)
         held = division.held_bytes(footprint.blocks, ranks) - slots
         excess = self.video.experts * (held + footprint.others) + slots - room

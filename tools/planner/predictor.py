@@ -10,8 +10,7 @@ from wan_sp.sp_backend.partition import Speeds
 from wan_sp.sp_backend.rates import GroupRates
 from wan_sp.tools.planner.hardware import Link, Rates
 from wan_sp.tools.planner.simulator import play
-from wan_sp.tools.planner.tracing import DecoderTracer, TransformerTracer
-from wan_sp.tools.planner.workload import ForwardWorkload
+from wan_sp.tools.planner.tracing import DecoderTracer, Tracer
 from wan_sp.weights import PLACEMENTS
 from wan_sp.weights.division import Division
 
@@ -25,10 +24,11 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """Predicts for one transformer and size of video. It keeps its traces, so later predictions are quick."""
+    """Predicts for one transformer and size of video. Its traces are kept, so later predictions are quick."""
 
-    def __init__(self, forward: ForwardWorkload) -> None:
-        self.tracer = TransformerTracer(forward)
+    def __init__(self, tracer: Tracer, measured: GroupRates | None = None) -> None:
+        """`measured` is what the ranks choose their exchange by, if it is not the rates of a prediction."""
+        self.tracer, self._measured = tracer, measured
 
     def speeds(self, rates: Sequence[Rates]) -> Speeds:
         """Return how fast each rank would run a whole forward, relative to the fastest."""
@@ -89,7 +89,7 @@ class Predictor:
         Only the first rank of each speed is traced, since it has the largest share.
         """
         speeds = tuple(speed / max(speeds) for speed in speeds)
-        measured = group_rates(rates, link)
+        measured = self._measured or group_rates(rates, link)
         traces = [
             self.tracer.trace(speeds, speeds.index(speed), measured if is_hidden else None)
             for speed in speeds

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS
 from wan_sp.tools.planner.counting import Work
-from wan_sp.tools.planner.hardware import SPLIT_LAUNCH, Link, Rates
+from wan_sp.tools.planner.hardware import Link, Rates
 
 TraceEvent = Literal["post", "wait", "block", "prefetch", "round", "end"]
 
@@ -68,7 +69,9 @@ def play(
     streamed = deque(index for index, size in enumerate(blocks) if size and placement != "replicate")
     coming: list[float] | None = None  # When each rank will have the next streamed block's weights.
     block, launched = -1, 0.0  # The block that runs, and when the host can begin the next.
-    launch = (SPLIT_LAUNCH if ranks > 1 else 1) / min(own.launches for own in rates)
+    launch = 1 / min(own.launches for own in rates)
+    if launch and ranks > 1:
+        launch += SPLIT_LAUNCH_SECONDS
 
     def exchange(sent: Sequence[float], received: Sequence[float]) -> float:
         nonlocal link_is_free

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from diffusers import AutoencoderKLWan
@@ -52,6 +52,18 @@ _Traceable = tuple[Callable[[], object], Sequence[tuple[nn.Module, nn.Module]]]
 """A forward, and each of its blocks with the layer that follows the block's exchange."""
 
 
+class Tracer(Protocol):
+    """What is needed to predict a model's forward. `TransformerTracer` says what each member is."""
+
+    blocks: list[int]
+    merging: Work
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def trace(self, speeds: Speeds = (1.0,), rank: int = 0, rates: GroupRates | None = None) -> Trace: ...
+
+
 class TransformerTracer:
     """Traces a transformer's forward, and keeps the traces."""
 
@@ -75,9 +87,7 @@ class TransformerTracer:
         """In ComfyUI a LoRA is merged once, unless the weights are GGUF. Else each forward applies it."""
         forward, rank, values = self.forward, self.forward.lora_rank, layer.in_features * layer.out_features
         if forward.in_comfyui and not forward.is_gguf:
-            moved = _MERGE_BYTES + (_REQUANTIZE_BYTES if forward.weights else 0)
-            self.merging["matmul"] += 2 * rank * values
-            self.merging["elementwise"] += moved * values
+            self.merging += merging_work(values, rank, is_quantized=bool(forward.weights))
             self._merged_values += values
             return
         with _faking(self._fake):
@@ -233,6 +243,12 @@ class _Like:
 
     def make(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype)
+
+
+def merging_work(values: int, rank: int, is_quantized: bool) -> Work:
+    """Return ComfyUI's work to merge a LoRA of this rank into so many values of weights."""
+    moved = _MERGE_BYTES + _REQUANTIZE_BYTES * is_quantized
+    return Work({"matmul": 2 * rank * values, "elementwise": moved * values})
 
 
 def _exchange_for_sage(attn: Any, x: Tensor, layout: TokenLayout, backend: str) -> choice.Exchange:
