@@ -18,7 +18,6 @@ from unittest import mock
 import psutil
 import torch
 from driver import STOCK, halved, hold_link, link_name, main, relaunched, report
-from family_predictions import link_over_one_card, predict_families
 from in_servers import prompted
 from pss import growth_of
 
@@ -38,11 +37,13 @@ FAMILIES = {
     "ltxv": {"size": (8, 24, 32), "text_width": 32},
     "ltx23": {"size": (8, 24, 32), "text_width": 384 + 192},
     "h3": {"size": (672, 640, 22)},
+    "h3 small": {"size": (448, 416, 22)},
     "hunyuan": {"size": (512, 384, 29)},
 }
 """The sizes of LTX's latents, and of the others' pixels: about 6,000 tokens, as Wan has.
 
-H3 has 3,000, at which attention is the same share of its work as at 1344x768 on an RTX 4090.
+H3 has 3,000, at which attention is the same share of its work as at 1344x768 on an RTX 4090. With 1,300
+("h3 small") it is the same as at its template's 640x640.
 """
 
 
@@ -87,13 +88,14 @@ def speed(links: Sequence[int] = (0, 450), repeats: int = 7) -> None:
             print(f"\nCancel in a forward: {time.perf_counter() - start:.2f} s to {event}")
 
 
-def _sampled(file: str, loaders: Stock | Ours, seed: int) -> Node:
-    name = file.removesuffix(" int8")
-    options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name]}
-    return GRAPHS[name](file, change=lambda model: lora(model, name), **options)(loaders)
+def _sampled(name: str, loaders: Stock | Ours, seed: int) -> Node:
+    """`name` is one of `FAMILIES`. H3's may end in " int8", for its file."""
+    family, file = name.split()[0], name.replace(" small", "")
+    options = {"steps": STEPS, "cfg": 1.0, "seed": seed, **FAMILIES[name.removesuffix(" int8")]}
+    return GRAPHS[family](file, change=lambda model: lora(model, family), **options)(loaders)
 
 
-def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> None:
+def families(families: Sequence[str] = tuple(GRAPHS), repeats: int = 5) -> None:
     """Sampling with small models of LTX, MiniMax H3 and HunyuanVideo, on two one-thread workers."""
     with installed("families") as base, Server(base, *FLAGS) as server, Server(base, *FLAGS) as other:
         for name in families:
@@ -102,15 +104,19 @@ def families(families: Sequence[str] = tuple(FAMILIES), repeats: int = 5) -> Non
 
 @relaunched()
 def narrow_slot(
-    families: Sequence[str] = ("h3 int8", "h3", "ltx23"), links: Sequence[int] = (40_000,), repeats: int = 5
+    families: Sequence[str] = ("h3 int8", "h3", "h3 small int8", "h3 small", "ltx23"),
+    links: Sequence[int] = (40_000,),
+    repeats: int = 5,
 ) -> None:
     """Sampling with the degree left open, on a link as slow for these models as an x4 slot is for the real.
 
     It is held so that the input exchange's bytes take the same multiple of stock's time as on two RTX 4090s.
     """
+    from family_predictions import link_over_one_card
+
     with installed("families") as base:
         for name in families:
-            graph, slowness = partial(_sampled, name), link_over_one_card(name.split()[0], "x16,x4")
+            graph, slowness = partial(_sampled, name), link_over_one_card(name.removesuffix(" int8"))
             hold_link(links[0])
             with mock.patch.dict(os.environ, WAN_SP_EXCHANGE="input"), Server(base, *FLAGS) as server:
                 seconds = min(prompted(partial(graph, Stock()), server)(turn).seconds for turn in range(3))
@@ -152,6 +158,13 @@ def tiles(repeats: int = 3) -> None:
         report(
             title, take_turns([Variant.of(name, partial(work, x)) for name, x in decodes.items()], repeats)
         )
+
+
+def predict_families(parts: bool = False) -> None:
+    """Predict the whole prompts of H3's, LTX's and HunyuanVideo's leading templates on RTX 4090s."""
+    from family_predictions import print_tables
+
+    print_tables(parts)
 
 
 def memory() -> None:

@@ -3,13 +3,14 @@
 from functools import partial
 from unittest import mock
 
+import comfy_kitchen
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from testbed.comfyui import family_models, sparse_nodes
 from testbed.comfyui.split import Case, comfy, h3_code, quantize
 from testbed.comfyui.split_cost import META, work_of
-from wan_sp.nodes.families import family_of, token_counts
+from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.protocol import Load
 from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.split import whole_input
@@ -23,7 +24,17 @@ DTYPE = torch.bfloat16
 
 @register_flop_formula(torch.ops.comfy_kitchen.int8_linear)
 def _flops(x, weight, *_, **__):
-    return 2 * x.numel() * weight[0]
+    return 2 * x[:-1].numel() * weight.numel()
+
+
+def int8_as_one_kernel():
+    """Have comfy-kitchen's int8 matmul count as on a GPU, and not as its eager steps."""
+
+    def int8_linear(x, weight, scale, bias, dtype, **options):
+        code = comfy_kitchen.DTYPE_TO_CODE[dtype]
+        return torch.ops.comfy_kitchen.int8_linear(x, weight, scale, bias, code, **options)
+
+    return patch_attr(comfy_kitchen, "int8_linear", int8_linear)
 
 
 def empty(*shape, dtype=DTYPE):
@@ -52,8 +63,21 @@ def h3(pictures=0, size=(48, 84)):
     text = 200 + 1000 * pictures
     payload = {"cond_video_latents": [empty(1, 24, 1, 56, 72)] * pictures, "visual_cond_noise_aug": 1.0}
     payload["layout"] = h3_code.PackedLayout(text, 37, *size, 207, refs=references)
+    return _h3_inputs(size, text, payload)
+
+
+def _h3_inputs(size, text, payload):
     x = [empty(1, 24, 37, *size), empty(1, 32, 2, 207)]
     return (x, torch.tensor([500.0]), empty(1, text, 5376)), {"minimax_payload": payload}
+
+
+def h3_from_an_image(size):
+    """The text encoder also sees the picture, with a token for each of a frame's."""
+    picture, text = empty(1, 24, 1, *size), 200 + size[0] * size[1] // 4
+    keyframes = [{"resolved_frame_index": 0, "latent": picture}]
+    payload = {"cond_video_latents": [picture], "visual_cond_noise_aug": 1.0}
+    payload["layout"] = h3_code.PackedLayout(text, 37, *size, 207, keyframes=keyframes)
+    return _h3_inputs(size, text, payload)
 
 
 def hunyuan():
@@ -65,54 +89,78 @@ FORMS = {
     "LTXV from an image": ("ltxv", lambda: ltx(13, 16, 24, 4096, has_sound=False)),  # 768x512x97
     "LTX-2.3 from text": ("ltx23", lambda: ltx(16, 22, 40, 6144, has_image=False)),  # 1280x704x121
     "LTX-2.3 from an image": ("ltx23", lambda: ltx(16, 22, 40, 6144)),
+    "LTX-2.3's first stage": ("ltx23", lambda: ltx(16, 11, 20, 6144)),  # 640x352x121
     "LTX-2.3 with an IC-LoRA's guide": ("ltx23", lambda: ltx(16, 22, 40, 6144, guide_frames=15)),
     "LTX-2.5 from an image": ("ltx25", lambda: ltx(16, 22, 40, 6144)),
     "H3 from text": ("h3", h3),  # 1344x768x124
     "H3 at its template's size": ("h3", lambda: h3(size=(40, 40))),  # 640x640x124
+    "H3's template": ("h3 pruned", lambda: h3_from_an_image((40, 40))),
+    "H3's template at 1344x768": ("h3 pruned", lambda: h3_from_an_image((48, 84))),
     "H3 with references": ("h3", lambda: h3(pictures=2)),
     "HunyuanVideo 1.5 from an image": ("hunyuan", hunyuan),  # 1280x720x121
 }
 
 
-class RealCase(Case):
-    def __init__(self, form, is_int8=False):
-        """`is_int8` is for H3, whose attention then has the layers of its int8 file."""
-        from testbed.comfyui.random_tensors import in_int8
+def quantize_blocks(blocks, weights):
+    """Give blocks the linear layers of a file in "int8" or "fp8"."""
+    from testbed.comfyui.random_tensors import in_fp8, in_int8
 
+    stored = {"int8": partial(in_int8, group=256), "fp8": partial(in_fp8, prefix="blocks.")}[weights]
+    for block in blocks:
+        for name, layers in list(block.named_modules()):
+            if not name.startswith("adaln_proj"):
+                quantize(layers, stored)
+
+
+class RealCase(Case):
+    def __init__(self, form, weights=None):
+        """With `weights`, "int8" or "fp8", the blocks have the layers of such a file."""
         name, inputs = FORMS[form]
         layers = {"operations": comfy.ops.manual_cast, "device": META, "dtype": DTYPE}
         with META:
             self.model = family_models.build(*family_models.REAL[name], **layers).requires_grad_(False).eval()
-        for block in self.model.blocks if is_int8 else ():
-            quantize(block.attn, partial(in_int8, group=256))
+        if weights:
+            quantize_blocks(blocks_of(self.model), weights)
         self.args, self.keywords = inputs()
 
+    @property
+    def latents(self):
+        """The video's."""
+        return self.args[0][0] if isinstance(self.args[0], list) else self.args[0]
+
+    @property
+    def load(self):
+        tokens = family_of(self.model).tokens(self.keywords)
+        return Load(tokens or token_counts(self.model, self.latents.shape)[1], DTYPE)
+
+    def options_for(self, sparse_method):
+        """Return the `transformer_options` of a forward of H3 with this sparse attention, or with none."""
+        if sparse_method is None:
+            return {}
+        return sparse_nodes.Sparsity(sparse_method).options_for(self.model, self.latents)
+
+    def stock(self, **transformer_options):
+        with int8_as_one_kernel():
+            return super().stock(**transformer_options)
+
     def split(self, *args, **kwargs):
-        with patch_attr(whole_input, "rounding_shows", lambda *_: False):  # Its trial needs values.
+        """The trial of rounding needs values, so it is taken to pass."""
+        with int8_as_one_kernel(), patch_attr(whole_input, "rounding_shows", lambda *_: False):
             return super().split(*args, **kwargs)
 
 
 def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False):
     """With equal speeds, the first rank has the most tokens."""
-    case, gathered, all_gather = RealCase(form, is_int8), [], Sharding.all_gather
-
-    def options():
-        return (
-            sparse_nodes.Sparsity(sparse_method).options_for(case.model, case.args[0][0])
-            if sparse_method
-            else {}
-        )
+    case, gathered, all_gather = RealCase(form, "int8" if is_int8 else None), [], Sharding.all_gather
 
     def counted(sharding, share, axis):
         gathered.append((whole := all_gather(sharding, share, axis)).nbytes - share.nbytes)
         return whole
 
-    whole, _ = work_of(case, **options())
+    whole, _ = work_of(case, **case.options_for(sparse_method))
     with mock.patch.object(Sharding, "all_gather", counted):
-        work, gathers = work_of(case, 0, ranks, exchange, **options())
-    video = case.args[0][0] if isinstance(case.args[0], list) else case.args[0]
-    tokens = family_of(case.model).tokens(case.keywords) or token_counts(case.model, video.shape)[1]
-    estimate = Activations(case.model).bytes_for(Load(tokens, DTYPE), Group(META, tuple(range(ranks))))
+        work, gathers = work_of(case, 0, ranks, exchange, **case.options_for(sparse_method))
+    estimate = Activations(case.model).bytes_for(case.load, Group(META, tuple(range(ranks))))
     return {
         "of its share": work.flops * ranks / whole.flops,
         "gathered over exchanged": sum(gathered)

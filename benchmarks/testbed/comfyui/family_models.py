@@ -42,6 +42,7 @@ def hunyuan(heads, blocks=2, text=TEXT_WIDTH, **more):
     return _HUNYUAN, _HUNYUAN_FORM | size | more
 
 
+_PRUNED = {"adaln_curve_grid": 17, "time_embed_dim": 8}
 _FIRST_HUNYUAN = {"in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "vec_in_dim": 768}
 _FIRST_HUNYUAN |= {"depth_single_blocks": 2, "guidance_embed": True, "byt5": False}
 _FIRST_HUNYUAN |= {"use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False}
@@ -60,7 +61,7 @@ TINY = {
     "ltx23": ltx2(4, 32),
     "ltx25": ltx2(4, 32, form=_LTX25_FORM),
     "h3": h3(4, 128, 192),
-    "h3 pruned": h3(4, 128, 192, adaln_curve_grid=17, time_embed_dim=8),
+    "h3 pruned": h3(4, 128, 192, **_PRUNED),
     "hunyuan": hunyuan(2),
     "hunyuan upscaler": hunyuan(2, in_channels=98, meanflow=True),
     "hunyuan 1.0": hunyuan(2, blocks=1, **_FIRST_HUNYUAN),
@@ -72,6 +73,7 @@ REAL = {
     "ltx23": ltx2(32, 128, 48, connector_blocks=8),
     "ltx25": ltx2(32, 128, 48, _LTX25_FORM, connector_blocks=8),
     "h3": (_H3, {}),
+    "h3 pruned": (_H3, _PRUNED),
     "hunyuan": hunyuan(16, 54, text=3584),
 }
 TIMED = {"ltxv": ltxv(12, 32), "ltx23": ltx2(12, 32), "h3": h3(8, 768, 2048), "hunyuan": hunyuan(4)}

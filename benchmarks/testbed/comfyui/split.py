@@ -69,9 +69,9 @@ def quantize(layers, stored, **options):
 
     `stored` returns the file's tensors for the plain ones.
     """
-    operations = comfy.ops.mixed_precision_ops({}, next(layers.parameters()).dtype, **options)
     for name, plain in list(layers.named_children()):
         if isinstance(plain, torch.nn.Linear):
+            operations = comfy.ops.mixed_precision_ops({}, plain.weight.dtype, **options)
             device, has_bias = plain.weight.device, plain.bias is not None
             layer = operations.Linear(plain.in_features, plain.out_features, has_bias, device=device)
             state = stored(plain.state_dict(prefix="blocks."))

@@ -2,11 +2,13 @@
 
 import sys
 from collections import Counter
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 
 from testbed.comfyui.split import Case
+from wan_sp.nodes.families import blocks_of, family_of
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.patching import patch_attr
@@ -33,10 +35,14 @@ def on_meta(kind, latents, **size):
     return Case(kind, {"device": META, "dtype": torch.bfloat16, **size}, latents=latents, text=512)
 
 
-def work_of(case, rank=0, ranks=1, exchange="auto", rates=None, **transformer_options):
+def work_of(case, rank=0, ranks=1, exchange="auto", rates=None, is_sage=False, **transformer_options):
     """Return the cost of one rank, and its gathers. One rank alone is stock ComfyUI."""
-    notes, gathers = Notes(InferenceWorkCounter()), {}
-    with notes.counter:
+    notes, gathers = Notes(InferenceWorkCounter(is_sage)), {}
+    with notes.counter, ExitStack() as hooks:
+        for block in blocks_of(case.model):
+            late = family_of(case.model).layer_after_exchange(block)
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: notes.note("block")))
+            hooks.enter_context(late.register_forward_pre_hook(lambda *_: notes.note("prefetch")))
         if ranks == 1:
             case.stock(**transformer_options)
         else:

@@ -18,11 +18,12 @@ import torch
 comfy.cli_args.args.cpu = True
 
 import sentencepiece  # noqa: E402
-import vae_models  # noqa: E402
-from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler  # noqa: E402 - it looks for a GPU
+import vae_models  # noqa: E402 - it looks for a GPU
 from comfy.ldm.wan import model  # noqa: E402
 from comfy.text_encoders import t5  # noqa: E402
 from random_tensors import FP8, LAYERS, in_fp8, in_int8, lora, random_weights  # noqa: E402
+
+from testbed.comfyui.templates import LTX_LORA_RANK  # noqa: E402
 
 IS_REAL = torch.cuda.is_available()
 NAMES = {FP8: "F8_E4M3", torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
@@ -94,9 +95,7 @@ def wan(save):
 
 def h3(save):
     """The pruned model and the VAE, both in int8."""
-    path, config = family_models.TINY["h3 pruned"]
-    if IS_REAL:
-        config = {key: config[key] for key in ("adaln_curve_grid", "time_embed_dim")}
+    path, config = (family_models.REAL if IS_REAL else family_models.TINY)["h3 pruned"]
     tensors = cast(random_weights(family_models.build(path, config | {"num_layers": 1}, **LAYERS)))
     blocks = {key: x for key, x in tensors.items() if key.startswith("blocks.")}
     tensors |= in_int8(blocks, 256 if IS_REAL else 16)
@@ -113,14 +112,13 @@ def ltx(save):
     save("diffusion_models/ltx", in_fp8(tensors, f"{blocks}."), blocks, count, config={"transformer": config})
     save(
         "loras/ltx",
-        lora_for(tensors, f"{blocks}.", 111 if IS_REAL else 4),
+        lora_for(tensors, f"{blocks}.", LTX_LORA_RANK if IS_REAL else 4),
         f"diffusion_model.{blocks}",
         count,
     )
     tensors, header = vae_models.ltx(IS_REAL)
     save("vae/ltx", cast(calmed(tensors, "decoder.conv_out.conv")), **header)
-    config = {"in_channels": 128, "mid_channels": 1024 if IS_REAL else 32, "dims": 3}
-    upscaler = LatentUpsampler.from_config(config, LAYERS["operations"])
+    upscaler, config = vae_models.ltx_upscaler(IS_REAL)
     save("latent_upscale_models/ltx", cast(random_weights(upscaler)), config=config)
 
 

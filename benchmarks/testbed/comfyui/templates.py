@@ -9,6 +9,9 @@ from typing import NamedTuple
 from testbed.comfyui.graphs import decode, lora, picture, sample
 from testbed.comfyui.server import IS_ON_GPU, Node
 
+H3_STEPS, LTX_STEPS, LTX_LORA_RANK = 20, (8, 3), 111
+LTX_TILES = {"tile_size": 768, "overlap": 64, "temporal_size": 4096, "temporal_overlap": 4}
+
 
 class Inputs(NamedTuple):
     """What a user changes between prompts."""
@@ -60,8 +63,9 @@ def h3(loaders, inputs, change=lambda model: model):
     clip = Node("ProbeTaggingClip", seed=inputs.text_and_picture, width=5120 if IS_ON_GPU else 32)
     start = picture(inputs.text_and_picture, 1, size["height"], size["width"])
     node = Node("MiniMaxH3ImageToVideo", clip=clip, vae=vae, prompt="a heron", first_frame=start, **size)
-    usual = {"positive": node[0], "negative": node[0], "latent_image": node[1], "cfg": 1.0, "steps": 20}
-    latent = sample(change(loaders.model("h3")), **usual, seed=inputs.seed, sampler_name="res_multistep")
+    usual = {"positive": node[0], "negative": node[0], "latent_image": node[1], "cfg": 1.0}
+    model = change(loaders.model("h3"))
+    latent = sample(model, **usual, steps=H3_STEPS, seed=inputs.seed, sampler_name="res_multistep")
     return latent, _saved(decode(vae, latent), 24.0)
 
 
@@ -89,16 +93,11 @@ def ltx(loaders, inputs):
         return Node("LTXVSeparateAVLatent", av_latent=sampled)
 
     silence = Node("ProbeFlatLatent", batch=1, channels=8, height=size["length"], width=16)
-    first = stage(Node("EmptyLTXVLatentVideo", **size, batch_size=1), silence, 0.7, 8, 1.0)
+    first = stage(Node("EmptyLTXVLatentVideo", **size, batch_size=1), silence, 0.7, LTX_STEPS[0], 1.0)
     upscaler = Node("LatentUpscaleModelLoader", model_name="ltx.safetensors")
     larger = Node("LTXVLatentUpsampler", samples=first[0], upscale_model=upscaler, vae=vae)
-    latent = stage(larger, first[1], 1.0, 3, 0.5)[0]
-    tiles = {
-        "tile_size": 768 if IS_ON_GPU else 192,
-        "overlap": 64,
-        "temporal_size": 4096,
-        "temporal_overlap": 4,
-    }
+    latent = stage(larger, first[1], 1.0, LTX_STEPS[1], 0.5)[0]
+    tiles = LTX_TILES if IS_ON_GPU else LTX_TILES | {"tile_size": 192}
     return latent, _saved(Node("VAEDecodeTiled", samples=latent, vae=vae, **tiles), 25.0)
 
 

@@ -7,8 +7,10 @@ import copy
 import json
 from importlib.util import find_spec
 
+import comfy.ops
 import comfy.sd
 import torch
+from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
 from comfy.ldm.wan.vae import WanVAE
 
@@ -52,14 +54,29 @@ def h3(is_real=False, is_int8=False, **decoder):
 
 
 def ltx(is_real=False, is_noisy=False):
-    """LTX-2's. If `is_noisy` it draws noise for its latents and in its blocks, as LTXV 0.9.1's does."""
+    """LTX-2's, and if `is_real` with 2.3's decoder.
+
+    If `is_noisy` it draws noise for its latents and in its blocks, as LTXV 0.9.1's does.
+    """
     config = VideoVAE.get_default_config(None, 2) | {"timestep_conditioning": is_noisy}
+    if is_real:
+        config["decoder_blocks"] = [["res_x", {"num_layers": 4}]]
+        for kind, multiplier, layers in (("space", 2, 6), ("time", 2, 4), ("all", 1, 2), ("all", 2, 2)):
+            config["decoder_blocks"].append([f"compress_{kind}", {"multiplier": multiplier}])
+            config["decoder_blocks"].append(["res_x", {"num_layers": layers}])
     for name, options in (*config["encoder_blocks"], *config["decoder_blocks"]):
         if name == "res_x" and not is_real:
             options["num_layers"] = 1
     config["decoder_blocks"][0][1]["inject_noise"] = is_noisy
     config |= {} if is_real else {"encoder_base_channels": 4, "decoder_base_channels": 4}
     return _file(lambda: VideoVAE(config=config), config={"vae": config})
+
+
+def ltx_upscaler(is_real=False):
+    """LTX-2.3's upscaler of latents, on the meta device."""
+    config = {"in_channels": 128, "mid_channels": 1024 if is_real else 32, "dims": 3}
+    with torch.device("meta"):
+        return LatentUpsampler.from_config(config, comfy.ops.manual_cast), config
 
 
 def ltx25(is_real=False, **decoder):
@@ -85,11 +102,13 @@ def seedvr2():
     return _file(VideoAutoencoderKLWrapper, {f"seedvr.vae.{x}": size for x in ("Encoder3D", "Decoder3D")})
 
 
-def hunyuan():
-    """HunyuanVideo 1.5's. Only tiny."""
+def hunyuan(is_real=False):
+    """HunyuanVideo 1.5's."""
     from comfy.ldm.hunyuan_video.vae_refiner import Decoder, Encoder
 
     size = {"block_out_channels": [64] * 5, "num_res_blocks": 1}
+    if is_real:
+        size = {"block_out_channels": [128, 256, 512, 1024, 1024], "num_res_blocks": 2}
     config = size | {
         "in_channels": 3,
         "out_channels": 3,
@@ -97,7 +116,7 @@ def hunyuan():
         "ffactor_spatial": 16,
         "ffactor_temporal": 4,
     }
-    small = {f"hunyuan_video.vae_refiner.{x}": size for x in ("Encoder", "Decoder")}
+    small = None if is_real else {f"hunyuan_video.vae_refiner.{x}": size for x in ("Encoder", "Decoder")}
     return _file(
         lambda: torch.nn.ModuleDict({"encoder": Encoder(**config), "decoder": Decoder(**config)}), small
     )

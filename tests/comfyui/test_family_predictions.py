@@ -1,0 +1,23 @@
+"""The whole prompts of the other families' templates, as they are predicted for RTX 4090s."""
+
+import pytest
+
+from support.matrix import exhaustive
+
+
+def stock_and_ours(mesh, name, attention, slots):
+    from family_predictions import TEMPLATES, predict
+
+    return [tuple(predict(TEMPLATES[name], attention, each)) for each in (None, *slots)]
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [("H3", "int8"), exhaustive("H3", "native"), exhaustive("LTX-2.3", "int8")],
+)
+def test_no_sampler_loses_to_one_card_on_the_ranks_that_the_nodes_choose(workers, name, attention):
+    stock, wide, *narrow = workers(1).run(stock_and_ours, name, attention, ("x16", "x16,x4", "x16,x1"))[0]
+    for samplers, _, decode, *_ in (wide, *narrow):
+        assert all(0.97 <= one / two <= 2 for one, two in zip(stock[0], samplers, strict=True))
+        assert 1 < stock[2] / decode <= 2
+    assert stock[0][-1] / wide[0][-1] > 1.5
