@@ -1,6 +1,9 @@
 """What splitting costs, traced at full size on the meta device."""
 
+from unittest import mock
+
 import pytest
+import torch.nn.functional as F
 
 from support.matrix import exhaustive
 
@@ -118,6 +121,28 @@ def test_at_its_real_size_h3_with_sparse_attention_divides_and_fits_its_estimate
     assert 1 <= cost["of its share"] <= 1.05
     assert cost["gathers"] == {}
     assert cost["peak over estimate"] <= 1
+
+
+def cost_with_int8_attention(mesh, form, ranks):
+    """torch's kernel stands in for comfy-kitchen's, which needs a GPU."""
+    from testbed.comfyui.family_cost import cost_of
+
+    kernel = mock.Mock(side_effect=F.scaled_dot_product_attention)
+    functions = {"int8_attention": kernel, "int8_attention_is_available": lambda: True}
+    # Newer ComfyUI calls it in two steps for H3.
+    functions |= {"prequantize_int8_attention": kernel, "int8_attention_from_prequantized": lambda x: x}
+    with mock.patch.multiple("comfy_kitchen", create=True, **functions):
+        return cost_of(form, ranks, attention="int8"), kernel.called
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("form", ["H3's template", "LTX-2.3 from an image"])
+def test_at_its_real_size_a_model_with_int8_attention_divides(workers, form, ranks):
+    cost, has_run = workers(1).run(cost_with_int8_attention, form, ranks)[0]
+    assert has_run
+    assert 1 <= cost["of its share"] <= 1.05
+    assert cost["gathers"] == {}
 
 
 @pytest.mark.parametrize(

@@ -149,8 +149,8 @@ class RealCase(Case):
             return super().split(*args, **kwargs)
 
 
-def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False):
-    """With equal speeds, the first rank has the most tokens."""
+def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False, attention="auto"):
+    """With equal speeds, the first rank has the most tokens. `attention` is the setting of the split."""
     case, gathered, all_gather = RealCase(form, "int8" if is_int8 else None), [], Sharding.all_gather
 
     def counted(sharding, share, axis):
@@ -159,7 +159,9 @@ def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False):
 
     whole, _ = work_of(case, **case.options_for(sparse_method))
     with mock.patch.object(Sharding, "all_gather", counted):
-        work, gathers = work_of(case, 0, ranks, exchange, **case.options_for(sparse_method))
+        work, gathers = work_of(
+            case, 0, ranks, exchange, options=(False, attention), **case.options_for(sparse_method)
+        )
     estimate = Activations(case.model).bytes_for(case.load, Group(META, tuple(range(ranks))))
     return {
         "of its share": work.flops * ranks / whole.flops,
