@@ -14,6 +14,11 @@ from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 
 _USUAL_HEAD_SIZE = 128
+_SPLIT_OVERHEAD = 0.2
+"""By how much a rank's share takes longer than its arithmetic, even on an open link.
+
+It packs and unpacks what it exchanges, multiplies in smaller pieces, and repeats the work that is not split.
+"""
 
 
 class BlockSize:
@@ -44,7 +49,9 @@ class BlockSize:
         kernels = Kernels(attends_in_8_bits(options.attention), rounds_input=self._has_8_bit_weights)
         may_send = self._attention is not None and not (options.fp8_exchange or options.compile is not None)
         launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
-        return split_gain(size, self._values, group, kernels, may_send, launch)
+        gain = split_gain(size, self._values, group, kernels, may_send, launch)
+        overhead = _SPLIT_OVERHEAD * group.speeds[0] / sum(group.speeds) if group.size > 1 else 0
+        return 1 / (1 / gain + overhead)
 
     def _size(self, load: Load, group: Group) -> AttentionSize:
         shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention
