@@ -134,6 +134,7 @@ class Sampler:
         (form, self._steps), vae = template.samplers[index], _decode(template)
         self._passes, self._machine, self._vae = 1 + template.is_guided, machine, vae
         self._attention = "native" if attention == "native" else "int8"
+        self._is_sparse = attention == "sparse"
         kernels = [self._attention] * round(self._steps * DENSE_SHARE)
         kernels += [attention] * (self._steps - len(kernels))
         self._tracers = [_tracer(form, template.weights, x, template.lora_rank) for x in kernels]
@@ -185,7 +186,8 @@ class Sampler:
         """Return what a worker expects of splitting the model over both cards."""
         is_resident = self._footprint.sizes(1)["replicate"] + self._demand(1).activations <= self._memory
         options = SplitOptions(attention=self._attention)
-        return BlockSize(self._case.model).gain(self._case.load, options, self._group(2), is_resident)
+        load = self._case.load._replace(is_sparse=self._is_sparse)
+        return BlockSize(self._case.model).gain(load, options, self._group(2), is_resident)
 
     def _group(self, ranks: int) -> Group:
         group = Group(torch.device("cuda"), tuple(range(ranks)))

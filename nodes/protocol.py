@@ -85,6 +85,8 @@ class Load(NamedTuple):
     tokens: int
     """Of all its videos."""
     dtype: torch.dtype
+    is_sparse: bool = False
+    """Whether ComfyUI's sparse node attends."""
 
     def own_tokens(self, group: Group) -> int:
         return math.ceil(self.tokens * group.speeds[group.rank] / sum(group.speeds))

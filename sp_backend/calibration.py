@@ -34,10 +34,16 @@ def calibrate(group: Group) -> None:
 def _link_rate(group: Group) -> float:
     sizes = _LINK_BYTES[group.device.type]
     for size, larger in zip(sizes, [*sizes[1:], 0], strict=True):
-        rate = check_links(group, size // (group.size - 1), repeats=3, kinds=[ALL_TO_ALL])[ALL_TO_ALL]
+        rate = max(_slowest_rate(group, size) for _ in range(3))
         if group.any(size / rate > _LONG_ENOUGH or not _has_room(group.device, _COPIES * larger)):
             break
     return rate
+
+
+def _slowest_rate(group: Group, size: int) -> float:
+    """Time one exchange by the rank that ends last. On a shared link, the first may end in half the time."""
+    own = check_links(group, size // (group.size - 1), kinds=[ALL_TO_ALL])[ALL_TO_ALL]
+    return min(group.all_gather_object(own))
 
 
 def _has_room(device: torch.device, size: int) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from wan_sp.nodes import families
 from wan_sp.nodes.comfy import forward as comfy_forward
 from wan_sp.nodes.comfy.attention import OVERRIDE, backend_selected_by, foreign_override
+from wan_sp.nodes.comfy.sparse_attention import SparseOverride
 from wan_sp.nodes.common.watched import layers_with_patched_code
 from wan_sp.nodes.families.family import Family
 from wan_sp.nodes.host import compiling
@@ -38,13 +39,14 @@ def plan_forward(
     tokens = family.tokens(call.kwargs) or families.token_counts(model, latents.shape)[1]
     compile_options = compiling.options_for(compile_request) if compile_request else None
     attention = backend_selected_by(call.options.get(OVERRIDE)) or settings.attention_backend
+    is_sparse = SparseOverride.of(call.options.get(OVERRIDE)) is not None
     shapes = tuple(x.shape for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor))
     return Plan(
         speeds,
         settings.weight_placement,
         FP8_MATMUL[settings.fp8_matmul],
         SplitOptions(settings.fp8_exchange, attention, compile_options),
-        Load(tokens if is_by_video else tokens * len(latents), latents.dtype),
+        Load(tokens if is_by_video else tokens * len(latents), latents.dtype, is_sparse),
         is_guided=len(latents) % 2 == 0,
         is_by_video=is_by_video,
         # An attention override does not count, since it is given no layer.

@@ -22,7 +22,7 @@ class Activations:
 
     def bytes_for(self, load: Load, group: Group) -> int:
         """Return this rank's peak: in a block, which may cast or merge its largest weight, or before them."""
-        (tokens, dtype), own, block, width = load, load.own_tokens(group), self._block, self._block.width
+        (tokens, dtype, _), own, block, width = load, load.own_tokens(group), self._block, self._block.width
         values = own * (self._split_widths * width + 2 * block.hidden)
         # The input exchange has whole keys and values. Plain torch rotates the keys in two fp32 copies.
         with_whole_keys = (7 * tokens + 3 * own) * width * block.may_have_whole_keys(load, group)

@@ -14,6 +14,8 @@ from wan_sp.sp_backend.partition import split
 from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 
 _USUAL_HEAD_SIZE = 128
+_SPARSE_DENSITY = 0.3
+"""About how much of dense attention the sparse node computes over a run, whose first steps are dense."""
 _SPLIT_OVERHEAD = 0.2
 """By how much a rank's share takes longer than its arithmetic, even on an open link.
 
@@ -48,6 +50,8 @@ class BlockSize:
         size = size._replace(itemsize=1) if options.fp8_exchange else size
         kernels = Kernels(attends_in_8_bits(options.attention), rounds_input=self._has_8_bit_weights)
         may_send = self._attention is not None and not (options.fp8_exchange or options.compile is not None)
+        if load.is_sparse:
+            size = size._replace(density=_SPARSE_DENSITY)
         launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
         gain = split_gain(size, self._values, group, kernels, may_send, launch)
         overhead = _SPLIT_OVERHEAD * group.speeds[0] / sum(group.speeds) if group.size > 1 else 0

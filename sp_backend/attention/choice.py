@@ -45,6 +45,8 @@ class AttentionSize(NamedTuple):
     itemsize: int
     fused_input: int = 0
     """The input's width, if a rank that has the input projects only its own heads."""
+    density: float = 1
+    """The share of the scores that its kernel computes."""
 
 
 def read_exchange() -> str:
@@ -119,6 +121,7 @@ class _Times:
         own, whole, values = max(size.tokens), sum(size.tokens), size.batch * size.width
         projection = 2 * values * size.width / (rates.matmul * _LOW_BIT_GAIN**kernels.rounds_input)
         attention = 4 * values * own * whole / (rates.attention * _LOW_BIT_GAIN**kernels.is_8_bit)
+        attention *= size.density
         self.alone = (attention + projections * own * projection) * whole / own
         """What the block takes a rank that works alone."""
         self.saved = self.alone * (1 - own / whole)
