@@ -16,10 +16,10 @@ from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 _USUAL_HEAD_SIZE = 128
 _SPARSE_DENSITY = 0.3
 """About how much of dense attention the sparse node computes over a run, whose first steps are dense."""
-_SPLIT_OVERHEAD = 0.2
-"""By how much a rank's share takes longer than its arithmetic, even on an open link.
+_FUSED_OVERHEAD = 0.2
+"""By how much a rank's share takes longer than its arithmetic, in a model with one layer for q, k and v.
 
-It packs and unpacks what it exchanges, multiplies in smaller pieces, and repeats the work that is not split.
+The rank packs and unpacks what it exchanges, and multiplies in smaller pieces.
 """
 
 
@@ -54,8 +54,9 @@ class BlockSize:
             size = size._replace(density=_SPARSE_DENSITY)
         launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
         gain = split_gain(size, self._values, group, kernels, may_send, launch)
-        overhead = _SPLIT_OVERHEAD * group.speeds[0] / sum(group.speeds) if group.size > 1 else 0
-        return 1 / (1 / gain + overhead)
+        if group.size == 1 or not size.fused_input:
+            return gain
+        return 1 / (1 / gain + _FUSED_OVERHEAD * group.speeds[0] / sum(group.speeds))
 
     def _size(self, load: Load, group: Group) -> AttentionSize:
         shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention

@@ -33,7 +33,7 @@ from wan_sp.sp_backend.torch_settings import TorchSettings
 from wan_sp.weights.division import Division
 from wan_sp.weights.placement_choice import Demand
 
-MIN_GAIN = 1.1
+MIN_GAIN = 1.05
 """More ranks must be estimated to be this many times faster than fewer. It covers the estimate's error."""
 
 
