@@ -149,7 +149,7 @@ def test_an_override_that_changes_within_a_run_is_refused_once_and_then_right(wo
         assert may_repeat
 
 
-def override_that_ends_the_forward(mesh):
+def override_that_refuses(mesh):
     from testbed.comfyui.split import Case
     from wan_sp.sp_backend.errors import UnsupportedError
 
@@ -159,13 +159,13 @@ def override_that_ends_the_forward(mesh):
         return stock(q, k, v, heads, **options)
 
     case = Case(size={"num_heads": 2})  # So that one rank has none.
-    with pytest.raises(UnsupportedError, match="Not here"):
-        case.split(mesh.sp, **{OVERRIDE: in_the_last_block})
+    _, report = case.split(mesh.sp, **{OVERRIDE: in_the_last_block})
     assert_right(case, mesh.sp)
+    return set(report.refusals), report.may_repeat
 
 
-def test_a_refusal_inside_an_override_ends_the_forward_on_all_ranks(workers):
-    workers(3).run(override_that_ends_the_forward)
+def test_a_refusal_inside_an_override_is_reported_and_leaves_the_ranks_in_step(workers):
+    assert workers(3).run(override_that_refuses) == [({"Not here."}, False)] * 3
 
 
 def replace_attention(mesh):
