@@ -14,7 +14,7 @@ def can_cut_rows(layer: Any) -> bool:
     """Whether its weight lies row by row, with no scale for a group of rows, and is used as it is."""
     is_plain = type(layer.weight) in (Tensor, nn.Parameter) and layer.weight.is_floating_point()
     is_by_row = is_plain or is_scaled_fp8(layer) or (is_int8(layer) and not _is_tiled(layer.weight))
-    return is_by_row and layer.bias is None and not getattr(layer, "weight_function", ())
+    return is_by_row and not (getattr(layer, "weight_function", ()) or getattr(layer, "bias_function", ()))
 
 
 def with_rows(layer: Any, rows: Tensor) -> Any:
@@ -27,7 +27,8 @@ def with_rows(layer: Any, rows: Tensor) -> Any:
         scale = scale.index_select(0, rows) if scale.numel() > 1 else scale
         params = dataclasses.replace(weight._params, scale=scale, orig_shape=tuple(data.shape))
         weight = type(weight)(data, weight._layout_cls, params)
-    part.out_features, part._parameters = len(rows), parameter_dict(layer) | {"weight": weight}
+    bias = None if layer.bias is None else layer.bias.index_select(0, rows)
+    part.out_features, part._parameters = len(rows), parameter_dict(layer) | {"weight": weight, "bias": bias}
     return part
 
 

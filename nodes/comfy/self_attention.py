@@ -1,6 +1,7 @@
 """A view of the self-attention in one of ComfyUI's blocks."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,17 +15,21 @@ class SelfAttention(NamedTuple):
     module: nn.Module
     heads: int
     layers: tuple[Any, ...]
-    """As in `AttentionNames`."""
+    methods: tuple[str, ...]
+    hides_ulysses: bool
+    """All are as in `AttentionNames`."""
 
     @classmethod
     def of(cls, block: nn.Module, names: AttentionNames | None) -> "SelfAttention | None":
         """Return None unless the block has all that is named."""
         if names is None:
             return None
-        module: Any = getattr(block, names.module, None)
-        if not all(hasattr(module, name) for name in (names.heads, *names.layers)):
+        try:
+            module = block.get_submodule(names.module)
+            heads, *layers = attrgetter(names.heads, *names.layers)(module)
+        except AttributeError:
             return None
-        return cls(module, getattr(module, names.heads), tuple(getattr(module, x) for x in names.layers))
+        return cls(module, heads, tuple(layers), tuple(names.methods), names.hides_ulysses)
 
     @property
     def is_fused(self) -> bool:
@@ -41,9 +46,9 @@ class SelfAttention(NamedTuple):
         return self.layers[-2:]
 
     @property
-    def has_stock_forward(self) -> bool:
-        is_comfyuis = type(self.module).forward.__module__.startswith("comfy.")
-        return is_comfyuis and "forward" not in vars(self.module)
+    def has_stock_methods(self) -> bool:
+        kind, own = type(self.module), vars(self.module)
+        return all(x not in own and getattr(kind, x).__module__.startswith("comfy.") for x in self.methods)
 
     @property
     def is_int8(self) -> bool:

@@ -1,7 +1,8 @@
 """Wan Animate 2.
 
 It attends frame by frame, each time to the whole video's keys and one frame of the pose's. Ulysses would send
-those again for each frame, so its self-attention stays split by head from start to end.
+those again for each frame, so its self-attention stays split by head from start to end. By the input exchange
+the keys are whole instead, and the queries and the output stay split by token.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wan_sp.nodes.families.family import CurrentForward, Function, Rebinding
+from wan_sp.nodes.families.family import AttentionNames, CurrentForward, Function, Rebinding
 from wan_sp.nodes.families.wan import WAN
 from wan_sp.sp_backend.collectives import resized
 from wan_sp.sp_backend.sharded.heads import head_sharding, split_by_head, split_by_token
@@ -21,18 +22,23 @@ _CODE = "comfy.ldm.wan.model_animate2"
 _ATTENTION = f"{_CODE}.WanAnimate2SelfAttention"
 
 
+def _has_whole_keys(current: CurrentForward, attention: Any, x: Any) -> bool:
+    return bool((context := current()) and context.sends_input(attention.q, x))
+
+
 def _projections_by_head(current: CurrentForward, stock: Function) -> Function:
     """Wrap a method that returns keys and values, perhaps with queries."""
 
     @functools.wraps(stock)
     def project(attention: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        is_by_head = is_split(x) and not _has_whole_keys(current, attention, x)
         tensors = stock(attention, x, *args, **kwargs)
-        return split_by_head(tensors, x.sharding.group) if is_split(x) else tensors
+        return split_by_head(tensors, x.sharding.group) if is_by_head else tensors
 
     return project
 
 
-def _buffers_by_head(current: CurrentForward, stock: Function) -> Function:
+def _split_buffers(current: CurrentForward, stock: Function) -> Function:
     """Wrap the method that is given whole buffers, in which it puts the keys, the values and the output."""
     signature = inspect.signature(stock)
 
@@ -48,7 +54,10 @@ def _buffers_by_head(current: CurrentForward, stock: Function) -> Function:
             )
 
         if is_split(x) and (buffers := call.arguments.get("buffers")):
-            call.arguments["buffers"] = tuple(map(own_heads, buffers))
+            if _has_whole_keys(current, attention, x):
+                call.arguments["buffers"] = *buffers[:2], torch.empty_like(x, dtype=buffers[2].dtype)
+            else:
+                call.arguments["buffers"] = tuple(map(own_heads, buffers))
         return stock(*call.args, **call.kwargs)
 
     return forward_gen
@@ -82,15 +91,18 @@ def _cached_pose_on_shares(current: CurrentForward, stock: Function) -> Function
 ANIMATE_2 = WAN._replace(
     code=_CODE,
     mark="",  # Its files are like any other Wan's.
-    self_attention=None,
+    self_attention=AttentionNames(
+        "self_attn", "num_heads", ["q", "k", "v"], ["qkv", "kv", "forward_gen"], hides_ulysses=False
+    ),
     rebindings=[
         *WAN.rebindings,
         Rebinding(f"{_ATTENTION}.qkv", _projections_by_head),
         Rebinding(f"{_ATTENTION}.kv", _projections_by_head),
-        Rebinding(f"{_ATTENTION}.forward_gen", _buffers_by_head),
+        Rebinding(f"{_ATTENTION}.forward_gen", _split_buffers),
         Rebinding(f"{_ATTENTION}._attn1_patch", _output_by_token),
         Rebinding(f"{_CODE}.PoseBranchCache.prefetch", _cached_pose_on_shares),
     ],
     split_widths=lambda model: 18,  # With the pose's tokens, keys and values, and the buffers.
-    whole_widths=3,  # The model's own buffers, which lie unused.
+    whole_widths=3,  # The model's own buffers, which lie unused under Ulysses.
+    key_widths=9,  # With the pose's.
 )

@@ -19,6 +19,8 @@ class SplitForward(Protocol):
 
     def sharding_of(self, length: int) -> Sharding: ...
 
+    def sends_input(self, query_layer: nn.Module, x: Tensor) -> bool: ...
+
     def gather_few(self, x: Tensor) -> Tensor: ...
 
     def on_regroup(self) -> None: ...
@@ -63,9 +65,14 @@ class AttentionNames(NamedTuple):
     """The names of a block's self-attention, and of its attributes."""
 
     module: str
+    """Empty if the block itself calls the layers."""
     heads: str
     layers: Sequence[str]
     """Those of queries, keys and values, or the one that gives all three, if its norms are by head."""
+    methods: Sequence[str] = ("forward",)
+    """Those that call the layers."""
+    hides_ulysses: bool = True
+    """Whether heads travel in groups, each while another is attended to."""
 
 
 class Family(NamedTuple):
@@ -98,6 +105,8 @@ class Family(NamedTuple):
     whole_widths: int = 0
     """The most values that a block holds beside its feed-forward's, in multiples of the model's width: for
     each of the rank's own tokens, and for each of all the tokens."""
+    key_widths: int = 7
+    """The same for the input exchange's whole keys and values. Plain torch rotates keys in fp32 copies."""
 
     def layer_after_exchange(self, block: nn.Module) -> nn.Module:
         """Return the first of `after_exchange` that this block has, or else the block itself."""

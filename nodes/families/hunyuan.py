@@ -1,6 +1,6 @@
 """HunyuanVideo 1.0 and 1.5."""
 
-from wan_sp.nodes.families.family import Family
+from wan_sp.nodes.families.family import AttentionNames, Family
 
 HUNYUAN = Family(
     "HunyuanVideo",
@@ -8,6 +8,7 @@ HUNYUAN = Family(
     mark="txt_in.individual_token_refiner.blocks.0.norm1.weight",
     after_exchange=["img_mlp", "linear2"],
     independent="videos",
+    self_attention=AttentionNames("", "num_heads", ["img_attn.qkv"]),
     text_input=("txt_in.input_embedder", "the text encoders of this version of HunyuanVideo"),
     joined_text="txt",
     whole_widths=1,

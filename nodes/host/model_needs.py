@@ -96,7 +96,8 @@ def _check_layers(model: nn.Module) -> None:
         raise
     require([] if blocks else [f"list of blocks in {kind}"], purpose, _ONE_GPU)
     if (names := family.self_attention) and not SelfAttention.of(blocks[0], names):
-        warn_of([f"{type(blocks[0]).__name__}.{names.module}"], "a narrow slot may slow this model more")
+        name = names.module or names.layers[0]
+        warn_of([f"{type(blocks[0]).__name__}.{name}"], "a narrow slot may slow this model more")
     for layer in linear_layers(model):
         if is_scaled_fp8(layer):
             require(lacking(layer, OF_FP8_LAYERS), "scaled fp8 files", _ONE_GPU)

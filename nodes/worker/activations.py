@@ -24,8 +24,8 @@ class Activations:
         """Return this rank's peak: in a block, which may cast or merge its largest weight, or before them."""
         (tokens, dtype, _), own, block, width = load, load.own_tokens(group), self._block, self._block.width
         values = own * (self._split_widths * width + 2 * block.hidden)
-        # The input exchange has whole keys and values. Plain torch rotates the keys in two fp32 copies.
-        with_whole_keys = (7 * tokens + 3 * own) * width * block.may_have_whole_keys(load, group)
+        keys = self._family.key_widths * tokens + 3 * own
+        with_whole_keys = keys * width * block.may_have_whole_keys(load, group)
         whole = tokens * self._family.whole_widths * width
         in_a_block = (values + whole) * dtype.itemsize + 2 * block.largest * _FP32
         embedding = tokens * width * (_FP32 + dtype.itemsize)  # It is not split.

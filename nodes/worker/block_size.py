@@ -27,13 +27,14 @@ class BlockSize:
     """That of a model's first block, as it was loaded."""
 
     def __init__(self, model: Any) -> None:
-        block, (self.width, self.hidden) = blocks_of(model)[0], widths_of(model)
-        shapes = [(x.in_features, x.out_features) for x in linear_layers(block)]
+        blocks, (self.width, self.hidden) = blocks_of(model), widths_of(model)
+        shapes = [(x.in_features, x.out_features) for x in linear_layers(blocks[0])]
         self.largest = max(a * b for a, b in shapes)
         """The values of its largest weight."""
         self._layers = len(shapes)
         self._values = sum(a * b for a, b in shapes if self.width in (a, b))
-        self._attention = SelfAttention.of(block, family_of(model).self_attention)
+        attentions = [SelfAttention.of(x, family_of(model).self_attention) for x in blocks]
+        self._attention = attentions[0] if all(attentions) else None
         self._has_8_bit_weights = bool(self._attention and self._attention.has_8_bit_weights)
 
     def may_have_whole_keys(self, load: Load, group: Group) -> bool:
@@ -60,6 +61,10 @@ class BlockSize:
 
     def _size(self, load: Load, group: Group) -> AttentionSize:
         shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention
-        heads, width = (x.heads, x.width) if x else (self.width // _USUAL_HEAD_SIZE, self.width)
-        fused_input = self.width if x and x.is_fused else 0
-        return AttentionSize(1, shares, heads, width, load.dtype.itemsize, fused_input)
+        size = AttentionSize(1, shares, self.width // _USUAL_HEAD_SIZE, self.width, load.dtype.itemsize)
+        if x is None:
+            return size
+        fused_input = self.width * x.is_fused
+        return size._replace(
+            heads=x.heads, width=x.width, fused_input=fused_input, hides_ulysses=x.hides_ulysses
+        )

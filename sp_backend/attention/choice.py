@@ -47,6 +47,8 @@ class AttentionSize(NamedTuple):
     """The input's width, if a rank that has the input projects only its own heads."""
     density: float = 1
     """The share of the scores that its kernel computes."""
+    hides_ulysses: bool = True
+    """Whether heads travel in groups, each while another is attended to."""
 
 
 def read_exchange() -> str:
@@ -133,7 +135,7 @@ class _Times:
             return max(transfer * exposed, transfer - attention * (1 - exposed))
 
         one_role = values * own * (whole - own) / whole * size.itemsize / rates.link
-        self.ulysses = beyond_attention(4 * one_role)
+        self.ulysses = beyond_attention(4 * one_role) if size.hides_ulysses else 4 * one_role
         """What Ulysses costs."""
 
         transfer = values * (whole - own) * (1 if kernels.rounds_input else size.itemsize) / rates.link

@@ -4,6 +4,7 @@
 end, are the sequence in rank order.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,13 +23,13 @@ from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split
 
 
 def send_to_heads(x: ShardedTensor, dim: int, heads: Sequence[range]) -> Callable[[], Tensor]:
-    """Start to give each rank all the tokens of its heads, which lie along `dim`, after the tokens.
+    """Start to give each rank all the tokens of its heads, which lie along `dim`.
 
     The result waits for them, and returns them in true order.
     """
     axis, sharding, group = x.axis, x.sharding, x.sharding.group
     share = x.share.movedim(axis, 0)
-    parts = [share.narrow(dim, own.start, len(own)) for own in heads]
+    parts = [share.narrow(dim + (dim < axis), own.start, len(own)) for own in heads]
     sent, row = [part.shape for part in parts], parts[group.rank].shape[1:]
     message = fill(share.new_empty(sum(sizes_of(sent))), partial(unflatten, shapes=sent), parts)
     exchange = AsyncAllToAll(message, sizes_of(sent), _sizes(sharding, row), group)
@@ -74,19 +75,27 @@ def is_split_by_head(*tensors: Any) -> bool:
     return all(is_split(x) and x.axis == 2 and x.sharding == tensors[0].sharding for x in tensors)
 
 
-def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any) -> Tensor:
+def with_own_heads(*tensors: Any) -> Sequence[Any]:
+    """If one of these (B, L, H, D) tensors is split by head, split the plain ones with its heads alike."""
+    if (lead := next((x for x in tensors if is_split_by_head(x)), None)) is None:
+        return tensors
+    heads = lead.sharding
+    return [x if is_split(x) or x.shape[2] != len(heads) else shard(x, 2, heads) for x in tensors]
+
+
+def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any, mask: Tensor | None = None) -> Tensor:
     """Attention on (B, L, H, D) tensors that are split by head already.
 
     If they have an origin, the output returns to it in groups of heads, each behind the next one's attention.
+    The mask must be the same for all the heads.
     """
 
     def attend(heads: range) -> Tensor:
         queries, keys, values = (x.share[:, :, within(heads)] for x in (q, k, v))
-        return kernel(queries, keys, values, None) if queries.numel() else queries.clone()
+        return kernel(queries, keys, values, mask) if queries.numel() else queries.clone()
 
     sharding, counts, rank = q.sharding, q.sharding.counts, q.sharding.group.rank
-    is_in_runs = sharding.owners == bytes(sorted(sharding.owners))
-    if not is_in_runs or (tokens := origin_of(q, 1)) is None:
+    if not _is_in_runs(sharding) or (tokens := origin_of(q, 1)) is None:
         return from_share(attend(range(counts[rank])), 2, sharding)
     groups = max(1, min(HEAD_GROUPS, *counts))
     stages = zip(*(split(range(count), groups) for count in counts), strict=True)
@@ -102,10 +111,33 @@ def origin_of(x: Any, axis: int) -> Sharding | None:
     return sharding.origin
 
 
+def join_tokens(tensors: Sequence[Any], dim: int) -> ShardedTensor | None:
+    """Concatenate a tensor that is split by head with others that are split by token along `dim`.
+
+    Those are sent to the heads' ranks, and the result has the origin of all. Return None for other tensors.
+    """
+    by_head = [x for x in tensors if not (is_split(x) and x.axis == dim)]
+    if len(by_head) != 1 or not (origin := origin_of(lead := by_head[0], dim)):
+        return None
+    heads, tokens = lead.sharding, [origin if x is lead else x.sharding for x in tensors]
+    if not _is_in_runs(heads) or any(x.shape[lead.axis] != len(heads) for x in tensors):
+        return None
+    if any(x.group.ranks != heads.group.ranks for x in tokens):
+        return None
+    arriving = [None if x is lead else send_to_heads(x, lead.axis, spans(heads.counts)) for x in tensors]
+    joined = torch.cat([wait() if wait else lead.share for wait in arriving], dim)
+    origin = origin.with_owners(b"".join(x.owners for x in tokens))
+    return from_share(joined, lead.axis, dataclasses.replace(heads, origin=origin))
+
+
 def join_heads(returning: Sequence[Callable[[], list[Tensor]]], tokens: Sharding) -> ShardedTensor:
     """Wait for the (B, s, h, D) parts of each group of every rank's heads, and join them."""
     by_rank = zip(*(wait() for wait in returning), strict=True)
     return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, tokens)
+
+
+def _is_in_runs(sharding: Sharding) -> bool:
+    return sharding.owners == bytes(sorted(sharding.owners))
 
 
 def _sizes(sharding: Sharding, row: Sequence[int]) -> list[int]:

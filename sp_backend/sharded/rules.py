@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from wan_sp.sp_backend.collectives import resized
+from wan_sp.sp_backend.sharded.heads import join_tokens
 from wan_sp.sp_backend.sharded.observer import current_observer
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import (
@@ -153,6 +154,9 @@ def _cat(op: Any, args: Arguments, kwargs: Keywords) -> Any:
         return NotImplemented
     lead = sharded_among(tensors)[0]
     axis, sharding, dim = lead.axis, lead.sharding, (rest[0] if rest else 0) % lead.ndim
+    if (joined := join_tokens(tensors, dim)) is not None:
+        current_observer().on_regroup()
+        return joined
     shardings = [sharding] * len(tensors)
     if dim == axis:
         current_observer().on_regroup()

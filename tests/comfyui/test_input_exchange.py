@@ -14,13 +14,13 @@ TOKENS = 3 * 5 * 7
 WIDTH = 96
 
 
-def bytes_of_inputs(case, group, options=(), tolerance=1e-5, **transformer_options):
+def bytes_of_inputs(case, group, options=(), tolerance=1e-5, gathering=(), **transformer_options):
     """Return the bytes of inputs that this rank sent, and of all else, if the result is stock's."""
     from testbed.comfyui.split import counting_bytes, distance
 
     with mock.patch.object(group.state, "exchange", "input"), counting_bytes() as sent:
         output, report = case.split(group, options, **transformer_options)
-    assert (report.gathers, report.refusals) == ({}, [])
+    assert ([name.split()[0] for name in report.gathers], report.refusals) == (list(gathering), [])
     assert distance(output, case.stock(**transformer_options)) < tolerance
     return sent["of inputs"], sent["bytes"]
 
@@ -179,6 +179,87 @@ def test_h3_projects_its_own_heads_from_an_input_in_as_few_bits_as_its_layers_re
     workers, weights, patch, speeds, itemsize
 ):
     assert sum(workers(len(speeds)).run(h3_by_head, weights, patch, speeds)) == pytest.approx(itemsize)
+
+
+def blurred_keys(q, k, v, **_):
+    return {"k": k + k.roll(1, 2) / 2}
+
+
+def hunyuan_by_head(mesh, form, weights, patch, speeds):
+    """Return the bytes of inputs sent for each value that a peer lacks, if the result is stock's."""
+    from testbed.comfyui import family_models
+    from testbed.comfyui.split import Case, comfy, quantize, randomized
+
+    # isort: split
+    from testbed.comfyui.random_tensors import in_fp8, in_int8
+
+    heads, blocks, batch = 5, 2, 2
+    more = {"depth_single_blocks": 1} if form == "single blocks" else {}
+    config = family_models.hunyuan(heads, blocks, mlp_ratio=1.0, **more)
+    model = randomized(family_models.build(*config, operations=comfy.ops.manual_cast))
+    for block in model.double_blocks if weights else ():
+        quantize(block.img_attn, in_int8 if weights == "int8" else lambda x: in_fp8(x, "blocks."))
+    generator, words = torch.Generator().manual_seed(1), 1 if form == "one word" else 7
+    x, text = (torch.randn(batch, *size, generator=generator) for size in ((65, 3, 5, 7), (words, 32)))
+    keywords = {"attention_mask": (torch.arange(words) < 4).long()[None]} if form == "masked" else {}
+    case = Case.of(model, (x, torch.tensor([500.0, 300.0]), text), keywords)
+    options = {"patches": {"attn1_patch": [blurred_keys]}} if patch == "blurred_keys" else {}
+    options |= {OVERRIDE: sage_on_heads} if patch == "sage_on_heads" else {}
+    gathering = [patch] if patch == "blurred_keys" else []  # Attention itself stays split.
+    tolerance = 1e-3 if weights else 1e-5
+    sent = bytes_of_inputs(case, mesh.at_speeds(speeds).sp, (), tolerance, gathering, **options)[0]
+    return sent / (blocks * batch * TOKENS * 128 * heads * (mesh.sp.size - 1))
+
+
+@pytest.mark.parametrize(
+    ("form", "weights", "patch", "speeds", "itemsize"),
+    [
+        ("masked", None, None, (1.0, 2.5, 0.7), 4),
+        ("one word", "fp8", None, (1.0, 1.0, 1.0), 1),
+        ("single blocks", None, "blurred_keys", (1.0, 1.0, 1.0), 4),
+        exhaustive("plain", "int8", None, (1.0, 1.5), 1 + 4 / 640),
+        exhaustive("plain", None, "sage_on_heads", (1.0, 1.0), 4),
+    ],
+)
+def test_so_does_hunyuan_video_whose_text_joins_them(workers, form, weights, patch, speeds, itemsize):
+    sent = workers(len(speeds)).run(hunyuan_by_head, form, weights, patch, speeds)
+    assert sum(sent) == pytest.approx(itemsize)
+
+
+def animate_2(mesh, pose, patch):
+    """Return the bytes of inputs and of all else that the second of two forwards has sent."""
+    from testbed.comfyui.split import KINDS, Case, counting_bytes, distance
+
+    if "animate 2" not in KINDS:
+        return None
+    from comfy.ldm.wan.model_animate2 import PoseBranchCache
+
+    case, group = Case("animate 2", batch=1 if pose == "cached" else 2), mesh.at_speeds((1.0, 2.5, 0.7)).sp
+    case.keywords |= {"pose_latents": None} if pose == "none" else {"reference_strength": 0.5}
+    options = {OVERRIDE: globals()[patch]} if patch else {}
+    ours, stocks = ({"animate2_cache": PoseBranchCache()} if pose == "cached" else {} for _ in "ab")
+    for _ in range(2):
+        with mock.patch.object(group.state, "exchange", "input"), counting_bytes() as sent:
+            output, report = case.split(group, **options, **ours)
+        assert (report.gathers, report.refusals) == ({}, [])
+        assert distance(output, case.stock(**options, **stocks)) < 1e-5
+    return sent["of inputs"] / len(output), sent["bytes"] / len(output)
+
+
+@pytest.mark.parametrize(
+    ("pose", "patch", "frames"),
+    [
+        ("running", None, 3 * (3 + 2)),
+        ("cached", "like_sage", 3 * (3 + 2)),
+        ("none", None, 3 * 3),
+        ("running", "by_place", 2),
+    ],
+)
+def test_animate_2_sends_the_inputs_of_the_video_and_of_the_pose(workers, pose, patch, frames):
+    found = workers(3).run(animate_2, pose, patch)
+    inputs, others = zip(*found, strict=True) if found[0] else pytest.skip("this ComfyUI has no Animate 2")
+    assert sum(inputs) == 2 * frames * 5 * 7 * WIDTH * 4
+    assert (sum(others) == 3 * TOKENS * 64 * 4) == (patch != "by_place")  # Nothing else but the output.
 
 
 def with_sage_on(mesh, ranks, folder):

@@ -1,8 +1,11 @@
 """What splitting costs, traced at full size on the meta device."""
 
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from support.matrix import exhaustive
@@ -59,6 +62,34 @@ def test_so_it_is_with_sparse_attention_and_in_animate_2(workers, kind, is_spars
     of_its_share, gathers = found or pytest.skip(f"this ComfyUI has no {kind}")
     assert 1 <= of_its_share <= 1.05
     assert gathers == {}
+
+
+def animate_2_by_each_exchange(mesh, ranks):
+    """Return the bytes that the first rank sends, and its peak over the estimate."""
+    from testbed.comfyui.family_cost import peak_over_estimate
+    from testbed.comfyui.split import KINDS
+    from testbed.comfyui.split_cost import FULL_SIZE, on_meta, work_of
+    from wan_sp.nodes.protocol import Load
+
+    if "animate 2" not in KINDS:
+        return None
+    case, load = (
+        on_meta("animate 2", LATENTS_480P, **FULL_SIZE | {"num_layers": 4}),
+        Load(32760, torch.bfloat16),
+    )
+    traces = {x: work_of(case, 0, ranks, x)[0].trace for x in ("ulysses", "input")}
+    return [
+        (trace.sent, peak_over_estimate(trace, case.model, load, ranks, x)) for x, trace in traces.items()
+    ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_animate_2_sends_half_by_the_input_exchange_on_two_ranks_and_fits_its_estimate(workers, ranks):
+    found = workers(1).run(animate_2_by_each_exchange, ranks)[0]
+    (by_ulysses, by_input), peaks = zip(*found or pytest.skip("this ComfyUI has no Animate 2"), strict=True)
+    assert by_input / by_ulysses == pytest.approx(ranks / 4, abs=0.01)
+    assert max(peaks) <= 1
 
 
 def block_traffic(mesh, kind, size):
@@ -143,6 +174,60 @@ def test_at_its_real_size_a_model_with_int8_attention_divides(workers, form, ran
     assert has_run
     assert 1 <= cost["of its share"] <= 1.05
     assert cost["gathers"] == {}
+
+
+def direct_kernel(q, k, v):
+    """Like one in C++, it cannot take split tensors."""
+    assert {type(x).__name__ for x in (q, k, v)} == {"Tensor"}
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def busiest_rank_with_a_direct_kernel(mesh, family, ranks):
+    from testbed.comfyui.family_cost import RealCase
+    from testbed.comfyui.split_cost import FULL_SIZE, on_meta, probes_pass, work_of
+
+    pack = SimpleNamespace(kernel=direct_kernel)
+
+    def in_h3(layer, x, **_):
+        q, k, v = layer.qkv_proj(x).view(1, len(x), 3, layer.heads, -1).permute(2, 0, 3, 1, 4)
+        return layer.out_proj(pack.kernel(layer.q_norm(q), layer.k_norm(k), v)[0].transpose(0, 1).flatten(1))
+
+    def in_wan(layer, x, *_, **__):
+        inputs = layer.norm_q(layer.q(x)), layer.norm_k(layer.k(x)), layer.v(x)
+        q, k, v = (each.unflatten(2, (layer.num_heads, -1)).transpose(1, 2) for each in inputs)
+        return layer.o(pack.kernel(q, k, v).transpose(1, 2).flatten(2))
+
+    is_h3 = family == "H3"
+    case = RealCase("H3's template") if is_h3 else on_meta("i2v", LATENTS_480P, **FULL_SIZE)
+    for layer in (x.attn if is_h3 else x.self_attn for x in case.model.blocks):
+        layer.forward = partial(in_h3 if is_h3 else in_wan, layer)
+    with probes_pass():
+        work, gathers = work_of(case, 0, ranks, plugins=[pack])
+    return work.flops * ranks / work_of(case)[0].flops, gathers
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("H3", 2), exhaustive("H3", 3), exhaustive("Wan", 2), exhaustive("Wan", 3)]
+)
+def test_at_its_real_size_a_model_whose_patch_calls_a_kernel_divides(workers, family, ranks):
+    of_its_share, gathers = workers(1).run(busiest_rank_with_a_direct_kernel, family, ranks)[0]
+    assert 1 <= of_its_share <= 1.05
+    assert gathers == {}
+
+
+def hunyuan_by_each_exchange(mesh):
+    from testbed.comfyui.family_cost import cost_of
+
+    return [cost_of("HunyuanVideo 1.5 from an image", 2, exchange=x) for x in ("ulysses", "input")]
+
+
+@pytest.mark.exhaustive
+def test_hunyuan_video_by_the_input_exchange_sends_a_quarter_less_for_the_same_work(workers):
+    ulysses, cost = workers(1).run(hunyuan_by_each_exchange)[0]
+    assert cost["sent"] <= 0.76 * ulysses["sent"]
+    assert 1 <= cost["of its share"] <= 1.05
+    assert cost["gathers"] == {}
+    assert cost["peak over estimate"] <= 1
 
 
 @pytest.mark.parametrize(

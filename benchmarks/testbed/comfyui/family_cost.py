@@ -149,6 +149,12 @@ class RealCase(Case):
             return super().split(*args, **kwargs)
 
 
+def peak_over_estimate(trace, model, load, ranks, exchange):
+    group = Group(META, tuple(range(ranks)))
+    group.state.exchange = exchange
+    return trace.peak / (Activations(model).bytes_for(load, group) - HEADROOM_BYTES)
+
+
 def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False, attention="auto"):
     """With equal speeds, the first rank has the most tokens. `attention` is the setting of the split."""
     case, gathered, all_gather = RealCase(form, "int8" if is_int8 else None), [], Sharding.all_gather
@@ -162,12 +168,11 @@ def cost_of(form, ranks, sparse_method=None, exchange="ulysses", is_int8=False, 
         work, gathers = work_of(
             case, 0, ranks, exchange, options=(False, attention), **case.options_for(sparse_method)
         )
-    estimate = Activations(case.model).bytes_for(case.load, Group(META, tuple(range(ranks))))
     return {
         "of its share": work.flops * ranks / whole.flops,
         "gathered over exchanged": sum(gathered)
         / (sum(x.received for x in work.trace.steps) - sum(gathered)),
         "gathers": gathers,
         "sent": work.trace.sent,
-        "peak over estimate": work.trace.peak / (estimate - HEADROOM_BYTES),
+        "peak over estimate": peak_over_estimate(work.trace, case.model, case.load, ranks, exchange),
     }

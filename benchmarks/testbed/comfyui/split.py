@@ -24,6 +24,7 @@ from comfy.ldm.wan import model_animate  # noqa: E402
 
 from wan_sp.nodes.protocol import SplitOptions  # noqa: E402
 from wan_sp.nodes.worker.split import bindings  # noqa: E402
+from wan_sp.nodes.worker.split.direct_kernels import PluginCode  # noqa: E402
 from wan_sp.nodes.worker.split.splitter import Splitter  # noqa: E402
 from wan_sp.sp_backend.group import Group  # noqa: E402
 
@@ -124,6 +125,13 @@ class Case:
         self.model = build(kind, **size or {})
         self.args, self.keywords = inputs(kind, self.model, **shapes)
 
+    @classmethod
+    def of(cls, model, args, keywords):
+        """Return the case of any model."""
+        case = cls.__new__(cls)
+        case.model, case.args, case.keywords = model, args, keywords
+        return case
+
     @functools.cached_property
     def splitter(self):
         return Splitter.standalone(self.model)
@@ -133,10 +141,10 @@ class Case:
         return self.model(*self.args, **self.keywords, transformer_options=transformer_options)
 
     @torch.inference_mode()
-    def split(self, group, options=(), patched=(), **transformer_options):
+    def split(self, group, options=(), patched=(), plugins=(), **transformer_options):
         keywords = self.keywords | {"transformer_options": transformer_options}
-        options = SplitOptions(*options)
-        return self.splitter.run(group, options, self.model, self.args, keywords, patched=patched)
+        options, more = SplitOptions(*options), {"patched": patched, "plugins": PluginCode(plugins)}
+        return self.splitter.run(group, options, self.model, self.args, keywords, **more)
 
 
 def distance(x, expected):

@@ -4,11 +4,13 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 from testbed.comfyui.split import Case
 from wan_sp.nodes.families import blocks_of, family_of
+from wan_sp.nodes.worker.split.probes import Prober
 from wan_sp.sp_backend.attention import ulysses
 from wan_sp.sp_backend.devices import CPU
 from wan_sp.sp_backend.patching import patch_attr
@@ -50,6 +52,19 @@ def work_of(case, rank=0, ranks=1, exchange="auto", rates=None, is_sage=False, *
             group.state.exchange, group.state.rates = exchange, rates
             gathers = case.split(group, **transformer_options)[1].gathers
     return Cost(notes.finish(), notes.counter.moved), gathers
+
+
+def probes_pass():
+    """The probes of a node's attention need values. So they do their work, and are taken to pass."""
+
+    def decide(prober, key, probe):
+        probe()
+        prober._verdicts.passed[key] = True
+
+    def empty(prober, shape, seed, like):
+        return torch.empty(shape, dtype=like.dtype, device=META)
+
+    return mock.patch.multiple(Prober, _decide=decide, _random_signs=empty)
 
 
 def python_calls_in_a_block(ranks):

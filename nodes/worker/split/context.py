@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from wan_sp.nodes.comfy.forward import CALLED_BY_MODELS
 from wan_sp.sp_backend.group import Group
@@ -112,6 +112,10 @@ class ForwardContext(Observer):
         is_sure = is_block_input or length in self.block_lengths or (is_in_frames and x.ndim == 3)
         is_likely = is_sure or (not is_widened and (is_in_frames or length > _MAX_PROMPT_TOKENS))
         return self.sharding_of(length) if is_likely and self.is_long(length) else None
+
+    def sends_input(self, query_layer: nn.Module, x: Tensor) -> bool:
+        """Start the input exchange of this layer's self-attention, if the ranks choose it, and say so."""
+        return self.whole_inputs.start(self, query_layer, x)
 
     def gather_few(self, x: Tensor) -> Tensor:
         """Gather a tensor that is far smaller than the video's tokens, and so is not worth a report."""

@@ -51,7 +51,7 @@ class WholeInput:
 
 
 def project_own_heads(x: Any, layer: Any, heads: int, form: InputFormat) -> Tensor:
-    """Return the queries, keys and values of a fused layer for (S, C) tokens, split by head.
+    """Return the queries, keys and values of a fused layer for (S, C) or (B, S, C) tokens, split by head.
 
     A rank computes its own heads for all the tokens, so no arithmetic is repeated.
     """
@@ -59,9 +59,9 @@ def project_own_heads(x: Any, layer: Any, heads: int, form: InputFormat) -> Tens
     of_one = head_sharding(heads, tokens.group, layer.out_features // (3 * heads))
     sharding = Sharding(tokens.group, of_one.frame_size, 3 * of_one.owners, origin=tokens)
     part = with_rows(layer, sharding.rows(x.device))
-    whole_input = WholeInput(x[None], [part], form)
+    whole_input = WholeInput(x if x.ndim == 3 else x[None], [part], form)
     try:
-        return from_share(whole_input.result(part)[0], 1, sharding)
+        return from_share(whole_input.result(part).view(*x.shape[:-1], -1), x.ndim - 1, sharding)
     finally:
         whole_input.wait()
 

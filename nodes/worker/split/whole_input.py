@@ -35,17 +35,26 @@ class WholeInputs:
 
     def result(self, context: ForwardContext, layer: nn.Module, x: Any) -> Tensor | None:
         """Return `layer(x)` if the input exchange computes it. A query layer starts to send its input."""
-        if (attention := self._by_first_layer.get(layer)) is not None and context.may_split:
-            self.end()
-            if form := self._format_for(context, attention, x):
-                if attention.is_fused:
-                    with context.having(is_in_layer=True):
-                        return project_own_heads(x, layer, attention.heads, form)
-                self._current = WholeInput(x, attention.key_layers, form)
+        if attention := self._by_first_layer.get(layer):
+            if not attention.is_fused:
+                self.start(context, layer, x)
+            elif context.may_split and (form := self._format_for(context, attention, x)):
+                with context.having(is_in_layer=True):
+                    return project_own_heads(x, layer, attention.heads, form)
         if not (self._current and self._current.serves(layer, x)):
             return None
         with context.having(is_in_layer=True):
             return self._current.result(layer)
+
+    def start(self, context: ForwardContext, query_layer: nn.Module, x: Any) -> bool:
+        """Return whether `x` is on its way to the key and value layers. The first call sends it."""
+        if (attention := self._by_first_layer.get(query_layer)) is None or not context.may_split:
+            return False
+        if not (self._current and self._current.serves(attention.key_layers[0], x)):
+            self.end()
+            if form := self._format_for(context, attention, x):
+                self._current = WholeInput(x, attention.key_layers, form)
+        return self._current is not None
 
     def note_probe(self, takes_whole_keys: bool) -> None:
         """Note that a node's attention has been probed. If it needs Ulysses, no more inputs are sent."""
@@ -60,7 +69,7 @@ class WholeInputs:
 
     def _format_for(self, context: ForwardContext, attention: SelfAttention, x: Any) -> InputFormat | None:
         """Return the format in which to send `x`, or None if the ranks choose Ulysses."""
-        if not is_split(x) or (x.ndim, x.axis) != ((2, 0) if attention.is_fused else (3, 1)):
+        if not is_split(x) or x.axis != x.ndim - 2 or x.ndim not in ((2, 3) if attention.is_fused else (3,)):
             return None
         # A compiled block runs on plain shares, and its trace must be of the same calls.
         needs_ulysses = self._needs_ulysses or context.trace or context.fp8_exchange
@@ -72,6 +81,7 @@ class WholeInputs:
             attention.width,
             1 if context.fp8_exchange else x.itemsize,
             fused_input=x.shape[-1] * attention.is_fused,
+            hides_ulysses=attention.hides_ulysses,
         )
         agree = functools.partial(self._agree, context, attention, x) if is_possible else None
         if (exchange := choose_exchange(size, x.sharding.group, agree)) == "ulysses":
@@ -105,5 +115,5 @@ def _is_stock(attention: SelfAttention, context: ForwardContext) -> bool:
     if any(map(is_patched, attention.layers)):
         return False
     if attention.is_fused:
-        return (attention.has_stock_forward or context.is_in_chunks) and can_cut_rows(attention.layers[0])
-    return attention.has_stock_forward
+        return (attention.has_stock_methods or context.is_in_chunks) and can_cut_rows(attention.layers[0])
+    return attention.has_stock_methods
