@@ -24,7 +24,7 @@ from wan_sp.nodes.host.settings import CFG_PARALLEL
 from wan_sp.nodes.host.whole_weights import WholeWeights
 from wan_sp.nodes.host.worker_baseline import WorkerBaseline
 from wan_sp.nodes.mirror.caller import Outgoing
-from wan_sp.nodes.mirror.pickling import Policy
+from wan_sp.nodes.mirror.policy import Policy
 from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.mirror.tensors import TensorRegistry
 from wan_sp.nodes.protocol import Call, Outcome, PayingRanks, Plan, Runner

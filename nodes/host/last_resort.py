@@ -117,9 +117,9 @@ def _is_harmless(owner: object, name: str) -> bool:
 
 def _loadable_twin(patcher: "ParallelPatcher") -> Patcher | None:
     """Return the twin, or None if that could not load these weights. Each is then merged when it is read."""
-    if (patcher.stock.is_dynamic() and patcher.hook_patches) or patcher.interception.weights.are_pinned(
-        patcher
-    ):
+    if patcher.stock.is_dynamic() and patcher.hook_patches:
+        return None
+    if patcher.interception.weights.loading_would_undo_edits(patcher):
         return None
     if any(isinstance(ref.source, LazyWeight) for ref in source_refs(patcher.model.named_modules())):
         return None

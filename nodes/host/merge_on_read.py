@@ -15,6 +15,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from wan_sp.nodes.comfy.attributes import MANAGED_ATTRIBUTES, PREFIX
@@ -71,8 +72,8 @@ class MergeOnRead:
         if keys := [*self._edited_sources, *(x.ref.key for x in self._edited.values())]:
             raise UnsupportedError(f"A node has edited the weight {keys[0]!r} in place.")
 
-    def are_pinned(self, patcher: Patcher) -> bool:
-        """Whether a node has written to a weight with patches, which loading it anew would undo."""
+    def loading_would_undo_edits(self, patcher: Patcher) -> bool:
+        """Whether a node has written to a weight with patches, which loading would merge anew."""
         self._drop(0)
         return any(x.is_patched and x.lasts_under(patcher) for x in self._edited.values())
 
@@ -116,10 +117,13 @@ class MergeOnRead:
 
     def _drop(self, count_left: int) -> None:
         """Free all but the latest few, and those of which a node has a view that it may yet write to."""
-        for key in list(self._kept)[: max(0, len(self._kept) - count_left)]:
-            if self._kept[key].was_written():
+        oldest = dict(islice(self._kept.items(), max(0, len(self._kept) - count_left)))
+        before = {key: x.first_digest for key, x in oldest.items()}
+        written = differing(before, {key: x.digest() for key, x in oldest.items()})
+        for key, kept in oldest.items():
+            if key in written:
                 self._edited[key] = self._kept.pop(key)
-            elif not self._kept[key].has_views():
+            elif not kept.has_views():
                 del self._kept[key]
 
 
@@ -129,13 +133,10 @@ class _Kept:
     def __init__(self, ref: ParamRef, weight: Tensor, version: Hashable, is_patched: bool) -> None:
         self.ref, self.version, self.is_patched = ref, version, is_patched
         self.weight = nn.Parameter(weight, requires_grad=False) if type(weight) is Tensor else weight
-        self._digests = self._digest()
+        self.first_digest = self.digest()
 
-    def _digest(self) -> dict[int, Tensor]:
-        return {n: digest(x.source) for n, x in enumerate(parts_of(self.weight).tensors)}
-
-    def was_written(self) -> bool:
-        return bool(differing(self._digests, self._digest()))
+    def digest(self) -> Tensor:
+        return torch.cat([digest(x.source).to(self.weight.device) for x in parts_of(self.weight).tensors])
 
     def lasts_under(self, patcher: Patcher) -> bool:
         """Whether stock would still have a write to it."""

@@ -8,7 +8,7 @@ from wan_sp.nodes.comfy import folders as comfy_folders
 from wan_sp.nodes.comfy import patcher as comfy_patcher
 from wan_sp.nodes.comfy.attributes import DYNAMIC_VRAM_ATTRIBUTES
 from wan_sp.nodes.host.packs import is_in_pack
-from wan_sp.nodes.mirror.pickling import Policy
+from wan_sp.nodes.mirror.policy import Policy
 from wan_sp.nodes.mirror.stand_ins import culprit
 
 

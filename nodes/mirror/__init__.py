@@ -5,7 +5,9 @@ them in place. So patches keep their state, and whoever holds them sees it.
 
 caller      sends a call, and applies what comes back
 callee      receives it in a worker, and finds what it changed
-pickling    copies objects, with plugins' code by value and shared state still shared
+policy      what is copied, and what stays
+pickling    copies objects, with plugins' code by value
+functions   copies functions, with their shared state still shared
 stand_ins   what a worker gets for an object that is sent only in part, or not at all
 state       what an object holds, and how a change to that is found and applied
 baseline    how layers, classes and modules differ from fresh ones

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from wan_sp.nodes.mirror import triton_kernels
 from wan_sp.nodes.mirror.aliases import has_a_view, place_of
-from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
+from wan_sp.nodes.mirror.pickling import Copier, Reader, is_plain_tensor
+from wan_sp.nodes.mirror.policy import Policy
 from wan_sp.nodes.mirror.stand_ins import IMPORTS, SELF, Question, StandIn, Unsent, suspects_in
 from wan_sp.nodes.mirror.state import Snapshot
 from wan_sp.nodes.mirror.tensors import SMALL_BYTES, TensorPayload, TensorStore
@@ -161,7 +162,10 @@ class Incoming:
         return {key: digest(x) for key, x in used.items() if type(x) is Tensor and key not in self._store.own}
 
     def _pack(self, value: object, most_bytes: int, lasting: dict[Hashable, Tensor]) -> Reply:
-        """It adds the new tensors to `lasting`, by their places. Of two in one place, the first is taken."""
+        """Pickle a value for the caller. Split tensors, and those above `most_bytes`, go by handle.
+
+        It adds the new tensors to `lasting`, by their places. Of two in one place, the first is taken.
+        """
         known: dict[int, Hashable] = {
             id(x): (OBJECT, n) for n, x in self._copies.items() if not _is_imported(x)
         }

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from wan_sp.nodes.mirror.aliases import may_overlap
 from wan_sp.nodes.mirror.callee import DEVICE, KEPT, OBJECT, SHARED, TENSOR, UNSENT, VALUES, Reply
-from wan_sp.nodes.mirror.pickling import Copier, Policy, Reader, is_plain_tensor
+from wan_sp.nodes.mirror.pickling import Copier, Reader, is_plain_tensor
+from wan_sp.nodes.mirror.policy import Policy
 from wan_sp.nodes.mirror.stand_ins import (
     AttributeQuestion,
     CacheQuestion,
@@ -57,7 +58,7 @@ class Outgoing:
         self._originals, self._cached = copier.copied(), copier.cached_functions
         self.plugin_files = copier.plugin_files
         """Those of the plugins' modules of which something goes with it."""
-        self.body = pickle.dumps((body, self._ids() if copier.calls_id else {}))
+        self.body = pickle.dumps((body, self._ids() if copier.functions.calls_id else {}))
 
     def _ids(self) -> dict[Hashable, int]:
         """Return the `id` of all that a worker will have, by its reference."""

@@ -192,6 +192,15 @@ def suspects_in(files: Iterable[str]) -> str:
     return f"A patch (from {', '.join(first)})" if (first := sorted(files)[:3]) else "A patch"
 
 
+def refuse_use(unsent: "Unsent") -> NoReturn:
+    """Refuse the forward for using an object that was not sent, even if a patch catches the error."""
+    what = vars(unsent)["__what__"]
+    message = f"{culprit()} uses {what} inside the model, which cannot be sent to the workers."
+    if retry := _retry.get(None):
+        retry.refusals.append(message)
+    raise UnsupportedError(message)
+
+
 class Unsent:
     """Stands for an object that could not be sent. That matters only if it is used."""
 
@@ -199,13 +208,7 @@ class Unsent:
         vars(self)["__what__"] = what
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        message = (
-            f"{culprit()} uses {vars(self)['__what__']} inside the model, which cannot be sent to the "
-            "workers."
-        )
-        if retry := _retry.get(None):
-            retry.refusals.append(message)
-        raise UnsupportedError(message)
+        refuse_use(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

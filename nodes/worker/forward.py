@@ -12,7 +12,7 @@ from wan_sp.nodes.common import watched
 from wan_sp.nodes.common.surroundings import Surroundings
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
-from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
+from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState, refuse_use
 from wan_sp.nodes.mirror.state import RandomState
 from wan_sp.nodes.protocol import Call, Changes, Outcome, Plan
 from wan_sp.nodes.worker.meter import Meter
@@ -81,10 +81,7 @@ def run_forward(
         with suppress(Interrupted), meter.measuring(mesh):
             results = [run(group, plan.split, method, args, kwargs) for args, kwargs in inputs]
 
-        if late := [
-            x for path in filter(watched.is_imported, unimported) for x in call.other_code[path].put.values()
-        ]:
-            late[0]()  # The forward may have called the library's own function in its place. This refuses it.
+        _refuse_late_imports(call, unimported)
         if retry.question:
             return Outcome(reply=incoming.ask(retry.question))
         if refusals := [each for _, report in results for each in report.refusals]:
@@ -110,6 +107,14 @@ def run_forward(
         stayed_whole=report.stayed_whole,
         kernels=report.kernels,
     )
+
+
+def _refuse_late_imports(call: Call, unimported: Collection[Any]) -> None:
+    """Refuse a forward that has imported a monkeypatched library, and so may have run its own function."""
+    if late := [
+        x for path in unimported if watched.is_imported(path) for x in call.other_code[path].put.values()
+    ]:
+        refuse_use(late[0])
 
 
 def _patched_blocks(model: MirroredModel, call: Call) -> list[nn.Module]:

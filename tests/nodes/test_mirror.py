@@ -21,7 +21,7 @@ from wan_sp import WanSPError
 from wan_sp.nodes.mirror import baseline
 from wan_sp.nodes.mirror.callee import Incoming
 from wan_sp.nodes.mirror.caller import Outgoing
-from wan_sp.nodes.mirror.pickling import Policy
+from wan_sp.nodes.mirror.policy import Policy
 from wan_sp.nodes.mirror.stand_ins import Interrupted, RetryState
 from wan_sp.nodes.mirror.tensors import SMALL_BYTES, RemoteTensor, TensorRegistry, TensorStore
 from wan_sp.sp_backend.devices import CPU
