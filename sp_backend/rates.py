@@ -4,8 +4,15 @@ from typing import NamedTuple
 
 LAUNCH_SECONDS = 0.00035
 """The host's time to launch a block on a GPU, for each of its linear layers."""
-SPLIT_LAUNCH_SECONDS = 0.0035
-"""What splitting adds to a block's."""
+_MIN_SPLIT_LAUNCH_SECONDS = 0.007
+
+
+def split_launch(seconds: float) -> float:
+    """Return the host's time to launch a split block, from that for a whole one, or 0 from 0.
+
+    Each operator on split tokens costs about as much again, and no exchange is much cheaper than Wan's.
+    """
+    return seconds and max(2 * seconds, _MIN_SPLIT_LAUNCH_SECONDS)
 
 
 class GroupRates(NamedTuple):

@@ -91,6 +91,8 @@ class Family(NamedTuple):
     """How the batch may be split without changing the output: by video, or by a single video's passes."""
     self_attention: AttentionNames | None = None
     """Where a block has it, if it may take the input exchange."""
+    beside_the_video: tuple[str, ...] = ()
+    """The starts of the names of a block's large layers that the video's tokens do not pass through."""
     before_sampling: Sequence[str] = ()
     """The layers that ComfyUI's own process runs on the prompt, and that need no room in the workers."""
     text_input: tuple[str, str] | None = None

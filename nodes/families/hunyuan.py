@@ -9,6 +9,7 @@ HUNYUAN = Family(
     after_exchange=["img_mlp", "linear2"],
     independent="videos",
     self_attention=AttentionNames("", "num_heads", ["img_attn.qkv"]),
+    beside_the_video=("txt_", "img_mod"),
     text_input=("txt_in.input_embedder", "the text encoders of this version of HunyuanVideo"),
     joined_text="txt",
     whole_widths=1,

@@ -1,11 +1,12 @@
 """The sizes of a model's block, from which its memory and the gain of splitting it are estimated."""
 
+import math
 from typing import Any
 
 from wan_sp.nodes.comfy.attention import attends_in_8_bits
 from wan_sp.nodes.comfy.self_attention import SelfAttention
 from wan_sp.nodes.families import blocks_of, family_of, widths_of
-from wan_sp.nodes.families.family import linear_layers
+from wan_sp.nodes.families.family import is_linear
 from wan_sp.nodes.protocol import Load, SplitOptions
 from wan_sp.sp_backend.attention.choice import AttentionSize, may_send_input, split_gain
 from wan_sp.sp_backend.attention.vote import Kernels
@@ -16,24 +17,23 @@ from wan_sp.sp_backend.rates import LAUNCH_SECONDS
 _USUAL_HEAD_SIZE = 128
 _SPARSE_DENSITY = 0.3
 """About how much of dense attention the sparse node computes over a run, whose first steps are dense."""
-_FUSED_OVERHEAD = 0.2
-"""By how much a rank's share takes longer than its arithmetic, in a model with one layer for q, k and v.
-
-The rank packs and unpacks what it exchanges, and multiplies in smaller pieces.
-"""
 
 
 class BlockSize:
     """That of a model's first block, as it was loaded."""
 
     def __init__(self, model: Any) -> None:
-        blocks, (self.width, self.hidden) = blocks_of(model), widths_of(model)
-        shapes = [(x.in_features, x.out_features) for x in linear_layers(blocks[0])]
-        self.largest = max(a * b for a, b in shapes)
+        family, blocks = family_of(model), blocks_of(model)
+        self.width, self.hidden = widths_of(model)
+        shapes = {
+            name: (x.in_features, x.out_features) for name, x in blocks[0].named_modules() if is_linear(x)
+        }
+        self.largest = max(map(math.prod, shapes.values()))
         """The values of its largest weight."""
         self._layers = len(shapes)
-        self._values = sum(a * b for a, b in shapes if self.width in (a, b))
-        attentions = [SelfAttention.of(x, family_of(model).self_attention) for x in blocks]
+        of_the_video = (x for name, x in shapes.items() if not name.startswith(family.beside_the_video))
+        self._values = sum(math.prod(x) for x in of_the_video if self.width in x)
+        attentions = [SelfAttention.of(x, family.self_attention) for x in blocks]
         self._attention = attentions[0] if all(attentions) else None
         self._has_8_bit_weights = bool(self._attention and self._attention.has_8_bit_weights)
 
@@ -54,10 +54,7 @@ class BlockSize:
         if load.is_sparse:
             size = size._replace(density=_SPARSE_DENSITY)
         launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
-        gain = split_gain(size, self._values, group, kernels, may_send, launch)
-        if group.size == 1 or not size.fused_input:
-            return gain
-        return 1 / (1 / gain + _FUSED_OVERHEAD * group.speeds[0] / sum(group.speeds))
+        return split_gain(size, self._values, group, kernels, may_send, launch)
 
     def _size(self, load: Load, group: Group) -> AttentionSize:
         shares, x = tuple(map(len, split(range(load.tokens), group.speeds))), self._attention

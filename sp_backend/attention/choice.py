@@ -18,7 +18,7 @@ from wan_sp.sp_backend.attention.vote import Kernels
 from wan_sp.sp_backend.errors import check_choice
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import split
-from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS, GroupRates
+from wan_sp.sp_backend.rates import GroupRates, split_launch
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,12 @@ EXCHANGE_VARIABLE = "WAN_SP_EXCHANGE"
 
 Exchange = Literal["ulysses", "input", "8-bit input"]
 
-_LOW_BIT_GAIN = 2.0
-"""About how much faster an 8-bit matmul or attention is than the 16-bit one that was measured."""
+_MATMUL_GAIN, _ATTENTION_GAIN = 2.0, 3.0
+"""About how much faster each is in 8 bits than in the 16 that were measured, on a GeForce card."""
 _PROJECTIONS_IN_A_BLOCK = 11.4
 """Wan's linear layers, counted in square ones: four and two in the attentions, and a wider feed-forward."""
+_COPIES_FOR_ULYSSES, _COPIES_FOR_OWN_HEADS = 0.2, 0.3
+"""The time to pack, decode and reorder, over that of a fused projection. They are from traces of H3."""
 MIN_GAIN_SECONDS = 0.002
 """A smaller difference in a block is within the error of these estimates."""
 
@@ -107,7 +109,7 @@ def split_gain(
     exchange = min(times.ulysses, times.input) if may_send and may_send_input(size, group) else times.ulysses
     work = times.alone * min(group.speeds)  # The rates are the slowest rank's.
     alone, together = work / group.speeds[0], work / sum(group.speeds) + exchange
-    return max(alone, launch) / max(together, launch and launch + SPLIT_LAUNCH_SECONDS)
+    return max(alone, launch) / max(together, split_launch(launch))
 
 
 class _Times:
@@ -121,8 +123,8 @@ class _Times:
         projections: float = _PROJECTIONS_IN_A_BLOCK,
     ) -> None:
         own, whole, values = max(size.tokens), sum(size.tokens), size.batch * size.width
-        projection = 2 * values * size.width / (rates.matmul * _LOW_BIT_GAIN**kernels.rounds_input)
-        attention = 4 * values * own * whole / (rates.attention * _LOW_BIT_GAIN**kernels.is_8_bit)
+        projection = 2 * values * size.width / (rates.matmul * _MATMUL_GAIN**kernels.rounds_input)
+        attention = 4 * values * own * whole / (rates.attention * _ATTENTION_GAIN**kernels.is_8_bit)
         attention *= size.density
         self.alone = (attention + projections * own * projection) * whole / own
         """What the block takes a rank that works alone."""
@@ -143,7 +145,8 @@ class _Times:
         before_the_last_piece = 1 - (whole - own) / whole / PIECES
         if size.fused_input:
             late = max(0.0, transfer - hidden * before_the_last_piece) * size.fused_input / size.width
-            cost = late + beyond_attention(one_role)
+            cost = late + _COPIES_FOR_OWN_HEADS * hidden + beyond_attention(one_role)
+            self.ulysses += _COPIES_FOR_ULYSSES * hidden
         else:
             hidden += (attention + extra) * before_the_last_piece * kernels.attends_in_pieces
             probe = attention * (whole / own + 1) / size.heads * kernels.is_probed

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +55,7 @@ def send_to_tokens(
 def head_sharding(heads: int, group: Group, size: int = 1) -> Sharding:
     """Give each rank a run of the heads, each of which is `size` long where they are flattened."""
     owners = Sharding.by_frame(heads, heads, group).owners
-    return Sharding(group, heads * size, bytes(rank for rank in owners for _ in range(size)))
+    return Sharding(group, heads * size, np.frombuffer(owners, np.uint8).repeat(size).tobytes())
 
 
 def split_by_head(tensors: Sequence[Any], group: Group) -> tuple[ShardedTensor, ...]:

@@ -19,13 +19,16 @@ def stock_and_ours(mesh, name, attention, slots):
         exhaustive("H3 at 1344x768", "sparse"),
         *(exhaustive("H3", attention) for attention in ("native", "int8", "sparse")),
         exhaustive("LTX-2.3", "int8"),
+        exhaustive("HunyuanVideo 1.5", "int8"),
     ],
 )
 def test_no_sampler_loses_to_one_card_on_the_ranks_that_the_nodes_choose(workers, name, attention):
     stock, wide, *narrow = workers(1).run(stock_and_ours, name, attention, ("x16", "x16,x4", "x16,x2"))[0]
     for samplers, _, decode, *_ in (wide, *narrow):
         assert all(0.97 <= one / two <= 2 for one, two in zip(stock[0], samplers, strict=True))
-        assert 1 < stock[2] / decode <= 2
+        assert (
+            stock[2] == decode if name.startswith("Hunyuan") else 1 < stock[2] / decode <= 2
+        )  # It has no tiles.
     assert stock[0][-1] / wide[0][-1] > 1.5
 
 

@@ -120,6 +120,7 @@ def h3_by_head(mesh, weights, patch, speeds):
 
     # isort: split
     from testbed.comfyui.random_tensors import in_fp8, in_int8
+    from wan_sp.nodes.worker.split import projections
 
     heads, width, blocks = 7, 128, 2
     config = family_models.h3(heads, width, 192, blocks)
@@ -144,12 +145,14 @@ def h3_by_head(mesh, weights, patch, speeds):
             torch.inference_mode(),
             mock.patch.object(group.state, "exchange", "input"),
             counting_bytes() as sent,
+            mock.patch.object(projections, "with_rows", side_effect=projections.with_rows) as cut,
         ):
             keywords = {"transformer_options": options(ours, x[0])}
             outputs, report = splitter.run(group, SplitOptions(), model, args, keywords)
             expected = model(*args, transformer_options=options(stocks, x[0]))
         assert max(map(distance, outputs, expected)) < 1e-5
         assert bool(report.gathers) == (patch == "by_head_number")
+        assert cut.call_count == blocks  # However many chunks the sparse kernel takes.
     tokens = 2 * 11 * 13 + 2 * 5 + 7
     return sent["of inputs"] / (blocks * tokens * width * (group.size - 1))
 
@@ -263,7 +266,7 @@ def test_animate_2_sends_the_inputs_of_the_video_and_of_the_pose(workers, pose, 
 
 
 def with_sage_on(mesh, ranks, folder):
-    """At these rates Ulysses hides enough of its transfer behind attention, unless that is twice as fast."""
+    """At these rates Ulysses hides enough of its transfer behind attention, unless that is in 8 bits."""
     from testbed.comfyui.split import Case, counting_bytes, distance
     from wan_sp.nodes.worker.split import whole_input
     from wan_sp.sp_backend.group import Group

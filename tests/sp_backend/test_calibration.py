@@ -11,7 +11,7 @@ def link_where_ranks_take_turns_to_end_first(mesh):
     group = mesh.sp
     rates = cycle([2e6, 1e6] if group.is_leader else [1e6, 2e6])
     with (
-        mock.patch.object(calibration, "check_links", lambda *_, **__: {ALL_TO_ALL: next(rates)}),
+        mock.patch.object(calibration, "check_links", side_effect=({ALL_TO_ALL: x} for x in rates)),
         mock.patch.object(group.state, "rates", None),
     ):
         calibration.calibrate(group)

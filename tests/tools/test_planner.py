@@ -15,7 +15,6 @@ from wan_sp.models.source import assemble
 from wan_sp.models.transformer.weight_placement import placement_of
 from wan_sp.sp_backend.errors import InputError
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
-from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS
 from wan_sp.sp_backend.units import GIB
 from wan_sp.tools.planner.advice import advice
 from wan_sp.tools.planner.baseline import Baseline
@@ -165,7 +164,7 @@ def test_a_block_takes_no_less_than_the_host_needs_to_launch_it():
     trace = Trace([Step(Work(), "block"), Step(Work(matmul=1), "end")] * 10, 0)
     rates = Rates(1, 1, 1, 1, 1, launches=1 / 3)
     seconds = [play([trace] * ranks, [rates] * ranks, INSTANT).seconds for ranks in (1, 2)]
-    assert seconds == pytest.approx([9 * 3 + 1, 9 * (3 + SPLIT_LAUNCH_SECONDS) + 1])
+    assert seconds == pytest.approx([9 * 3 + 1, 9 * 6 + 1])
 
 
 @pytest.mark.parametrize("in_comfyui", [False, True])

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from wan_sp.sp_backend.rates import SPLIT_LAUNCH_SECONDS
+from wan_sp.sp_backend.rates import split_launch
 from wan_sp.tools.planner.counting import Work
 from wan_sp.tools.planner.hardware import Link, Rates
 
@@ -70,8 +70,8 @@ def play(
     coming: list[float] | None = None  # When each rank will have the next streamed block's weights.
     block, launched = -1, 0.0  # The block that runs, and when the host can begin the next.
     launch = 1 / min(own.launches for own in rates)
-    if launch and ranks > 1:
-        launch += SPLIT_LAUNCH_SECONDS
+    if ranks > 1:
+        launch = split_launch(launch)
 
     def exchange(sent: Sequence[float], received: Sequence[float]) -> float:
         nonlocal link_is_free

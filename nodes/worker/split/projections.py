@@ -1,5 +1,6 @@
 """Project the tokens of all ranks, whose input has been sent. This rank's own hide the transfer."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from wan_sp.nodes.comfy.rows import with_rows
 from wan_sp.nodes.worker.split.input_formats import InputFormat
 from wan_sp.sp_backend.attention.input_exchange import InputExchange
 from wan_sp.sp_backend.attention.ulysses import PIECES
+from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.sharded.heads import head_sharding
-from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import from_share
 
 
@@ -50,20 +51,22 @@ class WholeInput:
         return results
 
 
-def project_own_heads(x: Any, layer: Any, heads: int, form: InputFormat) -> Tensor:
-    """Return the queries, keys and values of a fused layer for (S, C) or (B, S, C) tokens, split by head.
+class OwnHeads:
+    """A fused layer for queries, keys and values, cut down to this rank's heads."""
 
-    A rank computes its own heads for all the tokens, so no arithmetic is repeated.
-    """
-    tokens = x.sharding
-    of_one = head_sharding(heads, tokens.group, layer.out_features // (3 * heads))
-    sharding = Sharding(tokens.group, of_one.frame_size, 3 * of_one.owners, origin=tokens)
-    part = with_rows(layer, sharding.rows(x.device))
-    whole_input = WholeInput(x if x.ndim == 3 else x[None], [part], form)
-    try:
-        return from_share(whole_input.result(part).view(*x.shape[:-1], -1), x.ndim - 1, sharding)
-    finally:
-        whole_input.wait()
+    def __init__(self, layer: Any, heads: int, group: Group, device: torch.device) -> None:
+        of_one = head_sharding(heads, group, layer.out_features // (3 * heads))
+        self._sharding = of_one.with_owners(3 * of_one.owners)
+        self.layer, self._part = layer, with_rows(layer, self._sharding.rows(device))
+
+    def project(self, x: Any, form: InputFormat) -> Tensor:
+        """Return the layer's result for (S, C) or (B, S, C) tokens, split by head."""
+        whole_input = WholeInput(x if x.ndim == 3 else x[None], [self._part], form)
+        try:
+            own = whole_input.result(self._part).view(*x.shape[:-1], -1)
+        finally:
+            whole_input.wait()
+        return from_share(own, x.ndim - 1, dataclasses.replace(self._sharding, origin=x.sharding))
 
 
 def _put(whole: Tensor, tokens: Tensor, part: Tensor) -> None:

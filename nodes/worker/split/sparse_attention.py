@@ -107,6 +107,7 @@ def _attend_to_chunks(
             owners += tokens.owners
             for of_stage, wait in zip(arriving, by_stage, strict=True):
                 of_stage.append(wait)
+    context.whole_inputs.end()
     sharding, nothing = tokens.with_owners(owners), x.new_empty(1, t, 0, x.shape[3])
     del chunk, x, by_stage, wait
 

@@ -17,7 +17,7 @@ from wan_sp.nodes.comfy.self_attention import SelfAttention
 from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.input_formats import InputFormat, rounded_format, rounding_shows
 from wan_sp.nodes.worker.split.layers import is_patched
-from wan_sp.nodes.worker.split.projections import WholeInput, project_own_heads
+from wan_sp.nodes.worker.split.projections import OwnHeads, WholeInput
 from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange
 from wan_sp.sp_backend.attention.vote import Kernels, Vote
 from wan_sp.sp_backend.sharded.tensor import is_split
@@ -32,6 +32,8 @@ class WholeInputs:
         self._vote = Vote(self._by_first_layer.values())
         self._run, self._is_probed, self._needs_ulysses = run, False, False
         self._current: WholeInput | None = None
+        self._own_heads: OwnHeads | None = None
+        """Kept while the sparse kernel asks for one layer's chunks, so that its rows are copied once."""
 
     def result(self, context: ForwardContext, layer: nn.Module, x: Any) -> Tensor | None:
         """Return `layer(x)` if the input exchange computes it. A query layer starts to send its input."""
@@ -39,8 +41,7 @@ class WholeInputs:
             if not attention.is_fused:
                 self.start(context, layer, x)
             elif context.may_split and (form := self._format_for(context, attention, x)):
-                with context.having(is_in_layer=True):
-                    return project_own_heads(x, layer, attention.heads, form)
+                return self._project_own_heads(context, attention, x, form)
         if not (self._current and self._current.serves(layer, x)):
             return None
         with context.having(is_in_layer=True):
@@ -63,9 +64,19 @@ class WholeInputs:
 
     def end(self) -> None:
         """End this attention, with no transfer in flight."""
-        current, self._current = self._current, None
+        current, self._current, self._own_heads = self._current, None, None
         if current:
             current.wait()
+
+    def _project_own_heads(
+        self, context: ForwardContext, attention: SelfAttention, x: Any, form: InputFormat
+    ) -> Tensor:
+        (layer,), own = attention.layers, self._own_heads
+        with context.having(is_in_layer=True):
+            if not (own and own.layer is layer):
+                own = OwnHeads(layer, attention.heads, x.sharding.group, x.device)
+            self._own_heads = own if context.is_in_chunks else None
+            return own.project(x, form)
 
     def _format_for(self, context: ForwardContext, attention: SelfAttention, x: Any) -> InputFormat | None:
         """Return the format in which to send `x`, or None if the ranks choose Ulysses."""
