@@ -134,6 +134,33 @@ def test_int8_with_a_lora_gives_the_stock_result_where_kernels_round_alike(float
     assert_same(float64_server.run_twice(ours), expected)
 
 
+def by_the_input_exchange(server, graph, **settings):
+    """Return the results of two runs on two ranks, if each has sent inputs and nothing has gathered."""
+    server.run(t2v(Parallelized(2), steps=1, seed=len(server.log)))
+    server.ask_workers("send_inputs", True)
+    try:
+        start = len(server.log)
+        results = server.run_twice(moved_last(graph(Parallelized(2, cfg_parallel="off", **settings))))
+    finally:
+        counts = server.ask_workers("send_inputs", False)
+    assert all(counts)
+    assert "gathers all the tokens" not in server.log[start:]
+    return results
+
+
+@matrix(every=2, name=GRAPHS, file=["", " int8"], placement=PLACEMENTS)
+def test_a_lora_gives_the_stock_result_by_the_input_exchange(float64_server, name, file, placement):
+    graph = with_lora(name, name + file)
+    expected = float64_server.run_twice(graph(Stock()))
+    assert_same(by_the_input_exchange(float64_server, graph, weight_placement=placement), expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", FORMS)
+def test_so_does_each_form(server, stock_twice, form):
+    assert_same(by_the_input_exchange(server, FORMS[form]), stock_twice(FORMS[form]))
+
+
 @pytest.mark.parametrize("form", ["convrot_w4a4", "asym_w4a8_int8", "w6a8_int8"])
 def test_fewer_bits_with_a_lora_give_the_stock_result_where_kernels_round_alike(float64_server, form):
     def one_step(loaders, change=lambda model: lora(model, "distilled wide")):

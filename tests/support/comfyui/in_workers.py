@@ -12,6 +12,8 @@ from testbed.comfyui.weight_traffic import count_traffic, limit_room, models_of 
 from testbed.faults import count_attentions, plant  # noqa: F401
 from wan_sp.nodes.comfy.weights import layers as comfy_layers
 from wan_sp.nodes.worker import runner
+from wan_sp.nodes.worker.split import projections
+from wan_sp.sp_backend.attention.input_exchange import InputExchange
 from wan_sp.sp_backend.rates import GroupRates
 
 
@@ -125,6 +127,20 @@ def swap_rates(worker, rates):
     state = worker.mesh.sp.state
     before, state.rates = state.rates, rates and GroupRates(*rates)
     return before
+
+
+def send_inputs(worker, is_forced):
+    """Force the input exchange, or cease to. Return how many inputs the rank has sent while it was forced."""
+    if is_forced:
+        worker.inputs_sent = 0
+
+        def counted(*args):
+            worker.inputs_sent += 1
+            return InputExchange(*args)
+
+    projections.InputExchange = counted if is_forced else InputExchange
+    worker.mesh.sp.state.exchange = "input" if is_forced else "auto"
+    return worker.inputs_sent
 
 
 def count_forwards(worker, _):
