@@ -26,7 +26,7 @@ from wan_sp.sp_backend.attention.vote import Kernels
 def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: str) -> Exchange:
     """Choose the exchange.
 
-    Gradients, masks, caches, fused projections, sparse kernels and `fp8_exchange` need Ulysses.
+    Gradients, masks, caches, fused projections and sparse kernels need Ulysses.
     """
 
     def own_kernels(layer: WanAttention) -> Kernels:
@@ -39,9 +39,9 @@ def exchange_for(attn: WanAttention, x: Tensor, layout: TokenLayout, backend: st
         return agreed._replace(rounds_input=still_rounds)
 
     size = AttentionSize(
-        len(x), layout.tokens, attn.heads, x.shape[2], 1 if layout.fp8_exchange else x.itemsize
+        len(x), layout.tokens, attn.heads, x.shape[2], x.itemsize, in_fp8=layout.fp8_exchange
     )
-    is_plain = layout.frame_metadata == FrameMetadata() and not (layout.fp8_exchange or is_sparse(backend))
+    is_plain = layout.frame_metadata == FrameMetadata() and not is_sparse(backend)
     needs_ulysses = not is_plain or torch.is_grad_enabled() or attn.fused_projections
     return choose_exchange(size, layout.group, None if needs_ulysses else agree)
 

@@ -16,7 +16,7 @@ class SelfAttention(NamedTuple):
     heads: int
     layers: tuple[Any, ...]
     methods: tuple[str, ...]
-    hides_ulysses: bool
+    is_staged: bool
     """All are as in `AttentionNames`."""
 
     @classmethod
@@ -29,7 +29,7 @@ class SelfAttention(NamedTuple):
             heads, *layers = attrgetter(names.heads, *names.layers)(module)
         except AttributeError:
             return None
-        return cls(module, heads, tuple(layers), tuple(names.methods), names.hides_ulysses)
+        return cls(module, heads, tuple(layers), tuple(names.methods), names.is_staged)
 
     @property
     def is_fused(self) -> bool:

@@ -92,7 +92,7 @@ ANIMATE_2 = WAN._replace(
     code=_CODE,
     mark="",  # Its files are like any other Wan's.
     self_attention=AttentionNames(
-        "self_attn", "num_heads", ["q", "k", "v"], ["qkv", "kv", "forward_gen"], hides_ulysses=False
+        "self_attn", "num_heads", ["q", "k", "v"], ["qkv", "kv", "forward_gen"], is_staged=False
     ),
     rebindings=[
         *WAN.rebindings,

@@ -71,8 +71,8 @@ class AttentionNames(NamedTuple):
     """Those of queries, keys and values, or the one that gives all three, if its norms are by head."""
     methods: Sequence[str] = ("forward",)
     """Those that call the layers."""
-    hides_ulysses: bool = True
-    """Whether heads travel in groups, each while another is attended to."""
+    is_staged: bool = True
+    """False if its heads travel all at once, as they are, and not by Ulysses' stages."""
 
 
 class Family(NamedTuple):

@@ -47,10 +47,9 @@ class BlockSize:
 
         Unless the model `is_resident` on that rank, its uploads would bound it sooner than the host.
         """
-        size = self._size(load, group)
-        size = size._replace(itemsize=1) if options.fp8_exchange else size
+        size = self._size(load, group)._replace(in_fp8=options.fp8_exchange)
         kernels = Kernels(attends_in_8_bits(options.attention), rounds_input=self._has_8_bit_weights)
-        may_send = self._attention is not None and not (options.fp8_exchange or options.compile is not None)
+        may_send = self._attention is not None and options.compile is None
         if load.is_sparse:
             size = size._replace(density=_SPARSE_DENSITY)
         launch = self._layers * LAUNCH_SECONDS * (is_resident and group.device.type == "cuda")
@@ -62,6 +61,4 @@ class BlockSize:
         if x is None:
             return size
         fused_input = self.width * x.is_fused
-        return size._replace(
-            heads=x.heads, width=x.width, fused_input=fused_input, hides_ulysses=x.hides_ulysses
-        )
+        return size._replace(heads=x.heads, width=x.width, fused_input=fused_input, is_staged=x.is_staged)

@@ -49,8 +49,10 @@ class AttentionSize(NamedTuple):
     """The input's width, if a rank that has the input projects only its own heads."""
     density: float = 1
     """The share of the scores that its kernel computes."""
-    hides_ulysses: bool = True
-    """Whether heads travel in groups, each while another is attended to."""
+    is_staged: bool = True
+    """False if its heads travel all at once, as they are, and not by Ulysses' stages."""
+    in_fp8: bool = False
+    """Whether `fp8_exchange` is on. It rounds heads, and never the input."""
 
 
 def read_exchange() -> str:
@@ -136,8 +138,9 @@ class _Times:
             exposed = 1 / max(1, min(HEAD_GROUPS, size.heads // len(size.tokens)))
             return max(transfer * exposed, transfer - attention * (1 - exposed))
 
-        one_role = values * own * (whole - own) / whole * size.itemsize / rates.link
-        self.ulysses = beyond_attention(4 * one_role) if size.hides_ulysses else 4 * one_role
+        itemsize = 1 if size.in_fp8 and size.is_staged else size.itemsize
+        one_role = values * own * (whole - own) / whole * itemsize / rates.link
+        self.ulysses = beyond_attention(4 * one_role) if size.is_staged else 4 * one_role
         """What Ulysses costs."""
 
         transfer = values * (whole - own) * (1 if kernels.rounds_input else size.itemsize) / rates.link

@@ -32,3 +32,13 @@ def decode(data: Tensor, out: Tensor) -> Tensor:
     """Decode into `out`. torch has no arithmetic on fp8, so the cast is a pass of its own."""
     scales = (data[..., -1:].int() << _MANTISSA_BITS).view(torch.float32)
     return out.copy_(data[..., :-1].view(torch.float8_e4m3fn)).div_(scales)
+
+
+def encoded(x: Tensor) -> Tensor:
+    """(..., D) -> (..., D + 1) bytes."""
+    encode(x, scales_of(x), data := x.new_empty(*x.shape[:-1], x.shape[-1] + 1, dtype=torch.uint8))
+    return data
+
+
+def decoded(data: Tensor, dtype: torch.dtype) -> Tensor:
+    return decode(data, data.new_empty(*data.shape[:-1], data.shape[-1] - 1, dtype=dtype))

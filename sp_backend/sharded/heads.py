@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wan_sp.sp_backend.attention import fp8
 from wan_sp.sp_backend.attention.plan import HEAD_GROUPS
 from wan_sp.sp_backend.collectives import AsyncAllToAll, fill, resized, sizes_of, unflatten
 from wan_sp.sp_backend.group import Group
@@ -23,33 +24,37 @@ from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard
 
 
-def send_to_heads(x: ShardedTensor, dim: int, heads: Sequence[range]) -> Callable[[], Tensor]:
+def send_to_heads(
+    x: ShardedTensor, dim: int, heads: Sequence[range], in_fp8: bool = False
+) -> Callable[[], Tensor]:
     """Start to give each rank all the tokens of its heads, which lie along `dim`.
 
-    The result waits for them, and returns them in true order.
+    The result waits for them, and returns them in true order. For fp8, the last dimension is a head's.
     """
     axis, sharding, group = x.axis, x.sharding, x.sharding.group
     share = x.share.movedim(axis, 0)
     parts = [share.narrow(dim + (dim < axis), own.start, len(own)) for own in heads]
+    encode, decode = _codec(x.dtype, in_fp8)
+    parts = list(map(encode, parts))
     sent, row = [part.shape for part in parts], parts[group.rank].shape[1:]
-    message = fill(share.new_empty(sum(sizes_of(sent))), partial(unflatten, shapes=sent), parts)
+    message = fill(parts[0].new_empty(sum(sizes_of(sent))), partial(unflatten, shapes=sent), parts)
     exchange = AsyncAllToAll(message, sizes_of(sent), _sizes(sharding, row), group)
     order = sharding.permutation(share.device).to_true_order
-    return lambda: exchange.wait().view(len(sharding), *row).index_select(0, order).movedim(0, axis)
+    return lambda: decode(exchange.wait().view(len(sharding), *row).index_select(0, order)).movedim(0, axis)
 
 
 def send_to_tokens(
-    own: Tensor, axis: int, sharding: Sharding, dim: int, counts: Sequence[int]
+    own: Tensor, axis: int, sharding: Sharding, dim: int, counts: Sequence[int], in_fp8: bool = False
 ) -> Callable[[], list[Tensor]]:
     """Start the reverse. Each rank has all the tokens along `axis`, and its count of heads along `dim`.
 
     The result waits, and returns this rank's tokens of each rank's heads.
     """
-    group = sharding.group
-    rows = own.movedim(axis, 0).index_select(0, sharding.permutation(own.device).to_rank_order)
+    group, (encode, decode) = sharding.group, _codec(own.dtype, in_fp8)
+    rows = encode(own).movedim(axis, 0).index_select(0, sharding.permutation(own.device).to_rank_order)
     shapes = [resized((sharding.counts[group.rank], *rows.shape[1:]), dim, count) for count in counts]
     exchange = AsyncAllToAll(rows.reshape(-1), _sizes(sharding, rows.shape[1:]), sizes_of(shapes), group)
-    return lambda: [part.movedim(0, axis) for part in unflatten(exchange.wait(), shapes)]
+    return lambda: [decode(part).movedim(0, axis) for part in unflatten(exchange.wait(), shapes)]
 
 
 def head_sharding(heads: int, group: Group, size: int = 1) -> Sharding:
@@ -84,7 +89,9 @@ def with_own_heads(*tensors: Any) -> Sequence[Any]:
     return [x if is_split(x) or x.shape[2] != len(heads) else shard(x, 2, heads) for x in tensors]
 
 
-def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any, mask: Tensor | None = None) -> Tensor:
+def attend_to_own_heads(
+    kernel: Kernel, q: Any, k: Any, v: Any, mask: Tensor | None = None, in_fp8: bool = False
+) -> Tensor:
     """Attention on (B, L, H, D) tensors that are split by head already.
 
     If they have an origin, the output returns to it in groups of heads, each behind the next one's attention.
@@ -100,7 +107,7 @@ def attend_to_own_heads(kernel: Kernel, q: Any, k: Any, v: Any, mask: Tensor | N
         return from_share(attend(range(counts[rank])), 2, sharding)
     groups = max(1, min(HEAD_GROUPS, *counts))
     stages = zip(*(split(range(count), groups) for count in counts), strict=True)
-    returning = [send_to_tokens(attend(x[rank]), 1, tokens, 2, list(map(len, x))) for x in stages]
+    returning = [send_to_tokens(attend(x[rank]), 1, tokens, 2, list(map(len, x)), in_fp8) for x in stages]
     return join_heads(returning, tokens)
 
 
@@ -135,6 +142,11 @@ def join_heads(returning: Sequence[Callable[[], list[Tensor]]], tokens: Sharding
     """Wait for the (B, s, h, D) parts of each group of every rank's heads, and join them."""
     by_rank = zip(*(wait() for wait in returning), strict=True)
     return from_share(torch.cat([x for parts in by_rank for x in parts], 2), 1, tokens)
+
+
+def _codec(dtype: torch.dtype, in_fp8: bool) -> tuple[Callable[[Tensor], Tensor], ...]:
+    """Return how heads are encoded for the link, and how they are decoded."""
+    return (fp8.encoded, partial(fp8.decoded, dtype=dtype)) if in_fp8 else (lambda x: x,) * 2
 
 
 def _is_in_runs(sharding: Sharding) -> bool:

@@ -105,8 +105,8 @@ def test_the_input_travels_in_fp8_only_where_that_changes_nothing(workers, case,
     assert sum(workers(3).run(in_fp8, case)) == 3 * 2 * TOKENS * WIDTH * itemsize
 
 
-def h3_by_head(mesh, weights, patch, speeds):
-    """Return the bytes of inputs sent for each value that a peer lacks, if two steps give stock's result."""
+def h3_in_two_steps(mesh, weights, patch, speeds, exchange="input", fp8_exchange=False):
+    """Return the distance from stock, and the bytes of inputs and of all else for each value of the input."""
     from testbed.comfyui import family_models, sparse_nodes
     from testbed.comfyui.split import (
         SplitOptions,
@@ -136,6 +136,7 @@ def h3_by_head(mesh, weights, patch, speeds):
             return sparsity.options_for(model, latents)
         return {OVERRIDE: globals()[patch]} if patch else {}
 
+    distances = []
     for _ in range(2):
         *x, text = (
             torch.randn(1, *size, generator=generator) for size in ((24, 2, 22, 26), (32, 2, 5), (7, 128))
@@ -143,18 +144,22 @@ def h3_by_head(mesh, weights, patch, speeds):
         args = x, torch.tensor([500.0]), text
         with (
             torch.inference_mode(),
-            mock.patch.object(group.state, "exchange", "input"),
+            mock.patch.object(group.state, "exchange", exchange),
             counting_bytes() as sent,
             mock.patch.object(projections, "with_rows", side_effect=projections.with_rows) as cut,
         ):
             keywords = {"transformer_options": options(ours, x[0])}
-            outputs, report = splitter.run(group, SplitOptions(), model, args, keywords)
+            outputs, report = splitter.run(group, SplitOptions(fp8_exchange), model, args, keywords)
             expected = model(*args, transformer_options=options(stocks, x[0]))
-        assert max(map(distance, outputs, expected)) < 1e-5
+        distances += map(distance, outputs, expected)
         assert bool(report.gathers) == (patch == "by_head_number")
-        assert cut.call_count == blocks  # However many chunks the sparse kernel takes.
+        assert cut.call_count == blocks * (
+            exchange == "input"
+        )  # However many chunks the sparse kernel takes.
     tokens = 2 * 11 * 13 + 2 * 5 + 7
-    return sent["of inputs"] / (blocks * tokens * width * (group.size - 1))
+    return max(distances), *(
+        sent[x] / (blocks * tokens * width * (group.size - 1)) for x in ("of inputs", "bytes")
+    )
 
 
 def sage_on_heads(stock, q, k, v, heads, **options):
@@ -181,7 +186,31 @@ def by_head_number(stock, q, k, v, heads, **options):
 def test_h3_projects_its_own_heads_from_an_input_in_as_few_bits_as_its_layers_read(
     workers, weights, patch, speeds, itemsize
 ):
-    assert sum(workers(len(speeds)).run(h3_by_head, weights, patch, speeds)) == pytest.approx(itemsize)
+    distances, inputs, _ = zip(
+        *workers(len(speeds)).run(h3_in_two_steps, weights, patch, speeds), strict=True
+    )
+    assert max(distances) < 1e-5
+    assert sum(inputs) == pytest.approx(itemsize)
+
+
+@pytest.mark.parametrize(
+    ("exchange", "patch"),
+    [
+        ("input", None),
+        ("ulysses", "sol-attn"),
+        exhaustive("input", "sol-attn"),
+        exhaustive("input", "sage_on_heads"),
+    ],
+)
+def test_fp8_exchange_rounds_h3s_heads_by_either_exchange_and_never_its_input(workers, exchange, patch):
+    (_, *exact), (distances, *rounded) = (
+        zip(*workers(3).run(h3_in_two_steps, None, patch, (1.0, 2.5, 0.7), exchange, x), strict=True)
+        for x in (False, True)
+    )
+    assert 1e-5 < max(distances) < 0.03
+    assert rounded[0] == exact[0]
+    heads = 7 * (1 if exchange == "input" else 4)  # The output alone, or with queries, keys and values.
+    assert sum(exact[1]) - sum(rounded[1]) == pytest.approx(heads * (4 - 129 / 128) / 2)
 
 
 def blurred_keys(q, k, v, **_):

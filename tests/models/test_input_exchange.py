@@ -231,11 +231,11 @@ def test_keys_with_a_large_mean_cost_sage_no_accuracy(monkeypatch):
     assert distance(centred, whole) < distance(plain, whole) / 20
 
 
-def choice(link, agree=lambda: Kernels(is_8_bit=True), tokens=32760, ranks=2):
+def choice(link, agree=lambda: Kernels(is_8_bit=True), tokens=32760, ranks=2, **more):
     """For the 14B model on RTX 4090s."""
     state = GroupState(rates=GroupRates(link * 1e9, 12e9, 165e12, 165e12))
     group = Group(CPU, tuple(range(ranks)), state=state)
-    return choose_exchange(AttentionSize(1, (tokens // ranks,) * ranks, 40, 5120, 2), group, agree)
+    return choose_exchange(AttentionSize(1, (tokens // ranks,) * ranks, 40, 5120, 2, **more), group, agree)
 
 
 def test_the_choice_follows_the_link():
@@ -243,6 +243,15 @@ def test_the_choice_follows_the_link():
     assert choice(3, lambda: Kernels(rounds_input=True)) == "8-bit input"
     assert choice(25, lambda: pytest.fail("It cannot matter.")) == "ulysses"
     assert choice(3, ranks=8) == choice(3, tokens=100) == choice(3, None) == "ulysses"
+
+
+def test_fp8_exchange_gives_way_to_an_input_of_half_its_bytes():
+    assert choice(3, in_fp8=True) == "ulysses"
+    assert choice(3, lambda: Kernels(True, rounds_input=True), in_fp8=True) == "8-bit input"
+
+
+def test_heads_that_travel_all_at_once_give_way_to_the_input_on_a_faster_link():
+    assert [choice(12, is_staged=x) for x in (True, False)] == ["ulysses", "input"]
 
 
 def test_a_link_that_loses_to_one_gpu_is_said_once_with_what_would_help(caplog):

@@ -114,7 +114,7 @@ def _attend_dense(
 ) -> Tensor:
     if sharded.can_split_heads(q, k, v):
         if _has_own_heads(q, k, v, mask):
-            return attend_to_own_heads(call.kernel, q, k, v, gathered(mask))
+            return attend_to_own_heads(call.kernel, q, k, v, gathered(mask), context.fp8_exchange)
         if mask is None and has_few_queries(q, k, v) and call.scale is None:
             return attend_to_own_keys(q, k, v)
     return sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
@@ -143,7 +143,8 @@ def attend_foreign(
         attend = functools.partial(sharded.attend_by_head, mask=mask, in_fp8=context.fp8_exchange)
         return _ending_together(attend, kernel, q, k, v)
     if _has_own_heads(q, k, v, mask) and context.prober.treats_heads_alone(site, q, k):
-        return _ending_together(functools.partial(attend_to_own_heads, mask=gathered(mask)), kernel, q, k, v)
+        attend = functools.partial(attend_to_own_heads, mask=gathered(mask), in_fp8=context.fp8_exchange)
+        return _ending_together(attend, kernel, q, k, v)
     with context.having(blamed=site.name):
         return sharded.attend_whole(site.kernel, q, k, v, mask)
 

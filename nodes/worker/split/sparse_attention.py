@@ -56,13 +56,14 @@ def _sol_attn(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return op(q, k, v, **options)
 
+    in_fp8 = bool((context := current_context()) and context.fp8_exchange)
     if is_split_by_head(q, k, v):
-        return attend_to_own_heads(kernel, q, k, v)
+        return attend_to_own_heads(kernel, q, k, v, None, in_fp8)
     if not any(map(sharded.token_sharding, (q, k, v))):
         return NotImplemented
-    if context := current_context():
+    if context:
         context.whole_inputs.note_probe(takes_whole_keys=False)
-    return sharded.attend_by_head(kernel, q, k, v, None, bool(context and context.fp8_exchange))
+    return sharded.attend_by_head(kernel, q, k, v, None, in_fp8)
 
 
 def chunked_kernel_by_head() -> AbstractContextManager[object]:
@@ -120,7 +121,7 @@ def _attend_to_chunks(
             output, *found = stock(chunks, t, len(own), **options | cut)
             statistics.append(torch.stack(found))
         del chunks
-        returning.append(send_to_tokens(output, 1, sharding, 2, list(map(len, heads))))
+        returning.append(send_to_tokens(output, 1, sharding, 2, list(map(len, heads)), context.fp8_exchange))
     of_all_heads = all_gather(torch.cat(statistics, 1), list(map(len, shares)), 1, group)
     context.on_regroup()  # A compiled block could not repeat this exchange.
     return join_heads(returning, sharding), *of_all_heads
@@ -135,7 +136,7 @@ def _to_own_heads(
         return tokens, [part.contiguous for part in parts]
     if not (is_split(x) and x.axis == 0):
         x = shard(x, 0, context.sharding_of(len(x)))
-    return x.sharding, [send_to_heads(x, 2, heads) for heads in stages]
+    return x.sharding, [send_to_heads(x, 2, heads, context.fp8_exchange) for heads in stages]
 
 
 class _PaddedChunks(TorchFunctionMode):

@@ -83,16 +83,16 @@ class WholeInputs:
         if not is_split(x) or x.axis != x.ndim - 2 or x.ndim not in ((2, 3) if attention.is_fused else (3,)):
             return None
         # A compiled block runs on plain shares, and its trace must be of the same calls.
-        needs_ulysses = self._needs_ulysses or context.trace or context.fp8_exchange
-        is_possible = not needs_ulysses and _is_stock(attention, context)
+        is_possible = not (self._needs_ulysses or context.trace) and _is_stock(attention, context)
         size = AttentionSize(
             x.shape[:-2].numel(),
             x.sharding.counts,
             attention.heads,
             attention.width,
-            1 if context.fp8_exchange else x.itemsize,
+            x.itemsize,
             fused_input=x.shape[-1] * attention.is_fused,
-            hides_ulysses=attention.hides_ulysses,
+            is_staged=attention.is_staged,
+            in_fp8=context.fp8_exchange,
         )
         agree = functools.partial(self._agree, context, attention, x) if is_possible else None
         if (exchange := choose_exchange(size, x.sharding.group, agree)) == "ulysses":
