@@ -12,12 +12,13 @@ from wan_sp.ops.fused import FP8
 
 
 class SelfAttention(NamedTuple):
+    """What `AttentionNames` names in one block."""
+
     module: nn.Module
     heads: int
     layers: tuple[Any, ...]
     methods: tuple[str, ...]
     is_staged: bool
-    """All are as in `AttentionNames`."""
 
     @classmethod
     def of(cls, block: nn.Module, names: AttentionNames | None) -> "SelfAttention | None":
@@ -48,7 +49,8 @@ class SelfAttention(NamedTuple):
     @property
     def has_stock_methods(self) -> bool:
         kind, own = type(self.module), vars(self.module)
-        return all(x not in own and getattr(kind, x).__module__.startswith("comfy.") for x in self.methods)
+        homes = (getattr(getattr(kind, name, None), "__module__", None) for name in self.methods)
+        return own.keys().isdisjoint(self.methods) and all(str(x).startswith("comfy.") for x in homes)
 
     @property
     def is_int8(self) -> bool:

@@ -19,7 +19,7 @@ class SplitForward(Protocol):
 
     def sharding_of(self, length: int) -> Sharding: ...
 
-    def sends_input(self, query_layer: nn.Module, x: Tensor) -> bool: ...
+    def start_input_exchange(self, query_layer: nn.Module, x: Tensor) -> bool: ...
 
     def gather_few(self, x: Tensor) -> Tensor: ...
 
@@ -70,7 +70,7 @@ class AttentionNames(NamedTuple):
     layers: Sequence[str]
     """Those of queries, keys and values, or the one that gives all three, if its norms are by head."""
     methods: Sequence[str] = ("forward",)
-    """Those that call the layers."""
+    """Those that hold the input from the first layer's call to the last's."""
     is_staged: bool = True
     """False if its heads travel all at once, as they are, and not by Ulysses' stages."""
 
@@ -108,7 +108,7 @@ class Family(NamedTuple):
     """The most values that a block holds beside its feed-forward's, in multiples of the model's width: for
     each of the rank's own tokens, and for each of all the tokens."""
     key_widths: int = 7
-    """The same for the input exchange's whole keys and values. Plain torch rotates keys in fp32 copies."""
+    """The widths for each of all the tokens, where keys and values are whole. Plain torch rotates in fp32."""
 
     def layer_after_exchange(self, block: nn.Module) -> nn.Module:
         """Return the first of `after_exchange` that this block has, or else the block itself."""

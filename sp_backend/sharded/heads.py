@@ -21,7 +21,7 @@ from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans, split, within
 from wan_sp.sp_backend.sharded.attention import Kernel, token_sharding
 from wan_sp.sp_backend.sharded.sharding import Sharding
-from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard
+from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard, share_of
 
 
 def send_to_heads(
@@ -81,7 +81,7 @@ def is_split_by_head(*tensors: Any) -> bool:
     return all(is_split(x) and x.axis == 2 and x.sharding == tensors[0].sharding for x in tensors)
 
 
-def with_own_heads(*tensors: Any) -> Sequence[Any]:
+def split_alike_by_head(*tensors: Any) -> Sequence[Any]:
     """If one of these (B, L, H, D) tensors is split by head, split the plain ones with its heads alike."""
     if (lead := next((x for x in tensors if is_split_by_head(x)), None)) is None:
         return tensors
@@ -95,14 +95,16 @@ def attend_to_own_heads(
     """Attention on (B, L, H, D) tensors that are split by head already.
 
     If they have an origin, the output returns to it in groups of heads, each behind the next one's attention.
-    The mask must be the same for all the heads.
     """
 
     def attend(heads: range) -> Tensor:
         queries, keys, values = (x.share[:, :, within(heads)] for x in (q, k, v))
-        return kernel(queries, keys, values, mask) if queries.numel() else queries.clone()
+        own_mask = mask_by_head[:, within(heads)] if mask_by_head is not None else mask
+        return kernel(queries, keys, values, own_mask) if queries.numel() else queries.clone()
 
     sharding, counts, rank = q.sharding, q.sharding.counts, q.sharding.group.rank
+    is_by_head = mask is not None and mask.ndim == 4 and mask.shape[1] > 1
+    mask_by_head = share_of(mask, 1, sharding) if is_by_head else None
     if not _is_in_runs(sharding) or (tokens := origin_of(q, 1)) is None:
         return from_share(attend(range(counts[rank])), 2, sharding)
     groups = max(1, min(HEAD_GROUPS, *counts))

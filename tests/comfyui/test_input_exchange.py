@@ -1,5 +1,6 @@
 """ComfyUI's own model by the input exchange, on real ranks. The oracle is the stock forward."""
 
+import functools
 import json
 from unittest import mock
 
@@ -217,6 +218,12 @@ def blurred_keys(q, k, v, **_):
     return {"k": k + k.roll(1, 2) / 2}
 
 
+def mask_by_head(q, k, v, **_):
+    return {
+        "attn_mask": torch.randn(1, q.shape[1], 1, q.shape[2], generator=torch.Generator().manual_seed(0))
+    }
+
+
 def hunyuan_by_head(mesh, form, weights, patch, speeds):
     """Return the bytes of inputs sent for each value that a peer lacks, if the result is stock's."""
     from testbed.comfyui import family_models
@@ -235,7 +242,9 @@ def hunyuan_by_head(mesh, form, weights, patch, speeds):
     x, text = (torch.randn(batch, *size, generator=generator) for size in ((65, 3, 5, 7), (words, 32)))
     keywords = {"attention_mask": (torch.arange(words) < 4).long()[None]} if form == "masked" else {}
     case = Case.of(model, (x, torch.tensor([500.0, 300.0]), text), keywords)
-    options = {"patches": {"attn1_patch": [blurred_keys]}} if patch == "blurred_keys" else {}
+    options = (
+        {"patches": {"attn1_patch": [globals()[patch]]}} if patch in ("blurred_keys", "mask_by_head") else {}
+    )
     options |= {OVERRIDE: sage_on_heads} if patch == "sage_on_heads" else {}
     gathering = [patch] if patch == "blurred_keys" else []  # Attention itself stays split.
     tolerance = 1e-3 if weights else 1e-5
@@ -249,6 +258,7 @@ def hunyuan_by_head(mesh, form, weights, patch, speeds):
         ("masked", None, None, (1.0, 2.5, 0.7), 4),
         ("one word", "fp8", None, (1.0, 1.0, 1.0), 1),
         ("single blocks", None, "blurred_keys", (1.0, 1.0, 1.0), 4),
+        exhaustive("plain", None, "mask_by_head", (1.0, 2.5, 0.7), 4),
         exhaustive("plain", "int8", None, (1.0, 1.5), 1 + 4 / 640),
         exhaustive("plain", None, "sage_on_heads", (1.0, 1.0), 4),
     ],
@@ -292,6 +302,57 @@ def test_animate_2_sends_the_inputs_of_the_video_and_of_the_pose(workers, pose, 
     inputs, others = zip(*found, strict=True) if found[0] else pytest.skip("this ComfyUI has no Animate 2")
     assert sum(inputs) == 2 * frames * 5 * 7 * WIDTH * 4
     assert (sum(others) == 3 * TOKENS * 64 * 4) == (patch != "by_place")  # Nothing else but the output.
+
+
+class Proxy(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return self._modules["inner"] if name == "inner" else getattr(self.inner, name)
+
+
+def pose_that_writes_to_its_input(layer, x, freqs, **_):
+    q = layer.q(x)
+    k, v = layer.kv(x.mul_(0.5), freqs)
+    return q, k, v
+
+
+def animate_2_with(mesh, change):
+    """Return the gathers and the distance from stock at each of some links, across the break-even."""
+    from testbed.comfyui.split import KINDS, Case, distance
+    from wan_sp.sp_backend.rates import GroupRates
+
+    if "animate 2" not in KINDS:
+        return None
+    from comfy.ldm.wan.model_animate2 import PoseBranchCache
+
+    case, found = Case("animate 2", {"dim": 192}, latents=(6, 10, 14)), []
+    block, rates = (
+        case.model.blocks[1],
+        functools.partial(GroupRates, from_host=1e9, matmul=1e15, attention=1e15),
+    )
+    if change == "a proxy":
+        block.self_attn = Proxy(block.self_attn)
+    elif change == "a patched pose":
+        block.self_attn.forward_pose = functools.partial(pose_that_writes_to_its_input, block.self_attn)
+    ours, stocks = (
+        {"animate2_cache": PoseBranchCache(dtype=change[:4])} if "cache" in change else {} for _ in "ab"
+    )
+    for link in (12e6, 18e6, 24e6):
+        with mock.patch.object(mesh.sp.state, "rates", rates(link)):
+            output, report = case.split(mesh.sp, **ours)
+        found.append((report.gathers, distance(output, case.stock(**stocks))))
+    return found
+
+
+@pytest.mark.parametrize("change", ["nothing", "a proxy", "a patched pose", "int8 cache", "int4 cache"])
+def test_animate_2_never_gathers_whichever_exchange_the_pose_takes(workers, change):
+    found = workers(3).run(animate_2_with, change)[0] or pytest.skip("this ComfyUI has no Animate 2")
+    for gathers, distance in found:
+        assert gathers == {}
+        assert distance < 1e-5
 
 
 def with_sage_on(mesh, ranks, folder):

@@ -22,6 +22,7 @@ def test_a_variant_gives_the_stock_result(assert_parity, case, route):
 
 
 ANIMATE_2 = {"plain": {}, "a pose that ends": {"pose_end_percent": 0.5}, "cached": {"cache": "default"}}
+ANIMATE_2 |= {"cached in int8": {"cache": "int8"}}
 
 
 @matrix(degree=[2, 3], case=ANIMATE_2)

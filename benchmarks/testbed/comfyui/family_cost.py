@@ -1,5 +1,6 @@
 """The other families at their real sizes, on the meta device. Only workers may import this."""
 
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -14,6 +15,7 @@ from wan_sp.nodes.families import blocks_of, family_of, token_counts
 from wan_sp.nodes.protocol import Load
 from wan_sp.nodes.worker.activations import Activations
 from wan_sp.nodes.worker.split import whole_input
+from wan_sp.ops import int8
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.memory import HEADROOM_BYTES
 from wan_sp.sp_backend.patching import patch_attr
@@ -27,6 +29,7 @@ def _flops(x, weight, *_, **__):
     return 2 * x[:-1].numel() * weight.numel()
 
 
+@contextmanager
 def int8_as_one_kernel():
     """Have comfy-kitchen's int8 matmul count as on a GPU, and not as its eager steps."""
 
@@ -34,7 +37,11 @@ def int8_as_one_kernel():
         code = comfy_kitchen.DTYPE_TO_CODE[dtype]
         return torch.ops.comfy_kitchen.int8_linear(x, weight, scale, bias, code, **options)
 
-    return patch_attr(comfy_kitchen, "int8_linear", int8_linear)
+    def matmul(x, weight, _, *rest):
+        return int8_linear(x, weight, *rest)
+
+    with patch_attr(comfy_kitchen, "int8_linear", int8_linear), patch_attr(int8, "matmul", matmul):
+        yield
 
 
 def empty(*shape, dtype=DTYPE):

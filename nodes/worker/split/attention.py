@@ -16,7 +16,7 @@ from wan_sp.nodes.worker.split.probes import Site
 from wan_sp.sp_backend.errors import UnsupportedError
 from wan_sp.sp_backend.sharded import attention as sharded
 from wan_sp.sp_backend.sharded.few_queries import attend_to_own_keys, has_few_queries
-from wan_sp.sp_backend.sharded.heads import attend_to_own_heads, is_split_by_head, with_own_heads
+from wan_sp.sp_backend.sharded.heads import attend_to_own_heads, is_split_by_head, split_alike_by_head
 from wan_sp.sp_backend.sharded.tensor import gathered, is_split
 
 Function = Callable[..., Any]
@@ -98,7 +98,7 @@ def _attend(
     else:  # Keys and values may have fewer heads, and may come with a dimension for them.
         by_head = -1, q.shape[2] // call.heads
         q, k, v = [torch.unflatten(x if x.ndim == 3 else x.flatten(2), 2, by_head) for x in (q, k, v)]
-    q, k, v = with_own_heads(q, k, v)  # A node may have gathered some.
+    q, k, v = split_alike_by_head(q, k, v)  # A node may have gathered some.
     if (code := call.function if is_foreign else _foreign_code(call)) is None:
         output = _attend_dense(context, call, q, k, v, mask)
     else:
@@ -113,16 +113,11 @@ def _attend_dense(
     context: ForwardContext, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
     if sharded.can_split_heads(q, k, v):
-        if _has_own_heads(q, k, v, mask):
+        if is_split_by_head(q, k, v):
             return attend_to_own_heads(call.kernel, q, k, v, gathered(mask), context.fp8_exchange)
         if mask is None and has_few_queries(q, k, v) and call.scale is None:
             return attend_to_own_keys(q, k, v)
     return sharded.attend(call.kernel, q, k, v, mask, context.fp8_exchange)
-
-
-def _has_own_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether the three are split by head, and any mask is the same for all the heads."""
-    return is_split_by_head(q, k, v) and (mask is None or mask.ndim < 4 or mask.shape[1] == 1)
 
 
 def attend_foreign(
@@ -142,7 +137,7 @@ def attend_foreign(
     ):
         attend = functools.partial(sharded.attend_by_head, mask=mask, in_fp8=context.fp8_exchange)
         return _ending_together(attend, kernel, q, k, v)
-    if _has_own_heads(q, k, v, mask) and context.prober.treats_heads_alone(site, q, k):
+    if is_split_by_head(q, k, v) and context.prober.treats_heads_alone(site, q, k):
         attend = functools.partial(attend_to_own_heads, mask=gathered(mask), in_fp8=context.fp8_exchange)
         return _ending_together(attend, kernel, q, k, v)
     with context.having(blamed=site.name):

@@ -113,8 +113,8 @@ class ForwardContext(Observer):
         is_likely = is_sure or (not is_widened and (is_in_frames or length > _MAX_PROMPT_TOKENS))
         return self.sharding_of(length) if is_likely and self.is_long(length) else None
 
-    def sends_input(self, query_layer: nn.Module, x: Tensor) -> bool:
-        """Start the input exchange of this layer's self-attention, if the ranks choose it, and say so."""
+    def start_input_exchange(self, query_layer: nn.Module, x: Tensor) -> bool:
+        """Start to send this self-attention's input. Return False if the ranks choose Ulysses."""
         return self.whole_inputs.start(self, query_layer, x)
 
     def gather_few(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wan_sp.nodes.comfy.rows import int8_parts, int8_rotation
 from wan_sp.nodes.comfy.self_attention import SelfAttention
-from wan_sp.ops import kitchen
+from wan_sp.ops import int8, kitchen
 from wan_sp.ops.fused import FP8, dequantize_fp8, quantize_fp8
 
 _SCALE_BYTES = torch.float32.itemsize
@@ -21,10 +21,10 @@ class InputFormat:
     def encode(self, x: Tensor) -> Tensor:
         return x
 
-    def decode(self, sent: Tensor) -> Tensor:
+    def decode(self, sent: Tensor) -> Any:
         return sent
 
-    def project(self, layer: Any, decoded: Tensor) -> Tensor:
+    def project(self, layer: Any, decoded: Any) -> Tensor:
         return layer(decoded)
 
     def trial_tokens(self, like: Tensor) -> Tensor:
@@ -49,31 +49,27 @@ class _Fp8(InputFormat):
 
 
 class _Int8(InputFormat):
-    """Each token's integers, after the layers' rotation, and then the bytes of its scale.
-
-    comfy-kitchen's matmul takes no integers. But it rounds their product with the scale back to the same.
-    """
+    """Each token's integers, after the layers' rotation, and then the bytes of its scale."""
 
     def __init__(self, rotation: int, like: Tensor) -> None:
         self._rotation, self._dtype = rotation, like.dtype
 
     def encode(self, x: Tensor) -> Tensor:
-        tokens, operators = x.flatten(0, -2), torch.ops.comfy_kitchen
-        if self._rotation:  # It is named for weights, and is the kernel that the matmul rounds its input by.
-            integers, scales = operators.quantize_int8_convrot_weight(tokens, self._rotation)
-        else:
-            integers, scales = operators.quantize_int8_rowwise(tokens)
-        scales = scales.reshape(-1, 1).view(torch.int8)
-        return torch.cat([integers, scales], 1).unflatten(0, x.shape[:-1])
+        integers, scales = int8.quantize(x.flatten(0, -2), self._rotation)
+        return torch.cat([integers, scales.reshape(-1, 1).view(torch.int8)], 1).unflatten(0, x.shape[:-1])
 
-    def decode(self, sent: Tensor) -> Tensor:
-        scales = sent[..., -_SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        return sent[..., :-_SCALE_BYTES] * scales
+    def decode(self, sent: Tensor) -> tuple[Tensor, Tensor]:
+        parts = sent.split([sent.shape[-1] - _SCALE_BYTES, _SCALE_BYTES], -1)
+        integers, scales = (x.clone(memory_format=torch.contiguous_format) for x in parts)
+        return integers, scales.view(torch.float32)
 
-    def project(self, layer: Any, decoded: Tensor) -> Tensor:
+    def project(self, layer: Any, decoded: tuple[Tensor, Tensor]) -> Tensor:
+        (integers, scales), (weight, weight_scales) = decoded, int8_parts(layer)
         bias = None if layer.bias is None else layer.bias.to(self._dtype)
-        code = kitchen.library().DTYPE_TO_CODE[self._dtype]
-        return torch.ops.comfy_kitchen.int8_linear(decoded, *int8_parts(layer), bias, code)
+        result = int8.matmul(
+            integers.flatten(0, -2), weight, scales.view(-1, 1), weight_scales, bias, self._dtype
+        )
+        return result.unflatten(0, integers.shape[:-1])
 
 
 def rounded_format(attention: SelfAttention, like: Tensor) -> InputFormat:

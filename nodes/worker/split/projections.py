@@ -51,7 +51,7 @@ class WholeInput:
         return results
 
 
-class OwnHeads:
+class CutLayer:
     """A fused layer for queries, keys and values, cut down to this rank's heads."""
 
     def __init__(self, layer: Any, heads: int, group: Group, device: torch.device) -> None:

@@ -17,7 +17,7 @@ from wan_sp.nodes.comfy.self_attention import SelfAttention
 from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.input_formats import InputFormat, rounded_format, rounding_shows
 from wan_sp.nodes.worker.split.layers import is_patched
-from wan_sp.nodes.worker.split.projections import OwnHeads, WholeInput
+from wan_sp.nodes.worker.split.projections import CutLayer, WholeInput
 from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange
 from wan_sp.sp_backend.attention.vote import Kernels, Vote
 from wan_sp.sp_backend.sharded.tensor import is_split
@@ -32,7 +32,7 @@ class WholeInputs:
         self._vote = Vote(self._by_first_layer.values())
         self._run, self._is_probed, self._needs_ulysses = run, False, False
         self._current: WholeInput | None = None
-        self._own_heads: OwnHeads | None = None
+        self._cut_layer: CutLayer | None = None
         """Kept while the sparse kernel asks for one layer's chunks, so that its rows are copied once."""
 
     def result(self, context: ForwardContext, layer: nn.Module, x: Any) -> Tensor | None:
@@ -64,18 +64,18 @@ class WholeInputs:
 
     def end(self) -> None:
         """End this attention, with no transfer in flight."""
-        current, self._current, self._own_heads = self._current, None, None
+        current, self._current, self._cut_layer = self._current, None, None
         if current:
             current.wait()
 
     def _project_own_heads(
         self, context: ForwardContext, attention: SelfAttention, x: Any, form: InputFormat
     ) -> Tensor:
-        (layer,), own = attention.layers, self._own_heads
+        (layer,), own = attention.layers, self._cut_layer
         with context.having(is_in_layer=True):
             if not (own and own.layer is layer):
-                own = OwnHeads(layer, attention.heads, x.sharding.group, x.device)
-            self._own_heads = own if context.is_in_chunks else None
+                own = CutLayer(layer, attention.heads, x.sharding.group, x.device)
+            self._cut_layer = own if context.is_in_chunks else None
             return own.project(x, form)
 
     def _format_for(self, context: ForwardContext, attention: SelfAttention, x: Any) -> InputFormat | None:
@@ -96,6 +96,8 @@ class WholeInputs:
         )
         agree = functools.partial(self._agree, context, attention, x) if is_possible else None
         if (exchange := choose_exchange(size, x.sharding.group, agree)) == "ulysses":
+            # Animate 2's video attends to the pose's keys, so it must not choose otherwise by its own size.
+            self._needs_ulysses |= is_possible and not attention.is_staged
             return None
         return rounded_format(attention, x) if exchange == "8-bit input" else InputFormat()
 
