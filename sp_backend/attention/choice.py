@@ -26,7 +26,7 @@ EXCHANGE_VARIABLE = "WAN_SP_EXCHANGE"
 
 Exchange = Literal["ulysses", "input", "8-bit input"]
 
-_MATMUL_GAIN, _ATTENTION_GAIN = 2.0, 3.0
+_MATMUL_GAIN, _ATTENTION_GAIN = 2.0, 2.5
 """About how much faster each is in 8 bits than in the 16 that were measured, on a GeForce card."""
 _PROJECTIONS_IN_A_BLOCK = 11.4
 """Wan's linear layers, counted in square ones: four and two in the attentions, and a wider feed-forward."""

@@ -134,16 +134,16 @@ def test_int8_with_a_lora_gives_the_stock_result_where_kernels_round_alike(float
     assert_same(float64_server.run_twice(ours), expected)
 
 
-def by_the_input_exchange(server, graph, **settings):
-    """Return the results of two runs on two ranks, if each has sent inputs and nothing has gathered."""
+def by_the_input_exchange(server, graph, dtype=torch.float32, **settings):
+    """Return the results of two runs, if both ranks have sent inputs of this dtype, and gathered nothing."""
     server.run(t2v(Parallelized(2), steps=1, seed=len(server.log)))
     server.ask_workers("send_inputs", True)
     try:
         start = len(server.log)
         results = server.run_twice(moved_last(graph(Parallelized(2, cfg_parallel="off", **settings))))
     finally:
-        counts = server.ask_workers("send_inputs", False)
-    assert all(counts)
+        sent = server.ask_workers("send_inputs", False)
+    assert sent == [[str(dtype)]] * 2
     assert "gathers all the tokens" not in server.log[start:]
     return results
 
@@ -152,7 +152,18 @@ def by_the_input_exchange(server, graph, **settings):
 def test_a_lora_gives_the_stock_result_by_the_input_exchange(float64_server, name, file, placement):
     graph = with_lora(name, name + file)
     expected = float64_server.run_twice(graph(Stock()))
-    assert_same(by_the_input_exchange(float64_server, graph, weight_placement=placement), expected)
+    dtype = torch.int8 if file else torch.float32
+    assert_same(by_the_input_exchange(float64_server, graph, dtype, weight_placement=placement), expected)
+
+
+@pytest.mark.exhaustive
+def test_in_bf16_an_int8_file_still_sends_8_bits_and_is_within_stocks_rounding(base, stock_twice):
+    with Server(base, "--bf16-unet", is_exact=False) as server:
+        for name in ("h3", "ltx23", "hunyuan"):
+            graph = with_lora(name, f"{name} int8")
+            expected = server.run_twice(graph(Stock()))
+            rounding = errors(stock_twice(graph), expected)
+            assert (errors(by_the_input_exchange(server, graph, torch.int8), expected) < rounding).all()
 
 
 @pytest.mark.exhaustive

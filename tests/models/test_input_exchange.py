@@ -241,6 +241,7 @@ def choice(link, agree=lambda: Kernels(is_8_bit=True), tokens=32760, ranks=2, **
 def test_the_choice_follows_the_link():
     assert [choice(link) for link in (25, 12, 3)] == ["ulysses", "ulysses", "input"]
     assert choice(3, lambda: Kernels(rounds_input=True)) == "8-bit input"
+    assert choice(12, lambda: Kernels(True, True, rounds_input=True)) == "ulysses"
     assert choice(25, lambda: pytest.fail("It cannot matter.")) == "ulysses"
     assert choice(3, ranks=8) == choice(3, tokens=100) == choice(3, None) == "ulysses"
 

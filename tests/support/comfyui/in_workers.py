@@ -130,17 +130,16 @@ def swap_rates(worker, rates):
 
 
 def send_inputs(worker, is_forced):
-    """Force the input exchange, or cease to. Return how many inputs the rank has sent while it was forced."""
-    if is_forced:
-        worker.inputs_sent = 0
+    """Force the input exchange, or cease to. Return the dtypes of the inputs that were sent meanwhile."""
 
-        def counted(*args):
-            worker.inputs_sent += 1
-            return InputExchange(*args)
+    def noted(x, *args):
+        worker.inputs_sent.add(str(x.dtype))
+        return InputExchange(x, *args)
 
-    projections.InputExchange = counted if is_forced else InputExchange
+    sent, worker.inputs_sent = vars(worker).get("inputs_sent", ()), set()
+    projections.InputExchange = noted if is_forced else InputExchange
     worker.mesh.sp.state.exchange = "input" if is_forced else "auto"
-    return worker.inputs_sent
+    return sorted(sent)
 
 
 def count_forwards(worker, _):
