@@ -15,13 +15,16 @@ from wan_sp.ops import kitchen
 
 _CUDA_BACKEND, _CUDA_MATMUL = "comfy_kitchen.backends.cuda", "_int4_linear_via_int8_values"
 """Despite its name, it is the kernel that an int8 layer runs once it has rounded its input."""
+_FUSED_ROTATION = 256
 _TOLERANCE = 0.01
 
 
 def quantize(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     """Return the integers and the scales of (S, C) tokens, rotated in groups of this size unless it is 0."""
-    if rotation:  # It is named for weights, and is the kernel that the layer rounds its input by.
-        return torch.ops.comfy_kitchen.quantize_int8_convrot_weight(x, rotation)
+    if rotation == _FUSED_ROTATION and _kernel(x.device) is not _in_plain_torch:
+        return torch.ops.comfy_kitchen.quantize_int8_convrot_weight(x, rotation)  # The layer's own kernel.
+    if rotation:  # That operator would multiply by the transpose here, which rounds otherwise.
+        x = (x.unflatten(1, (-1, rotation)) @ _hadamard(rotation, x.device, x.dtype)).flatten(1)
     return torch.ops.comfy_kitchen.quantize_int8_rowwise(x)
 
 
@@ -36,6 +39,14 @@ def matmul(
     """Multiply (S, C) integers by a layer's. The weight has one scale, or one for each row."""
     weight_scales = weight_scales.to(x_scales).reshape(-1).expand(len(weight))
     return kitchen.on_own_device(_kernel(x.device), x, weight, x_scales, weight_scales, bias, dtype)
+
+
+@functools.cache
+def _hadamard(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return comfy-kitchen's matrix, which is symmetric, by having it rotate the identity."""
+    identity, ones = torch.eye(size, dtype=torch.int8, device=device), torch.ones(size, 1, device=device)
+    code = kitchen.library().DTYPE_TO_CODE[dtype]
+    return torch.ops.comfy_kitchen.dequantize_int8_convrot_weight_dtype(identity, ones, size, code)
 
 
 @functools.cache

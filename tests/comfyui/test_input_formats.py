@@ -16,13 +16,13 @@ def results_agree(mesh, weights, dtype, has_bias, device="cpu"):
     from wan_sp.nodes.comfy.self_attention import SelfAttention
     from wan_sp.nodes.worker.split.input_formats import rounded_format, rounding_shows
 
-    block = randomized(torch.nn.ModuleDict({"qkv": torch.nn.Linear(512, 768, has_bias)})).to(dtype)
+    block = randomized(torch.nn.ModuleDict({"qkv": torch.nn.Linear(2048, 192, has_bias)})).to(dtype)
     quantize(
         block, (lambda x: in_int8(x, group=256)) if weights == "int8" else lambda x: in_fp8(x, "blocks.")
     )
     layer = block.to(device)["qkv"]
     attention = SelfAttention(block, 2, (layer,), (), True)
-    x = torch.randn(2, 1100, 512, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    x = torch.randn(2, 1100, 2048, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     with torch.inference_mode():
         form = rounded_format(attention, x)
         sent = form.encode(x)

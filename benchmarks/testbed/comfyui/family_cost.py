@@ -40,7 +40,10 @@ def int8_as_one_kernel():
     def matmul(x, weight, _, *rest):
         return int8_linear(x, weight, *rest)
 
-    with patch_attr(comfy_kitchen, "int8_linear", int8_linear), patch_attr(int8, "matmul", matmul):
+    fused = mock.patch.multiple(
+        int8, quantize=torch.ops.comfy_kitchen.quantize_int8_convrot_weight, matmul=matmul
+    )
+    with patch_attr(comfy_kitchen, "int8_linear", int8_linear), fused:
         yield
 
 
