@@ -57,6 +57,9 @@ class TracedWan:
 
 
 class _Linear(nn.Module):
+    weight = None
+    """Newer ComfyUI reads it before some calls, to see whether it is in int8."""
+
     def __init__(self, in_features: int, out_features: int, product: Product) -> None:
         super().__init__()
         self.in_features, self.out_features, self._product = in_features, out_features, product

@@ -83,9 +83,9 @@ def is_split_by_head(*tensors: Any) -> bool:
 
 def split_alike_by_head(*tensors: Any) -> Sequence[Any]:
     """If one of these (B, L, H, D) tensors is split by head, split the plain ones with its heads alike."""
-    if (lead := next((x for x in tensors if is_split_by_head(x)), None)) is None:
+    if not (by_head := [x for x in tensors if is_split(x) and x.axis == 2]):
         return tensors
-    heads = lead.sharding
+    heads = by_head[0].sharding
     return [x if is_split(x) or x.shape[2] != len(heads) else shard(x, 2, heads) for x in tensors]
 
 

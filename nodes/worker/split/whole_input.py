@@ -18,7 +18,7 @@ from wan_sp.nodes.worker.split.context import ForwardContext
 from wan_sp.nodes.worker.split.input_formats import InputFormat, rounded_format, rounding_shows
 from wan_sp.nodes.worker.split.layers import is_patched
 from wan_sp.nodes.worker.split.projections import CutLayer, WholeInput
-from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange
+from wan_sp.sp_backend.attention.choice import AttentionSize, choose_exchange, may_send_input
 from wan_sp.sp_backend.attention.vote import Kernels, Vote
 from wan_sp.sp_backend.sharded.tensor import is_split
 
@@ -82,8 +82,6 @@ class WholeInputs:
         """Return the format in which to send `x`, or None if the ranks choose Ulysses."""
         if not is_split(x) or x.axis != x.ndim - 2 or x.ndim not in ((2, 3) if attention.is_fused else (3,)):
             return None
-        # A compiled block runs on plain shares, and its trace must be of the same calls.
-        is_possible = not (self._needs_ulysses or context.trace) and _is_stock(attention, context)
         size = AttentionSize(
             x.shape[:-2].numel(),
             x.sharding.counts,
@@ -94,10 +92,13 @@ class WholeInputs:
             is_staged=attention.is_staged,
             in_fp8=context.fp8_exchange,
         )
+        # A compiled block runs on plain shares, and its trace must be of the same calls.
+        is_open = not (self._needs_ulysses or context.trace) and may_send_input(size, x.sharding.group)
+        is_possible = is_open and _is_stock(attention, context)
         agree = functools.partial(self._agree, context, attention, x) if is_possible else None
         if (exchange := choose_exchange(size, x.sharding.group, agree)) == "ulysses":
             # Animate 2's video attends to the pose's keys, so it must not choose otherwise by its own size.
-            self._needs_ulysses |= is_possible and not attention.is_staged
+            self._needs_ulysses |= not attention.is_staged
             return None
         return rounded_format(attention, x) if exchange == "8-bit input" else InputFormat()
 
