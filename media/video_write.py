@@ -10,7 +10,8 @@ from av.video.reformatter import Colorspace
 from wan_sp.sp_backend.atomic import atomic_write, check_atomic_write
 from wan_sp.sp_backend.errors import InputError, WanSPError
 
-_CRF = 16
+_X264_OPTIONS = {"crf": "16", "x264-params": "cpu-independent=1"}
+"""Without the second, the same frames give a different file each time, at some sizes on CPUs with AVX-512."""
 _BT709 = 1  # Its number in H.264, as matrix, primaries and transfer alike.
 
 
@@ -41,7 +42,7 @@ def write_video(file: Path, frames: Iterable[np.ndarray], fps: int, comment: str
         ):
             if comment:
                 container.metadata["comment"] = comment
-            stream = container.add_stream("libx264", fps, {"crf": str(_CRF)})
+            stream = container.add_stream("libx264", fps, dict(_X264_OPTIONS))
             codec = stream.codec_context
             codec.pix_fmt = "yuv420p"  # The only one that every player takes.
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709

@@ -73,3 +73,18 @@ def test_a_failure_leaves_the_earlier_video_and_nothing_else(tmp_path):
     with pytest.raises(WanSPError):
         write_video(output, frames(), 16)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_same_frames_give_the_same_file_whatever_was_in_the_memory(tmp_path):
+    random, file = np.random.default_rng(0), tmp_path / "out.mp4"
+
+    def written(frames):
+        [random.random(size, np.float32) * 1e6 for size in random.integers(1, 20_000, 100)]
+        write_video(file, frames, 16)
+        return file.read_bytes()
+
+    for noise in range(5, 25):
+        frames = (random.normal(128, noise, (32, 32, 3)) + random.normal(0, noise, (5, 32, 32, 3))).clip(
+            0, 255
+        )
+        assert len({written(frames.astype(np.uint8)) for _ in range(8)}) == 1
