@@ -35,10 +35,11 @@ def decode(data: Tensor, out: Tensor) -> Tensor:
 
 
 def encoded(x: Tensor) -> Tensor:
-    """(..., D) -> (..., D + 1) bytes."""
+    """Encode (..., D) into a new tensor of (..., D + 1) bytes."""
     encode(x, scales_of(x), data := x.new_empty(*x.shape[:-1], x.shape[-1] + 1, dtype=torch.uint8))
     return data
 
 
 def decoded(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Decode into a new tensor."""
     return decode(data, data.new_empty(*data.shape[:-1], data.shape[-1] - 1, dtype=dtype))

@@ -89,7 +89,7 @@ class MessageFormat:
         rows, heads = extent
         data = message.view(rows, roles, self.batch, heads, self._width)
         if self.in_fp8:
-            data = fp8.decode(data, data.new_empty(*data.shape[:-1], self.head_size, dtype=self.dtype))
+            data = fp8.decoded(data, self.dtype)
         elif self._in_words:
             data = data.view(self.dtype)
         return data.transpose(0, 2).unbind(1)

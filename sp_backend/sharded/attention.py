@@ -41,6 +41,11 @@ def can_split_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return len({(x.shape[0], *x.shape[2:], x.dtype) for x in (q, k, v)}) == 1
 
 
+def differs_by_head(mask: Tensor | None) -> bool:
+    """Whether a mask has values of its own for each head."""
+    return mask is not None and mask.ndim == 4 and mask.shape[1] > 1
+
+
 def attend_whole(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Every rank gathers everything, and does all the work."""
     return kernel(gathered(q), gathered(k), gathered(v), gathered(mask))
@@ -80,10 +85,10 @@ def attend_by_head(
     mask = gathered(mask)
     if mask is not None and not in_true_order and mask.shape[-1] > 1:
         mask = mask.index_select(-1, keys.permutation(mask.device).to_rank_order)
+    mask_by_head = mask if differs_by_head(mask) else None
 
     def mask_of(tile: Tile) -> Tensor | None:
-        is_by_head = mask is not None and mask.ndim == 4 and mask.shape[1] > 1
-        return mask[:, within(tile.heads)] if is_by_head else mask
+        return mask if mask_by_head is None else mask_by_head[:, within(tile.heads)]
 
     def in_any_order(q: Tensor, k: Tensor, v: Tensor, tile: Tile) -> Tensor:
         return kernel(q, k, v, mask_of(tile))

@@ -19,7 +19,7 @@ from wan_sp.sp_backend.attention.plan import HEAD_GROUPS
 from wan_sp.sp_backend.collectives import AsyncAllToAll, fill, resized, sizes_of, unflatten
 from wan_sp.sp_backend.group import Group
 from wan_sp.sp_backend.partition import spans, split, within
-from wan_sp.sp_backend.sharded.attention import Kernel, token_sharding
+from wan_sp.sp_backend.sharded.attention import Kernel, differs_by_head, token_sharding
 from wan_sp.sp_backend.sharded.sharding import Sharding
 from wan_sp.sp_backend.sharded.tensor import ShardedTensor, from_share, is_split, shard, share_of
 
@@ -103,8 +103,7 @@ def attend_to_own_heads(
         return kernel(queries, keys, values, own_mask) if queries.numel() else queries.clone()
 
     sharding, counts, rank = q.sharding, q.sharding.counts, q.sharding.group.rank
-    is_by_head = mask is not None and mask.ndim == 4 and mask.shape[1] > 1
-    mask_by_head = share_of(mask, 1, sharding) if is_by_head else None
+    mask_by_head = share_of(mask, 1, sharding) if differs_by_head(mask) else None
     if not _is_in_runs(sharding) or (tokens := origin_of(q, 1)) is None:
         return from_share(attend(range(counts[rank])), 2, sharding)
     groups = max(1, min(HEAD_GROUPS, *counts))
